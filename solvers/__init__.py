@@ -1,0 +1,1 @@
+"""What can run: problems, devices, solvers and their kernels."""

@@ -1,0 +1,1 @@
+"""Compiling and launching the kernels that plans name."""

@@ -1,0 +1,80 @@
+// Hopper's barriers, clusters and bulk tensor copies. Barriers and tiles are shared-memory addresses.
+#pragma once
+#include "types.cuh"
+
+DEVICE void init_barrier(u32 barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+// Makes new barriers visible to the copy engine and the cluster.
+DEVICE void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// Waits until the phase with this parity is complete.
+DEVICE void await_barrier(u32 barrier, u32 parity) {
+  asm volatile("{.reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+               " @!done bra AGAIN;}" ::"r"(barrier), "r"(parity) : "memory");
+}
+
+DEVICE void arrive(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// Arrives at the barrier with this address in the cluster's block `rank`.
+DEVICE void arrive_in_block(u32 barrier, u32 rank) {
+  asm volatile("{.reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
+               " mbarrier.arrive.shared::cluster.b64 _, [remote];}" ::"r"(barrier), "r"(rank) : "memory");
+}
+
+DEVICE void arrive_expecting(u32 barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+// A barrier among all threads of the cluster.
+DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+DEVICE void prefetch_tensor_map(const TensorMap* map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
+}
+
+// With MULTICAST a copy lands in both blocks of a cluster of two, and counts on the barrier of each.
+#define BULK_COPY(mode, operands, ...)                                                                   \
+  if constexpr (MULTICAST)                                                                               \
+    asm volatile("cp.async.bulk.tensor." mode ".mbarrier::complete_tx::bytes.multicast::cluster"         \
+                 " [%0], [%1, " operands ", %3;" ::"r"(to), "l"(map), "r"(barrier), "h"(u16(3)),         \
+                 __VA_ARGS__ : "memory");                                                                \
+  else                                                                                                   \
+    asm volatile("cp.async.bulk.tensor." mode ".mbarrier::complete_tx::bytes [%0], [%1, " operands ";"   \
+                 ::"r"(to), "l"(map), "r"(barrier), "h"(u16(0)), __VA_ARGS__ : "memory")
+
+// One box of a tiled map with three axes.
+template <bool MULTICAST>
+DEVICE void bulk_load_box(u32 to, const TensorMap* map, u32 barrier, int inner, int middle, int outer) {
+  BULK_COPY("3d.shared::cluster.global", "{%4, %5, %6}], [%2]", "r"(inner), "r"(middle), "r"(outer));
+}
+
+// A run of pixels of an im2col map with `rank` spatial axes. `start` and `offset` are (depth, height,
+// width), of which the last `rank` count.
+template <bool MULTICAST>
+DEVICE void bulk_load_pixels(u32 to, const TensorMap* map, u32 barrier, int rank, int channel, int image,
+                             const int (&start)[3], const int (&offset)[3]) {
+  if (rank == 2) {
+    BULK_COPY("4d.shared::cluster.global.im2col", "{%4, %5, %6, %7}], [%2], {%8, %9}", "r"(channel),
+              "r"(start[2]), "r"(start[1]), "r"(image), "h"(u16(offset[2])), "h"(u16(offset[1])));
+  } else if (rank == 3) {
+    BULK_COPY("5d.shared::cluster.global.im2col", "{%4, %5, %6, %7, %8}], [%2], {%9, %10, %11}", "r"(channel),
+              "r"(start[2]), "r"(start[1]), "r"(start[0]), "r"(image), "h"(u16(offset[2])),
+              "h"(u16(offset[1])), "h"(u16(offset[0])));
+  } else {
+    BULK_COPY("3d.shared::cluster.global.im2col", "{%4, %5, %6}], [%2], {%7}", "r"(channel), "r"(start[2]),
+              "r"(image), "h"(u16(offset[2])));
+  }
+}
+#undef BULK_COPY
+
+// A whole warpgroup gives registers up, or takes them.
+template <int COUNT>
+DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT>
+DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }

@@ -1,0 +1,107 @@
+// Instructions that every GPU from sm_80 on has. All inline PTX lives in this folder.
+#pragma once
+#include "types.cuh"
+
+DEVICE float to_float(Half value) {
+  float result;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(value.bits));
+  return result;
+}
+
+// Rounds two values to nearest even. `low` lands in the lower half.
+template <class T>
+DEVICE u32 round_pair(float low, float high) {
+  u32 pair;
+  if constexpr (is_same<T, Half>) asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  else asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+
+// All shared memory is dynamic, and starts at a multiple of 1024.
+DEVICE char* shared_memory() {
+  extern __shared__ __align__(1024) char bytes[];
+  return bytes;
+}
+
+DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// Waits until the kernel before this one has finished, then lets the next one start its prologue.
+// Reads through __ldg or __restrict__ may be moved above this, so kernels use neither.
+DEVICE void await_predecessor() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// A barrier among `threads` threads of the block. Number 0 belongs to __syncthreads.
+DEVICE void sync_threads(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+DEVICE void prefetch_l2(const void* pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
+
+// Copies the first `valid_bytes` of BYTES (4, 8 or 16), and fills the rest with zeros.
+template <int BYTES>
+DEVICE void copy_async(u32 to, const void* from, int valid_bytes) {
+  if constexpr (BYTES == 16)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid_bytes)
+                 : "memory");
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(to), "l"(from), "r"(valid_bytes),
+                 "n"(BYTES) : "memory");
+}
+
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int PENDING_GROUPS>
+DEVICE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING_GROUPS) : "memory");
+}
+
+// Four 8 x 8 matrices of 16-bit values. Lane 8 i + j gives the address of row j of matrix i.
+template <bool TRANSPOSE>
+DEVICE void load_matrices(u32 (&to)[4], u32 row_address) {
+  if constexpr (TRANSPOSE)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(row_address) : "memory");
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(row_address) : "memory");
+}
+
+// The inverse of load_matrices. Before sm_90 each lane stores its own words.
+template <bool TRANSPOSE>
+DEVICE void store_matrices(u32 row_address, const u32 (&from)[4]) {
+#if __CUDA_ARCH__ >= 900
+  if constexpr (TRANSPOSE)
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%4], {%0, %1, %2, %3};" ::"r"(from[0]),
+                 "r"(from[1]), "r"(from[2]), "r"(from[3]), "r"(row_address) : "memory");
+  else
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0, %1, %2, %3};" ::"r"(from[0]),
+                 "r"(from[1]), "r"(from[2]), "r"(from[3]), "r"(row_address) : "memory");
+#else
+  const int lane = threadIdx.x % 32;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    u32 word = from[i];
+    if constexpr (TRANSPOSE) asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+    const u32 to = __shfl_sync(~0u, row_address, 8 * i + lane / 4) + lane % 4 * 4;
+    asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(word) : "memory");
+  }
+#endif
+}
+
+// sum (16 x 8) += a (16 x 32 bytes) * b (32 bytes x 8). T is Half, BFloat16, i8, or float for TF32.
+template <class T, class Sum>
+DEVICE void mma(Sum* sum, const u32 (&a)[4], u32 b0, u32 b1) {
+#define MMA(shape_and_types, kind)                                                                      \
+  asm volatile("mma.sync.aligned." shape_and_types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9},"     \
+               " {%0, %1, %2, %3};"                                                                     \
+               : kind(sum[0]), kind(sum[1]), kind(sum[2]), kind(sum[3])                                 \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (is_same<T, Half>) MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
+  else if constexpr (is_same<T, BFloat16>) MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
+  else if constexpr (is_same<T, float>) MMA("m16n8k8.row.col.f32.tf32.tf32.f32", "+f");
+  else MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
+#undef MMA
+}

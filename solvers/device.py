@@ -1,0 +1,45 @@
+"""Plain descriptions of the devices that solvers plan for."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Device:
+    """One model of processor. Records are stored under its `name`.
+
+    The two rates only scale the solvers' rough costs.
+    """
+
+    name: str
+    compute_capability: int  # 90 for sm_90, and 0 for the CPU
+    sm_count: int
+    shared_bytes: int  # the most that one block can have
+    bytes_per_us: float
+    tensor_flops_per_us: float  # dense, in 16 bits
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.compute_capability > 0
+
+    @property
+    def architecture(self) -> str:
+        """The compiler's target. wgmma only exists in Hopper's `a` target."""
+        return "sm_90a" if self.compute_capability == 90 else f"sm_{self.compute_capability}"
+
+
+CPU = Device("cpu", 0, 1, 0, 1e4, 5e4)
+NAMED_DEVICES = {
+    "cpu": CPU,
+    "h100": Device("NVIDIA H100 80GB HBM3", 90, 132, 227 * 1024, 3.0e6, 8.0e8),
+    "a100": Device("NVIDIA A100-SXM4-80GB", 80, 108, 163 * 1024, 1.8e6, 2.8e8),
+    "rtx4090": Device("NVIDIA GeForce RTX 4090", 89, 128, 99 * 1024, 0.9e6, 1.6e8),
+    "rtx5090": Device("NVIDIA GeForce RTX 5090", 120, 170, 99 * 1024, 1.6e6, 2.1e8),
+}
+
+
+def named_device(name: str) -> Device:
+    """The device with this short name or model name."""
+    for short_name, device in NAMED_DEVICES.items():
+        if name.lower() in (short_name, device.name.lower()):
+            return device
+    raise ValueError(f"unknown device {name!r}: choose from {', '.join(NAMED_DEVICES)}")

@@ -1,0 +1,119 @@
+"""What a solver hands back: the steps that compute a problem, as plain data without addresses."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from solvers.problem import ACTIVATIONS, DTYPES, Problem
+
+# A run gives one address for each of these, in this order. The workspace is 256-byte aligned
+# and holds anything at the start.
+BUFFERS = ("x", "w", "y", "bias", "residual", "workspace")
+
+
+@dataclass(frozen=True)
+class Pointer:
+    buffer: str
+    offset_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A TMA descriptor. Axes run from the contiguous one outwards, and what lies outside reads as zero.
+
+    A tiled map copies `box` elements along each axis. An im2col map has corners, one for each spatial
+    axis, and its `box` is (channels, pixels). Rows land swizzled over their own length.
+    """
+
+    pointer: Pointer
+    element_bytes: int
+    sizes: tuple[int, ...]
+    strides_bytes: tuple[int, ...]  # of every axis but the first
+    box: tuple[int, ...]
+    lower_corner: tuple[int, ...] = ()
+    upper_corner: tuple[int, ...] = ()
+    pixel_steps: tuple[int, ...] = ()
+
+    @property
+    def swizzle_bytes(self) -> int:
+        return self.box[0] * self.element_bytes
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A source file and its macros. The file defines `struct Params`, and a kernel named after the
+    file that takes one by value."""
+
+    source: Path
+    constants: tuple[tuple[str, int], ...]
+
+    @classmethod
+    def of(cls, source: Path, **constants: int) -> "Kernel":
+        """Names become upper-case macros. Only integers can reach a kernel's source."""
+        return cls(source, tuple(sorted((name.upper(), int(value)) for name, value in constants.items())))
+
+    @property
+    def name(self) -> str:
+        return self.source.stem
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One kernel launch. It may start early, so the kernel calls `await_predecessor()` before it
+    touches global memory."""
+
+    kernel: Kernel
+    grid: tuple[int, int, int]
+    threads: int
+    params: Mapping[str, Any]  # by the names in `struct Params`: see solvers.cuda.params
+    shared_bytes: int = 0
+    cluster_blocks: int = 1
+
+
+@dataclass(frozen=True)
+class LibraryCall:
+    """A step that a GPU library runs. `bind` is called once, with the GPU current, and gives a
+    function of the buffers' addresses and a stream."""
+
+    def bind(self) -> Callable[[tuple[int, ...], int], None]:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class HostCall:
+    """A step on the CPU. It gets NumPy arrays by buffer name, shaped as `Problem.shape` says."""
+
+    run: Callable[[Mapping[str, Any]], None]
+
+
+@dataclass(frozen=True)
+class Plan:
+    steps: tuple[Launch | LibraryCall | HostCall, ...]
+    workspace_bytes: int = 0
+
+    @property
+    def kernels(self) -> tuple[Kernel, ...]:
+        return tuple(step.kernel for step in self.steps if isinstance(step, Launch))
+
+
+def element_constants(problem: Problem) -> dict[str, int]:
+    """The macros that element.cuh needs."""
+    return {"dtype": DTYPES.index(problem.dtype)}
+
+
+def epilogue_params(problem: Problem) -> dict[str, Any]:
+    """The `Epilogue` of epilogue.cuh."""
+    return {
+        "bias": Pointer("bias") if problem.bias else None,
+        "residual": Pointer("residual") if problem.residual else None,
+        "activation": (None, *ACTIVATIONS).index(problem.activation),
+    }
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def round_up(count: int, size: int) -> int:
+    return ceil_div(count, size) * size

@@ -1,0 +1,293 @@
+"""One convolution as a frozen value, and its canonical key."""
+
+import math
+import operator
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+DIRECTIONS = ("fwd", "bwd-data", "bwd-weights")
+ELEMENT_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "int8": 1, "int32": 4}
+DTYPES = ("fp32", "fp16", "bf16", "int8")
+ACTIVATIONS = ("relu", "relu6", "silu", "gelu")
+MAX_SIZE = 2**31 - 1
+MAX_ELEMENTS = 2**40
+FULL_ALIGNMENT_BYTES = 16
+
+_AXES = r"\d{1,12}(?:x\d{1,12}){1,2}"
+_KEY = re.compile(
+    rf"(?P<direction>{'|'.join(DIRECTIONS)})-(?P<dtype>{'|'.join(DTYPES)})-(?P<layout>NCD?HW|ND?HWC)"
+    r"-n(?P<n>\d{1,12})-c(?P<c>\d{1,12})-k(?P<k>\d{1,12})-g(?P<groups>\d{1,12})"
+    rf"-i(?P<input>{_AXES})-f(?P<filter>{_AXES})-p(?P<pad>{_AXES})-s(?P<stride>{_AXES})"
+    rf"-d(?P<dilation>{_AXES})(?:-o(?P<output>{_AXES}))?(?P<bias>-bias)?(?P<residual>-residual)?"
+    rf"(?:-(?P<activation>{'|'.join(ACTIVATIONS)}))?(?P<tf32>-tf32)?(?P<deterministic>-deterministic)?"
+    r"(?:-align(?P<alignment_bytes>\d{1,2}))?",
+    re.ASCII,
+)
+# What each per-axis field holds on an axis that the problem does not use.
+_UNUSED_AXIS = {"input": 1, "filter": 1, "pad": 0, "stride": 1, "dilation": 1, "output": 1}
+
+
+def output_size(size: int, taps: int, pad: int, stride: int, dilation: int) -> int:
+    """The size of y along one axis that is padded alike at both ends."""
+    return (size + 2 * pad - dilation * (taps - 1) - 1) // stride + 1
+
+
+def _whole_number(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    number = operator.index(value)
+    if not least <= number <= MAX_SIZE:
+        raise ValueError(f"{name} must be between {least} and {MAX_SIZE}, not {number}")
+    return number
+
+
+def _joined(sizes: Sequence[int]) -> str:
+    return "x".join(map(str, sizes))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Problem:
+    """All that can change which kernel is right or best.
+
+    x is (n, c, *input), w is (k, c / groups, *filter) and y is (n, k, *output) in every direction.
+    Per-axis fields are given with one to three entries, and stored as (depth, height, width).
+    `pad` is the padding before each axis. The padding after it follows from `output`, which is
+    only given where the two ends differ. Equal convolutions make equal problems.
+    """
+
+    direction: str = "fwd"
+    dtype: str = "fp32"
+    channels_last: bool = False
+    n: int
+    c: int
+    k: int
+    groups: int = 1
+    input: tuple[int, ...]
+    filter: tuple[int, ...]
+    pad: tuple[int, ...] = ()
+    stride: tuple[int, ...] = ()
+    dilation: tuple[int, ...] = ()
+    output: tuple[int, ...] = ()
+    bias: bool = False
+    residual: bool = False
+    activation: str | None = None
+    tf32: bool = False
+    deterministic: bool = False
+    alignment_bytes: int = FULL_ALIGNMENT_BYTES
+
+    def __post_init__(self) -> None:
+        self._check_kind()
+        self._settle_channels()
+        self._settle_axes()
+        for name in ("x", "w", "y"):
+            if math.prod(self.shape(name)) > MAX_ELEMENTS:
+                raise ValueError(f"{name} would hold more than 2^40 elements: {_joined(self.shape(name))}")
+        layout_matters = any(shape[1] > 1 and math.prod(shape[2:]) > 1 for shape in map(self.shape, "xwy"))
+        self._set(
+            channels_last=bool(self.channels_last) and layout_matters,
+            bias=bool(self.bias),
+            residual=bool(self.residual),
+            tf32=bool(self.tf32) and self.dtype == "fp32",
+            deterministic=bool(self.deterministic) and self.dtype != "int8",
+        )
+
+    def _set(self, **fields: Any) -> None:
+        self.__dict__.update(fields)
+
+    def _check_kind(self) -> None:
+        choices = {"direction": DIRECTIONS, "dtype": DTYPES, "activation": (None, *ACTIVATIONS)}
+        for name, allowed in choices.items():
+            if getattr(self, name) not in allowed:
+                raise ValueError(f"{name} must be one of {allowed}, not {getattr(self, name)!r}")
+        if self.dtype == "int8" and self.direction != "fwd":
+            raise ValueError(f"int8 is forward only, and this is {self.direction}")
+        if self.dtype == "int8" and self.activation in ("silu", "gelu"):
+            raise ValueError(f"activation {self.activation!r} has no integer meaning, and this is int8")
+        if self.direction != "fwd" and (self.residual or self.activation):
+            raise ValueError(f"residual and activation are forward only, and this is {self.direction}")
+        if self.direction == "bwd-weights" and self.bias:
+            raise ValueError("bias has no meaning in bwd-weights")
+        if self.alignment_bytes not in (1, 2, 4, 8, 16) or self.alignment_bytes < self.element_bytes:
+            raise ValueError(
+                f"alignment_bytes must be a power of two from {self.element_bytes} to 16 for {self.dtype},"
+                f" not {self.alignment_bytes!r}"
+            )
+
+    def _settle_channels(self) -> None:
+        self._set(**{name: _whole_number(name, getattr(self, name), 1) for name in ("n", "c", "k", "groups")})
+        if self.c % self.groups or self.k % self.groups:
+            raise ValueError(
+                f"groups ({self.groups}) must divide the input channels ({self.c})"
+                f" and the output channels ({self.k})"
+            )
+
+    def _settle_axes(self) -> None:
+        rank = len(self.input)
+        if not 1 <= rank <= 3:
+            raise ValueError(f"input must have one to three spatial axes, not {rank}")
+        explicit_output = len(self.output) > 0
+        for name, unused in _UNUSED_AXIS.items():
+            given = getattr(self, name)
+            if len(given) != rank and (len(given) or name == "filter"):
+                raise ValueError(f"{name} must have {rank} entries, one per spatial axis, not {len(given)}")
+            entries = tuple(_whole_number(name, entry, unused) for entry in given)
+            self._set(**{name: (unused,) * (3 - len(entries)) + entries})
+        spans = [d * (f - 1) + 1 for f, d in zip(self.filter, self.dilation, strict=True)]
+        padded = [size + 2 * pad for size, pad in zip(self.input, self.pad, strict=True)]
+        if not explicit_output:
+            if any(map(operator.gt, spans, padded)):
+                raise ValueError(
+                    f"the filter (spanning {_joined(spans[-rank:])}) is larger than"
+                    f" the padded input ({_joined(padded[-rank:])})"
+                )
+            self._set(output=self._symmetric_output)
+        reached = [(o - 1) * s + span for o, s, span in zip(self.output, self.stride, spans, strict=True)]
+        if max(*padded, *reached) > MAX_SIZE:
+            raise ValueError(
+                f"the padded input must be at most {MAX_SIZE} long, not {max(*padded, *reached)}"
+            )
+        axes = zip(self.stride, self.output, spans, padded, strict=True)
+        self._set(
+            dilation=tuple(1 if f == 1 else d for f, d in zip(self.filter, self.dilation, strict=True)),
+            stride=tuple(1 if o == 1 and span == size else s for s, o, span, size in axes),
+        )
+
+    @property
+    def _symmetric_output(self) -> tuple[int, ...]:
+        return tuple(map(output_size, self.input, self.filter, self.pad, self.stride, self.dilation))
+
+    @classmethod
+    def parse(cls, text: str) -> "Problem":
+        """Read a key, or a MIOpenDriver or test_conv2d line that names one direction."""
+        if not isinstance(text, str):
+            raise TypeError(f"text must be a key or a driver line, not {type(text).__name__}")
+        if text.strip().startswith(DIRECTIONS):
+            return cls.from_key(text.strip())
+        from solvers.commands import parse_command  # it builds problems, so it imports this module
+
+        problems = parse_command(text)
+        if len(problems) != 1:
+            raise ValueError(f"this line names {len(problems)} directions: choose one with -F 1, 2 or 4")
+        return problems[0]
+
+    @classmethod
+    def from_key(cls, key: str) -> "Problem":
+        """The inverse of `key`."""
+        match = _KEY.fullmatch(key)
+        if not match:
+            raise ValueError(
+                f"{key[:200]!r} is not a problem key, such as"
+                " fwd-fp16-NHWC-n8-c16-k32-g1-i14x14-f3x3-p1x1-s1x1-d1x1"
+            )
+        fields: dict[str, Any] = {name: value for name, value in match.groupdict().items() if value}
+        layout = fields.pop("layout")
+        for name in fields.keys() & {"n", "c", "k", "groups", "alignment_bytes"}:
+            fields[name] = int(fields[name])
+        for name in fields.keys() & _UNUSED_AXIS.keys():
+            fields[name] = tuple(map(int, fields[name].split("x")))
+        if len(fields["input"]) != len(layout) - 2:
+            raise ValueError(f"layout {layout} does not fit the {len(fields['input'])} axes of {key!r}")
+        return cls(channels_last=layout.endswith("C"), **fields)
+
+    @cached_property
+    def key(self) -> str:
+        """The name that records are stored under. It may only ever grow by optional suffixes."""
+        axes = {"i": self.input, "f": self.filter, "p": self.pad, "s": self.stride, "d": self.dilation}
+        if self.output != self._symmetric_output:
+            axes["o"] = self.output
+        parts = [
+            f"{self.direction}-{self.dtype}-{self.layout}-n{self.n}-c{self.c}-k{self.k}-g{self.groups}",
+            *(letter + _joined(sizes[-self.rank :]) for letter, sizes in axes.items()),
+            self.bias and "bias",
+            self.residual and "residual",
+            self.activation,
+            self.tf32 and "tf32",
+            self.deterministic and "deterministic",
+            self.alignment_bytes < FULL_ALIGNMENT_BYTES and f"align{self.alignment_bytes}",
+        ]
+        return "-".join(part for part in parts if part)
+
+    def __str__(self) -> str:
+        return self.key
+
+    @cached_property
+    def rank(self) -> int:
+        """3 if the depth axis is in use, else 2."""
+        return 2 if all(getattr(self, name)[0] == unused for name, unused in _UNUSED_AXIS.items()) else 3
+
+    @property
+    def layout(self) -> str:
+        spatial = "DHW"[-self.rank :]
+        return f"N{spatial}C" if self.channels_last else f"NC{spatial}"
+
+    @property
+    def result(self) -> str:
+        """Which of x, w and y is written."""
+        return {"fwd": "y", "bwd-data": "x", "bwd-weights": "w"}[self.direction]
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        """The operands that are read."""
+        present = {"x": True, "w": True, "y": True, "bias": self.bias, "residual": self.residual}
+        return tuple(name for name, used in present.items() if used and name != self.result)
+
+    @property
+    def has_epilogue(self) -> bool:
+        return self.bias or self.residual or self.activation is not None
+
+    @property
+    def element_bytes(self) -> int:
+        return ELEMENT_BYTES[self.dtype]
+
+    @property
+    def result_dtype(self) -> str:
+        """The type of the result, the bias and the residual."""
+        return "int32" if self.dtype == "int8" else self.dtype
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.filter)
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.elements("y") * self.taps * self.c // self.groups
+
+    @property
+    def total_bytes(self) -> int:
+        """Every operand moved once."""
+        return sum(self.size_bytes(name) for name in (*self.inputs, self.result))
+
+    def shape(self, operand: str) -> tuple[int, ...]:
+        """The logical shape: five axes, or one for the bias."""
+        match operand:
+            case "x":
+                return (self.n, self.c, *self.input)
+            case "w":
+                return (self.k, self.c // self.groups, *self.filter)
+            case "y" | "residual":
+                return (self.n, self.k, *self.output)
+            case "bias":
+                return (self.shape(self.result)[1],)
+        raise ValueError(f"there is no operand called {operand!r}")
+
+    def strides(self, operand: str) -> tuple[int, ...]:
+        """The distances in elements along the axes of `shape`. Operands are dense."""
+        if operand == "bias":
+            return (1,)
+        _, channels, depth, height, width = self.shape(operand)
+        pixels = depth * height * width
+        if self.channels_last:
+            return (pixels * channels, 1, height * width * channels, width * channels, channels)
+        return (pixels * channels, pixels, height * width, width, 1)
+
+    def operand_dtype(self, operand: str) -> str:
+        return self.dtype if operand in ("x", "w") else self.result_dtype
+
+    def elements(self, operand: str) -> int:
+        return math.prod(self.shape(operand))
+
+    def size_bytes(self, operand: str) -> int:
+        return self.elements(operand) * ELEMENT_BYTES[self.operand_dtype(operand)]

@@ -1,0 +1,35 @@
+"""Every solver, and the filters that choose among them."""
+
+from functools import cache
+
+from solvers.device import Device
+from solvers.problem import Problem
+from solvers.solver import Solver
+
+ALIASES = {"convhipimplicitgemmbwddatav4r1xdlops": "igemm-v4r1-bwd-data"}
+
+
+@cache
+def all_solvers() -> dict[str, Solver]:
+    """Every solver by name."""
+    built_in: list[Solver] = []
+    return {solver.name: solver for solver in built_in}
+
+
+def select(only_solver: str | None = None) -> list[Solver]:
+    """The solvers that a filter matches. It lists names or families, split by `,` or `;`."""
+    solvers = all_solvers()
+    if not only_solver:
+        return list(solvers.values())
+    chosen = {}
+    for word in only_solver.replace(";", ",").split(","):
+        family = ALIASES.get(word.strip().lower(), word.strip().lower())
+        matches = {name: solver for name, solver in solvers.items() if f"{name}-".startswith(f"{family}-")}
+        if not matches:
+            raise ValueError(f"no solver is called {word.strip()!r}: choose from {', '.join(solvers)}")
+        chosen.update(matches)
+    return list(chosen.values())
+
+
+def applicable(problem: Problem, device: Device, only_solver: str | None = None) -> list[Solver]:
+    return [solver for solver in select(only_solver) if solver.is_applicable(problem, device)]
