@@ -1,0 +1,174 @@
+"""The settings of a process and of a context. The CONVTUNE_* variables are read here alone."""
+
+import contextlib
+import logging
+import operator
+import os
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from solvers import registry
+from solvers.cuda.compiler import KernelCache
+
+FIND_MODES = ("fast", "hybrid", "search", "normal", "db-only")
+_LOG_LEVELS = ("debug", "info", "warning", "error")
+
+log = logging.getLogger("convtune")
+
+
+@dataclass(frozen=True, eq=False)
+class Settings:
+    """Equal settings are one object, so the call path can hash them by identity."""
+
+    db: Path
+    cache_dir: Path
+    find_mode: str
+    only_solver: str | None
+    workspace_limit: int | None  # bytes
+
+    @property
+    def kernels(self) -> KernelCache:
+        return _kernel_cache(self.cache_dir)
+
+    def allows_workspace(self, size_bytes: int) -> bool:
+        return self.workspace_limit is None or size_bytes <= self.workspace_limit
+
+
+_kernel_cache = lru_cache(maxsize=16)(KernelCache)
+_interned = lru_cache(maxsize=256)(Settings)
+
+
+def _path(name: str, value: Any) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"{name} must be a path, not {value!r}")
+    if not os.fspath(value):
+        raise ValueError(f"{name} must not be empty")
+    return Path(value).expanduser().absolute()
+
+
+def _one_of(choices: tuple[str, ...], name: str, value: Any) -> str:
+    word = value.strip().lower().replace("_", "-") if isinstance(value, str) else value
+    if word not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+    return word
+
+
+def _find_mode(name: str, value: Any) -> str:
+    return _one_of(FIND_MODES, name, value)
+
+
+def _solver_filter(name: str, value: Any) -> str | None:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a solver's name, not {value!r}")
+    try:
+        registry.select(value.strip())
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
+    return value.strip() or None
+
+
+def _size_bytes(name: str, value: Any) -> int:
+    if isinstance(value, str) and value.strip().isdecimal():
+        return int(value)
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < 0:
+        error = ValueError if type(value) in (str, int) else TypeError
+        raise error(f"{name} must be a whole number of bytes, not {value!r}")
+    return operator.index(value)
+
+
+# setting: (its variable, its reader)
+_SOURCES: dict[str, tuple[str, Callable[[str, Any], Any]]] = {
+    "db": ("CONVTUNE_DB", _path),
+    "cache_dir": ("CONVTUNE_CACHE_DIR", _path),
+    "find_mode": ("CONVTUNE_FIND_MODE", _find_mode),
+    "only_solver": ("CONVTUNE_FIND_ONLY_SOLVER", _solver_filter),
+    "workspace_limit": ("CONVTUNE_WORKSPACE_LIMIT", _size_bytes),
+}
+_configured: dict[str, Any] = {}
+_overrides: ContextVar[tuple[tuple[str, Any], ...]] = ContextVar("convtune_options", default=())
+
+
+def _start_logging() -> None:
+    if level := os.environ.get("CONVTUNE_LOG_LEVEL", "").strip():
+        log.setLevel(_one_of(_LOG_LEVELS, "CONVTUNE_LOG_LEVEL", level).upper())
+        if not log.hasHandlers():
+            handler = logging.StreamHandler()
+            handler.setFormatter(logging.Formatter("convtune: %(message)s"))
+            log.addHandler(handler)
+
+
+@cache
+def _defaults() -> dict[str, Any]:
+    _start_logging()
+    defaults = dict.fromkeys(_SOURCES) | {
+        "db": platformdirs.user_data_path("convtune") / "convtune.db",
+        "cache_dir": platformdirs.user_cache_path("convtune"),
+        "find_mode": "fast",
+    }
+    for name, (variable, read) in _SOURCES.items():
+        if text := os.environ.get(variable, "").strip():
+            defaults[name] = read(variable, text)
+    return defaults
+
+
+def _checked(changes: dict[str, Any]) -> dict[str, Any]:
+    checked = {}
+    for name, value in changes.items():
+        if name not in _SOURCES:
+            raise TypeError(f"there is no setting called {name!r}: choose from {', '.join(_SOURCES)}")
+        if value is not None:
+            checked[name] = _SOURCES[name][1](name, value)
+        else:
+            checked[name] = None if name in ("only_solver", "workspace_limit") else _defaults()[name]
+    return checked
+
+
+@lru_cache(maxsize=256)
+def _resolved(overrides: tuple[tuple[str, Any], ...]) -> Settings:
+    return _interned(**(_defaults() | _configured | dict(overrides)))
+
+
+def current() -> Settings:
+    """The settings in force: `options` over `configure` over the environment."""
+    return _resolved(_overrides.get())
+
+
+def configure(**settings: Any) -> None:
+    """Set `db`, `cache_dir`, `find_mode`, `only_solver` or `workspace_limit` for the process.
+
+    None lifts the filter or the limit, and gives the other settings their defaults.
+    """
+    _configured.update(_checked(settings))
+    _resolved.cache_clear()
+
+
+@contextlib.contextmanager
+def _overridden(settings: dict[str, Any]) -> Iterator[None]:
+    token = _overrides.set(tuple((dict(_overrides.get()) | settings).items()))
+    try:
+        yield
+    finally:
+        _overrides.reset(token)
+
+
+def options(**settings: Any) -> contextlib.AbstractContextManager[None]:
+    """The settings of `configure`, for this context and the backward pass of what runs in it."""
+    return _overridden(_checked(settings))
+
+
+def using(settings: Settings) -> contextlib.AbstractContextManager[None]:
+    """Carry settings into another thread."""
+    return _overridden(vars(settings))
+
+
+def reset() -> None:
+    """Forget `configure`, and read the environment again."""
+    _configured.clear()
+    for memo in (_defaults, _resolved, _interned):
+        memo.cache_clear()
