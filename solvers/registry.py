@@ -2,7 +2,10 @@
 
 from functools import cache
 
+from solvers.cpu.im2col import Im2colGemm
 from solvers.device import Device
+from solvers.direct.solver import Direct
+from solvers.gemm_rewrite.solver import GemmRewrite
 from solvers.problem import Problem
 from solvers.solver import Solver
 
@@ -12,7 +15,11 @@ ALIASES = {"convhipimplicitgemmbwddatav4r1xdlops": "igemm-v4r1-bwd-data"}
 @cache
 def all_solvers() -> dict[str, Solver]:
     """Every solver by name."""
-    built_in: list[Solver] = []
+    built_in: list[Solver] = [
+        Direct(),
+        GemmRewrite(),
+        Im2colGemm(),
+    ]
     return {solver.name: solver for solver in built_in}
 
 

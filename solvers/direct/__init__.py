@@ -1,0 +1,1 @@
+"""The solver that takes every valid problem."""

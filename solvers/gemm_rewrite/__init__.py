@@ -1,0 +1,1 @@
+"""Pointwise convolutions as one library GEMM."""
