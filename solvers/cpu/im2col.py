@@ -34,8 +34,8 @@ def _convolve(problem: Problem, block_kib: int, arrays: Arrays) -> np.ndarray:
         for size, step in zip(y.shape[2:], _block_shape(problem, block_kib), strict=True)
     ]
     for box in itertools.product(*cuts):
-        images, depths, rows, columns = (slice(extent.start, extent.stop) for extent in box)
-        x_part, y_part = x[:, :, images], y[:, :, images, depths, rows, columns]
+        images, depths, heights, widths = (slice(extent.start, extent.stop) for extent in box)
+        x_part, y_part = x[:, :, images], y[:, :, images, depths, heights, widths]
         patches_shape = (*x.shape[:2], *problem.filter, *map(len, box))
         if problem.direction == "bwd-data":
             patches = multiply(filters.mT, y_part.reshape(*y.shape[:2], -1)).reshape(patches_shape)
