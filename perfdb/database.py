@@ -1,0 +1,116 @@
+"""A database for tuning and upkeep: it waits for locks, and raises `DatabaseError` when it cannot go on."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from perfdb.entry import ROW_TYPES, Entry, to_json
+from perfdb.schema import SCHEMA_VERSION, migrate
+from perfdb.snapshot import (
+    COLUMNS,
+    JSON_COLUMNS,
+    LOCK_WAIT_S,
+    DatabaseError,
+    Snapshot,
+    connected,
+    reading,
+    stored_version,
+)
+
+if TYPE_CHECKING:
+    import sqlite_utils
+
+
+class Transaction(Snapshot):
+    """Holds the write lock. All of its changes are stored, or none."""
+
+    def __init__(self, db: "sqlite_utils.Database", path: Path) -> None:
+        super().__init__(db.conn, path)
+        self.db = db
+
+    def put(self, entry: Entry) -> None:
+        """Make this the whole of what is stored for its problem."""
+        problem = (entry.device, entry.key)
+        self.db.execute("INSERT OR IGNORE INTO problems (device, key) VALUES (?, ?)", problem)
+        (problem_id,) = next(self.select("SELECT id FROM problems WHERE device = ? AND key = ?", *problem))
+        for table in ROW_TYPES:
+            self.db.execute(f"DELETE FROM {table} WHERE problem_id = ?", [problem_id])
+            columns = COLUMNS[table]
+            self.connection.executemany(
+                f"INSERT INTO {table} (problem_id, {', '.join(columns)}) VALUES (?{', ?' * len(columns)})",
+                (
+                    (
+                        problem_id,
+                        *(to_json(row[name]) if name in JSON_COLUMNS else row[name] for name in columns),
+                    )
+                    for row in map(vars, getattr(entry, table))
+                ),
+            )
+        if not entry:
+            self.db.execute("DELETE FROM problems WHERE id = ?", [problem_id])
+
+
+class Database:
+    """One SQLite file. It keeps nothing open, so threads and processes may share it freely."""
+
+    def __init__(self, path: str | os.PathLike[str], lock_wait_s: float = LOCK_WAIT_S) -> None:
+        self.path, self.lock_wait_s = Path(path), lock_wait_s
+
+    @contextmanager
+    def writing(self) -> Iterator[Transaction]:
+        """Create or migrate the file as needed, and hold its write lock."""
+        import sqlite_utils  # slow to import, and a lookup does not need it
+
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise DatabaseError(self.path, f"cannot make its folder: {error.strerror}") from error
+        with connected(self.path, self.lock_wait_s, create=True) as connection:
+            db = sqlite_utils.Database(connection, execute_plugins=False)
+            # A deferred transaction that reads first would fail at once on a busy file, without waiting.
+            connection.execute("BEGIN IMMEDIATE")
+            if stored_version(connection, self.path) < SCHEMA_VERSION:
+                migrate(db)
+            yield Transaction(db, self.path)
+            connection.commit()
+
+    def prepare(self) -> None:
+        """Create the file if it is missing, and prove that it is sound and can be written."""
+        if os.path.exists(self.path):
+            with reading(self.path, self.lock_wait_s) as snapshot:
+                if damage := snapshot.damage():
+                    raise DatabaseError(self.path, f"corrupt: {' '.join(damage[0].split())}")
+        with self.writing() as transaction:
+            # Only a real write shows that the journal can be made beside the file.
+            transaction.db.execute(f"PRAGMA user_version = {SCHEMA_VERSION}")
+
+    def read(self, device: str, key: str, trials: bool = True) -> Entry:
+        """What is stored for a problem, which may be nothing."""
+        with reading(self.path, self.lock_wait_s) as snapshot:
+            return snapshot.entry(device, key, trials)
+
+    def entries(self, device: str | None = None, trials: bool = True) -> Iterator[Entry]:
+        """Every problem, sorted as in a text file. No lock is held between two of them."""
+        with reading(self.path, self.lock_wait_s) as snapshot:
+            devices = snapshot.devices() if device is None else [device]
+            problems = [(device, key) for device in devices for key in snapshot.keys(device)]
+        for problem in sorted(problems, key=to_json):
+            yield self.read(*problem, trials)
+
+    def store(self, entry: Entry, afresh: bool = False) -> Entry:
+        """Add one search's results atomically, and return all that is now known about the problem.
+
+        With `afresh`, a complete search replaces everything. A narrowed one replaces only the trials
+        that it repeated, so that it cannot displace a better record.
+        """
+        with self.writing() as transaction:
+            if not (afresh and entry.complete):
+                stored = transaction.entry(entry.device, entry.key)
+                repeated = {trial.identity for trial in entry.trials} if afresh else set()
+                kept = tuple(trial for trial in stored.trials if trial.identity not in repeated)
+                entry = replace(stored, trials=kept).updated(entry)
+            transaction.put(entry)
+        return entry
