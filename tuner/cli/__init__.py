@@ -1,0 +1,68 @@
+"""The `convtune` command. Each command's module imports its heavy parts when it runs."""
+
+import logging
+import sqlite3
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+from tuner.cli.common import EXIT_BAD_INPUT, EXIT_FAILED, say
+
+# In the order of --help. Module `tuner.cli.NAME` holds `NAME`: a function, or a Typer of subcommands.
+COMMANDS = (
+    "problems",
+    "solvers",
+)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"convtune {version('convtune')}")
+        raise typer.Exit
+
+
+def _convtune(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Find, check and store the fastest kernel for each convolution."""
+
+
+def _application() -> typer.Typer:
+    application = typer.Typer(
+        callback=_convtune, no_args_is_help=True, add_completion=False, rich_markup_mode=None
+    )
+    for name in COMMANDS:
+        module = import_module(f"tuner.cli.{name}")
+        command = getattr(module, name)
+        if isinstance(command, typer.Typer):
+            application.add_typer(command, name=name, no_args_is_help=True)
+        else:
+            application.command(name, context_settings=getattr(module, "CONTEXT_SETTINGS", None))(command)
+    return application
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run one command, and give its exit status."""
+    try:
+        typer.main.get_command(_application()).main(arguments, prog_name="convtune")
+    except SystemExit as leaving:
+        return int(leaving.code or 0)
+    except (ValueError, FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
+        return _report(error, EXIT_BAD_INPUT)
+    except (OSError, RuntimeError, LookupError, ImportError, MemoryError, sqlite3.Error) as error:
+        return _report(error, EXIT_FAILED)
+    return 0
+
+
+def _report(error: Exception, status: int) -> int:
+    if isinstance(error, KeyError | IndexError):  # a fault in convtune, whose traceback is its only message
+        raise error
+    logging.getLogger("convtune").debug("the command failed", exc_info=error)
+    say(f"error: {str(error) or type(error).__name__}")
+    return status

@@ -1,0 +1,140 @@
+"""What the commands share: options, workloads, output and exit statuses."""
+
+import functools
+import inspect
+import json
+import math
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from solvers.cuda.driver import gpu_count, probe_device
+from solvers.device import CPU, NAMED_DEVICES, Device, named_device
+from tuner.workloads import Workload, read_workload, suite_names
+
+EXIT_FAILED = 1
+EXIT_BAD_INPUT = 2
+
+DbOption = Annotated[
+    Path | None,
+    typer.Option("--db", metavar="FILE", help="The database. Default: CONVTUNE_DB, or the user's own."),
+]
+DeviceOption = Annotated[
+    str | None,
+    typer.Option(
+        "--device",
+        metavar="DEVICE",
+        help=f"A GPU's number, or one of {', '.join(NAMED_DEVICES)}. Default: this machine's GPU, or cpu.",
+    ),
+]
+Tf32Option = Annotated[bool, typer.Option("--tf32", help="Let fp32 problems use TF32.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON Lines, and nothing else, on stdout.")]
+
+
+def _load_workload(
+    sources: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="WORKLOAD",
+            help=f"A file, - for stdin, a key, a quoted driver line, or a suite: {', '.join(suite_names())}.",
+        ),
+    ],
+    tf32: Tf32Option = False,
+    fused: Annotated[
+        str | None,
+        typer.Option(metavar="PARTS", help="Take the forward problems, fused: such as bias,residual,relu."),
+    ] = None,
+    batch: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="The batch of ONNX models that leave it open.")
+    ] = None,
+) -> Workload:
+    workload = read_workload(sources, batch=batch)
+    for error in workload.errors:
+        say(f"error: {error}")
+    if workload.skipped:
+        kinds = ", ".join(f"{count} {kind}" for kind, count in workload.skipped.most_common())
+        say(f"note: skipped {kinds}")
+    if not workload.counts:
+        raise typer.Exit(EXIT_BAD_INPUT)
+    if tf32:
+        workload.allow_tf32()
+    if fused is not None:
+        workload.fuse(fused)
+    for note, place in workload.notes.items():
+        say(f"note: {place}: {note}")
+    return workload
+
+
+def takes_workload(command: Callable[..., None]) -> Callable[..., None]:
+    """Turn a command's first parameter, a Workload, into WORKLOAD... and the options that shape it.
+
+    Lines that cannot be read are reported first. The command runs on the rest, and the status is then 2.
+    """
+    shared = inspect.signature(_load_workload).parameters
+    own = list(inspect.signature(command, eval_str=True).parameters.values())[1:]
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        workload = _load_workload(**{name: arguments.pop(name) for name in shared})
+        try:
+            command(workload, **arguments)
+        except typer.Exit as leaving:
+            if not workload.errors or leaving.exit_code > EXIT_FAILED:
+                raise
+        if workload.errors:
+            raise typer.Exit(EXIT_BAD_INPUT)
+
+    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, *shared.values())]
+    run.__dict__["__signature__"] = inspect.Signature(parameters)
+    run.__annotations__ = {each.name: each.annotation for each in parameters}
+    return run
+
+
+def resolve_device(name: str | None) -> Device:
+    """The device that --device names. It need not be present."""
+    if name is None:
+        return probe_device(0) if gpu_count() else CPU
+    ordinal = name.removeprefix("cuda:")
+    if ordinal.isdecimal():
+        if int(ordinal) >= gpu_count():
+            raise ValueError(f"there is no GPU {ordinal}: {gpu_count()} visible")
+        return probe_device(int(ordinal))
+    try:
+        return named_device(name)
+    except ValueError:
+        for device in map(probe_device, range(gpu_count())):
+            if device.name.lower() == name.lower():
+                return device
+        raise
+
+
+def _printable(text: str) -> str:
+    """Keep a user's text from steering the terminal."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in text)
+
+
+def say(message: str) -> None:
+    """Tell the user something on stderr."""
+    print(_printable(message), file=sys.stderr, flush=True)
+
+
+def print_json(row: Mapping[str, Any]) -> None:
+    """Print one row at once. JSON has no NaN or infinity, so those become null."""
+    finite = {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in row.items()}
+    print(json.dumps(finite), flush=True)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Sequence[str] = ()) -> None:
+    """Print aligned columns that are never cut or wrapped. `right` names the right-aligned ones."""
+    lines = [list(header), *(["-" if x is None else _printable(str(x)) for x in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    aligners = [str.rjust if name in right else str.ljust for name in header]
+    for line in lines:
+        cells = (align(cell, width) for align, cell, width in zip(aligners, line, widths, strict=True))
+        print("  ".join(cells).rstrip())
+    sys.stdout.flush()

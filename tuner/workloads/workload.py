@@ -1,0 +1,66 @@
+"""The distinct problems of some workloads, counted, with what could not be read."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+
+from solvers.device import NAMED_DEVICES
+from solvers.problem import ACTIVATIONS, Problem
+
+
+@dataclass
+class Workload:
+    counts: Counter[Problem] = field(default_factory=Counter)
+    # Each says where and why, as "file:line: cause".
+    errors: list[str] = field(default_factory=list)
+    # Remarks on input that was read, each with the first place that it applies to.
+    notes: dict[str, str] = field(default_factory=dict)
+    # Lines of other operations, by operation.
+    skipped: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def problems(self) -> list[Problem]:
+        """What costs most comes first: the count times the roofline time."""
+        return sorted(self.counts, key=lambda problem: -self.counts[problem] * _roofline_us(problem))
+
+    def add(self, place: str, problems: Iterable[Problem], notes: Iterable[str] = (), count: int = 1) -> None:
+        for problem in problems:
+            self.counts[problem] += count
+        for note in notes:
+            self.notes.setdefault(note, place)
+
+    def reject(self, place: str, cause: object) -> None:
+        self.errors.append(f"{place}: {cause}")
+
+    def allow_tf32(self) -> None:
+        self._rewrite(lambda problem: replace(problem, tf32=True) if problem.dtype == "fp32" else problem)
+
+    def fuse(self, epilogue: str) -> None:
+        """Keep the forward problems, and give them an epilogue such as "bias,residual,relu"."""
+        parts = [part.strip().lower() for part in epilogue.split(",")]
+        activations = [part for part in parts if part not in ("bias", "residual")]
+        if len(activations) > 1 or not set(activations) <= set(ACTIVATIONS):
+            raise ValueError(
+                f"--fused takes bias, residual and one of {', '.join(ACTIVATIONS)}, not {epilogue!r}"
+            )
+        bias, residual, activation = "bias" in parts, "residual" in parts, next(iter(activations), None)
+        backward = [problem for problem in self.counts if problem.direction != "fwd"]
+        if len(backward) == len(self.counts):
+            raise ValueError("--fused needs forward problems, and there are none")
+        for problem in backward:
+            del self.counts[problem]
+        if backward:
+            self.notes[f"left out {len(backward)} backward problem(s)"] = "--fused"
+        self._rewrite(lambda problem: replace(problem, bias=bias, residual=residual, activation=activation))
+
+    def _rewrite(self, change: Callable[[Problem], Problem]) -> None:
+        before, self.counts = self.counts, Counter()
+        for problem, count in before.items():
+            self.counts[change(problem)] += count
+
+
+def _roofline_us(problem: Problem) -> float:
+    """On one fixed GPU, so that the order is the same on every machine."""
+    device = NAMED_DEVICES["h100"]
+    flops_per_us = device.tensor_flops_per_us * 2 / problem.element_bytes
+    return max(problem.flops / flops_per_us, problem.total_bytes / device.bytes_per_us)
