@@ -1,0 +1,110 @@
+"""The reference on a GPU: one plain float64 kernel that needs no memory beyond its result."""
+
+import math
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from solvers.cuda.compiler import KernelCache
+from solvers.plan import BUFFERS, Kernel, Launch, Plan, Pointer, ceil_div
+from solvers.problem import ACTIVATIONS, DTYPES, Problem
+
+_SOURCE = Path(__file__).with_name("reference.cu")
+_COLUMNS = 8
+_THREADS = 512
+_THREADS_TO_FILL_A_GPU = 2**17
+
+
+def reference_plan(
+    problem: Problem, *, compact: bool = False, strides: Mapping[str, Sequence[int]] | None = None
+) -> Plan:
+    """Writes the result as float64, or with `compact` rounds it once to float32 (int32 for int8).
+
+    `strides` names the operands that are not dense.
+    """
+    all_strides = {name: problem.strides(name) for name in BUFFERS[:-1]} | dict(strides or {})
+
+    def operand(name: str, line_axis: int) -> dict[str, Any]:
+        """Groups divide the first axis of w, and the second axis of the others."""
+        steps, grouped_axis = all_strides[name], int(name != "w")
+        group = problem.shape(name)[grouped_axis] // problem.groups * steps[grouped_axis]
+        return {"group": group, "line": steps[line_axis], "term": steps[1 - line_axis], "axes": steps[2:]}
+
+    c, k = problem.c // problem.groups, problem.k // problem.groups
+    stride, dilation, tap_step = problem.stride, problem.dilation, [1, 1, 1]
+    if problem.direction == "fwd":
+        (image, image_axis), (weights, weights_axis) = ("x", 0), ("w", 0)
+        rows, columns, terms = problem.n, k, c
+    elif problem.direction == "bwd-data":
+        (image, image_axis), (weights, weights_axis) = ("y", 0), ("w", 1)
+        rows, columns, terms = problem.n, c, k
+        tap_step = [s // math.gcd(s, d) for s, d in zip(stride, dilation, strict=True)]
+    else:  # a forward convolution of x with y, in which images and channels change places
+        (image, image_axis), (weights, weights_axis) = ("x", 1), ("y", 1)
+        rows, columns, terms = c, k, problem.n
+        stride, dilation = dilation, stride
+
+    image_strides, result_sizes = operand(image, image_axis), problem.shape(problem.result)[2:]
+    # Neighbouring threads take the items whose images lie closest together.
+    coordinates = {
+        "position": (image_strides["axes"][2], math.prod(result_sizes)),
+        "row": (image_strides["line"], rows),
+        "group": (image_strides["group"], problem.groups),
+        "column_block": (math.inf, ceil_div(columns, _COLUMNS)),
+    }
+    digits, items = {}, 1
+    for name, (_, count) in sorted(coordinates.items(), key=lambda entry: entry[1][0]):
+        digits[name] = {"step": items, "count": count}
+        items *= count
+    lanes, taps = 1, math.prod(problem.shape(weights)[2:])
+    while lanes < min(taps, _THREADS) and items * lanes < _THREADS_TO_FILL_A_GPU:
+        lanes *= 2
+
+    params = {
+        "image": Pointer(image),
+        "filter": Pointer(weights),
+        "bias": Pointer("bias") if problem.bias else None,
+        "residual": Pointer("residual") if problem.residual else None,
+        "result": Pointer(problem.result),
+        "image_strides": image_strides,
+        "filter_strides": operand(weights, weights_axis),
+        "result_strides": operand(problem.result, int(problem.result == "w")),
+        "residual_strides": operand("residual", 0),
+        **digits,
+        "items": items,
+        "bias_stride": all_strides["bias"][0],
+        "columns": columns,
+        "terms": terms,
+        "image_sizes": problem.shape(image)[2:],
+        "filter_sizes": problem.shape(weights)[2:],
+        "result_sizes": result_sizes,
+        "pad": problem.pad,
+        "stride": stride,
+        "dilation": dilation,
+        "tap_step": tap_step,
+        "transposed": problem.direction == "bwd-data",
+        "activation": (None, *ACTIVATIONS).index(problem.activation),
+        "compact": compact,
+        "lanes": lanes,
+        "lanes_first": not problem.channels_last,
+    }
+    kernel = Kernel.of(_SOURCE, dtype=DTYPES.index(problem.dtype))
+    grid = (ceil_div(items * lanes, _THREADS), 1, 1)
+    return Plan((Launch(kernel, grid, _THREADS, params, shared_bytes=_THREADS * _COLUMNS * 8),))
+
+
+def convolve_cupy(problem: Problem, operands: Mapping[str, Any]) -> Any:
+    import cupy
+
+    from solvers.cuda.executable import Executable
+
+    arrays = {name: operands[name] for name in problem.inputs}
+    gpu = arrays[problem.inputs[0]].device
+    with gpu, tempfile.TemporaryDirectory() as folder:
+        arrays[problem.result] = cupy.empty(problem.shape(problem.result), cupy.float64)
+        strides = {name: [step // array.itemsize for step in array.strides] for name, array in arrays.items()}
+        run = Executable(reference_plan(problem, strides=strides), gpu.id, KernelCache(Path(folder)))
+        addresses = tuple(arrays[name].data.ptr if name in arrays else 0 for name in BUFFERS)
+        run(addresses, cupy.cuda.get_current_stream().ptr)
+    return arrays[problem.result]
