@@ -1,0 +1,111 @@
+"""Builds the emulator and the kernels with g++, and keeps the libraries in build/emulator by content."""
+
+import ctypes
+import hashlib
+import re
+import shutil
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from solvers.cuda.sources import source_files
+
+HOST_DIR = Path(__file__).parent / "host"
+CACHE_DIR = Path(__file__).parents[2] / "build" / "emulator"
+_COMMON_OPTIONS = (
+    "-std=c++20 -shared -fPIC -pipe -fno-omit-frame-pointer -fno-strict-aliasing -fno-exceptions"
+    " -fno-stack-protector -fcf-protection=none -fno-optimize-sibling-calls"
+)
+_RUNTIME_OPTIONS = "-O3 -march=native -fno-semantic-interposition -Wl,-Bsymbolic-functions"
+# The sanitizers only plant calls, which memory.cpp answers.
+_KERNEL_OPTIONS = (
+    "-Og -g1 -w -fno-plt -fno-rtti -fno-gnu-unique -Wl,-Bsymbolic -fno-semantic-interposition -nodefaultlibs"
+    " -fsanitize=kernel-address,alignment,bounds,integer-divide-by-zero"
+    " -fno-sanitize-recover=alignment,bounds,integer-divide-by-zero"
+    " --param=asan-instrumentation-with-call-threshold=0 --param=asan-stack=0 --param=asan-globals=0"
+)
+_ENTRY = """
+#include "cuda.h"
+#include "{name}.cu"
+extern "C" void emulator_entry(const void* params) {{ {name}(*static_cast<const Params*>(params)); }}
+extern "C" const long emulator_limits[4] = {{sizeof(Params), {launch_bounds}}};
+"""
+
+needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="the kernel emulator needs g++")
+
+
+def _host_files(*patterns):
+    paths = sorted(path for pattern in patterns for path in HOST_DIR.glob(pattern))
+    return {path.relative_to(HOST_DIR).as_posix(): path.read_text() for path in paths}
+
+
+def _build(name, files, options):
+    """Compile the .cpp files among these texts into a library."""
+    if not shutil.which("g++"):
+        pytest.skip(needs_compiler.kwargs["reason"])
+    digest = hashlib.sha256(repr((files, _COMMON_OPTIONS, options)).encode()).hexdigest()
+    library = CACHE_DIR / f"{name}-{digest[:24]}.so"
+    if not library.exists():
+        CACHE_DIR.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=CACHE_DIR) as folder:
+            Path(folder, "ptx").mkdir()
+            for file_name, text in files.items():
+                Path(folder, file_name).write_text(text)
+            units = [file_name for file_name in files if file_name.endswith(".cpp")]
+            command = ["g++", *_COMMON_OPTIONS.split(), "-I.", "-o", "draft.so", *units, *options]
+            compiler = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+            assert compiler.returncode == 0, f"g++ refuses {name}:\n{compiler.stderr[:6000]}"
+            Path(folder, "draft.so").replace(library)
+    return library
+
+
+@cache
+def runtime():
+    """The threads, the checks and the primitives. Kernels find their symbols here."""
+    files = _host_files("*.cpp", "machine.h", "primitives.h")
+    files["processor.txt"] = re.sub(r"(?m)^(?!flags|Features).*\n", "", Path("/proc/cpuinfo").read_text())
+    files["all.cpp"] = "".join(files.pop(name) for name in list(files) if name.endswith(".cpp"))
+    library = ctypes.CDLL(str(_build("runtime", files, _RUNTIME_OPTIONS.split())), ctypes.RTLD_GLOBAL)
+    library.run_launch.restype = ctypes.c_char_p
+    return library
+
+
+class HostKernel:
+    """A kernel's unchanged source, with the host's versions of the PTX headers."""
+
+    def __init__(self, kernel, compute_capability):
+        texts = source_files(kernel.source)
+        files = {name: text for name, text in texts.items() if not name.startswith("ptx/")}
+        self.text = "\n".join(files.values())
+        bounds = re.search(rf"(?s)__launch_bounds__\((.*)\)\s*(?:void\s+)?{kernel.name}\s*\(", self.text)
+        files |= _host_files("cuda.h", "primitives.h", "ptx/*.cuh")
+        files["entry.cpp"] = _ENTRY.format(name=kernel.name, launch_bounds=bounds[1] if bounds else 1024)
+        options = [*_KERNEL_OPTIONS.split(), *(f"-D{name}={value}" for name, value in kernel.constants)]
+        if "__CUDA_ARCH__" in self.text:
+            options.append(f"-D__CUDA_ARCH__={compute_capability}0")
+        self._path = _build(kernel.name, files, [*options, "-lm"])
+        runtime()
+        library = ctypes.CDLL(str(self._path))
+        self.entry = ctypes.cast(library.emulator_entry, ctypes.c_void_p).value
+        self.params_bytes, self.max_threads, blocks, _ = (ctypes.c_long * 4).in_dll(
+            library, "emulator_limits"
+        )
+        self.blocks_per_sm = blocks or 1
+
+    def with_lines(self, report):
+        """Turn each run of @offset in a report into the source lines of those calls."""
+
+        def lines(match):
+            addresses = [hex(int(offset)) for offset in match[0].split("@")[1:]]
+            found = subprocess.check_output(
+                ["addr2line", "-i", "-s", "-e", self._path, *addresses], text=True
+            )
+            return " at " + " < ".join(re.findall(r"\S+\.cuh?:\d+", found))
+
+        return re.sub(r"(@\d+)+", lines, report)
+
+
+host_kernel = cache(HostKernel)

@@ -1,0 +1,30 @@
+// The host's version of the header of this name.
+#pragma once
+#include "types.cuh"
+
+using emulator::arrive_in_block, emulator::await_barrier, emulator::init_barrier, emulator::sync_cluster;
+
+DEVICE void publish_barriers() {}
+DEVICE void arrive(u32 barrier) { emulator::arrive(barrier, 0); }
+DEVICE void arrive_expecting(u32 barrier, u32 bytes) { emulator::arrive(barrier, bytes); }
+DEVICE void prefetch_tensor_map(const TensorMap*) {}
+
+template <bool MULTICAST>
+DEVICE void bulk_load_box(u32 to, const TensorMap* map, u32 barrier, int inner, int middle, int outer) {
+  const int coordinates[] = {inner, middle, outer};
+  emulator::bulk_load(to, map, barrier, MULTICAST, 3, coordinates, nullptr);
+}
+
+template <bool MULTICAST>
+DEVICE void bulk_load_pixels(u32 to, const TensorMap* map, u32 barrier, int rank, int channel, int image,
+                             const int (&start)[3], const int (&offset)[3]) {
+  int coordinates[5] = {channel, start[2], start[1], start[0]};
+  const int offsets[] = {offset[2], offset[1], offset[0]};
+  coordinates[rank + 1] = image;
+  emulator::bulk_load(to, map, barrier, MULTICAST, rank + 2, coordinates, offsets);
+}
+
+template <int COUNT>
+DEVICE void shrink_registers() { emulator::set_registers(COUNT, false); }
+template <int COUNT>
+DEVICE void grow_registers() { emulator::set_registers(COUNT, true); }

@@ -1,0 +1,46 @@
+// The host's version of the header of this name.
+#pragma once
+#include "types.cuh"
+
+template <class T>
+constexpr emulator::Operand EMULATED_OPERAND = is_same<T, Half>       ? emulator::FP16
+                                               : is_same<T, BFloat16> ? emulator::BF16
+                                               : is_same<T, float>    ? emulator::TF32
+                                                                      : emulator::INT8;
+
+using emulator::await_predecessor, emulator::commit_copies, emulator::shared_address, emulator::shared_memory;
+
+DEVICE float to_float(Half value) { return emulator::half_to_float(value.bits); }
+
+template <class T>
+DEVICE u32 round_pair(float low, float high) {
+  constexpr auto type = EMULATED_OPERAND<T>;
+  return emulator::round_to_16_bits(type, low) | emulator::round_to_16_bits(type, high) << 16;
+}
+
+DEVICE void sync_threads(int barrier, int threads) { emulator::sync_block(barrier, threads); }
+DEVICE void prefetch_l2(const void*) {}
+
+template <int BYTES>
+DEVICE void copy_async(u32 to, const void* from, int valid_bytes) {
+  static_assert(BYTES == 4 || BYTES == 8 || BYTES == 16);
+  emulator::copy_async(to, from, BYTES, valid_bytes);
+}
+
+template <int PENDING_GROUPS>
+DEVICE void await_copies() { emulator::await_copies(PENDING_GROUPS); }
+
+template <bool TRANSPOSE>
+DEVICE void load_matrices(u32 (&to)[4], u32 row_address) {
+  emulator::move_matrices(to, row_address, TRANSPOSE, false);
+}
+
+template <bool TRANSPOSE>
+DEVICE void store_matrices(u32 row_address, const u32 (&from)[4]) {
+  emulator::move_matrices(const_cast<u32*>(from), row_address, TRANSPOSE, true);
+}
+
+template <class T, class Sum>
+DEVICE void mma(Sum* sum, const u32 (&a)[4], u32 b0, u32 b1) {
+  emulator::mma(EMULATED_OPERAND<T>, sum, a, b0, b1);
+}

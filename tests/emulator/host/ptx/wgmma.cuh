@@ -1,0 +1,26 @@
+// The host's version of the header of this name.
+#pragma once
+#include "types.cuh"
+
+using emulator::commit_products;
+
+DEVICE void begin_products() {}
+
+template <int PENDING_GROUPS>
+DEVICE void await_products() { emulator::await_products(PENDING_GROUPS); }
+
+DEVICE void pin(float&) {}
+DEVICE void pin(int&) {}
+DEVICE void pin(u32&) {}
+
+template <class T, class Sum>
+DEVICE void wgmma(Sum (&sum)[WGMMA_COLUMNS / 2], u64 a, u64 b) {
+  constexpr bool half = sizeof(T) == 2;
+  constexpr auto type = is_same<T, Half> ? emulator::FP16 : half ? emulator::BF16 : emulator::INT8;
+  emulator::wgmma({type, WGMMA_COLUMNS, half && WGMMA_TRANSPOSE_A, half && WGMMA_TRANSPOSE_B, true, a, b}, sum,
+                  nullptr);
+}
+
+DEVICE void wgmma_tf32(float (&sum)[WGMMA_COLUMNS / 2], const u32 (&fragment)[4], u64 b, u32 keep) {
+  emulator::wgmma({emulator::TF32, WGMMA_COLUMNS, false, false, keep != 0, 0, b}, sum, fragment);
+}

@@ -1,0 +1,92 @@
+"""Runs a whole plan on poisoned buffers, and holds its result to the reference."""
+
+from dataclasses import replace
+from functools import lru_cache
+
+import numpy as np
+
+from solvers.device import NAMED_DEVICES
+from solvers.plan import HostCall, Launch
+from solvers.reference import compare, convolve, dense_array, random_operands
+from tests.emulator.launch import Buffer, EmulatorFault, run_launch
+
+# With so few SMs, persistent blocks go round their loops on small problems too.
+H100 = replace(NAMED_DEVICES["h100"], sm_count=4)
+A100 = replace(NAMED_DEVICES["a100"], sm_count=3)
+_WORKSPACE_ALIGNMENT_BYTES = 256
+
+
+def _describe(wrong):
+    """Where the marked elements lie."""
+    places = np.argwhere(wrong)
+    spans = ", ".join(f"{axis.min()}..{axis.max()}" for axis in places.T)
+    return f"{len(places)} of {wrong.shape}, within [{spans}], first at {tuple(places[0].tolist())}"
+
+
+def run_plan(plan, problem, device, operands, seed=0):
+    """The result of a plan. The seed decides the order of blocks, warps and lanes."""
+    buffers = {
+        name: Buffer(name, problem.size_bytes(name), problem.alignment_bytes, name == problem.result)
+        for name in (*problem.inputs, problem.result)
+    }
+    arrays = {name: dense_array(problem, name, buffer.bytes) for name, buffer in buffers.items()}
+    for name in problem.inputs:
+        arrays[name][...] = operands[name]
+        arrays[name].flags.writeable = False
+    if plan.workspace_bytes:
+        buffers["workspace"] = Buffer("workspace", plan.workspace_bytes, _WORKSPACE_ALIGNMENT_BYTES, True)
+        arrays["workspace"] = buffers["workspace"].bytes
+
+    for step in plan.steps:
+        if isinstance(step, Launch):
+            run_launch(step, buffers, device, seed)
+        elif isinstance(step, HostCall):
+            step.run(arrays)
+        else:
+            from tests.emulator.cublas import run_gemm
+
+            run_gemm(step, {name: buffer.bytes for name, buffer in buffers.items()})
+
+    # Only launches record their writes. What other steps leave out stays poisoned, and so is wrong.
+    result, written = arrays[problem.result], buffers[problem.result].written
+    if all(isinstance(step, Launch) for step in plan.steps) and not written.all():
+        whole = written.reshape(result.size, -1).all(axis=1)
+        by_element = np.ndarray(result.shape, bool, whole, strides=problem.strides(problem.result))
+        raise EmulatorFault(f"unwritten elements of {problem.result}: {_describe(~by_element)}")
+    return result
+
+
+@lru_cache(maxsize=4)
+def _operands_and_reference(problem):
+    operands = random_operands(problem)
+    return operands, convolve(problem, operands)
+
+
+def check(solver, problem, device, config=None, seed=0):
+    """Fail unless the solver applies and this config, or else its default, gives the right result."""
+    applicability = solver.is_applicable(problem, device)
+    assert applicability, f"{solver.name} refuses {problem}: {applicability.reason}"
+    config = solver.default_config(problem, device) if config is None else config
+    case = f"{solver.name} {dict(config)} on {problem} ({device.name}, seed {seed})"
+    assert solver.accepts(problem, device, config), f"the config is not valid: {case}"
+    plan = solver.plan(problem, device, config)
+    assert plan.workspace_bytes <= solver.workspace_bytes(problem, device, config), (
+        f"undeclared workspace: {case}"
+    )
+
+    operands, exact = _operands_and_reference(problem)
+    try:
+        result = run_plan(plan, problem, device, operands, seed)
+    except EmulatorFault as fault:
+        raise EmulatorFault(f"{fault}\n{case}") from None
+    if not (verdict := compare(problem, operands, result, exact)):
+        distance = np.nan_to_num(np.abs(result.astype(np.float64) - exact), nan=np.finfo(float).max)
+        worst = np.unravel_index(distance.argmax(), distance.shape)
+        raise EmulatorFault(
+            f"wrong result, {verdict}. The worst are {_describe(distance >= distance.max() / 100)};"
+            f" one is {result[worst]}, not {exact[worst]} (NaN comes from memory that was not ready)\n{case}"
+        )
+    if problem.deterministic:
+        again = run_plan(plan, problem, device, operands, seed + 1)
+        if again.tobytes() != result.tobytes():
+            raise EmulatorFault(f"the result depends on the order of threads\n{case}")
