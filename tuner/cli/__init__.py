@@ -9,11 +9,13 @@ from typing import Annotated
 import typer
 
 from tuner.cli.common import EXIT_BAD_INPUT, EXIT_FAILED, say
+from tuner.workloads import LimitError
 
 # In the order of --help. Module `tuner.cli.NAME` holds `NAME`: a function, or a Typer of subcommands.
 COMMANDS = (
     "problems",
     "solvers",
+    "db",
 )
 
 
@@ -53,7 +55,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         typer.main.get_command(_application()).main(arguments, prog_name="convtune")
     except SystemExit as leaving:
         return int(leaving.code or 0)
-    except (ValueError, FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
+    except (ValueError, LimitError, FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
         return _report(error, EXIT_BAD_INPUT)
     except (OSError, RuntimeError, LookupError, ImportError, MemoryError, sqlite3.Error) as error:
         return _report(error, EXIT_FAILED)

@@ -35,13 +35,14 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON Lines, and 
 
 
 def _load_workload(
+    own_options: Mapping[str, Any],
     sources: Annotated[
-        list[str],
+        list[str] | None,
         typer.Argument(
             metavar="WORKLOAD",
             help=f"A file, - for stdin, a key, a quoted driver line, or a suite: {', '.join(suite_names())}.",
         ),
-    ],
+    ] = None,
     tf32: Tf32Option = False,
     fused: Annotated[
         str | None,
@@ -51,13 +52,22 @@ def _load_workload(
         int | None, typer.Option(min=1, metavar="N", help="The batch of ONNX models that leave it open.")
     ] = None,
 ) -> Workload:
-    workload = read_workload(sources, batch=batch)
+    missed = own_options.get("misses", False)
+    if not sources and not missed:
+        raise ValueError(
+            f"give a WORKLOAD: a file, a key, a driver line or one of {', '.join(suite_names())}"
+        )
+    workload = read_workload(sources or [], batch=batch)
+    if missed:
+        from tuner.runtime import misses
+
+        workload.add("--misses", misses.read(own_options.get("db")))
     for error in workload.errors:
         say(f"error: {error}")
     if workload.skipped:
         kinds = ", ".join(f"{count} {kind}" for kind, count in workload.skipped.most_common())
         say(f"note: skipped {kinds}")
-    if not workload.counts:
+    if workload.errors and not workload.counts:
         raise typer.Exit(EXIT_BAD_INPUT)
     if tf32:
         workload.allow_tf32()
@@ -72,13 +82,15 @@ def takes_workload(command: Callable[..., None]) -> Callable[..., None]:
     """Turn a command's first parameter, a Workload, into WORKLOAD... and the options that shape it.
 
     Lines that cannot be read are reported first. The command runs on the rest, and the status is then 2.
+    A command with a `misses` flag also gets the problems that calls have missed.
     """
-    shared = inspect.signature(_load_workload).parameters
+    shared = dict(list(inspect.signature(_load_workload).parameters.items())[1:])
     own = list(inspect.signature(command, eval_str=True).parameters.values())[1:]
 
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
-        workload = _load_workload(**{name: arguments.pop(name) for name in shared})
+        shaping = {name: arguments.pop(name) for name in shared}
+        workload = _load_workload(arguments, **shaping)
         try:
             command(workload, **arguments)
         except typer.Exit as leaving:

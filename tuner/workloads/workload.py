@@ -7,6 +7,12 @@ from dataclasses import dataclass, field, replace
 from solvers.device import NAMED_DEVICES
 from solvers.problem import ACTIVATIONS, Problem
 
+MAX_PROBLEMS = 1_000_000
+
+
+class LimitError(Exception):
+    """The input is past a limit, so none of it is used."""
+
 
 @dataclass
 class Workload:
@@ -26,6 +32,8 @@ class Workload:
     def add(self, place: str, problems: Iterable[Problem], notes: Iterable[str] = (), count: int = 1) -> None:
         for problem in problems:
             self.counts[problem] += count
+        if len(self.counts) > MAX_PROBLEMS:
+            raise LimitError(f"{place}: there are more than {MAX_PROBLEMS:,} distinct problems")
         for note in notes:
             self.notes.setdefault(note, place)
 

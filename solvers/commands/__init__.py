@@ -1,0 +1,88 @@
+"""Finds MIOpenDriver, test_conv2d and test_conv3d commands in text, and reads their problems."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from solvers.commands.conv_test import TEST_OPTIONS, TEST_SWITCHES, read_test
+from solvers.commands.driver import BASES, LONG_NAMES, RUN_CONTROLS, read_driver
+from solvers.commands.layers import Reading, is_flag
+from solvers.problem import Problem
+
+_PROGRAM = re.compile(r"(MIOpenDriver|miopendriver|test_(?:immed_)?conv[23]d)(?:\.exe)?[\"']?\s+(?=[-\w\\^])")
+# Without the program's name, only a base word before a flag marks a command.
+_BARE_DRIVER = re.compile(r"(?<![-\w])(?<!-m\s)(?<!mode\s)conv(?:b?fp?\d+|int8)?\s+(?:-[-A-Za-z!@$#^%_]|\\$)")
+_OLD_LOG_PREFIX = re.compile(r"miopen(?:Find)?Convolution(Forward|BackwardData|BackwardWeights)")
+_PREFIX_MASKS = {"Forward": 1, "BackwardData": 2, "BackwardWeights": 4}
+_SHELL_MARKS = re.compile(r"[\\\"'`|;<>&#]")
+_QUOTED_WORD = re.compile(r"(?<!\S)([\"'])(\S+?)\1|\\(?=[!#$&])")
+_END_OF_COMMAND = re.compile(r"(?:\s\d)?>|[\"'`|;<]|(?<!-)[&#]|\\[n\"]")
+_TAIL = re.compile(r"\s*(?:>\s*)?(?:\w+,?\s+){0,9}-[-A-Za-z!@$#^%_]")
+_PROBLEM_FLAGS = LONG_NAMES.keys() | TEST_OPTIONS - {"-t"} | TEST_SWITCHES
+_KNOWN_FLAGS = _PROBLEM_FLAGS | RUN_CONTROLS
+
+
+class Command(NamedTuple):
+    """One command cut out of a line. `operation` is the driver's base word, or the test's name."""
+
+    operation: str
+    arguments: str
+
+    @property
+    def is_convolution(self) -> bool:
+        return "conv" in self.operation.lower() or self.operation.startswith("-")
+
+
+def parse_command(text: str) -> list[Problem]:
+    """The problems of one command line, one for each direction that it runs."""
+    text = re.sub(r"\\\r?\n", " ", text)
+    if text.lstrip().startswith("-") and re.search(r"--input\b|--spatial_dim_elements", text):
+        text = f"test_conv2d {text}"
+    commands = list(find_commands(text))
+    if len(commands) != 1 or not commands[0].is_convolution:
+        raise ValueError(
+            f"{text[:200]!r} is not a problem key or one convolution command,"
+            " such as 'convfp16 -n 8 -c 16 -H 14 -W 14 -k 32 -y 3 -x 3 -F 1'"
+        )
+    return read_command(commands[0]).problems
+
+
+def starts_command(line: str) -> bool:
+    return bool(_PROGRAM.search(line) or _BARE_DRIVER.search(line))
+
+
+def find_commands(line: str) -> Iterator[Command]:
+    """The commands in a line, without the log prefix, prose, quotes or shell syntax around them."""
+    prefix, *rest = _PROGRAM.split(line)
+    if not rest and "conv" in line and (bare := _BARE_DRIVER.search(line)):
+        rest = ["MIOpenDriver", line[bare.start() :]]
+    for program, arguments in zip(rest[::2], rest[1::2], strict=True):
+        if _SHELL_MARKS.search(arguments):
+            arguments = _END_OF_COMMAND.split(_QUOTED_WORD.sub(r"\2", arguments), maxsplit=1)[0]
+        arguments = arguments.rstrip().rstrip(".,)")
+        if program.startswith("test_"):
+            if arguments.startswith("-"):
+                yield Command(program, arguments)
+            continue
+        base, *others = arguments.split(maxsplit=1) or [""]
+        arguments = "".join(others)
+        if base in BASES and (api_call := _OLD_LOG_PREFIX.search(prefix)):
+            arguments = f"-F {_PREFIX_MASKS[api_call[1]]} {arguments}"  # a later -F wins
+        if base in BASES or arguments.startswith("-") or base in LONG_NAMES:
+            yield Command(base, arguments)
+
+
+def read_command(command: Command) -> Reading:
+    """Raises ValueError for whatever the line leaves in doubt, where MIOpen would guess."""
+    words = command.arguments.split()
+    if command.operation.startswith("test_"):
+        return read_test(words)
+    if command.operation not in BASES:
+        raise ValueError(f"the driver's first word must be {', '.join(BASES)}, not {command.operation!r:.40}")
+    return read_driver(BASES[command.operation], words)
+
+
+def tail_flags(line: str) -> set[str]:
+    """The flags that shape a problem, if the line holds only the tail of a command."""
+    flags = set(filter(is_flag, line.split())) if _TAIL.match(line) else set()
+    return flags & _PROBLEM_FLAGS if flags <= _KNOWN_FLAGS else set()

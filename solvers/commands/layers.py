@@ -1,0 +1,85 @@
+"""What the ways to describe a layer have in common: layouts, pad modes and transposition."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from solvers.problem import DIRECTIONS, Problem
+
+_CHANNELS_LAST = {"NCHW": False, "NCDHW": False, "NHWC": True, "NDHWC": True}
+LAYOUT_FLAGS = ("--in_layout", "--fil_layout", "--out_layout")
+
+
+class Reading(NamedTuple):
+    """A command's problems, and remarks on what was not taken as written."""
+
+    problems: list[Problem]
+    notes: list[str]
+
+
+def is_flag(word: str) -> bool:
+    return word[0] == "-" and not word[1:2].isdigit()
+
+
+def flag_integer(flag: str, word: str) -> int:
+    if not re.fullmatch(r"[-+]?[0-9]{1,12}", word):
+        raise ValueError(f"{flag} needs an integer of at most 12 digits, not {word!r:.40}")
+    return int(word)
+
+
+def all_directions(dtype: str) -> Sequence[str]:
+    return DIRECTIONS[:1] if dtype == "int8" else DIRECTIONS
+
+
+def is_transposed(mode: str) -> bool:
+    if mode.lower() not in ("conv", "convolution", "trans", "transpose"):
+        raise ValueError(f"the mode must be conv or trans, not {mode!r:.40}")
+    return mode.lower().startswith("trans")
+
+
+def pad_mode_acts(axes: dict[str, tuple[int, ...]]) -> bool:
+    return min(axes["stride"]) > 0 and 1 in (max(axes["dilation"]), max(axes["filter"]))
+
+
+def mode_padding(mode: str, axes: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
+    if mode.lower() not in ("default", "same", "valid"):
+        raise ValueError(f"the pad mode must be default, same or valid, not {mode!r:.40}")
+    if mode.lower() == "default" or not pad_mode_acts(axes):
+        return axes["pad"]
+    if mode.lower() == "valid":
+        return (0,) * len(axes["pad"])
+    return tuple(total // 2 for total in map(same_padding, axes["input"], axes["filter"], axes["stride"]))
+
+
+def same_padding(size: int, span: int, stride: int) -> int:
+    """The padding of both ends together that makes the output ceil(size / stride) long."""
+    return max(span - (size % stride or stride), 0)
+
+
+def settle_layout(layouts: Sequence[str]) -> tuple[bool, list[str]]:
+    """Whether the first of these layouts is channels-last, and a note if the others differ."""
+    names = [layout.upper() or "NCHW" for layout in layouts]
+    if names[0] not in _CHANNELS_LAST:
+        raise ValueError(f"the layout must be one of {', '.join(_CHANNELS_LAST)}, not {layouts[0]!r:.40}")
+    channels_last = _CHANNELS_LAST[names[0]]
+    agree = all(_CHANNELS_LAST.get(name) == channels_last for name in names)
+    return channels_last, [] if agree else ["the tensors' layouts differ, so the input's is used for all"]
+
+
+def convolution_problems(directions: Sequence[str], *, transposed: bool, **fields: Any) -> list[Problem]:
+    """One problem a direction. A transposed layer, described by the tensor fed in and the channels that it
+    produces, becomes the ordinary convolution that leads back."""
+    output_pad = fields.pop("output_pad")
+    if transposed:
+        axes = list(
+            zip(*(fields[name] for name in ("input", "filter", "pad", "stride", "dilation")), strict=True)
+        )
+        if any(not 0 <= extra < max(s, d, 1) for extra, (*_, s, d) in zip(output_pad, axes, strict=True)):
+            raise ValueError(f"the output padding {output_pad} must be less than the stride or the dilation")
+        sizes = [s * (i - 1) + d * (f - 1) + 1 - 2 * p for i, f, p, s, d in axes]
+        produced = tuple(size + extra for size, extra in zip(sizes, output_pad, strict=True))
+        if min(produced) < 1:
+            raise ValueError(f"the transposed output would have the size {produced}")
+        fields |= {"c": fields["k"], "k": fields["c"], "input": produced, "output": fields["input"]}
+        directions = [{"fwd": "bwd-data", "bwd-data": "fwd"}.get(name, name) for name in directions]
+    return [Problem(direction=direction, **fields) for direction in directions]

@@ -1,0 +1,66 @@
+"""CSV with named columns, as a spreadsheet saves it."""
+
+import csv
+from collections.abc import Iterable
+from functools import cache
+
+from solvers.commands.layers import Reading
+from tuner.workloads.records import describes_shape, field_names, names_key, read_record
+from tuner.workloads.workload import Workload
+
+_LABELS = ("", "name", "layer", "model", "note", "notes", "comment")
+
+
+def find_header(line: str) -> tuple[str, list[str]] | None:
+    """The delimiter and the names, if this line heads a table of problems."""
+    for delimiter in ",;\t|":
+        if delimiter in line and len(line) < csv.field_size_limit():
+            names = [
+                name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            ]
+            if describes_shape(names) or any(map(names_key, names)):
+                return delimiter, names
+    return None
+
+
+def read_table(
+    workload: Workload, name: str, header_line: int, header: tuple[str, list[str]], lines: Iterable[str]
+) -> None:
+    """Read the rows below a header, to the end of the file."""
+    delimiter, names = header
+    try:
+        fields = field_names(tuple(names))
+    except ValueError as error:
+        workload.reject(f"{name}:{header_line}", error)
+        return
+    unused = [
+        each for each, field in zip(names, fields, strict=True) if not field and each.lower() not in _LABELS
+    ]
+    if unused:
+        workload.add(f"{name}:{header_line}", [], [f"columns not used: {', '.join(map(repr, unused)):.400}"])
+
+    @cache
+    def read(cells: tuple[str, ...]) -> tuple[Reading, int]:
+        return read_record(filter(None, fields), cells)
+
+    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    while True:
+        place = f"{name}:{header_line + rows.line_num + 1}"
+        try:
+            row = [cell.strip() for cell in next(rows)]
+            used = tuple(cell for cell, field in zip(row, fields, strict=False) if field)
+            if row == names or not any(cell.strip("-:") for cell in used) or _is_comment(row):
+                continue
+            if any(row[len(names) :]) or any(fields[len(row) :]):
+                raise ValueError(f"the row has {len(row)} cells, and the header {len(names)}")
+            reading, count = read(used)
+            workload.add(place, *reading, count)
+        except StopIteration:
+            return
+        except (ValueError, csv.Error) as error:
+            workload.reject(place, error)
+
+
+def _is_comment(row: list[str]) -> bool:
+    """A layer may be called "#3", and a spreadsheet's errors start with # too."""
+    return row[0] == "#" or row[0].startswith("# ") or (row[0].startswith("#") and not any(row[1:]))
