@@ -1,0 +1,63 @@
+"""A convolution seen from one of its images: each result element gathers from the source."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from solvers.problem import ELEMENT_BYTES, Problem
+
+
+@dataclass(frozen=True)
+class Roles:
+    """bwd-weights is seen as forward is: it walks y, and gathers from x."""
+
+    problem: Problem
+    backward: bool
+    source: str
+    result: str
+    sources_per_group: int
+    results_per_group: int
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Roles":
+        c, k = problem.c // problem.groups, problem.k // problem.groups
+        if problem.direction == "bwd-data":
+            return cls(problem, True, "y", "x", k, c)
+        return cls(problem, False, "x", "y", c, k)
+
+    @property
+    def taps_hit(self) -> float:
+        """By an average result element, away from the edges."""
+        return self.problem.taps / (math.prod(self.problem.stride) if self.backward else 1)
+
+    def axis_params(self, axis: int) -> dict[str, int]:
+        """The `Axis` of taps.cuh."""
+        stride, dilation = self.problem.stride[axis], self.problem.dilation[axis]
+        common = math.gcd(stride, dilation) if self.backward else 1
+        tap_step = stride // common if self.backward else 1
+        return {
+            "taps": self.problem.filter[axis],
+            "pad": self.problem.pad[axis],
+            "dilation": dilation,
+            "source_size": self.problem.shape(self.source)[2 + axis],
+            "inverse": pow(dilation // common, -1, tap_step),
+            "stride": stride,
+            "common_factor": common,
+            "tap_step": tap_step,
+            "source_step": dilation // common,
+        }
+
+    def filter_strides(self) -> dict[str, Any]:
+        """The `FilterStrides` of taps.cuh."""
+        k, c, _, _, tap = self.problem.strides("w")
+        return {
+            "group": k * (self.problem.k // self.problem.groups),
+            "result_channel": c if self.backward else k,
+            "source_channel": k if self.backward else c,
+            "tap": tap,
+        }
+
+
+def vector_elements(problem: Problem, operand: str, *counts: int) -> int:
+    """The widest aligned access to an operand that divides all these counts of elements."""
+    return math.gcd(max(1, problem.alignment_bytes // ELEMENT_BYTES[problem.operand_dtype(operand)]), *counts)
