@@ -94,7 +94,7 @@ def read_test(words: list[str]) -> Reading:
     enabled = [name for name, flag in zip(DIRECTIONS, _DISABLE_FLAGS, strict=True) if flag not in flags]
     if not enabled:
         raise ValueError("all three directions are disabled")
-    channels_last, notes = settle_layout([text(name) for name in LAYOUT_FLAGS])
+    channels_last, notes = settle_layout(*map(text, LAYOUT_FLAGS))
     problems = convolution_problems(
         [name for name in enabled if name in all_directions(dtypes[0])] or enabled,
         transposed=transposed,

@@ -1,5 +1,8 @@
 """MIOpenDriver's flags."""
 
+import re
+from functools import lru_cache
+from operator import itemgetter
 from typing import Any
 
 from solvers.commands.layers import (
@@ -46,32 +49,40 @@ _AXIS_FLAGS = {
     "input": "--in_", "filter": "--fil_", "pad": "--pad_", "stride": "--conv_stride_",
     "dilation": "--dilation_", "output_pad": "--trans_output_pad_",
 }  # fmt: skip
+_AXES = {
+    rank: {name: itemgetter(*(stem + axis for axis in "dhw"[-rank:])) for name, stem in _AXIS_FLAGS.items()}
+    for rank in (2, 3)
+}
+_LAYOUTS = itemgetter(*LAYOUT_FLAGS)
+_UNSUPPORTED = ("--tensor_vect", "--vector_length", "--in_cast_type", "--wei_cast_type", "--out_cast_type")
+_DIRECTIONS_BY_MASK = [[name for bit, name in enumerate(DIRECTIONS) if mask >> bit & 1] for mask in range(8)]
+_FLAG_START = re.compile(r" (?=-(?![0-9]))")
 
 
-def _driver_flags(words: list[str]) -> dict[str, Any]:
-    given: dict[str, Any] = {}
-    index = 0
-    while index < len(words):
-        flag = words[index]
-        value = words[index + 1] if index + 1 < len(words) and not is_flag(words[index + 1]) else None
-        if name := LONG_NAMES.get(flag):
-            if value is None:
-                raise ValueError(f"{flag} has no value")
-            given[name] = flag_integer(flag, value) if isinstance(_DEFAULTS[name], int) else value
-        elif flag not in RUN_CONTROLS:
-            raise ValueError(f"unknown flag {flag!r:.40}" if is_flag(flag) else f"stray word {flag!r:.40}")
-        index += 1 if value is None else 2
-    return given
+@lru_cache(maxsize=16384)
+def _flag_entry(text: str) -> tuple[str, Any]:
+    """One flag's long name and value. A log's lines are built from few such pieces."""
+    flag, *values = text.split()
+    name = LONG_NAMES.get(flag)
+    if not name and flag not in RUN_CONTROLS:
+        raise ValueError(f"unknown flag {flag!r:.40}" if is_flag(flag) else f"stray word {flag!r:.40}")
+    if len(values) > 1:
+        raise ValueError(f"stray word {values[1]!r:.40}")
+    if not name:
+        return flag, None
+    if not values:
+        raise ValueError(f"{flag} has no value")
+    value = flag_integer(flag, values[0]) if isinstance(_DEFAULTS[name], int) else values[0]
+    if name in _UNSUPPORTED and value != _DEFAULTS[name]:
+        raise ValueError(f"{name} {value!s:.40} is not supported")
+    return name, value
 
 
 def read_driver(dtype: str, words: list[str]) -> Reading:
-    given = _driver_flags(words)
+    given = dict(map(_flag_entry, _FLAG_START.split(" ".join(words)))) if words else {}
     if _SHAPE_FLAGS.isdisjoint(given):
         raise ValueError("the command has no shape flag (-n, -c, -H, -W, -k, -y, -x)")
     flags = _DEFAULTS | given
-    for name in ("--tensor_vect", "--vector_length", "--in_cast_type", "--wei_cast_type", "--out_cast_type"):
-        if flags[name] != _DEFAULTS[name]:
-            raise ValueError(f"{name} {flags[name]!s:.40} is not supported")
     rank, mask = flags["--spatial_dim"], flags["--forw"]
     if rank not in (2, 3):
         raise ValueError(f"--spatial_dim must be 2 or 3, not {rank}")
@@ -79,19 +90,20 @@ def read_driver(dtype: str, words: list[str]) -> Reading:
         raise ValueError(f"-F must be a sum of 1, 2 and 4, or 0 for all three, not {mask}")
     if rank == 2 and "D" in flags["--in_layout"].upper():
         raise ValueError(f"layout {flags['--in_layout']!s:.40} needs --spatial_dim 3")
-    channels_last, notes = settle_layout([flags[name] for name in LAYOUT_FLAGS])
+    channels_last, layout_notes = settle_layout(*_LAYOUTS(flags))
+    notes = list(layout_notes)
     if not given.keys() >= _PLANE_FLAGS:
         notes.append("the driver's defaults (-n 100 -c 3 -H 32 -W 32 -k 32 -y 3 -x 3) fill in missing flags")
     if "--spatial_dim" not in given and given.get("--in_d", 1) > 1:
         notes.append("depth flags do nothing without --spatial_dim 3")
-    axes = {name: tuple(flags[stem + axis] for axis in "dhw"[-rank:]) for name, stem in _AXIS_FLAGS.items()}
+    axes = {name: sizes(flags) for name, sizes in _AXES[rank].items()}
     transposed = is_transposed(flags["--mode"])
     if transposed and flags["--group_count"] > 1:
         notes.append("-k is taken as all groups' channels; MIOpen's log prints one group's for -m trans")
     if not transposed:
         axes["pad"] = mode_padding(flags["--pad_mode"], axes)
     problems = convolution_problems(
-        [name for bit, name in enumerate(DIRECTIONS) if mask >> bit & 1] or all_directions(dtype),
+        _DIRECTIONS_BY_MASK[mask] or all_directions(dtype),
         transposed=transposed,
         dtype=dtype,
         channels_last=channels_last,

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from solvers.problem import DIRECTIONS, Problem
@@ -14,7 +15,7 @@ class Reading(NamedTuple):
     """A command's problems, and remarks on what was not taken as written."""
 
     problems: list[Problem]
-    notes: list[str]
+    notes: Sequence[str]
 
 
 def is_flag(word: str) -> bool:
@@ -56,14 +57,15 @@ def same_padding(size: int, span: int, stride: int) -> int:
     return max(span - (size % stride or stride), 0)
 
 
-def settle_layout(layouts: Sequence[str]) -> tuple[bool, list[str]]:
+@lru_cache(maxsize=64)
+def settle_layout(*layouts: str) -> tuple[bool, tuple[str, ...]]:
     """Whether the first of these layouts is channels-last, and a note if the others differ."""
     names = [layout.upper() or "NCHW" for layout in layouts]
     if names[0] not in _CHANNELS_LAST:
         raise ValueError(f"the layout must be one of {', '.join(_CHANNELS_LAST)}, not {layouts[0]!r:.40}")
     channels_last = _CHANNELS_LAST[names[0]]
     agree = all(_CHANNELS_LAST.get(name) == channels_last for name in names)
-    return channels_last, [] if agree else ["the tensors' layouts differ, so the input's is used for all"]
+    return channels_last, () if agree else ("the tensors' layouts differ, so the input's is used for all",)
 
 
 def convolution_problems(directions: Sequence[str], *, transposed: bool, **fields: Any) -> list[Problem]:

@@ -8,7 +8,7 @@ from tuner.workloads.records import problem_record
 @takes_workload
 def problems(workload: Workload, as_json: JsonOption = False) -> None:
     """List the distinct problems, the costliest first."""
-    counted = [(problem, workload.counts[problem]) for problem in workload.problems]
+    counted = workload.counted
     if as_json:
         for problem, count in counted:
             print_json(problem_record(problem, count))

@@ -35,7 +35,7 @@ def read_find_db_key(key: str) -> Reading:
         raise ValueError(f"the type {(dtype + suffixes)[:40]} is not supported")
     # A backward key names y first.
     x, y = (first, second) if direction == "F" else (second, first)
-    channels_last, notes = settle_layout(layout.split("-")[:: 1 if direction == "F" else -1])
+    channels_last, notes = settle_layout(*layout.split("-")[:: 1 if direction == "F" else -1])
     groups = re.search(r"_g(\d{1,12})", suffixes)
     problem = Problem(
         direction=_DIRECTIONS[direction],

@@ -139,7 +139,7 @@ def _described(row: Mapping[str, Any]) -> Reading:
         if name not in row:
             raise ValueError(f"{name} is missing")
     layout = str(row.get("layout", "NCHW"))
-    channels_last, notes = settle_layout(["NHWC" if "channelslast" in _plain(layout) else layout])
+    channels_last, _ = settle_layout("NHWC" if "channelslast" in _plain(layout) else layout)
     axes = _axes(row, volume="D" in layout.upper())
     activation = str(row.get("activation", "none")).lower()
     transposed = _word("transposed", row.get("transposed", False), "switch")
@@ -159,8 +159,8 @@ def _described(row: Mapping[str, Any]) -> Reading:
         **axes,
     )
     if "output" in axes and axes["output"] != tuple(map(output_size, *(axes[name] for name in _AXES[:5]))):
-        notes.append("output differs from what the padding gives, so it sets the padding at the end")
-    return Reading(problems, notes)
+        return Reading(problems, ["output differs from what the padding gives, so it sets the end's padding"])
+    return Reading(problems, [])
 
 
 def _axes(row: Mapping[str, Any], volume: bool) -> dict[str, tuple[int, ...]]:
@@ -209,10 +209,12 @@ def _sizes(name: str, value: Any) -> int | tuple[int, ...]:
 
 
 def _number(name: str, value: Any) -> int:
-    """A whole number as a spreadsheet shows it: 64, 64.0 or 1,024, but not the ambiguous 1,000."""
+    """A whole number as a spreadsheet shows it: 64, 64.0, 6.4E+01 or 1,024, but not the ambiguous 1,000."""
     text = str(value)
     if match := re.fullmatch(r"([0-9]{1,12})(?:[.,]00?)?", text):
         return int(match[1])
+    if re.fullmatch(r"[0-9](\.[0-9]{1,12})?[eE]\+?0?[0-9]", text) and float(text).is_integer():
+        return int(float(text))
     if re.fullmatch(r"[1-9][0-9]{0,2}(?!,000$)(?:[,'\s][0-9]{3}){1,3}", text):
         return int(re.sub(r"\D", "", text))
     raise ValueError(f"{name} must be a whole number in plain digits, not {value!r:.40}")

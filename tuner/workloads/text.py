@@ -26,13 +26,13 @@ def _lines(stream: io.TextIOBase, name: str) -> Iterator[str]:
     number = 0
     while line := stream.readline(MAX_LINE_CHARACTERS + 2):
         number += 1
-        _check_length(line.removesuffix("\n"), f"{name}:{number}")
+        _check_length(line.removesuffix("\n"), name, number)
         yield line if line[:-1].isprintable() else _INVISIBLE.sub("", line)
 
 
-def _check_length(line: str, place: str) -> None:
+def _check_length(line: str, name: str, number: int) -> None:
     if len(line) > MAX_LINE_CHARACTERS:
-        raise LimitError(f"{place}: the line is longer than {MAX_LINE_CHARACTERS:,} characters")
+        raise LimitError(f"{name}:{number}: the line is longer than {MAX_LINE_CHARACTERS:,} characters")
 
 
 def _statements(lines: Iterator[str], name: str) -> Iterator[tuple[int, str]]:
@@ -47,7 +47,7 @@ def _statements(lines: Iterator[str], name: str) -> Iterator[tuple[int, str]]:
             begun = ""
         if begun:
             line = f"{begun} {line.removeprefix('>')}"
-            _check_length(line, f"{name}:{start}")
+            _check_length(line, name, start)
         else:
             start = number
         if line.endswith(_CONTINUED) and (begun or (starts_command(line) and line[0] != "#")):
@@ -74,12 +74,15 @@ class _TextReader:
 
     def read(self, stream: io.TextIOBase) -> None:
         lines = _lines(stream, self.name)
-        takers = (self._take_json, self._take_commands, self._take_keys)
         begun = False  # a table's header comes before anything else that is known
         for number, line in _statements(lines, self.name):
             place = f"{self.name}:{number}"
             try:
-                known = any(take(place, line) for take in takers)
+                known = (
+                    self._take_json(place, line)
+                    or self._take_commands(place, line)
+                    or self._take_keys(place, line)
+                )
             except ValueError as error:
                 self.workload.reject(place, error)
                 continue
@@ -139,7 +142,7 @@ class _TextReader:
             return False
         if keys := _KEY.findall(line):
             if line.startswith('"key":'):
-                raise ValueError("JSON must hold one object a line, as `jq -c` prints it")
+                raise ValueError("JSON must hold one object a line: rewrite it with `jq -c`")
             self.workload.add(place, list(map(self.read_key, keys)))
             return True
         if match := FIND_DB_KEY.search(line):

@@ -27,11 +27,15 @@ class Workload:
     @property
     def problems(self) -> list[Problem]:
         """What costs most comes first: the count times the roofline time."""
-        return sorted(self.counts, key=lambda problem: -self.counts[problem] * _roofline_us(problem))
+        return [problem for problem, _ in self.counted]
+
+    @property
+    def counted(self) -> list[tuple[Problem, int]]:
+        return sorted(self.counts.items(), key=lambda item: -item[1] * _roofline_us(item[0]))
 
     def add(self, place: str, problems: Iterable[Problem], notes: Iterable[str] = (), count: int = 1) -> None:
         for problem in problems:
-            self.counts[problem] += count
+            self.counts[problem] = self.counts.get(problem, 0) + count
         if len(self.counts) > MAX_PROBLEMS:
             raise LimitError(f"{place}: there are more than {MAX_PROBLEMS:,} distinct problems")
         for note in notes:
