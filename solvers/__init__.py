@@ -1,1 +1,33 @@
-"""What can run: problems, devices, solvers and their kernels."""
+"""What can run: problems, devices, solvers and their kernels. These names are what a plug-in may use."""
+
+from solvers.device import Device
+from solvers.plan import (
+    HostCall,
+    Kernel,
+    Launch,
+    Plan,
+    Pointer,
+    TensorMap,
+    element_constants,
+    epilogue_params,
+)
+from solvers.problem import Problem
+from solvers.solver import APPLICABLE, Applicability, Config, Solver, refuse
+
+__all__ = [
+    "APPLICABLE",
+    "Applicability",
+    "Config",
+    "Device",
+    "HostCall",
+    "Kernel",
+    "Launch",
+    "Plan",
+    "Pointer",
+    "Problem",
+    "Solver",
+    "TensorMap",
+    "element_constants",
+    "epilogue_params",
+    "refuse",
+]

@@ -24,7 +24,7 @@ Thread* self;
 namespace {
 
 constexpr int MAX_THREADS = 2048;
-constexpr int64_t MAX_ACCESSES_IN_A_ROW = 200'000'000;
+constexpr int64_t MAX_ACCESSES_IN_A_ROW = 50'000'000;
 Thread threads[MAX_THREADS];
 Warp warps[MAX_THREADS / 32];
 char stacks[MAX_THREADS][STACK_BYTES];

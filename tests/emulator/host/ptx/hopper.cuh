@@ -5,6 +5,7 @@
 using emulator::arrive_in_block, emulator::await_barrier, emulator::init_barrier, emulator::sync_cluster;
 
 DEVICE void publish_barriers() {}
+DEVICE bool elect_one() { return __syncwarp(), threadIdx.x % 32 == 0; }
 DEVICE void arrive(u32 barrier) { emulator::arrive(barrier, 0); }
 DEVICE void arrive_expecting(u32 barrier, u32 bytes) { emulator::arrive(barrier, bytes); }
 DEVICE void prefetch_tensor_map(const TensorMap*) {}
