@@ -6,6 +6,7 @@ from solvers.cpu.im2col import Im2colGemm
 from solvers.device import Device
 from solvers.direct.solver import Direct
 from solvers.gemm_rewrite.solver import GemmRewrite
+from solvers.igemm.solver import implicit_gemm_solvers
 from solvers.problem import Problem
 from solvers.solver import Solver
 
@@ -19,19 +20,24 @@ def all_solvers() -> dict[str, Solver]:
         Direct(),
         GemmRewrite(),
         Im2colGemm(),
+        *implicit_gemm_solvers(),
     ]
     return {solver.name: solver for solver in built_in}
 
 
 def select(only_solver: str | None = None) -> list[Solver]:
-    """The solvers that a filter matches. It lists names or families, split by `,` or `;`."""
+    """The solvers that a filter matches. It lists families, or `=name` for just one, split by `,` or `;`."""
     solvers = all_solvers()
     if not only_solver:
         return list(solvers.values())
     chosen = {}
     for word in only_solver.replace(";", ",").split(","):
         family = ALIASES.get(word.strip().lower(), word.strip().lower())
-        matches = {name: solver for name, solver in solvers.items() if f"{name}-".startswith(f"{family}-")}
+        matches = {
+            name: solver
+            for name, solver in solvers.items()
+            if f"{name}-".startswith(f"{family}-") or family == f"={name}"
+        }
         if not matches:
             raise ValueError(f"no solver is called {word.strip()!r}: choose from {', '.join(solvers)}")
         chosen.update(matches)

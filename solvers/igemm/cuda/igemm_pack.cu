@@ -1,0 +1,80 @@
+// Copies up to two operands into dense rows that tiles can be loaded from, in one launch.
+//
+// A thread writes 16 bytes of `vector` neighbouring rows. Where those rows are neighbours in the source,
+// it reads them as vectors, and so transposes in its registers.
+#include "digits.cuh"
+#include "element.cuh"
+#include "tf32.cuh"
+
+// A row is made of segments, each padded with zeros to `segment_pitch`.
+struct Job {
+  const Element* source;
+  Element* target;
+  Element* low_target;  // for the low parts of exact fp32
+  int blocks, vector, rows, columns, column_lanes_log2, round_to_tf32;
+  Divisor column_blocks, segment_pitch;
+  int segment_width, first_segment, segments;
+  i64 segment_stride, column_stride;
+  Digits row_digits;
+  // In a block-diagonal matrix, a row only has segment (row / diagonal_rows) % diagonal_segments.
+  Divisor diagonal_rows, diagonal_segments;
+};
+
+struct Params {
+  Job jobs[2];
+};
+
+constexpr int THREADS = 256, PIECE = 16 / sizeof(Element);
+using Word = Either<sizeof(Element) == 4, u32, Either<sizeof(Element) == 2, u16, unsigned char>>;
+
+template <int VECTOR>
+DEVICE void pack(const Job& job, int block) {
+  const int lanes = 1 << job.column_lanes_log2;
+  const int column = (take_digit(block, job.column_blocks) * lanes + (threadIdx.x & lanes - 1)) * PIECE;
+  const int row = (block * (THREADS >> job.column_lanes_log2) + (threadIdx.x >> job.column_lanes_log2)) * VECTOR;
+  if (row >= job.rows || column >= job.columns) return;
+  int segment = column, position = take_digit(segment, job.segment_pitch);
+  int group = divide(row, job.diagonal_rows);
+  segment -= job.first_segment + take_digit(group, job.diagonal_segments);
+  const Word* source = reinterpret_cast<const Word*>(job.source) + offset_of(row, job.row_digits);
+  i64 offset = segment * job.segment_stride + position * job.column_stride;
+  const i64 to_next_segment = job.segment_stride - job.segment_pitch.value * job.column_stride;
+
+  await_predecessor();
+  Vector<Word, VECTOR> read[PIECE] = {};
+#pragma unroll
+  for (int i = 0; i < PIECE; ++i) {
+    if (position < job.segment_width && u32(segment) < job.segments) read[i] = load_vector<Word, VECTOR>(source + offset);
+    offset += job.column_stride;
+    if (++position == job.segment_pitch.value) {
+      position = 0;
+      ++segment;
+      offset += to_next_segment;
+    }
+  }
+#pragma unroll
+  for (int j = 0; j < VECTOR; ++j) {
+    Vector<u32, 4> words = {}, low_words;
+#pragma unroll
+    for (int i = 0; i < PIECE; ++i)
+      words.values[i * 4 / PIECE] |= u32(read[i].values[j]) << i * 8 * sizeof(Word) % 32;
+    const i64 target = i64(row + j) * job.columns + column;
+    if (sizeof(Word) == 4 && job.low_target) {
+      split_fragment<true>(words.values, low_words.values);
+      *reinterpret_cast<Vector<u32, 4>*>(job.low_target + target) = low_words;
+    } else if (sizeof(Word) == 4 && job.round_to_tf32) {
+      split_fragment<false>(words.values, low_words.values);
+    }
+    *reinterpret_cast<Vector<u32, 4>*>(job.target + target) = words;
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) igemm_pack(const __grid_constant__ Params p) {
+  const bool second = blockIdx.x >= p.jobs[0].blocks;
+  const Job& job = p.jobs[second];
+  const int block = blockIdx.x - (second ? p.jobs[0].blocks : 0);
+  if (job.vector == 1) pack<1>(job, block);
+  else if (job.vector == 2) pack<2>(job, block);
+  else if (job.vector == 4) pack<4>(job, block);
+  else if constexpr (sizeof(Word) < 4) pack<8>(job, block);
+}

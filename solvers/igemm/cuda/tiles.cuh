@@ -1,0 +1,79 @@
+// How one step's operands lie in shared memory. Both main loops use the layout that TMA writes.
+//
+// The GEMM multiplies an image (x, or dy in backward-data) by a matrix (w, or dy in backward-weights).
+// The image gives the product's rows, or with SWAPPED its columns.
+#pragma once
+#include "element.cuh"
+
+constexpr int DEPTH = DEPTH_BYTES / sizeof(Element);
+constexpr int PRODUCT_DEPTH = 32 / sizeof(Element);  // of one tensor-core instruction
+constexpr int GROUP_ROWS = 64 * ROW_TILES, TILE_M = GROUPS * GROUP_ROWS;
+// WIDTH_TAPS neighbouring taps share one load of the image, each reading it TAP_ROWS further down.
+// They are more depth when gathering, and more columns when reducing over pixels.
+constexpr int STEP_TAPS = REDUCE ? 1 : WIDTH_TAPS;
+constexpr int PARTS = EXACT_FP32 ? 2 : 1;  // the matrix comes as a high and a low TF32 part
+
+using Sums = Sum[ROW_TILES][TILE_N / 2];
+
+// Without a SLAB, a row holds one index's depth. With one, a row holds SLAB indices at one depth.
+template <int EXTENT_, int SLAB_, int HALO_ROWS>
+struct TileLayout {
+  static constexpr int EXTENT = EXTENT_, SLAB = SLAB_;
+  static constexpr int ROW_BYTES = SLAB ? SLAB * sizeof(Element) : DEPTH_BYTES;
+  static constexpr int BOX_ROWS = (SLAB ? DEPTH : EXTENT) + HALO_ROWS;
+  static constexpr int BOX_BYTES = BOX_ROWS * ROW_BYTES;
+  static constexpr int BOXES = SLAB && !HALO_ROWS ? EXTENT / (SLAB ? SLAB : 1) : 1;
+  static constexpr int SLAB_STRIDE_BYTES = HALO_ROWS ? TAP_ROWS * ROW_BYTES : BOX_BYTES;
+  static constexpr int BYTES = (BOXES * BOX_BYTES + 1023) / 1024 * 1024;
+  static_assert(ROW_BYTES == 32 || ROW_BYTES == 64 || ROW_BYTES == 128, "a row is one swizzle wide");
+
+  static DEVICE u32 offset_bytes(u32 index, u32 depth) {
+    if constexpr (SLAB > 0)
+      return index / SLAB * SLAB_STRIDE_BYTES + depth * ROW_BYTES + index % SLAB * u32(sizeof(Element));
+    else return index * ROW_BYTES + depth * u32(sizeof(Element));
+  }
+
+  static DEVICE u32 swizzle(u32 address) { return address ^ (address >> 3 & ROW_BYTES - 16); }
+};
+
+using ImageTile = TileLayout<SWAPPED ? TILE_N : TILE_M, IMAGE_SLAB, (WIDTH_TAPS - 1) * TAP_ROWS>;
+using MatrixTile = TileLayout<SWAPPED ? TILE_M : TILE_N, MATRIX_SLAB, 0>;
+using RowTile = Either<SWAPPED, MatrixTile, ImageTile>;
+using ColumnTile = Either<SWAPPED, ImageTile, MatrixTile>;
+static_assert(STAGE_BYTES == ImageTile::BYTES + STEP_TAPS * PARTS * MatrixTile::BYTES, "as the host plans");
+static_assert(!SWAPPED || sizeof(Element) != 4, "fp32 images are split in registers, so they give the rows");
+
+// Where in a stage a tap's operands start.
+DEVICE u32 image_start(int tap) { return tap * TAP_ROWS * ImageTile::ROW_BYTES; }
+DEVICE u32 matrix_start(int tap, int part) { return ImageTile::BYTES + (tap * PARTS + part) * MatrixTile::BYTES; }
+DEVICE u32 rows_start(int tap) { return SWAPPED ? matrix_start(tap, 0) : image_start(tap); }
+DEVICE u32 columns_start(int tap, int part) { return SWAPPED ? image_start(tap) : matrix_start(tap, part); }
+
+// A warp's fragment of 16 indices by 32 bytes of depth. Words 1 and 3 hold the upper eight indices,
+// and words 2 and 3 the upper half of the depth.
+template <class Layout>
+DEVICE void load_fragment(u32 (&fragment)[4], u32 start, int index, int depth) {
+  const int lane = threadIdx.x % 32;
+  if constexpr (!Layout::SLAB) {
+    const u32 row = Layout::offset_bytes(index + lane % 16, depth + lane / 16 * (PRODUCT_DEPTH / 2));
+    load_matrices<false>(fragment, Layout::swizzle(start + row));
+  } else if constexpr (sizeof(Element) == 2) {
+    const u32 row = Layout::offset_bytes(index + (lane & 8), depth + lane / 16 * 8 + lane % 8);
+    load_matrices<true>(fragment, Layout::swizzle(start + row));
+  } else {
+    static_assert(!Layout::SLAB || sizeof(Element) == 4, "int8 tiles hold their depth in rows");
+    const u32 tile = start - shared_address(shared_memory());
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const u32 word = Layout::offset_bytes(index + lane / 4 + i % 2 * 8, depth + lane % 4 + i / 2 * 4);
+      fragment[i] = *reinterpret_cast<const u32*>(shared_memory() + Layout::swizzle(tile + word));
+    }
+  }
+}
+
+DEVICE void add_sums(Sums& sums, const Sums& more) {
+#pragma unroll
+  for (int t = 0; t < ROW_TILES; ++t)
+#pragma unroll
+    for (int i = 0; i < TILE_N / 2; ++i) sums[t][i] += more[t][i];
+}

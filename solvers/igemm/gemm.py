@@ -1,0 +1,241 @@
+"""A convolution lowered to a GEMM between an image and a matrix.
+
+    direction     image   matrix   summed over        result
+    fwd           x       w        taps and channels  y
+    bwd-data      dy      w        taps and channels  dx, phase by phase
+    bwd-weights   x       dy       pixels             dw
+
+Narrow groups run several to a bundle, as one dense GEMM with block-diagonal weights.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+
+from solvers.igemm.packing import Packer, PackJob, is_exact_fp32, piece
+from solvers.igemm.tensors import PIECE_BYTES, Tensor
+from solvers.igemm.v4r1 import backward_walks, reads_dy_in_vectors
+from solvers.igemm.walks import Walk, forward_walks
+from solvers.plan import Pointer, round_up
+from solvers.problem import Problem
+
+MOST_BUNDLE_GROUPS = 64
+MOST_SHARED_TAPS, MOST_HALO_ROWS = 7, 32
+# Tiles do not span the images of a tensor that is read as planes, so small planes would leave them empty.
+LEAST_PLANE = 32
+
+
+@dataclass(frozen=True)
+class Gemm:
+    problem: Problem
+    image: Tensor
+    matrix: Tensor
+    walks: tuple[Walk, ...]
+    bundle_groups: int
+    image_channels: int  # of one bundle, as are the matrix's
+    matrix_channels: int
+    fold_pitch: int  # the channels of a pixel where the filter's width is folded into them, else 0
+    width_taps: int  # that share one load of the image
+    grid: tuple[int, ...]  # the positions that are computed, which the width's halo adds to
+    packs: tuple[PackJob, ...]
+
+    @cached_property
+    def reduces_pixels(self) -> bool:
+        return self.problem.direction == "bwd-weights"
+
+    @cached_property
+    def bundles(self) -> int:
+        return self.problem.groups // self.bundle_groups
+
+    @cached_property
+    def image_is_windowed(self) -> bool:
+        plain = all(walk.is_identity for walk in self.walks) and self.image.has_even_pixels
+        return not (self.image.planar or plain)
+
+    @cached_property
+    def matrix_is_windowed(self) -> bool:
+        """dy gets zeros in the halo's positions."""
+        return self.reduces_pixels and self.width_taps > 1
+
+    @cached_property
+    def pads_planes(self) -> bool:
+        """Whether each image's pixels are padded to whole boxes, as planes in place need."""
+        planar_dy = self.reduces_pixels and self.matrix.planar and self.matrix.pointer.buffer != "workspace"
+        return self.image.planar or planar_dy
+
+    @cached_property
+    def window_rank(self) -> int:
+        unused = [walk.size == 1 and walk.is_identity for walk in self.walks[:2]]
+        return 1 if all(unused) else 2 if unused[0] else 3
+
+    @cached_property
+    def taps(self) -> int:
+        """Summed over the phases."""
+        return math.prod(sum(phase.taps for phase in walk.phases) for walk in self.walks)
+
+    @cached_property
+    def most_taps(self) -> int:
+        return math.prod(walk.most_taps for walk in self.walks)
+
+    @cached_property
+    def phases(self) -> int:
+        return math.prod(len(walk.phases) for walk in self.walks)
+
+    @cached_property
+    def busy_phases(self) -> int:
+        return math.prod(len(walk.busy_phases) for walk in self.walks)
+
+    @cached_property
+    def plane(self) -> int:
+        return math.prod(self.grid)
+
+    @cached_property
+    def packed_bytes(self) -> int:
+        return sum(job.size_bytes for job in self.packs)
+
+    @cached_property
+    def result_has_rows_of_channels(self) -> bool:
+        return self.problem.strides(self.problem.result)[1] == 1
+
+    @cached_property
+    def must_rearrange_weights(self) -> bool:
+        """Whether dw is not the GEMM's result as it comes, so that a second pass picks it out."""
+        as_it_comes = self.result_has_rows_of_channels and self.bundle_groups == 1 and not self.fold_pitch
+        return self.reduces_pixels and not as_it_comes
+
+
+def fold_pitch(problem: Problem) -> int:
+    """Stems have too few channels to fill a row, so their filter's width counts as more channels.
+
+    Channels are padded until every window starts at a whole piece.
+    """
+    is_stem = problem.groups == 1 and problem.c <= piece(problem) and problem.direction != "bwd-data"
+    if not is_stem or problem.filter[2] == 1 or problem.dilation[2] > 1:
+        return 0
+    return round_up(problem.c, piece(problem) // math.gcd(piece(problem), problem.stride[2]))
+
+
+def shared_taps(problem: Problem) -> int:
+    """How many taps along the width can read one run of pixels, each further along it."""
+    taps = problem.filter[2]
+    fits = taps <= MOST_SHARED_TAPS and (taps - 1) * problem.dilation[2] <= MOST_HALO_ROWS
+    return taps if fits and problem.stride[2] == 1 and not fold_pitch(problem) else 1
+
+
+def _bundle_groups(problem: Problem, image_channels: int, matrix_channels: int, depth: int) -> int:
+    def work_per_group(count: int) -> float:
+        ragged = (count * image_channels % piece(problem) > 0) + (
+            count * matrix_channels % piece(problem) > 0
+        )
+        work = round_up(count * image_channels, depth) * (64 + round_up(count * matrix_channels, 16))
+        return work * (1 + ragged) / count
+
+    counts = range(1, min(problem.groups, MOST_BUNDLE_GROUPS) + 1)
+    return min((count for count in counts if problem.groups % count == 0), key=work_per_group)
+
+
+def _halo_width(problem: Problem, walk: Walk) -> int:
+    """The positions in a row once its halo is among them. Those past the true ones are dropped."""
+    # What the last positions read past a row's end may be the next row's padding.
+    padding = max(0, -walk.lower)
+    width = walk.positions + walk.reach
+    width = min(width, max(walk.positions, walk.size - walk.lower, width - padding))
+    if problem.direction == "bwd-weights" or problem.channels_last:
+        return width
+    # A planar result is stored in vectors that may not cross a row's end.
+    wider = (round_up(width, vector) for vector in (8, 4, 2) if walk.positions % vector == 0)
+    return next((padded for padded in wider if padded <= 1.06 * width), width)
+
+
+def _skipping(image: Tensor, walks: tuple[Walk, ...]) -> tuple[Tensor, tuple[Walk, ...]]:
+    """Leave the pixels that a strided one-tap axis never reads out of the view."""
+    sizes, strides, new_walks = list(image.sizes), list(image.strides), list(walks)
+    for axis, walk in enumerate(walks):
+        if walk.only_skips:
+            sizes[axis], strides[axis] = walk.positions, strides[axis] * walk.step
+            new_walks[axis] = Walk.identity(walk.positions)
+    return replace(image, sizes=tuple(sizes), strides=tuple(strides)), tuple(new_walks)
+
+
+def _is_aligned(problem: Problem) -> bool:
+    return problem.alignment_bytes >= PIECE_BYTES
+
+
+def _activation(packer: Packer, tensor: Tensor, may_be_planar: bool) -> Tensor:
+    problem = packer.problem
+    if _is_aligned(problem):
+        if tensor.has_rows_of_channels(piece(problem)):
+            return tensor
+        if may_be_planar and tensor.plane >= LEAST_PLANE and tensor.has_rows_of_pixels(piece(problem)):
+            return tensor.as_planes()
+    return packer.channels_last(tensor)
+
+
+def _gradient(packer: Packer, bundles: int, width_taps: int) -> Tensor:
+    """dy as the matrix. Tensor cores only take an fp32 matrix along its depth, which is the pixels."""
+    problem = packer.problem
+    dy = Tensor.of(problem, "y", bundles)
+    if problem.dtype != "fp32":
+        return _activation(packer, dy, may_be_planar=width_taps == 1)
+    in_place = _is_aligned(problem) and dy.plane >= LEAST_PLANE and dy.has_rows_of_pixels(piece(problem))
+    return dy.as_planes() if in_place and problem.tf32 else packer.planes(dy)
+
+
+def _weights(packer: Packer, bundle_groups: int, fold: int) -> Tensor:
+    problem = packer.problem
+    if _is_aligned(problem) and bundle_groups == 1 and not fold and not is_exact_fp32(problem):
+        (k, c, *_), (k_stride, c_stride, _, _, tap_stride) = problem.shape("w"), problem.strides("w")
+        if problem.direction == "fwd":
+            per_group = k // problem.groups
+            w = Tensor(
+                Pointer("w"), problem.taps, k, (1, 1, c), tap_stride, k_stride, (0, 0, c_stride), per_group
+            )
+            if w.has_rows_of_pixels(piece(problem)):
+                return w.as_planes()
+        elif problem.element_bytes == 2 and problem.groups == 1:
+            w = Tensor(Pointer("w"), problem.taps, c, (1, 1, k), tap_stride, c_stride, (0, 0, k_stride), c)
+            if w.has_rows_of_channels(piece(problem)):
+                return w
+    return packer.weights(bundle_groups, fold)
+
+
+@lru_cache(maxsize=256)
+def lower(problem: Problem, depth_bytes: int, shares_taps: bool) -> Gemm:
+    backward, fold = problem.direction == "bwd-data", fold_pitch(problem)
+    group_c, group_k = problem.c // problem.groups, problem.k // problem.groups
+    image_channels, matrix_channels = (group_k, group_c) if backward else (group_c, group_k)
+    bundle_groups = _bundle_groups(
+        problem, image_channels, matrix_channels, depth_bytes // problem.element_bytes
+    )
+    bundles, packer = problem.groups // bundle_groups, Packer(problem)
+    if backward:
+        image, walks = Tensor.of(problem, "y", bundles), backward_walks(problem)
+        pixels_are_neighbours = reads_dy_in_vectors(problem)
+    else:
+        image, walks = _skipping(Tensor.of(problem, "x", bundles), forward_walks(problem))
+        pixels_are_neighbours = all(walk.is_identity for walk in walks)
+    if fold:
+        image = packer.folded(image, walks[2], fold)
+        walks, image_channels = (*walks[:2], Walk.identity(walks[2].positions)), image.channels
+    else:
+        # Tensor cores cannot transpose int8.
+        image = _activation(packer, image, may_be_planar=pixels_are_neighbours and problem.dtype != "int8")
+    width_taps = shared_taps(problem) if shares_taps else 1
+    width = _halo_width(problem, walks[2]) if width_taps > 1 else walks[2].positions
+    if problem.direction == "bwd-weights":
+        matrix = _gradient(packer, bundles, width_taps)
+    else:
+        matrix = _weights(packer, bundle_groups, fold)
+    return Gemm(
+        problem=problem,
+        image=image,
+        matrix=matrix,
+        walks=walks,
+        bundle_groups=bundle_groups,
+        image_channels=image_channels * bundle_groups,
+        matrix_channels=matrix_channels * bundle_groups,
+        fold_pitch=fold,
+        width_taps=width_taps,
+        grid=(walks[0].positions, walks[1].positions, width),
+        packs=tuple(packer.jobs),
+    )

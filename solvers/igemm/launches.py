@@ -1,0 +1,193 @@
+"""A tiling as a plan: the main loop's launch, and the passes around it."""
+
+from dataclasses import replace
+from typing import Any
+
+from solvers.igemm.gemm import Gemm
+from solvers.igemm.packing import piece
+from solvers.igemm.passes import SOURCES, interleave_launch, pack_launch, reduce_launch
+from solvers.igemm.targets import Target, store_vector, target_of, target_param
+from solvers.igemm.tensors import Digit, Tensor
+from solvers.igemm.tiling import BARRIER_BYTES, Tiling
+from solvers.igemm.walks import Walk
+from solvers.plan import Kernel, Launch, Plan, TensorMap, element_constants
+
+
+def matrix_walks(gemm: Gemm) -> tuple[Walk, ...]:
+    return tuple(map(Walk.identity, gemm.matrix.sizes))
+
+
+def _axes(tiling: Tiling, tensor: Tensor, rank: int, joins_images: bool) -> list[Digit]:
+    """A tensor's axes for the loads, from the contiguous one outwards."""
+    channels, images = (tensor.channels, tensor.channel_stride), (tensor.images, tensor.image_stride)
+    if rank:
+        axes = [channels, *list(zip(tensor.sizes, tensor.strides, strict=True))[: -rank - 1 : -1], images]
+    else:
+        ((plane, stride),) = tensor.pixel_digits
+        pixels = (plane, stride)
+        if joins_images:
+            pixels, images = (plane * tensor.images, stride if plane > 1 else tensor.image_stride), (1, 0)
+        axes = [pixels, channels, images] if tensor.planar else [channels, pixels, images]
+    # An axis of one has no stride, but TMA wants a valid one.
+    return [(size, stride if size > 1 else piece(tiling.gemm.problem)) for size, stride in axes]
+
+
+def _operand(
+    tiling: Tiling, tensor: Tensor, walks: tuple[Walk, ...] | None, joins_images: bool, box: tuple[int, int]
+) -> tuple[list[Any], dict[str, Any]]:
+    """The descriptions of an operand's parts, and its `Walk` of loads.cuh. Only windows have `walks`."""
+    gemm, element_bytes = tiling.gemm, tiling.gemm.problem.element_bytes
+    rank = 0 if walks is None else 3 if tiling.is_portable else gemm.window_rank
+    sizes, strides = zip(*_axes(tiling, tensor, rank, joins_images), strict=True)
+    pointers = [tensor.pointer, *filter(None, [tensor.low_pointer])]
+    walk_param = {
+        "plane": tiling.pixels if joins_images and not rank else tiling.plane,
+        "width": gemm.grid[2],
+        "height": gemm.grid[1],
+        "rank": rank,
+        "lower": walks and [walk.lower for walk in walks],
+        "step": walks and [walk.step for walk in walks],
+    }
+    if tiling.is_portable:
+        return [{"start": pointer, "sizes": sizes, "strides": strides} for pointer in pointers], walk_param
+    strides_bytes = tuple(stride * element_bytes for stride in strides[1:])
+    tensor_map = TensorMap(tensor.pointer, element_bytes, sizes, strides_bytes, box if walks else (*box, 1))
+    if walks:
+        used = list(zip(walks, gemm.grid, strict=True))[: -rank - 1 : -1]
+        tensor_map = replace(
+            tensor_map,
+            lower_corner=tuple(walk.lower for walk, _ in used),
+            upper_corner=tuple(walk.upper(positions) for walk, positions in used),
+            pixel_steps=tuple(walk.step for walk, _ in used),
+        )
+    return [replace(tensor_map, pointer=pointer) for pointer in pointers], walk_param
+
+
+def _loads(tiling: Tiling) -> dict[str, Any]:
+    gemm = tiling.gemm
+    (image,), image_walk = _operand(
+        tiling,
+        gemm.image,
+        gemm.walks if gemm.image_is_windowed else None,
+        joins_images=not gemm.pads_planes,
+        box=(tiling.image_slab or tiling.depth, tiling.image_rows),
+    )
+    matrix, matrix_walk = _operand(
+        tiling,
+        gemm.matrix,
+        matrix_walks(gemm) if gemm.matrix_is_windowed else None,
+        joins_images=gemm.reduces_pixels and not gemm.pads_planes,
+        box=(tiling.matrix_slab, tiling.depth)
+        if tiling.matrix_slab
+        else (tiling.depth, tiling.matrix_extent),
+    )
+    depth_taps, height_taps, width_taps = (max(1, walk.most_taps) for walk in gemm.walks)
+    operands = {
+        "image": image_walk,
+        "matrix": matrix_walk,
+        "image_bundle_channels": gemm.image.bundle_channels,
+        "matrix_bundle_channels": gemm.matrix.bundle_channels,
+        "tap_channels": tiling.tap_channels if gemm.reduces_pixels else 1,
+        "width_taps": width_taps // gemm.width_taps,
+        "height_taps": height_taps,
+        "depth_taps": depth_taps,
+    }
+    return {"image": image, "matrix": matrix, "operands": operands}
+
+
+def _schedule(tiling: Tiling, target: Target) -> dict[str, Any]:
+    gemm = tiling.gemm
+    _, height, width = gemm.problem.filter
+    width = 1 if gemm.fold_pitch else width
+    axes: list[dict[str, int]] = []
+    entries: list[dict[str, int]] = []
+    for axis, (walk, tap_stride) in enumerate(zip(gemm.walks, (height * width, width, 1), strict=True)):
+        starts = target.phases[axis] if target.phases else {}
+        axes.append(
+            {
+                "first_phase": len(entries),
+                "tap_step": walk.tap_step * tap_stride if walk.most_taps > 1 else 0,
+                "offset_step": walk.offset_step,
+                "phases": max(1, len(starts)),
+            }
+        )
+        # The longest phases go first, so that the short ones fill the last wave.
+        for phase in sorted(starts, key=lambda phase: -phase.taps):
+            entries.append(
+                {
+                    "first_tap": phase.first_tap * tap_stride,
+                    "taps": phase.taps // (gemm.width_taps if axis == 2 else 1),
+                    "first_offset": phase.first_offset - walk.lower,
+                    "shortfall": 0 if tiling.interleaves else walk.positions - phase.positions,
+                    "result_offset": starts[phase],
+                }
+            )
+    schedule = {
+        "tiles": tiling.tiles,
+        "sharing": tiling.sharing,
+        "matrix_tiles": tiling.matrix_tiles,
+        "bundles": gemm.bundles,
+        "run_tiles": tiling.run_tiles,
+        "axes": axes,
+        "runs": tiling.runs,
+        "splits": tiling.splits,
+        "depth_blocks": tiling.depth_blocks,
+        "bundle_stride": target.bundle_stride,
+        "split_stride": target.split_stride,
+    }
+    return {"schedule": schedule, "phases": {"entries": entries}}
+
+
+def _main_launch(tiling: Tiling, target: Target) -> Launch:
+    gemm = tiling.gemm
+    constants = {
+        **element_constants(gemm.problem),
+        "exact_fp32": tiling.parts == 2,
+        "reduce": gemm.reduces_pixels,
+        "swapped": tiling.swapped,
+        "groups": tiling.groups,
+        "row_tiles": tiling.row_tiles,
+        "tile_n": tiling.tile_n,
+        "depth_bytes": tiling.depth_bytes,
+        "image_slab": tiling.image_slab,
+        "matrix_slab": tiling.matrix_slab,
+        "width_taps": gemm.width_taps,
+        "tap_rows": tiling.tap_rows,
+        "stage_bytes": tiling.stage_bytes,
+        "store_sums": tiling.stores_sums,
+        "fused": tiling.is_fused,
+        "rows_are_inner": tiling.rows_are_inner,
+        "vector": store_vector(tiling, target),
+        "table_bytes": tiling.table_bytes,
+        "chunk_bytes": tiling.chunk_bytes,
+    }
+    params = {**_loads(tiling), **_schedule(tiling, target), "target": target_param(tiling, target)}
+    grid = (tiling.blocks, 1, 1)
+    if tiling.is_portable:
+        kernel = Kernel.of(SOURCES / "igemm_mma.cu", **constants, stages=tiling.stages)
+        return Launch(kernel, grid, 128 * tiling.groups, params, tiling.shared_bytes)
+    slabs = tiling.image_slab > 0, tiling.matrix_slab > 0
+    kernel = Kernel.of(
+        SOURCES / "igemm_wgmma.cu",
+        **constants,
+        teams=tiling.teams,
+        barrier_bytes=BARRIER_BYTES,
+        wgmma_columns=tiling.tile_n,
+        wgmma_transpose_a=slabs[tiling.swapped],
+        wgmma_transpose_b=slabs[not tiling.swapped],
+    )
+    threads = 128 * (tiling.groups * tiling.teams + 1)
+    return Launch(
+        kernel, grid, threads, params | {"stages": tiling.stages}, tiling.shared_bytes, tiling.cluster_blocks
+    )
+
+
+def plan_of(tiling: Tiling) -> Plan:
+    gemm, target = tiling.gemm, target_of(tiling)
+    steps = [pack_launch(gemm)] if gemm.packs else []
+    steps.append(_main_launch(tiling, target))
+    if tiling.needs_reduction:
+        steps.append(reduce_launch(tiling, target))
+    elif tiling.interleaves:
+        steps.append(interleave_launch(tiling, target))
+    return Plan(tuple(steps), gemm.packed_bytes + target.workspace_elements * tiling.stored_bytes)

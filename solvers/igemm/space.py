@@ -1,0 +1,93 @@
+"""The configs that are worth trying on a problem. Many more are valid."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+
+from solvers.device import Device
+from solvers.igemm.gemm import Gemm, lower, shared_taps
+from solvers.igemm.tiling import ALONE, SHARE_IMAGE, SHARE_MATRIX, TWO_BLOCKS, Tiling
+from solvers.plan import round_up
+from solvers.problem import Problem
+from solvers.solver import Config
+
+Parameters = Mapping[str, tuple[int, ...]]
+MOST_PADDING = 1.35  # of a tile's side or depth, over the least that any choice needs
+LEAST_SPLIT_STEPS = 2
+
+
+def _snug(sizes: tuple[int, ...], count: int) -> list[int]:
+    least = min(round_up(count, size) for size in sizes)
+    return [size for size in sizes if round_up(count, size) <= MOST_PADDING * least]
+
+
+def _depths_bytes(problem: Problem, choices: tuple[int, ...]) -> list[int]:
+    if problem.groups > 1:
+        return list(choices[-2:])  # the depth also sets how many groups a bundle has
+    gemm = lower(problem, choices[-1], False)
+    summed = gemm.plane if gemm.reduces_pixels else gemm.image_channels
+    if gemm.reduces_pixels and not gemm.pads_planes:
+        return [choices[-1]]
+    return _snug(choices, summed * problem.element_bytes)[-2:]
+
+
+def _tile_shapes(gemm: Gemm, parameters: Parameters, swapped: int) -> Iterator[tuple[int, int]]:
+    pixels = gemm.problem.n * gemm.plane
+    counts = gemm.taps * gemm.image_channels if gemm.reduces_pixels else pixels, gemm.matrix_channels
+    rows, columns = counts[::-1] if swapped else counts
+    column_sizes = parameters["tile_n"] if gemm.matrix_is_windowed else _snug(parameters["tile_n"], columns)
+    # Narrow tiles only pay where there is little work to share out.
+    little_work = pixels * gemm.matrix_channels <= 2**20 and not gemm.reduces_pixels
+    least_columns = min(max(column_sizes), 32 if little_work else 48 if gemm.matrix_is_windowed else 64)
+    return itertools.product(
+        _snug(parameters["tile_m"], rows), (n for n in column_sizes if n >= least_columns)
+    )
+
+
+def base_configs(problem: Problem, device: Device, parameters: Parameters) -> Iterator[tuple[Config, Tiling]]:
+    """The tile shapes and loops, with nothing shared or split."""
+    first = {name: values[0] for name, values in parameters.items()}
+    loop = "stages" if "stages" in parameters else "overlap"
+    depths_bytes = _depths_bytes(problem, parameters["depth_bytes"])
+    sharing_taps = (0, 1) if shared_taps(problem) > 1 else (0,)
+    for depth_bytes, shares_taps, swapped in itertools.product(depths_bytes, sharing_taps, (0, 1)):
+        gemm = lower(problem, depth_bytes, bool(shares_taps))
+        # A shallower step is for stages that shared taps or low parts make too large.
+        is_crowded = shares_taps or problem.dtype == "fp32" or loop == "stages"
+        if depth_bytes < depths_bytes[-1] and not (
+            is_crowded or problem.groups > 1 or gemm.image_channels % 64
+        ):
+            continue
+        form = first | {"depth_bytes": depth_bytes, "shares_taps": shares_taps, "swapped": swapped}
+        may_interleave = gemm.phases > 1 and not gemm.result_has_rows_of_channels
+        for (tile_m, tile_n), warpgroups, loop_value, interleave in itertools.product(
+            _tile_shapes(gemm, parameters, swapped), (1, 2), parameters[loop], (0, 1)[: 1 + may_interleave]
+        ):
+            config = form | {"tile_m": tile_m, "tile_n": tile_n, "warpgroups": warpgroups, loop: loop_value}
+            if interleave:
+                config["interleave"] = 1
+            tiling = Tiling(gemm, device, config)
+            if tiling.fits:
+                yield config, tiling
+
+
+def variants(config: Config, base: Tiling, parameters: Parameters) -> Iterator[tuple[Config, Tiling]]:
+    """A base config with each distinct split, and each way of sharing an operand that suits it."""
+    sharings: list[Config] = [{}]
+    if "sharing" in parameters and base.overlap != TWO_BLOCKS and base.sums >= 48 and base.most_steps >= 4:
+        pairs = {SHARE_IMAGE: base.matrix_tiles, SHARE_MATRIX: base.image_tiles}
+        sharings += [{"sharing": value} for value, tiles in pairs.items() if tiles % 2 == 0 or tiles > 8]
+    for sharing in sharings:
+        seen_splits = set()
+        for percent in parameters["split_fill_percent"]:
+            if percent and base.slots * percent < 200 * base.unsplit_tiles:
+                continue
+            variant = {**config, **sharing, "split_fill_percent": percent}
+            tiling = Tiling(base.gemm, base.device, variant) if percent or sharing else base
+            if not tiling.fits or tiling.splits in seen_splits:
+                continue
+            seen_splits.add(tiling.splits)
+            too_short = percent and tiling.most_steps < LEAST_SPLIT_STEPS * tiling.splits
+            idle_team = tiling.teams > 1 and tiling.tiles <= tiling.slots
+            lone_group = tiling.overlap == ALONE and tiling.groups == 1 and tiling.tiles > 3 * tiling.slots
+            if not (too_short or idle_team or (lone_group and not tiling.is_portable)):
+                yield variant, tiling

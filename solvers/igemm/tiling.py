@@ -1,0 +1,188 @@
+"""A GEMM cut into tiles, steps and splits by one config, and what that takes on the device."""
+
+from solvers.device import Device
+from solvers.igemm.gemm import Gemm
+from solvers.igemm.packing import is_exact_fp32
+from solvers.plan import ceil_div, round_up
+from solvers.problem import MAX_SIZE
+from solvers.solver import Config
+
+# Values of the parameters `overlap` and `sharing`.
+ALONE, TWO_BLOCKS, TWO_TEAMS = range(3)
+SHARE_NOTHING, SHARE_IMAGE, SHARE_MATRIX = range(3)
+
+MOST_STAGES = 16
+BARRIER_BYTES = 16 * (MOST_STAGES + 1)
+RESERVED_SHARED_BYTES = 1024  # that the driver keeps for each block
+MOST_INDICES = MAX_SIZE - 2**20  # which leaves room for the padding of the last tiles
+# Tensor cores truncate as they add, and fp32 rounds. Longer sums are split to keep either error small.
+MOST_TENSOR_TERMS, MOST_FP32_TERMS = 65536, 2048
+RUN_BYTES = 8 << 20  # of the image, which every phase then reads from L2
+
+
+def _slab(extent: int, count: int, element_bytes: int, tolerance: float) -> int:
+    """The widest row that divides a tile's extent, and pads `count` little more than a narrower one."""
+    slabs = [size // element_bytes for size in (128, 64, 32) if extent % (size // element_bytes) == 0]
+    return next(slab for slab in slabs if round_up(count, slab) <= tolerance * round_up(count, slabs[-1]))
+
+
+class Tiling:
+    """`fits` says whether the kernels can run it. If not, the other attributes may be missing.
+
+    It is built for every config that a search ranks, so it is plain arithmetic.
+    """
+
+    def __init__(self, gemm: Gemm, device: Device, config: Config) -> None:
+        self.gemm, self.device = gemm, device
+        self.is_portable = "stages" in config
+        self.tile_m, self.tile_n, self.groups = config["tile_m"], config["tile_n"], config["warpgroups"]
+        self.overlap, self.sharing = config.get("overlap", ALONE), config.get("sharing", SHARE_NOTHING)
+        self.teams = 2 if self.overlap == TWO_TEAMS else 1
+        self.swapped, self.interleaves = bool(config["swapped"]), bool(config["interleave"])
+        self.depth_bytes = config["depth_bytes"]
+        self.depth = self.depth_bytes // gemm.problem.element_bytes
+        extents = self.tile_m, self.tile_n
+        self.image_extent, self.matrix_extent = extents[::-1] if self.swapped else extents
+        self.step_taps = 1 if gemm.reduces_pixels else gemm.width_taps
+        self.parts = 2 if is_exact_fp32(gemm.problem) else 1
+        self.fits = (
+            self._fit_registers()
+            and self._lay_out_stage()
+            and self._count_tiles(config["split_fill_percent"])
+            and self._fit_shared_memory(config.get("stages", 0))
+        )
+
+    def _fit_registers(self) -> bool:
+        self.row_tiles = self.tile_m // 64 // self.groups
+        self.sums = self.row_tiles * self.tile_n // 2
+        is_fp32 = self.gemm.problem.dtype == "fp32"
+        if self.parts == 2:
+            most_sums = 64
+        elif is_fp32 or self.is_portable:
+            most_sums = 128
+        else:
+            most_sums = 192 if self.groups * self.teams == 2 else 160
+            most_sums -= 32 if self.gemm.problem.has_epilogue else 0
+        return (
+            self.row_tiles in (1, 2)
+            and self.sums <= most_sums
+            and (self.groups == 1 or self.overlap == ALONE)
+            and not (is_fp32 and self.swapped)
+        )
+
+    def _lay_out_stage(self) -> bool:
+        gemm, element_bytes = self.gemm, self.gemm.problem.element_bytes
+        self.image_slab = self.matrix_slab = 0
+        if gemm.matrix_is_windowed:
+            self.image_slab = slab = self.image_extent // gemm.width_taps
+            is_slab = slab in (16, 32, 64) and slab * gemm.width_taps == self.image_extent
+            if not (
+                is_slab and self.swapped and (gemm.image_channels < slab or gemm.image_channels % slab == 0)
+            ):
+                return False
+        elif gemm.reduces_pixels and not gemm.image.planar:
+            self.image_slab = _slab(self.image_extent, gemm.image_channels, element_bytes, 1.15)
+        elif gemm.image.planar and not gemm.reduces_pixels:
+            self.image_slab = _slab(self.image_extent, gemm.plane, element_bytes, 1.15)
+        if not gemm.matrix.planar:
+            self.matrix_slab = _slab(self.matrix_extent, self.matrix_extent, element_bytes, 1)
+        self.tap_rows = gemm.walks[2].offset_step if gemm.width_taps > 1 else 0
+        halo_rows = (gemm.width_taps - 1) * self.tap_rows
+        if gemm.matrix_is_windowed:
+            self.image_rows = self.depth + halo_rows
+            self.image_bytes = self.image_rows * self.image_slab * element_bytes
+        else:
+            self.image_rows = self.depth if self.image_slab else self.image_extent + halo_rows
+            self.image_bytes = (self.image_extent + halo_rows) * self.depth_bytes
+        matrices = self.step_taps * self.parts
+        self.matrix_bytes = matrices * self.matrix_extent * self.depth_bytes
+        self.stage_bytes = round_up(self.image_bytes, 1024) + matrices * round_up(
+            self.matrix_bytes // matrices, 1024
+        )
+        return True
+
+    def _count_tiles(self, split_fill_percent: int) -> bool:
+        gemm, problem = self.gemm, self.gemm.problem
+        box_pixels = self.depth if gemm.reduces_pixels else self.image_slab
+        self.plane = round_up(gemm.plane, box_pixels) if gemm.pads_planes else gemm.plane
+        self.pixels = problem.n * self.plane
+        if gemm.reduces_pixels:
+            self.tap_channels = round_up(gemm.image_channels, self.image_slab or self.image_extent)
+            image_indices, self.phases = gemm.taps * self.tap_channels, 1
+            self.depth_blocks = self.most_steps = ceil_div(self.pixels, self.depth)
+            self.mean_steps = float(self.most_steps)
+        else:
+            image_indices, self.phases = self.pixels, gemm.busy_phases if self.interleaves else gemm.phases
+            self.depth_blocks = ceil_div(gemm.image_channels, self.depth)
+            self.most_steps = self.depth_blocks * gemm.most_taps // self.step_taps
+            self.mean_steps = self.depth_blocks * gemm.taps / self.step_taps / max(1, self.phases)
+        if max(image_indices, self.pixels) > MOST_INDICES or not self.phases:
+            return False
+        # A pair of tiles that share an operand counts as one until the end.
+        self.image_tiles = ceil_div(image_indices, self.image_extent << (self.sharing == SHARE_MATRIX))
+        self.matrix_tiles = ceil_div(
+            gemm.matrix_channels, self.matrix_extent << (self.sharing == SHARE_IMAGE)
+        )
+        self.cluster_blocks = 2 if self.sharing else 1
+        run_blocks = self.matrix_tiles * gemm.bundles * self.cluster_blocks
+        self.blocks_per_sm = 2 if self.overlap == TWO_BLOCKS or (self.is_portable and self.sums <= 64) else 1
+        self.slots = (
+            max(1, self.device.sm_count * self.blocks_per_sm // self.cluster_blocks) * self.cluster_blocks
+        )
+        self.runs = 1
+        if self.phases > 1:
+            image_bytes = self.pixels * gemm.image.channels * problem.element_bytes
+            self.runs = max(
+                1, min(image_bytes // RUN_BYTES, self.image_tiles * run_blocks // (2 * self.slots))
+            )
+        self.run_tiles = ceil_div(self.image_tiles, self.runs)
+        self.unsplit_tiles = self.runs * self.run_tiles * self.phases * run_blocks
+        self._split(split_fill_percent)
+        self.tiles = self.unsplit_tiles * self.splits
+        self.blocks = self.tiles if self.is_portable else min(self.tiles, self.slots)
+        self.needs_reduction = self.splits > 1 or gemm.must_rearrange_weights
+        if self.interleaves and (
+            self.needs_reduction or gemm.phases == 1 or gemm.result_has_rows_of_channels
+        ):
+            return False
+        second_pass_fits = problem.elements(problem.result) <= MOST_INDICES // (8 if self.interleaves else 1)
+        return self.tiles <= MOST_INDICES and (
+            second_pass_fits or not (self.needs_reduction or self.interleaves)
+        )
+
+    def _split(self, fill_percent: int) -> None:
+        """As many splits as fill so much of the GPU once, and enough to keep the sums accurate."""
+        self.splits = max(1, min(self.most_steps, self.slots * fill_percent // 100 // self.unsplit_tiles))
+        if self.gemm.problem.dtype != "int8":
+            most_terms = MOST_FP32_TERMS if self.parts == 2 else MOST_TENSOR_TERMS // self.depth
+            needed = ceil_div(self.most_steps * self.step_taps, most_terms)
+            self.splits = round_up(max(1, needed), self.splits)
+
+    def _fit_shared_memory(self, fixed_stages: int) -> bool:
+        gemm, problem = self.gemm, self.gemm.problem
+        self.stores_sums = self.needs_reduction or (self.interleaves and problem.has_epilogue)
+        self.is_fused = problem.has_epilogue and not self.stores_sums
+        self.stored_bytes = 4 if self.stores_sums or problem.element_bytes != 2 else 2
+        self.image_is_inner = gemm.reduces_pixels or not gemm.result_has_rows_of_channels
+        self.rows_are_inner = self.image_is_inner != self.swapped
+        staged_bytes = 4 if self.is_fused else self.stored_bytes
+        columns = self.tile_n if self.tile_n <= 32 else 64
+        lines, inner = (columns, 64) if self.rows_are_inner else (64, columns)
+        self.chunk_bytes = lines * (
+            inner * staged_bytes + (32 if staged_bytes == 4 and not self.rows_are_inner else 16)
+        )
+        self.table_bytes = 8 * (64 * self.row_tiles + round_up(self.tile_n, columns))
+        if self.is_portable:
+            self.stages = fixed_stages
+            self.shared_bytes = self.stages * self.stage_bytes + self.groups * self.table_bytes
+            holds_chunks = self.stages * self.stage_bytes >= self.groups * self.chunk_bytes
+            return holds_chunks and self.shared_bytes <= self.device.shared_bytes
+        other_bytes = BARRIER_BYTES + self.groups * self.teams * (self.table_bytes + self.chunk_bytes)
+        budget_bytes = (
+            self.device.shared_bytes + RESERVED_SHARED_BYTES
+        ) // self.blocks_per_sm - RESERVED_SHARED_BYTES
+        # Stages that would never fill are left to the next kernel, which can then start beside this one.
+        block_steps = ceil_div(self.tiles, self.blocks) * ceil_div(self.most_steps, self.splits)
+        self.stages = min(MOST_STAGES, (budget_bytes - other_bytes) // self.stage_bytes, max(2, block_steps))
+        self.shared_bytes = self.stages * self.stage_bytes + other_bytes
+        return self.stages >= 2
