@@ -82,15 +82,22 @@ class Database:
         if os.path.exists(self.path):
             with reading(self.path, self.lock_wait_s) as snapshot:
                 if damage := snapshot.damage():
-                    raise DatabaseError(self.path, f"corrupt: {' '.join(damage[0].split())}")
+                    raise DatabaseError(self.path, f"corrupt: {damage}")
         with self.writing() as transaction:
-            # Only a real write shows that the journal can be made beside the file.
-            transaction.db.execute(f"PRAGMA user_version = {SCHEMA_VERSION}")
+            transaction.connection.commit()
+            # Only a real write shows that the tables are there and that a journal can be made.
+            transaction.connection.execute("BEGIN IMMEDIATE")
+            transaction.put(Entry("probe", "probe"))
+            transaction.connection.rollback()
 
     def read(self, device: str, key: str, trials: bool = True) -> Entry:
         """What is stored for a problem, which may be nothing."""
         with reading(self.path, self.lock_wait_s) as snapshot:
             return snapshot.entry(device, key, trials)
+
+    def devices(self) -> list[str]:
+        with reading(self.path, self.lock_wait_s) as snapshot:
+            return snapshot.devices()
 
     def entries(self, device: str | None = None, trials: bool = True) -> Iterator[Entry]:
         """Every problem, sorted as in a text file. No lock is held between two of them."""

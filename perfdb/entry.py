@@ -249,6 +249,10 @@ class Entry:
     def default_us(self) -> float | None:
         return next((search.default_us for search in self.searches if search.default_us), None)
 
+    def current_records(self, versions: Mapping[str, int]) -> list[Record]:
+        """The records of these versions of these solvers, fastest first."""
+        return [record for record in self.records if versions.get(record.solver) == record.solver_version]
+
     def merged(self, other: "Entry") -> "Entry":
         """All that either knows. Order and repetition make no difference."""
         return replace(

@@ -74,7 +74,7 @@ class UserRecords:
             with reading(self.path, READ_WAIT_S) as snapshot:
                 return question(snapshot)
         except DatabaseError as error:
-            if "locked" in error.cause:
+            if error.is_lock:
                 self._read_after_s = time.monotonic() + RETRY_AFTER_S
             _warn_once(error)
             return otherwise

@@ -27,6 +27,19 @@ class DatabaseError(OSError):
     def __reduce__(self) -> tuple[Any, ...]:
         return DatabaseError, (self.path, self.cause)
 
+    @property
+    def is_lock(self) -> bool:
+        return self._sqlite_code == sqlite3.SQLITE_BUSY
+
+    @property
+    def is_corruption(self) -> bool:
+        """SQLITE_ERROR is what a missing table or column gives."""
+        return self._sqlite_code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
+
+    @property
+    def _sqlite_code(self) -> int:
+        return getattr(self.__cause__, "sqlite_errorcode", 0) & 0xFF
+
 
 def _deny_stored_code(_action: int, _a: Any, _b: Any, _database: Any, trigger_or_view: str | None) -> int:
     return sqlite3.SQLITE_DENY if trigger_or_view else sqlite3.SQLITE_OK
@@ -45,7 +58,7 @@ def connected(path: Path, lock_wait_s: float, create: bool = False) -> Iterator[
         with closing(sqlite3.connect(uri, uri=True, timeout=lock_wait_s, isolation_level=None)) as connection:
             connection.set_authorizer(_deny_stored_code)
             yield connection
-    except sqlite3.Error as error:
+    except (sqlite3.Error, UnicodeDecodeError) as error:  # the latter when SQLite quotes a garbled schema
         raise DatabaseError(path, str(error)) from error
 
 
@@ -93,7 +106,7 @@ class Snapshot:
             "SELECT key FROM problems WHERE device = ? AND key >= ? AND key < ? ORDER BY key LIMIT ?",
             *(device, prefix, prefix + "\U0010ffff", -1 if limit is None else limit),
         )
-        return [key for (key,) in rows]
+        return [key for (key,) in rows if isinstance(key, str)]
 
     def entry(self, device: str, key: str, trials: bool = True) -> Entry:
         """What is stored for a problem, which may be nothing."""
@@ -111,9 +124,10 @@ class Snapshot:
             cause = f"a damaged row for {key!r:.200} ({error}); `convtune db prune` drops it"
             raise DatabaseError(self.path, cause) from error
 
-    def damage(self, check: str = "quick_check") -> list[str]:
-        """What SQLite finds wrong with the file's pages."""
-        return [message for (message,) in self.connection.execute(f"PRAGMA {check}(5)") if message != "ok"]
+    def damage(self, check: str = "quick_check") -> str | None:
+        """The first fault that SQLite finds in the file's pages."""
+        (message,) = self.connection.execute(f"PRAGMA {check}(1)").fetchone()
+        return None if message == "ok" else message.splitlines()[-1]
 
 
 @contextmanager

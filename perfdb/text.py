@@ -9,6 +9,7 @@ from perfdb.entry import ROW_TYPES, Entry, to_json
 
 FORMAT_VERSION = 1
 HEADER = to_json({"convtune": FORMAT_VERSION})
+MAX_LINE_CHARACTERS = 1_000_000
 _LABELS = {"records": "record", "searches": "search", "trials": "trial"}
 
 
@@ -28,6 +29,8 @@ def entry_lines(entry: Entry) -> list[str]:
 
 def _parse_line(line: str) -> tuple[tuple[str, str], str, Any] | None:
     """The problem, the table and the row, or None for a header."""
+    if len(line) > MAX_LINE_CHARACTERS:
+        raise ValueError(f"longer than {MAX_LINE_CHARACTERS} characters")
     fields = json.loads(line)
     if not isinstance(fields, dict):
         raise ValueError("expected a JSON object")

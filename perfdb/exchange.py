@@ -1,0 +1,85 @@
+"""Records in and out: merge databases and exports, and write an export."""
+
+import io
+import itertools
+import json
+import pickle
+import tempfile
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from perfdb.database import Database
+from perfdb.entry import Entry, best_records
+from perfdb.snapshot import DatabaseError
+from perfdb.text import HEADER, MAX_LINE_CHARACTERS, entry_lines, parse_entries
+
+# A merge lets go of the write lock this often, so that jobs and sweeps using the file carry on.
+ROWS_PER_TRANSACTION = 2000
+_SQLITE_MAGIC = b"SQLite format 3\0"
+
+
+class MergeCounts(NamedTuple):
+    read: int
+    changed: int
+
+
+def export_lines(database: Database, device: str | None = None, records_only: bool = False) -> Iterator[str]:
+    yield HEADER
+    for entry in database.entries(device, trials=not records_only):
+        yield from entry_lines(replace(entry, records=best_records(entry.records)) if records_only else entry)
+
+
+def is_sqlite(file: io.BufferedReader) -> bool:
+    return file.peek(len(_SQLITE_MAGIC)).startswith(_SQLITE_MAGIC)
+
+
+def read_source(path: Path) -> Iterator[Entry]:
+    """The entries of a database or an export. Raises ValueError if any of it cannot be read."""
+    try:
+        with path.open("rb") as file:
+            if not is_sqlite(file):
+                text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)))
+                yield from parse_entries(iter(lambda: text.readline(MAX_LINE_CHARACTERS + 1), ""))
+                return
+        yield from Database(path).entries()
+    except DatabaseError as error:
+        raise ValueError(str(error)) from error
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path}: neither a convtune database nor its export") from error
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from error
+
+
+def _batches(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
+    batch, rows = [], 0
+    for entry in entries:
+        batch.append(entry)
+        rows += len(entry.records) + len(entry.searches) + len(entry.trials)
+        if rows >= ROWS_PER_TRANSACTION:
+            yield batch
+            batch, rows = [], 0
+    yield batch
+
+
+def merge(database: Database, sources: Iterable[Path]) -> MergeCounts:
+    """Add all that the sources know. They are read to the end first, so a bad one changes nothing."""
+    read, changed = set(), set()
+    with tempfile.TemporaryFile() as staged:
+        for batch in _batches(itertools.chain.from_iterable(map(read_source, sources))):
+            pickle.dump(batch, staged)
+        end = staged.tell()
+        staged.seek(0)
+        database.prepare()
+        while staged.tell() < end:
+            batch = pickle.load(staged)
+            with database.writing() as transaction:
+                for entry in batch:
+                    read.add((entry.device, entry.key))
+                    stored = transaction.entry(entry.device, entry.key)
+                    merged = stored.merged(entry) if stored else entry
+                    if merged != stored:
+                        transaction.put(merged)
+                        changed.add((entry.device, entry.key))
+    return MergeCounts(len(read), len(changed))

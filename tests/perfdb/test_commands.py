@@ -1,0 +1,194 @@
+"""`convtune db`, as a user runs it."""
+
+import itertools
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+
+from perfdb import Database, exchange
+from solvers.device import CPU
+from solvers.problem import Problem
+from solvers.registry import all_solvers
+from tests.perfdb.rows import KEY, searched, times, trial
+
+
+def real(solver, time_us, versions_ahead=0):
+    """A trial that today's solver accepts."""
+    installed = all_solvers()[solver]
+    config = installed.default_config(Problem.from_key(KEY), CPU)
+    return replace(trial(solver, time_us=time_us, version=installed.version + versions_ahead), config=config)
+
+
+def stored(path, *entries):
+    for entry in entries:
+        Database(path).store(entry)
+    return path
+
+
+@pytest.fixture
+def tuned(user_db):
+    failed = replace(real("im2col-gemm", 1), outcome="wrong", detail="naïve\nsum")
+    return stored(user_db, searched(real("direct", 9), failed), searched(real("direct", 2), device="cpu 2"))
+
+
+def test_merge_ignores_order_and_repetition(convtune, tmp_path, monkeypatch):
+    monkeypatch.setattr(exchange, "ROWS_PER_TRANSACTION", 4)
+    sources = [
+        stored(tmp_path / "a.db", searched(real("direct", 9)), searched(trial(), key="only in a")),
+        stored(tmp_path / "b.db", searched(real("direct", 7), real("im2col-gemm", 8))),
+        stored(tmp_path / "c.db", searched(real("direct", 1, versions_ahead=-1))),
+    ]
+    exports = set()
+    for number, order in enumerate(itertools.permutations(sources)):
+        merged = tmp_path / f"merged{number}.db"
+        assert convtune("db", "merge", *order, "--db", merged, "--json").rows == [{"read": 2, "changed": 2}]
+        assert convtune("db", "merge", *order, merged, "--db", merged, "--json").rows[0]["changed"] == 0
+        exports.add(convtune("db", "export", "--db", merged).out)
+    assert len(exports) == 1
+    versions = {name: solver.version for name, solver in all_solvers().items()}
+    assert [each.time_us for each in Database(merged).read("cpu", KEY).current_records(versions)] == [7, 8]
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda text: text.encode(),
+        lambda text: text.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
+        lambda text: text.encode("utf-16"),
+        lambda text: "\n".join(sorted(text.splitlines() * 2, key=lambda line: line[::-1])).encode(),
+    ],
+    ids=["plain", "windows", "powershell", "shuffled"],
+)
+def test_an_export_is_sorted_and_merges_back(convtune, tuned, tmp_path, saved):
+    text = convtune("db", "export").out
+    assert text.splitlines() == sorted(text.splitlines())
+    (tmp_path / "records.txt").write_bytes(saved(text))
+    assert convtune("db", "merge", tmp_path / "records.txt", "--db", tmp_path / "copy.db").status == 0
+    assert list(Database(tmp_path / "copy.db").entries()) == list(Database(tuned).entries())
+
+
+def test_an_export_can_be_piped_into_merge(convtune, tuned, tmp_path):
+    command = [sys.executable, "-m", "tuner", "db", "merge", "-", "--db", tmp_path / "copy.db"]
+    subprocess.run(command, input=convtune("db", "export").out, text=True, check=True)
+    assert times(Database(tmp_path / "copy.db").read("cpu", KEY)) == [9]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda text: text[:-20], "line 8: not JSON"),
+        (lambda text: text + "<<<<<<< HEAD\n", "line 9: not JSON"),
+        (lambda text: text.replace('"time_us":9.0', '"time_us":-9'), "time_us"),
+        (lambda text: text.replace('"solver":', '"solve":'), "solve"),
+        (lambda text: text.replace('"convtune":1', '"convtune":2'), "newer convtune"),
+        (lambda text: text + '{"name": "a bench row"}', "expected one record"),
+        (lambda text: "[" * 2_000_000, "longer than"),
+        (lambda text: "SQLite format 3\0" + text, "not a database"),
+    ],
+)
+def test_a_bad_source_is_named_and_nothing_is_merged(convtune, tuned, tmp_path, spoil, cause):
+    (tmp_path / "bad.txt").write_text(spoil(convtune("db", "export").out))
+    outcome = convtune("db", "merge", tuned, tmp_path / "bad.txt", "--db", tmp_path / "copy.db")
+    assert outcome.status == 2 and "bad.txt" in outcome.err and cause in outcome.err
+    assert not (tmp_path / "copy.db").exists()
+
+
+def test_export_can_keep_to_one_devices_records(convtune, tuned, tmp_path):
+    convtune("db", "export", "--device", "CPU", "--records-only", "-o", tmp_path / "cpu.jsonl")
+    (entry,) = exchange.read_source(tmp_path / "cpu.jsonl")
+    assert (entry.device, times(entry), entry.trials, entry.complete) == ("cpu", [9], (), True)
+    assert "only for: cpu, cpu 2" in convtune("db", "export", "--device", "h100").err
+
+
+def test_export_never_replaces_a_database_or_spoils_an_earlier_export(convtune, tuned, tmp_path):
+    assert convtune("db", "export", "-o", tuned).status == 2
+    assert times(Database(tuned).read("cpu", KEY)) == [9]
+    (tmp_path / "earlier").write_text("kept")
+    tuned.write_bytes(tuned.read_bytes()[:9000])
+    assert convtune("db", "export", "-o", tmp_path / "earlier").status == 1
+    assert (tmp_path / "earlier").read_text() == "kept"
+
+
+def kinds(outcome):
+    return {(row["kind"], row["subject"]) for row in outcome.rows}
+
+
+def test_prune_drops_what_check_finds_and_foreign_rows_only_when_asked(convtune, user_db):
+    stored(
+        user_db,
+        searched(
+            real("direct", 9),
+            real("im2col-gemm", 1, -1),
+            real("im2col-gemm", 2, 1),
+            trial("plug-in", time_us=3),
+        ),
+        searched(replace(real("direct", 4), config={"made_up": 1})),
+    )
+    stale, foreign = (
+        {("outdated", "im2col-gemm"), ("invalid", "direct")},
+        {("newer", "im2col-gemm"), ("unknown", "plug-in")},
+    )
+    checked = convtune("db", "check", "--json")
+    assert (checked.status, kinds(checked)) == (1, stale | foreign)
+    assert kinds(convtune("db", "prune", "--json")) == stale
+    assert times(Database(user_db).read("cpu", KEY)) == [2, 3, 9]
+    assert kinds(convtune("db", "prune", "--unknown", "--json")) == foreign
+    entry = Database(user_db).read("cpu", KEY)
+    assert times(entry) == [9]
+    assert {name for search in entry.searches for name in search.solvers} == {"direct"}
+    assert convtune("db", "check").status == 0
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "UPDATE records SET time_us = 'fast' WHERE problem_id = 2",
+        "UPDATE trials SET config = '{' WHERE problem_id = 2",
+        "UPDATE problems SET key = '' WHERE id = 2",
+        "DELETE FROM problems WHERE id = 2",
+    ],
+)
+def test_damaged_rows_are_found_and_pruned_alone(convtune, tuned, sql):
+    sound = Database(tuned).read("cpu", KEY)
+    with closing(sqlite3.connect(tuned)) as connection:
+        connection.executescript(sql)
+    assert {row["kind"] for row in convtune("db", "check", "--json").rows} == {"damaged"}
+    assert convtune("db", "prune").status == convtune("db", "check").status == 0
+    assert Database(tuned).read("cpu", KEY) == sound
+
+
+@pytest.mark.parametrize("offset", [0, 200, 4096 * 3, 4096 * 6])
+def test_a_corrupt_file_fails_the_check_and_is_never_written(convtune, tuned, tmp_path, offset):
+    damaged = bytearray(tuned.read_bytes())
+    damaged[offset : offset + 4096] = b"\x07" * 4096
+    tuned.write_bytes(damaged)
+    checked = convtune("db", "check", "--json")
+    assert (checked.status, checked.rows[0]["kind"]) == (1, "corrupt")
+    assert convtune("db", "prune").status == 1
+    assert convtune("db", "merge", stored(tmp_path / "other.db", searched(trial()))).status == 1
+    assert tuned.read_bytes() == damaged
+
+
+def test_stats_count_by_device_and_an_outdated_record_wins_nothing(convtune, tuned):
+    stored(tuned, searched(real("im2col-gemm", 1, -1)))
+    assert convtune("db", "stats", "--json").rows[0] == {
+        "device": "cpu",
+        "problems": 1,
+        "complete": 1,
+        "records": 2,
+        "outdated_records": 1,
+        "trials": 3,
+        "outcomes": {"ok": 2, "wrong": 1},
+        "wins": {"direct": 1},
+    }
+    assert "won by direct" in convtune("db", "stats").out
+
+
+@pytest.mark.parametrize("command", ["stats", "check", "prune", "export"])
+def test_a_missing_database_is_bad_input_and_is_not_created(convtune, user_db, command):
+    outcome = convtune("db", command)
+    assert (outcome.status, user_db.exists()) == (2, False) and str(user_db) in outcome.err

@@ -1,0 +1,165 @@
+import os
+import random
+import sqlite3
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+
+from perfdb import Database, DatabaseError, ShippedRecords, UserRecords, runtime
+from perfdb.exchange import export_lines, read_source
+from perfdb.text import HEADER, entry_lines
+from tests.perfdb.rows import KEY, searched, times, trial
+
+
+@pytest.fixture
+def path(tmp_path):
+    Database(tmp_path / "tuned.db").store(searched(trial()))
+    return tmp_path / "tuned.db"
+
+
+def run_sql(sql):
+    def spoil(path):
+        with closing(sqlite3.connect(path)) as connection:
+            connection.executescript(sql)
+
+    return spoil
+
+
+SPOILERS = {
+    "not a database": lambda path: path.write_text("my notes\n" * 100),
+    "malformed": lambda path: path.write_bytes(path.read_bytes()[:9000]),
+    "newer convtune": run_sql("PRAGMA user_version = 99"),
+    "not a convtune database": run_sql("PRAGMA application_id = 0; PRAGMA user_version = 0"),
+    "damaged row": run_sql("""UPDATE records SET config = '{"tile": "1); evil("}'"""),
+    "no such table": run_sql("DROP TABLE records"),
+}
+
+
+@pytest.mark.parametrize("cause", SPOILERS)
+def test_an_unusable_file_costs_one_warning_and_is_left_alone(path, cause, caplog):
+    SPOILERS[cause](path)
+    before = path.read_bytes()
+    for records in (UserRecords(path), UserRecords(path)):
+        assert not records.lookup("cpu", KEY)
+        assert not records.store(searched(trial()))
+        records.keys("cpu")
+    (warning,) = caplog.messages
+    assert cause in warning and str(path) in warning
+    assert path.read_bytes() == before
+
+
+def test_no_damage_to_the_bytes_makes_a_lookup_raise(path):
+    sound, rng, survived = path.read_bytes(), random.Random(0), set()
+    used = [offset for offset, byte in enumerate(sound) if byte]
+    for _ in range(300):
+        damaged = bytearray(sound)
+        for offset in rng.sample(used, 2):
+            damaged[offset] = rng.randrange(256)
+        path.write_bytes(damaged)
+        records = UserRecords(path)
+        assert all(isinstance(name, str) for name in records.keys("cpu") + records.devices())
+        survived.add(bool(records.lookup("cpu", KEY, trials=True)))
+    assert survived == {False, True}
+
+
+@pytest.mark.parametrize("warn", [False, True])
+def test_a_missing_file_is_not_created_and_is_used_once_it_exists(tmp_path, caplog, warn):
+    records = UserRecords(tmp_path / "later.db", warn_if_missing=warn)
+    assert (bool(records.lookup("cpu", KEY)), records.devices()) == (False, [])
+    assert (list(tmp_path.iterdir()), len(caplog.messages)) == ([], warn)
+    assert records.store(searched(trial()))
+    assert times(records.lookup("cpu", KEY)) == [10]
+
+
+@pytest.mark.parametrize("make", [os.mkdir, os.mkfifo])
+def test_a_path_that_is_no_file_is_refused(tmp_path, caplog, make):
+    make(tmp_path / "odd")
+    assert not UserRecords(tmp_path / "odd").lookup("cpu", KEY)
+    assert "not a regular file" in caplog.text
+    with pytest.raises(DatabaseError, match="not a regular file"):
+        Database(tmp_path / "odd").prepare()
+
+
+def test_a_locked_file_is_left_alone_for_a_while_then_used_again(path, caplog, monkeypatch):
+    records = UserRecords(path)
+    with closing(sqlite3.connect(path)) as holder:
+        holder.execute("BEGIN EXCLUSIVE")
+        assert not records.lookup("cpu", KEY)
+    assert not records.lookup("cpu", KEY)
+    later_s = runtime.time.monotonic() + runtime.RETRY_AFTER_S
+    monkeypatch.setattr(runtime.time, "monotonic", lambda: later_s)
+    assert times(records.lookup("cpu", KEY)) == [10]
+    assert len(caplog.messages) == 1 and "locked" in caplog.text
+
+
+@pytest.mark.parametrize("read_only", ["file", "folder"])
+def test_a_read_only_database_serves_lookups_and_refuses_tuning(path, read_only):
+    program = f"""
+import os, sqlite_utils, perfdb
+if os.getuid() == 0:  # root ignores permissions
+    os.chroot(".")
+    os.setuid(65534)
+print(len(perfdb.UserRecords("tuned.db").lookup("cpu", {KEY!r}).records))
+perfdb.Database("tuned.db").prepare()
+"""
+    path.chmod(0o444 if read_only == "file" else 0o666)
+    path.parent.chmod(0o777 if read_only == "file" else 0o555)
+    environment = {**os.environ, "PYTHONPATH": str(runtime.SHIPPED_FOLDER.parents[1])}
+    done = subprocess.run(
+        [sys.executable, "-c", program], cwd=path.parent, env=environment, capture_output=True, text=True
+    )
+    path.parent.chmod(0o700)
+    assert done.stdout == "1\n"
+    assert "DatabaseError: database tuned.db: attempt to write a readonly database" in done.stderr
+
+
+def test_threads_share_one_reader(path):
+    records = UserRecords(path)
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(lambda _: times(records.lookup("cpu", KEY)), range(64))) == [[10]] * 64
+
+
+def test_a_lookup_imports_nothing_heavy(path):
+    program = f"""
+import sys, perfdb
+assert perfdb.UserRecords({str(path)!r}).lookup("cpu", {KEY!r})
+print(sorted(sys.modules.keys() & {{"sqlite_utils", "numpy", "solvers", "tuner"}}))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+def test_shipped_records_answer_as_the_database_that_they_came_from(tmp_path, line_end):
+    database, keys = Database(tmp_path / "source.db"), ["a", "a-bias", "a1", "b"]
+    for device in ("H100", "H100 PCIe"):
+        for number, key in enumerate(keys, start=len(device)):
+            database.store(searched(trial(time_us=number), trial("b"), key=key, device=device, torch_us=3))
+        lines = export_lines(database, device, records_only=True)
+        (tmp_path / f"{device}.jsonl").write_text("".join(line + line_end for line in lines), newline="")
+    shipped, user = ShippedRecords(tmp_path), UserRecords(database.path)
+    assert shipped.devices() == user.devices() == ["H100", "H100 PCIe"]
+    for device in (*user.devices(), "absent"):
+        for key in (*keys, "a-", "c"):
+            assert shipped.lookup(device, key) == user.lookup(device, key)
+            assert shipped.keys(device, key, limit=2) == user.keys(device, key, limit=2)
+    assert shipped.keys("H100") == keys
+
+
+def test_a_damaged_shipped_file_costs_one_warning(tmp_path, caplog):
+    (tmp_path / "gpu.jsonl").write_bytes(b"\xff")
+    assert ShippedRecords(tmp_path).devices() == []
+    assert len(caplog.messages) == 1
+
+
+def test_the_files_that_ship_are_exports_of_one_device_each():
+    for file in runtime.SHIPPED_FOLDER.glob("*.jsonl"):
+        entries = list(read_source(file))
+        assert len({entry.device for entry in entries}) == 1
+        assert not any(entry.trials for entry in entries)
+        assert file.read_text().splitlines() == [
+            HEADER,
+            *sorted(line for entry in entries for line in entry_lines(entry)),
+        ]

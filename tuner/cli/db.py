@@ -1,0 +1,188 @@
+"""`convtune db`: upkeep of the database."""
+
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from perfdb import Database, Entry, Record, exchange, upkeep
+from solvers.device import named_device
+from solvers.problem import Problem
+from solvers.registry import all_solvers
+from tuner import settings
+from tuner.cli.common import EXIT_FAILED, DbOption, JsonOption, print_json, print_table, say
+
+db = typer.Typer(help="Summarise, check, merge, export or prune the database.", rich_markup_mode=None)
+
+_ADVICE = {
+    "corrupt": "the file is left as it is: restore a copy, or tune into a new one",
+    "damaged": "`convtune db prune` drops them",
+    "invalid": "the solver refuses these configs; `convtune db prune` drops them",
+    "outdated": "tune again, then `convtune db prune` drops them",
+    "newer": "upgrade the solver, or drop them with `convtune db prune --unknown`",
+    "unknown": "install the solver, or drop them with `convtune db prune --unknown`",
+}
+
+
+def named_database(path: Path | None) -> Database:
+    with settings.options(db=path):
+        return Database(settings.current().db)
+
+
+def existing_database(path: Path | None) -> Database:
+    database = named_database(path)
+    if not database.path.exists():
+        raise FileNotFoundError(f"there is no database at {database.path}: `convtune tune` makes one")
+    return database
+
+
+def solver_versions() -> dict[str, int]:
+    return {name: solver.version for name, solver in all_solvers().items()}
+
+
+def stored_device_name(database: Database, name: str) -> str:
+    """The name that a device's records are stored under, given that or a short name."""
+    stored = database.devices()
+    try:
+        name = named_device(name).name
+    except ValueError:
+        name = next((device for device in stored if device.lower() == name.lower()), name)
+    if name not in stored:
+        raise ValueError(f"{database.path} has nothing for {name!r}, only for: {', '.join(stored) or 'none'}")
+    return name
+
+
+def write_whole(path: Path, lines: Iterable[str]) -> None:
+    """Replace a file only once all of its text is ready, and never replace a database."""
+    if path.exists() and not path.is_file():  # a pipe or a terminal
+        with path.open("w", encoding="utf-8") as stream:
+            stream.writelines(f"{line}\n" for line in lines)
+        return
+    if path.exists():
+        with path.open("rb") as file:
+            if exchange.is_sqlite(file):
+                raise ValueError(f"{path} is a database: choose another name for the output")
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".convtune-") as folder:
+        draft = Path(folder) / path.name
+        with draft.open("w", encoding="utf-8", newline="\n") as text:
+            text.writelines(f"{line}\n" for line in lines)
+        draft.replace(path)
+
+
+def _accepts(entry: Entry, record: Record) -> bool:
+    try:
+        problem, device = Problem.from_key(entry.key), named_device(entry.device)
+    except ValueError:
+        return True  # a later version's key, or a GPU that only its own machine can describe
+    solver = all_solvers()[record.solver]
+    return bool(solver.is_applicable(problem, device)) and solver.accepts(problem, device, record.config)
+
+
+def _print_findings(findings: Counter[upkeep.Finding], as_json: bool) -> None:
+    rows = [{**finding._asdict(), "rows": count} for finding, count in sorted(findings.items())]
+    if as_json:
+        for row in rows:
+            print_json(row)
+    elif rows:
+        print_table(list(rows[0]), (list(row.values()) for row in rows), right=["rows"])
+
+
+@db.command()
+def stats(path: DbOption = None, as_json: JsonOption = False) -> None:
+    """Count each device's problems, records, trials and wins."""
+    database = existing_database(path)
+    by_device = upkeep.stats(database, solver_versions())
+    if not as_json:
+        print(f"{database.path}: {database.path.stat().st_size / 1e6:.1f} MB, {len(by_device)} device(s)")
+    for device, summary in by_device.items():
+        trials = summary.outcomes.total()
+        if as_json:
+            print_json({"device": device, "trials": trials, **vars(summary)})
+            continue
+        rows = [
+            ("problems", summary.problems),
+            ("  searched completely", summary.complete),
+            *((f"  won by {solver}", count) for solver, count in summary.wins.most_common()),
+            ("records", summary.records),
+            ("  outdated", summary.outdated_records),
+            ("trials", trials),
+            *((f"  {outcome}", count) for outcome, count in summary.outcomes.most_common()),
+        ]
+        print()
+        print_table([device, "count"], rows, right=["count"])
+
+
+@db.command()
+def check(path: DbOption = None, as_json: JsonOption = False) -> None:
+    """Look for corruption, outdated records and unknown solvers. Any finding gives exit status 1."""
+    database = existing_database(path)
+    findings = upkeep.check(database, upkeep.Installed(solver_versions(), _accepts))
+    _print_findings(findings, as_json)
+    for kind in sorted({finding.kind for finding in findings}):
+        say(f"{kind}: {_ADVICE[kind]}")
+    if findings:
+        raise typer.Exit(EXIT_FAILED)
+    if not as_json:
+        print(f"{database.path}: ok")
+
+
+@db.command()
+def prune(
+    path: DbOption = None,
+    unknown: Annotated[
+        bool, typer.Option("--unknown", help="Also drop the rows of unknown solvers and of newer versions.")
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Drop outdated, invalid and damaged rows."""
+    dropped = upkeep.prune(existing_database(path), upkeep.Installed(solver_versions(), _accepts), unknown)
+    _print_findings(dropped, as_json)
+    if not as_json:
+        print(f"dropped {dropped.total()} row(s)")
+
+
+@db.command()
+def merge(
+    sources: Annotated[
+        list[Path],
+        typer.Argument(metavar="SOURCE...", help="Databases or exports; - for an export on stdin."),
+    ],
+    path: DbOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Add other databases or exports to this one. Their order makes no difference."""
+    database = named_database(path)
+    counts = exchange.merge(database, [Path("/dev/stdin") if str(each) == "-" else each for each in sources])
+    if as_json:
+        print_json(counts._asdict())
+    else:
+        print(f"{database.path}: {counts.read} problem(s) read, {counts.changed} added or changed")
+
+
+@db.command()
+def export(
+    path: DbOption = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write here, and not to stdout.")
+    ] = None,
+    device: Annotated[
+        str | None, typer.Option("--device", metavar="DEVICE", help="Only this device's rows.")
+    ] = None,
+    records_only: Annotated[
+        bool, typer.Option("--records-only", help="Only what a call needs, without the trials.")
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Write sorted JSON Lines, with or without --json, that diff well and that `merge` reads back."""
+    database = existing_database(path)
+    lines = exchange.export_lines(database, device and stored_device_name(database, device), records_only)
+    if output is None or str(output) == "-":
+        sys.stdout.writelines(f"{line}\n" for line in lines)
+    else:
+        write_whole(output, lines)
