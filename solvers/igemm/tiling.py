@@ -141,14 +141,18 @@ class Tiling:
         self.tiles = self.unsplit_tiles * self.splits
         self.blocks = self.tiles if self.is_portable else min(self.tiles, self.slots)
         self.needs_reduction = self.splits > 1 or gemm.must_rearrange_weights
-        if self.interleaves and (
-            self.needs_reduction or gemm.phases == 1 or gemm.result_has_rows_of_channels
-        ):
-            return False
-        second_pass_fits = problem.elements(problem.result) <= MOST_INDICES // (8 if self.interleaves else 1)
-        return self.tiles <= MOST_INDICES and (
-            second_pass_fits or not (self.needs_reduction or self.interleaves)
-        )
+        return self.tiles <= MOST_INDICES and self._fit_second_pass()
+
+    def _fit_second_pass(self) -> bool:
+        """The passes after the main loop index in 32 bits."""
+        gemm, problem = self.gemm, self.gemm.problem
+        if self.needs_reduction:
+            return not self.interleaves and problem.elements(problem.result) <= MOST_INDICES
+        if not self.interleaves:
+            return True
+        phase_elements = problem.n * problem.c * round_up(gemm.plane, 8)
+        is_woven = gemm.phases > 1 and not gemm.result_has_rows_of_channels
+        return is_woven and gemm.phases * phase_elements <= MOST_INDICES
 
     def _split(self, fill_percent: int) -> None:
         """As many splits as fill so much of the GPU once, and enough to keep the sums accurate."""
@@ -174,9 +178,9 @@ class Tiling:
         self.table_bytes = 8 * (64 * self.row_tiles + round_up(self.tile_n, columns))
         if self.is_portable:
             self.stages = fixed_stages
-            self.shared_bytes = self.stages * self.stage_bytes + self.groups * self.table_bytes
-            holds_chunks = self.stages * self.stage_bytes >= self.groups * self.chunk_bytes
-            return holds_chunks and self.shared_bytes <= self.device.shared_bytes
+            ring_bytes = max(self.stages * self.stage_bytes, self.groups * self.chunk_bytes)
+            self.shared_bytes = ring_bytes + self.groups * self.table_bytes
+            return self.shared_bytes <= self.device.shared_bytes
         other_bytes = BARRIER_BYTES + self.groups * self.teams * (self.table_bytes + self.chunk_bytes)
         budget_bytes = (
             self.device.shared_bytes + RESERVED_SHARED_BYTES

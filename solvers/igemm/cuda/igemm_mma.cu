@@ -20,7 +20,8 @@ struct Params {
 };
 
 constexpr int THREADS = 128 * GROUPS, PIECE = 16 / sizeof(Element);
-static_assert(STAGES * STAGE_BYTES >= GROUPS * CHUNK_BYTES, "the result is staged where the ring was");
+// The tables come after the ring, whose place the result's chunks take in the end.
+constexpr int RING_BYTES = STAGES * STAGE_BYTES > GROUPS * CHUNK_BYTES ? STAGES * STAGE_BYTES : GROUPS * CHUNK_BYTES;
 
 // All threads copy a box together, in pieces of 16 bytes. What lies outside the tensor becomes zeros.
 struct AsyncCopier {
@@ -114,7 +115,7 @@ DEVICE void multiply_tap(Sums& sums, u32 stage, int tap, int warp_row) {
 extern "C" __global__ void __launch_bounds__(THREADS) igemm_mma(const __grid_constant__ Params p) {
   const int group = threadIdx.x / 128, first_row = group * GROUP_ROWS;
   const u32 ring = shared_address(shared_memory());
-  i64* const table = reinterpret_cast<i64*>(shared_memory() + STAGES * STAGE_BYTES + group * TABLE_BYTES);
+  i64* const table = reinterpret_cast<i64*>(shared_memory() + RING_BYTES + group * TABLE_BYTES);
   const TileStore store = {p.target, table, shared_memory() + group * CHUNK_BYTES, 1 + group, first_row};
   const Tile tile = find_tile(p.schedule, p.phases, blockIdx.x);
   Step step = Step::first(p.schedule, tile);
