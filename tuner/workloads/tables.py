@@ -1,6 +1,7 @@
 """CSV with named columns, as a spreadsheet saves it."""
 
 import csv
+import re
 from collections.abc import Iterable
 from functools import cache
 
@@ -43,6 +44,9 @@ def read_table(
     def read(cells: tuple[str, ...]) -> tuple[Reading, int]:
         return read_record(filter(None, fields), cells)
 
+    space_after_quote = re.compile(f'(?<=") +(?={re.escape(delimiter)}|$)')
+    lines = (space_after_quote.sub("", line) for line in lines)
+    # Strict, because an unclosed quote would otherwise swallow the rows below it.
     rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     while True:
         place = f"{name}:{header_line + rows.line_num + 1}"
