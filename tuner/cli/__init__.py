@@ -15,6 +15,8 @@ from tuner.workloads import LimitError
 COMMANDS = (
     "problems",
     "solvers",
+    "tune",
+    "driver",
     "db",
 )
 

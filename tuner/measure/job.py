@@ -1,0 +1,92 @@
+"""The work that crosses to a worker. Jobs are plain data, and can start again from their trials."""
+
+from collections.abc import Generator
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from perfdb import Trial
+from solvers.problem import Problem
+from solvers.solver import Config, Solver
+
+if TYPE_CHECKING:
+    from tuner.measure.bench import Bench
+
+HANG_TIMEOUT_S = 10.0
+
+Identity = tuple[Any, ...]
+# A job yields the compilations that it waits for, and other jobs use the device meanwhile.
+Steps = Generator[list[Future[bytes]], None, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    solver: Solver
+    config: Config
+
+    @cached_property
+    def identity(self) -> Identity:
+        """The same as that of its trials and records."""
+        return (self.solver.name, self.solver.version, *sorted(self.config.items()))
+
+    def trial(self, outcome: str, **fields: Any) -> Trial:
+        return Trial(
+            solver=self.solver.name,
+            solver_version=self.solver.version,
+            config=self.config,
+            outcome=outcome,
+            **fields,
+        )
+
+
+@dataclass(kw_only=True, eq=False)
+class Job:
+    """All the work on one problem. The supervisor fills in the fields that follow `time_limit_s`."""
+
+    problem: Problem
+    timed: bool = True
+    hang_timeout_s: float = HANG_TIMEOUT_S
+    time_limit_s: float | None = None
+    trials: dict[Identity, Trial] = field(default_factory=dict)
+    elapsed_s: float = 0.0  # in workers that have since been replaced
+    setbacks: int = 0  # workers lost while no candidate was running
+    result: Any = None
+    failure: str | None = None  # why there is no result
+
+    def steps(self, bench: "Bench") -> Steps:
+        """Runs in the worker, and returns the result."""
+        raise NotImplementedError
+
+
+@dataclass(kw_only=True, eq=False)
+class ListJob(Job):
+    """Tries given candidates. Unless `thorough`, they are only timed as a search first times them."""
+
+    candidates: list[Candidate]
+    thorough: bool = True
+
+    def steps(self, bench: "Bench") -> Steps:
+        for candidate in self.candidates:
+            bench.compiling(candidate)
+        for candidate in self.candidates:
+            if candidate.identity not in self.trials:
+                while awaited := bench.compiling(candidate):
+                    yield awaited
+                if bench.trial(candidate).time_us and self.thorough:
+                    bench.race([candidate])
+
+    def in_order(self) -> list[Trial]:
+        """A trial for every candidate, even where the problem itself could not be set up."""
+        detail = self.failure or ""
+        outcome = "out-of-memory" if detail.startswith("MemoryError") else "fault"
+        return [
+            self.trials.get(each.identity) or each.trial(outcome, detail=detail) for each in self.candidates
+        ]
+
+
+@dataclass(kw_only=True, eq=False)
+class TorchJob(Job):
+    def steps(self, bench: "Bench") -> Steps:
+        yield from ()
+        return bench.torch_us()

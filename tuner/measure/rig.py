@@ -1,0 +1,80 @@
+"""One problem's own buffers on a device: where they lie, and what can be done with them."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+from solvers.plan import Plan, round_up
+from solvers.problem import ELEMENT_BYTES, FULL_ALIGNMENT_BYTES, Problem
+from solvers.reference import Comparison
+
+POISON = 0xFF  # NaN in every floating-point type, so that reading it shows too
+GUARD_BYTES = 4096
+ALLOCATION_ALIGNMENT_BYTES = 256
+ROTATED_BYTES = 150e6  # three times the largest L2 cache
+MAX_SETS = 192
+
+
+def set_count(problem: Problem) -> int:
+    """How many copies of the operands keep a run of calls from finding them in L2."""
+    return min(MAX_SETS, math.ceil(ROTATED_BYTES / problem.total_bytes))
+
+
+class Layout:
+    """One set of operands: the inputs and then the result, each between guards of its own."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.offsets_bytes: dict[str, int] = {}
+        self.size_bytes = 0
+        for name in (*problem.inputs, problem.result):
+            self.inputs_bytes = self.size_bytes
+            least_bytes = max(problem.alignment_bytes, ELEMENT_BYTES[problem.operand_dtype(name)])
+            start = self.size_bytes + GUARD_BYTES + least_bytes % FULL_ALIGNMENT_BYTES
+            self.offsets_bytes[name] = start
+            end = start + problem.size_bytes(name) + GUARD_BYTES
+            self.size_bytes = round_up(end, ALLOCATION_ALIGNMENT_BYTES)
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """What one call into poisoned buffers left behind."""
+
+    comparison: Comparison
+    wrote_elsewhere: bool
+    checksum: int  # of the result's bits
+    longest_us: float  # the call took no longer than this
+
+
+class Stopwatch(ABC):
+    """Times a run of calls, as often as wanted."""
+
+    def start(self) -> None:  # noqa: B027
+        """Set the calls going, where they can run beside the caller."""
+
+    @abstractmethod
+    def time_us(self) -> float:
+        """The time of one call since `start`."""
+
+    def close(self) -> None:  # noqa: B027
+        """Free what it holds on the device."""
+
+
+class Rig(ABC):
+    """Random operands and their reference result. Running out of memory raises MemoryError."""
+
+    sets = 1
+
+    @abstractmethod
+    def bind(self, plan: Plan) -> Any:
+        """Make a plan ready for `inspect` and `stopwatch`."""
+
+    @abstractmethod
+    def inspect(self, run: Any) -> Inspection:
+        """Poison the result and the workspace, call once, and look at every buffer."""
+
+    @abstractmethod
+    def stopwatch(self, run: Any, calls: int) -> Stopwatch: ...
+
+    def close(self) -> None:  # noqa: B027
+        """Free what it holds on the device."""

@@ -1,0 +1,58 @@
+"""Searches that a program starts: by `tuner.tune`, or by a call in a find mode that times."""
+
+import threading
+from collections.abc import Iterable
+
+from perfdb import Record
+from solvers.device import Device
+from solvers.problem import Problem
+from tuner.measure.supervisor import borrowed_worker
+from tuner.runtime import records
+from tuner.search.job import DEFAULT_TRIALS
+from tuner.search.request import Effort, Request, Tuning
+
+HYBRID_TRIALS = 8
+_one_at_a_time = threading.Lock()  # searches side by side would disturb each other's times
+
+
+def tune(
+    problems: Iterable[Problem | str] | Problem | str,
+    *,
+    trials: int = DEFAULT_TRIALS,
+    time_limit: float | None = None,
+    retune: bool = False,
+    device: str | int | None = None,
+) -> list[Tuning]:
+    """Search each problem that the database does not cover yet, and store the winners.
+
+    Both limits are per problem. `device` is "cpu", or a GPU's number or name: by default the caller's
+    current GPU, or else the CPU. The answer has one entry for each problem given.
+    """
+    from tuner.sweep import sweep
+    from tuner.sweep.local import LocalWorkers, callers_ordinal, ordinals_named
+
+    if not isinstance(problems, Iterable | Problem):
+        raise TypeError(f"problems must be a list of problems, not {type(problems).__name__}")
+    listed = [problems] if isinstance(problems, Problem | str) else problems
+    parsed = [each if isinstance(each, Problem) else Problem.parse(each) for each in listed]
+    effort = Effort(trials=trials, time_limit_s=time_limit, retune=retune)
+    ordinals = [callers_ordinal()] if device is None else ordinals_named(str(device))[:1]
+    with _one_at_a_time:
+        done = {each.problem: each for each in sweep(parsed, effort, LocalWorkers(ordinals))}
+    return [done[problem] for problem in parsed]
+
+
+def tune_for_call(problem: Problem, device: Device, ordinal: int | None, mode: str) -> list[Record]:
+    """What the find mode's search finds, best first. A database that cannot be used only costs a warning."""
+    request = Request(problem, device, Effort(trials=HYBRID_TRIALS if mode == "hybrid" else DEFAULT_TRIALS))
+    if request.refusal:
+        raise RuntimeError(f"cannot tune {problem}: {request.refusal}")
+    store = records.user_records(request.settings)
+    with _one_at_a_time, borrowed_worker(ordinal, request.settings.cache_dir) as worker:
+        stored = store.lookup(device.name, problem.key, trials=True)
+        (job,) = worker.run([request.job(stored, is_roll_call=mode == "normal")])
+    entry = request.entry_of(job)
+    store.store(entry)
+    if not entry.records:
+        raise RuntimeError(f"cannot tune {problem}: {request.outcome(entry, job).reason}")
+    return request.usable(entry)

@@ -1,0 +1,119 @@
+"""Decides which candidate to try next. It never touches a device, so recorded timings can replay it."""
+
+import math
+from collections import Counter, deque
+from collections.abc import Sequence
+
+import optuna
+
+from perfdb import Trial
+from tuner.measure.job import Candidate, Identity
+from tuner.search.sampler import CostSampler, as_params
+from tuner.search.space import Space
+from tuner.search.surrogate import PRIOR, Prior
+
+# A solver is never run if its least cost is this many times both the best time and the best cost,
+# unless a run is over so soon that it may as well be measured.
+HOPELESS_COST_RATIO = 10
+NEGLIGIBLE_US = 2000
+# Once some other solver has passed, these end a solver's part: each fault or hang costs a new process.
+MOST_CRASHES = 3
+MOST_FAILURES_WITHOUT_A_PASS = 6
+
+
+class Explorer:
+    """Starts from each solver's favourite and from `hints`. An Optuna study proposes the rest."""
+
+    def __init__(
+        self,
+        spaces: Sequence[Space],
+        hints: Sequence[Candidate],
+        earlier: Sequence[Trial],
+        prior: Prior = PRIOR,
+    ) -> None:
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        self._spaces = {space.solver.name: space for space in spaces}
+        self._sampler = CostSampler(spaces, prior)
+        self._study = optuna.create_study(sampler=self._sampler, pruner=optuna.pruners.NopPruner())
+        self._asked: dict[Identity, optuna.Trial] = {}
+        self._outcomes: dict[str, Counter[str]] = {name: Counter() for name in self._spaces}
+        self._dropped: set[str] = set()
+        self._least_costs_us = {name: space.costs_us.min() for name, space in self._spaces.items()}
+        by_cost = sorted(spaces, key=lambda space: space.costs_us[0])
+        favourites = [Candidate(space.solver, space.configs[0]) for space in by_cost]
+        self._seeds = deque([*favourites[:1], *hints[:1], *favourites[1:], *hints[1:]])
+        for trial in earlier:
+            candidate = Candidate(self._spaces[trial.solver].solver, trial.config)
+            self._ask(candidate)
+            self.tell(candidate, trial)
+
+    def propose(self) -> Candidate | None:
+        """A candidate that was never proposed before. Several may be awaiting `tell`."""
+        while self._seeds:
+            seed = self._seeds.popleft()
+            if seed.identity not in self._asked and self.wants(seed):
+                return self._ask(seed)
+        return self._ask(None) if self._sampler.next_params(self._study) else None
+
+    def wants(self, candidate: Candidate) -> bool:
+        """False once its solver has been dropped."""
+        return candidate.solver.name not in self._dropped
+
+    def tell(self, candidate: Candidate, trial: Trial) -> None:
+        self._study.tell(self._asked[candidate.identity], trial.time_us or math.inf)
+        self._outcomes[trial.solver][trial.outcome] += 1
+        self._dropped.update(filter(self._is_lost, self._spaces))
+        self._sampler.drop(self._dropped)
+
+    def _is_lost(self, solver: str) -> bool:
+        outcomes = self._outcomes[solver]
+        if not any(counts["ok"] for name, counts in self._outcomes.items() if name != solver):
+            return False
+        if not outcomes:
+            rival_us = max(self._sampler.best_us, min(self._least_costs_us.values()))
+            return self._least_costs_us[solver] > max(HOPELESS_COST_RATIO * rival_us, NEGLIGIBLE_US)
+        never_passes = not outcomes["ok"] and outcomes.total() >= MOST_FAILURES_WITHOUT_A_PASS
+        return never_passes or outcomes["fault"] + outcomes["hang"] >= MOST_CRASHES
+
+    def _ask(self, chosen: Candidate | None) -> Candidate:
+        if chosen:
+            self._study.enqueue_trial(as_params(chosen.solver, chosen.config))
+        trial = self._study.ask()
+        solver = self._spaces[trial.suggest_categorical("solver", list(self._spaces))].solver
+        config = {
+            name: trial.suggest_int(f"{solver.name}.{name}", min(values), max(values))
+            for name, values in solver.parameters.items()
+        }
+        candidate = Candidate(solver, config)
+        self._asked[candidate.identity] = trial
+        return candidate
+
+
+class RollCall:
+    """Gives each solver one turn that passes: with its hint, or else its favourite."""
+
+    def __init__(self, spaces: Sequence[Space], hints: Sequence[Candidate], earlier: Sequence[Trial]) -> None:
+        self._tried = {trial.identity for trial in earlier}
+        self._queues: dict[str, deque[Candidate]] = {}
+        for space in sorted(spaces, key=lambda space: space.costs_us[0]):
+            own = [hint for hint in hints if hint.solver.name == space.solver.name]
+            self._queues[space.solver.name] = deque(own + [Candidate(space.solver, c) for c in space.configs])
+        passed = {trial.solver for trial in earlier if trial.outcome == "ok"}
+        self._due = deque(name for name in self._queues if name not in passed)
+        self._failures: Counter[str] = Counter()
+
+    def propose(self) -> Candidate | None:
+        while self._due:
+            untried = (each for each in self._queues[self._due.popleft()] if each.identity not in self._tried)
+            if candidate := next(untried, None):
+                self._tried.add(candidate.identity)
+                return candidate
+        return None
+
+    def wants(self, candidate: Candidate) -> bool:
+        return True
+
+    def tell(self, candidate: Candidate, trial: Trial) -> None:
+        self._failures[trial.solver] += trial.outcome != "ok"
+        if trial.outcome != "ok" and self._failures[trial.solver] < MOST_CRASHES:
+            self._due.append(trial.solver)

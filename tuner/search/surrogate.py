@@ -1,0 +1,114 @@
+"""Predicts a solver's untried configs from its costs and the times seen so far."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from solvers.solver import Config
+
+
+@dataclass(frozen=True)
+class Prior:
+    """How wrong costs may be, as standard deviations of log(time / cost)."""
+
+    offset: float = 0.5  # for the whole solver
+    slope: float = 0.35  # for each unit of log(cost) behind the solver's favourite
+    single: float = 0.08  # for one parameter's value
+    joint: float = 0.12  # for combinations of values
+    noise: float = 0.03
+    step_similarity: float = 0.5  # between neighbouring values of one parameter
+    joint_reach: float = 2.5  # in parameters changed
+    outlier: float = 0.6  # a config that spills or fails counts as no worse than this
+
+
+@dataclass(frozen=True)
+class Prospect:
+    """A solver's most promising untried config."""
+
+    index: int
+    improvement: float  # expected, in log(time)
+
+
+PRIOR = Prior()
+HOPE_DEVIATIONS = 3.0  # a config further than this from the best time is never tried
+
+
+class Surrogate:
+    """A Gaussian process over the valid configs, whose mean is the solver's own cost."""
+
+    def __init__(
+        self,
+        parameters: Mapping[str, Sequence[int]],
+        configs: Sequence[Config],
+        costs_us: np.ndarray,
+        prior: Prior = PRIOR,
+    ) -> None:
+        self._prior, self._log_costs = prior, np.log(np.maximum(costs_us, 1e-3))
+        self._behind = self._log_costs - self._log_costs.min()
+        self._places = []  # of each config's value among the values in use, for each parameter that varies
+        for name, declared in parameters.items():
+            values, inverse = np.unique([config[name] for config in configs], return_inverse=True)
+            if len(values) > 1:
+                self._places.append(
+                    np.argsort(np.argsort([declared.index(value) for value in values]))[inverse]
+                )
+        self._variance = (
+            prior.offset**2
+            + (prior.slope * self._behind) ** 2
+            + prior.single**2 * len(self._places)
+            + prior.joint**2
+        )
+        self._known: list[int] = []  # tried, or on their way
+        self._rows = np.empty((0, len(configs)))  # their covariances with every config
+        self._whitened = np.empty((0, len(configs)))  # the rows over their Cholesky factor
+        self._times_us: dict[int, float] = {}  # by row
+        self._mean = self._log_costs
+
+    def _covariances(self, index: int) -> np.ndarray:
+        prior = self._prior
+        alike = np.zeros(len(self._behind))
+        for places in self._places:
+            alike += (prior.step_similarity ** np.abs(np.arange(places.max() + 1) - places[index]))[places]
+        return (
+            prior.offset**2
+            + prior.slope**2 * self._behind[index] * self._behind
+            + prior.single**2 * alike
+            + prior.joint**2 * np.exp(2 * (alike - len(self._places)) / prior.joint_reach)
+        )
+
+    def expect(self, index: int) -> None:
+        """A config is on its way to being timed: it and its like stop looking unexplored."""
+        row = self._covariances(index)
+        deviation = math.sqrt(max(self._variance[index], 0) + self._prior.noise**2)
+        whitened = (row - self._whitened[:, index] @ self._whitened) / deviation
+        self._known.append(index)
+        self._rows, self._whitened = np.vstack([self._rows, row]), np.vstack([self._whitened, whitened])
+        self._variance = self._variance - whitened**2
+
+    def observe(self, index: int, time_us: float) -> None:
+        """The time of a config that was expected. A failure's is infinite."""
+        self._times_us[self._known.index(index)] = time_us
+        rows = list(self._times_us)
+        timed = [self._known[row] for row in rows]
+        errors = np.log(list(self._times_us.values())) - self._log_costs[timed]
+        finite = np.sort(errors[np.isfinite(errors)])
+        if finite.size:
+            clipped = np.minimum(errors, finite[(finite.size - 1) // 2] + self._prior.outlier)
+            covariances = self._rows[np.ix_(rows, timed)] + self._prior.noise**2 * np.eye(len(rows))
+            weights = np.zeros(len(self._known))
+            weights[rows] = np.linalg.solve(covariances, clipped)
+            self._mean = self._log_costs + weights @ self._rows
+
+    def prospect(self, best_us: float, may_give_up: bool) -> Prospect | None:
+        """None once every config is known or, with `may_give_up`, none has a hope of beating `best_us`."""
+        deviation = np.sqrt(np.maximum(self._variance, 0) + self._prior.noise**2)
+        lead = (math.log(best_us) - self._mean) / deviation
+        lead[self._known] = -np.inf
+        # The softplus is close to the normal distribution's expected improvement, and needs no erf.
+        improvement = deviation * np.logaddexp(0, 1.8 * lead) / 1.8
+        if may_give_up:
+            improvement[lead < -HOPE_DEVIATIONS] = 0
+        index = int(improvement.argmax())
+        return Prospect(index, float(improvement[index])) if improvement[index] else None

@@ -1,0 +1,74 @@
+"""Tunes many problems on many devices. This process alone writes the database."""
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Generator, Iterable
+from typing import Protocol
+
+from perfdb import Database
+from solvers.device import Device
+from solvers.problem import Problem
+from tuner import settings
+from tuner.runtime import misses
+from tuner.search.job import SearchJob
+from tuner.search.request import Effort, Request, Tuning
+
+
+class Backlog:
+    """The problems that each model of device has still to do. Any thread may take from it."""
+
+    def __init__(self, problems: Iterable[Problem], effort: Effort) -> None:
+        self._problems, self._effort = list(dict.fromkeys(problems)), effort
+        self.settings = settings.current()
+        self.database = Database(self.settings.db)
+        self.settled: deque[Tuning] = deque()  # what needed no worker
+        self._queues: dict[str, deque[Request]] = {}
+        self._lock = threading.Lock()
+
+    def take(self, device: Device) -> tuple[Request, SearchJob] | None:
+        """The next job for a device. The database is read only now, since others may be filling it too."""
+        while request := self._next(device):
+            stored = self.database.read(device.name, request.problem.key)
+            if not (request.refusal or request.is_met_by(stored)):
+                return request, request.job(stored)
+            self.settled.append(request.outcome(stored))
+        return None
+
+    def _next(self, device: Device) -> Request | None:
+        with self._lock:
+            if device.name not in self._queues:
+                requests = (
+                    Request(problem, device, self._effort, self.settings) for problem in self._problems
+                )
+                self._queues[device.name] = deque(requests)
+            queue = self._queues[device.name]
+            return queue.popleft() if queue else None
+
+
+class Workers(Protocol):
+    def run(self, backlog: Backlog) -> Generator[tuple[Request, SearchJob] | None, None, None]:
+        """Work the backlog off, and yield each finished job. None only says that time has passed."""
+
+
+def sweep(problems: Iterable[Problem], effort: Effort, workers: Workers) -> Generator[Tuning, None, None]:
+    """Tune each problem for each model of device among the workers. What is yielded has been stored."""
+    backlog = Backlog(problems, effort)
+    backlog.database.prepare()
+
+    def settled() -> Generator[Tuning, None, None]:
+        while backlog.settled:
+            tuning = backlog.settled.popleft()
+            if tuning.status != "failed":
+                misses.forget([tuning.problem], backlog.settings.db)
+            yield tuning
+
+    with contextlib.closing(workers.run(backlog)) as finished_jobs:
+        for finished in finished_jobs:
+            if finished:
+                request, job = finished
+                entry = backlog.database.store(request.entry_of(job), afresh=effort.retune)
+                settings.renew()
+                backlog.settled.append(request.outcome(entry, job))
+            yield from settled()
+    yield from settled()
