@@ -7,6 +7,7 @@ import numpy as np
 
 from solvers.device import NAMED_DEVICES
 from solvers.plan import HostCall, Launch
+from solvers.problem import ELEMENT_BYTES
 from solvers.reference import compare, convolve, dense_array, random_operands
 from tests.emulator.launch import Buffer, EmulatorFault, run_launch
 
@@ -25,10 +26,10 @@ def _describe(wrong):
 
 def run_plan(plan, problem, device, operands, seed=0):
     """The result of a plan. The seed decides the order of blocks, warps and lanes."""
-    buffers = {
-        name: Buffer(name, problem.size_bytes(name), problem.alignment_bytes, name == problem.result)
-        for name in (*problem.inputs, problem.result)
-    }
+    buffers = {}
+    for name in (*problem.inputs, problem.result):
+        alignment_bytes = max(problem.alignment_bytes, ELEMENT_BYTES[problem.operand_dtype(name)])
+        buffers[name] = Buffer(name, problem.size_bytes(name), alignment_bytes, name == problem.result)
     arrays = {name: dense_array(problem, name, buffer.bytes) for name, buffer in buffers.items()}
     for name in problem.inputs:
         arrays[name][...] = operands[name]
