@@ -7,6 +7,7 @@ from solvers.device import Device
 from solvers.direct.solver import Direct
 from solvers.gemm_rewrite.solver import GemmRewrite
 from solvers.igemm.solver import implicit_gemm_solvers
+from solvers.plugins import with_plugins
 from solvers.problem import Problem
 from solvers.solver import Solver
 
@@ -22,7 +23,7 @@ def all_solvers() -> dict[str, Solver]:
         Im2colGemm(),
         *implicit_gemm_solvers(),
     ]
-    return {solver.name: solver for solver in built_in}
+    return with_plugins(built_in)
 
 
 def select(only_solver: str | None = None) -> list[Solver]:
