@@ -3,6 +3,7 @@
 from functools import cache
 
 from solvers.cpu.im2col import Im2colGemm
+from solvers.depthwise.solver import Depthwise
 from solvers.device import Device
 from solvers.direct.solver import Direct
 from solvers.gemm_rewrite.solver import GemmRewrite
@@ -19,6 +20,7 @@ def all_solvers() -> dict[str, Solver]:
     """Every solver by name."""
     built_in: list[Solver] = [
         Direct(),
+        Depthwise(),
         GemmRewrite(),
         Im2colGemm(),
         *implicit_gemm_solvers(),

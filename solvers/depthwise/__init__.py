@@ -1,0 +1,1 @@
+"""Layers with few channels to a group, from tiles in shared memory."""

@@ -1,0 +1,128 @@
+"""A tiling's launches, and their rough cost."""
+
+import math
+from pathlib import Path
+
+from solvers.depthwise.box import Box
+from solvers.depthwise.tiling import CHANNEL, Tiling
+from solvers.device import Device
+from solvers.direct.launches import CLOCKS_PER_US
+from solvers.direct.partials import gradient_params, plan_with_sum, summing_cost_us
+from solvers.plan import Kernel, Launch, Plan, Pointer, ceil_div, epilogue_params
+
+# One chain of fp32 additions this long keeps its rounding well under 2e-6.
+MAX_TERMS = 4096
+_FOLDER = Path(__file__).parent
+_TILE_LATENCY_US = 1.5
+
+
+def _resident_blocks(tiling: Tiling, device: Device) -> int:
+    registers = min(128, tiling.strip.registers + 16) * tiling.threads
+    by_shared_memory = (device.shared_bytes + 1024) // (tiling.shared_bytes + 1024)
+    return max(1, min(by_shared_memory, 65536 // registers, 16))
+
+
+def _strips_per_thread(tiling: Tiling) -> int:
+    return ceil_div(tiling.strips * tiling.line_lanes, tiling.members)
+
+
+def _lines_per_thread(tiling: Tiling) -> int:
+    return _strips_per_thread(tiling) * ceil_div(tiling.lines, tiling.line_lanes)
+
+
+def split_count(tiling: Tiling, device: Device, waves: int) -> int:
+    """How many blocks share a tile of channels. Only in bwd-weights does a block take several tiles."""
+    if not tiling.sums_weights:
+        return tiling.pixel_tiles
+    wanted = max(1, waves * device.sm_count * _resident_blocks(tiling, device) // tiling.tiles[CHANNEL])
+    accurate_tiles = max(1, MAX_TERMS // (_lines_per_thread(tiling) * tiling.strip.columns))
+    return ceil_div(tiling.pixel_tiles, min(accurate_tiles, ceil_div(tiling.pixel_tiles, wanted)))
+
+
+def _copy_instructions(box: Box, threads: int) -> float:
+    team_size = box.team_size(threads)
+    per_run = (30 if box.skewed else 20) + 10 * ceil_div(box.run, box.vector * team_size)
+    return ceil_div(box.runs, threads // team_size) * per_run
+
+
+def cost_us(tiling: Tiling, device: Device, waves: int) -> float:
+    """From the instructions issued, the bytes moved, and how well resident blocks hide each other's loads."""
+    problem, strip, threads = tiling.problem, tiling.strip, tiling.threads
+    splits = split_count(tiling, device, waves)
+    tiles_per_block = ceil_div(tiling.pixel_tiles, splits)
+    blocks_per_sm = ceil_div(splits * tiling.tiles[CHANNEL], device.sm_count)
+    resident = min(blocks_per_sm, _resident_blocks(tiling, device))
+
+    per_tile = (
+        220 + 70 * tiling.lines / threads + sum(_copy_instructions(box, threads) for box in tiling.boxes)
+    )
+    per_tile += 30 * _strips_per_thread(tiling) + _lines_per_thread(tiling) * strip.line_instructions
+    weights = tiling.extents[CHANNEL] * tiling.filter_rows * problem.filter[2]
+    per_block = 60 + (
+        5 * strip.sums + 60 * weights / threads if tiling.sums_weights else 12 * weights / threads
+    )
+    per_thread = per_block + tiles_per_block * per_tile
+    issue_rate = min(3.2, resident * threads / 32 / 4.5)
+    issue_us = blocks_per_sm * threads / 32 * per_thread / issue_rate / CLOCKS_PER_US
+
+    # Halos are read again from L2, and a run pays for whole sectors.
+    sector_share = max(1, 48 / (tiling.source.run * problem.element_bytes))
+    read_bytes = math.prod(tiling.tiles) * tiling.source.moved_bytes * sector_share
+    extra_bytes = max(0, read_bytes - problem.size_bytes(tiling.roles.source))
+    memory_us = (problem.total_bytes + 0.3 * extra_bytes) / (0.9 * device.bytes_per_us)
+    rounds = blocks_per_sm * tiles_per_block / resident
+    waiting_us = rounds * _TILE_LATENCY_US + issue_us / resident
+    # The first loads and the last arithmetic overlap with nothing.
+    exposed_us = min(issue_us, memory_us) * (0.1 + 0.6 / (1 + rounds))
+    summing_us = summing_cost_us(problem, device, splits) if tiling.sums_weights else 0
+    return 2 + max(issue_us, memory_us, waiting_us) + 0.1 * waiting_us + exposed_us + summing_us
+
+
+def _gather_params(tiling: Tiling) -> dict[str, object]:
+    problem, roles, channels = tiling.problem, tiling.roles, tiling.extents[CHANNEL]
+    return {
+        "source": Pointer(roles.source),
+        "weights": Pointer("w"),
+        "result": Pointer(roles.result),
+        "epilogue": epilogue_params(problem),
+        "filters": {
+            "strides": roles.filter_strides(),
+            "channels": channels,
+            "rows_per_source": problem.filter[0] * problem.filter[1],
+            "rows": tiling.filter_rows,
+            "start_bytes": tiling.filter_start_bytes,
+            "channel_step": 1 if problem.channels_last else tiling.filter_rows * tiling.filter_pitch,
+            "row_step": tiling.filter_pitch * (channels if problem.channels_last else 1),
+        },
+    }
+
+
+def _weights_params(tiling: Tiling, splits: int) -> dict[str, object]:
+    problem, strip = tiling.problem, tiling.strip
+    spare_threads = tiling.threads // (tiling.channel_lanes * strip.teams * strip.sums)
+    return {
+        "x": Pointer("x"),
+        "y": Pointer("y"),
+        "gradient": gradient_params(problem, splits),
+        "filter_strides": tiling.roles.filter_strides(),
+        "teams": strip.teams,
+        "row_sets": ceil_div(problem.filter[1], strip.rows),
+        "depth_taps": problem.filter[0],
+        "pixel_tiles": tiling.pixel_tiles,
+        "splits": splits,
+        "sum_lane_bits": min(32, max(1, spare_threads)).bit_length() - 1,
+    }
+
+
+def plan(tiling: Tiling, device: Device, waves: int) -> Plan:
+    splits = split_count(tiling, device, waves)
+    source = _FOLDER / ("depthwise_weights.cu" if tiling.sums_weights else "depthwise_gather.cu")
+    params = _weights_params(tiling, splits) if tiling.sums_weights else _gather_params(tiling)
+    launch = Launch(
+        Kernel.of(source, **tiling.constants()),
+        (splits * tiling.tiles[CHANNEL], 1, 1),
+        tiling.threads,
+        {"tiling": tiling.params(), **params},
+        tiling.shared_bytes,
+    )
+    return plan_with_sum(tiling.problem, launch, splits if tiling.sums_weights else 1)

@@ -1,0 +1,128 @@
+"""What one thread holds in registers. It decides which binary runs."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+from solvers.direct.roles import Roles, vector_elements
+from solvers.plan import ceil_div, element_constants
+from solvers.problem import Problem
+
+_MAX_SUMS = 64
+_MAX_REGISTERS = 128
+
+
+@dataclass(frozen=True)
+class Strip:
+    """`columns` of y, and the columns of x under them, for `channels` neighbouring channels."""
+
+    roles: Roles
+    columns: int
+    channels: int
+    source_width: int
+    result_width: int
+    source_chunk: int  # columns to an access
+    result_chunk: int
+    count: int  # across the result
+    ragged: bool
+    staged: bool
+    rows: int  # of the filter, that a thread of bwd-weights sums
+    teams: int  # that share the filter in bwd-weights
+    sums: int
+    registers: int  # an estimate
+    line_instructions: float  # an estimate
+
+    @property
+    def fits_in_registers(self) -> bool:
+        return self.sums <= _MAX_SUMS and self.registers <= _MAX_REGISTERS
+
+    @property
+    def row_instructions(self) -> float:
+        """For one channel of one row of the result. Staging also costs a barrier and room."""
+        return self.count * self.teams * self.line_instructions / self.channels * (1.2 if self.staged else 1)
+
+    def constants(self) -> dict[str, int]:
+        """The macros of the kernels."""
+        problem = self.roles.problem
+        if problem.direction == "bwd-weights":
+            particular = {"rows": self.rows}
+        else:
+            particular = {"staged": self.staged, "fused": problem.has_epilogue}
+        return {
+            **element_constants(problem),
+            **particular,
+            "alignment_bytes": problem.alignment_bytes,
+            "channels_last": problem.channels_last,
+            "backward": self.roles.backward,
+            "layered": _is_layered(self.roles),
+            "taps": problem.filter[2],
+            "stride": problem.stride[2],
+            "dilation": problem.dilation[2],
+            "pad": problem.pad[2],
+            "strip": self.columns,
+            "lane_channels": self.channels,
+            "source_chunk": self.source_chunk,
+            "result_chunk": self.result_chunk,
+            "ragged": self.ragged,
+        }
+
+
+def _is_layered(roles: Roles) -> bool:
+    return roles.problem.rank == 3 or roles.sources_per_group > 1
+
+
+def most_channels(problem: Problem) -> int:
+    """That a thread can take at once: they must be neighbours in x and y alike."""
+    if not problem.channels_last or not problem.c == problem.k == problem.groups:
+        return 1
+    return min(vector_elements(problem, name, problem.c) for name in "xy")
+
+
+def balanced(size: int, most: int) -> int:
+    """The least extent that covers `size` in as few parts as `most` does."""
+    return ceil_div(size, ceil_div(size, most))
+
+
+@lru_cache(maxsize=256)
+def strip_of(problem: Problem, columns: int, channels: int) -> Strip:
+    roles = Roles.of(problem)
+    taps, stride, dilation = problem.filter[2], problem.stride[2], problem.dilation[2]
+    source_size, result_size = problem.input[2], problem.output[2]
+    source_width, result_width = columns * stride, columns
+    reach = (columns - 1) * stride + (taps - 1) * dilation + 1
+    if roles.backward:
+        source_size, result_size = result_size, source_size
+        source_width, result_width = result_width, source_width
+        reach = columns + ceil_div((taps - 1) * dilation, stride)
+    source_chunk = result_chunk = 1
+    if not problem.channels_last:
+        source_chunk = vector_elements(problem, roles.source, source_size, source_width)
+        result_chunk = vector_elements(problem, roles.result, result_size, result_width)
+    count = ceil_div(result_size, result_width)
+    ragged = result_size % result_width > 0 or count * source_width > source_size
+
+    read = min(reach, taps * columns)
+    loads = min(read, ceil_div(reach, source_chunk) + (source_chunk > 1))
+    conversions = channels * (problem.dtype != "fp32")
+    row_instructions = loads * (1 + ragged / 2) + read * conversions + taps * columns * channels + 7
+    accesses = result_width // result_chunk
+    staged, rows, teams = False, 1, 1
+    if problem.direction == "bwd-weights":
+        rows = balanced(problem.filter[1], max(1, _MAX_SUMS // (taps * channels)))
+        teams = roles.sources_per_group * problem.filter[0] * ceil_div(problem.filter[1], rows)
+        sums = rows * taps * channels
+        held = columns * channels
+        line_instructions = 14 + accesses + columns * conversions + rows * row_instructions
+    else:
+        staged = accesses > 1 and not problem.channels_last
+        sums, held = result_width * channels, 0
+        rows_hit = problem.filter[0] * problem.filter[1] * roles.sources_per_group
+        if roles.backward:
+            rows_hit = ceil_div(rows_hit, problem.stride[0] * problem.stride[1])
+        weight_loads = taps if problem.channels_last else ceil_div(taps, 4)
+        storing = sums * (3.5 if staged else 1.5) + accesses * (1 if staged else 3)
+        line_instructions = 30 + storing + rows_hit * (row_instructions + weight_loads)
+    window_words = loads * ceil_div(source_chunk * channels * problem.element_bytes, 4)
+    return Strip(
+        *(roles, columns, channels, source_width, result_width, source_chunk, result_chunk, count, ragged),
+        *(staged, rows, teams, sums, 32 + sums + held + window_words, line_instructions),
+    )

@@ -1,0 +1,218 @@
+"""Cuts a problem into tiles that fit in shared memory, and a tile into its threads' shares."""
+
+import bisect
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from solvers.depthwise.box import Box
+from solvers.depthwise.strip import Strip, balanced, strip_of
+from solvers.plan import ceil_div, round_up
+from solvers.problem import ELEMENT_BYTES, MAX_SIZE, Problem
+
+IMAGE, CHANNEL, DEPTH, HEIGHT, WIDTH = range(5)
+# Offsets inside a tile are 32-bit, with room for a strip or a vector past the end.
+MAX_TILE_SPAN = MAX_SIZE - 2**16
+MAX_SHARED_BYTES = 96 * 1024  # every GPU from sm_80 on gives a block this much
+_LINE_BYTES = 16
+_CACHE_LINE_BYTES = 128
+
+
+class Tiling:
+    """`extents` are the tile's in the result, along (n, channel, depth, height, width)."""
+
+    def __init__(self, strip: Strip, budget_bytes: int, most_threads: int) -> None:
+        self.strip, self.roles, self.problem = strip, strip.roles, strip.roles.problem
+        problem, roles = self.problem, self.roles
+        self.sums_weights = problem.direction == "bwd-weights"
+        self.sizes, self._source_sizes = problem.shape(roles.result), problem.shape(roles.source)
+        self._spans = [
+            (taps - 1) * step + 1 for taps, step in zip(problem.filter, problem.dilation, strict=True)
+        ]
+        self._result_element_bytes = ELEMENT_BYTES[problem.result_dtype]
+        self.filter_rows = roles.sources_per_group * problem.filter[0] * problem.filter[1]
+        self.filter_pitch = problem.filter[2] if problem.channels_last else round_up(problem.filter[2], 4)
+        self._channel_filter_bytes = 0 if self.sums_weights else 4 * self.filter_rows * self.filter_pitch
+
+        self.extents = self._fit(budget_bytes, most_threads // strip.teams * strip.channels)
+        self.tiles = list(map(ceil_div, self.sizes, self.extents))
+        self.pixel_tiles = math.prod(self.tiles) // self.tiles[CHANNEL]
+        self.lines = self.extents[IMAGE] * self.extents[DEPTH] * self.extents[HEIGHT]
+        self.strips = self.extents[WIDTH] // strip.result_width
+        self.channel_lanes = self.extents[CHANNEL] // strip.channels
+        most_members = most_threads // (self.channel_lanes * strip.teams)
+        self.line_lanes = balanced(self.lines, max(1, most_members // self.strips))
+        self.members = balanced(self.strips * self.line_lanes, most_members)
+        self.threads = round_up(self.channel_lanes * strip.teams * self.members, 32)
+
+        # In shared memory: the line table, the source's box, perhaps the result's, and the filters.
+        self.source = Box(problem, roles.source, self._source_extents(self.extents))
+        self.result = Box(problem, roles.result, self.extents)
+        self.holds_result = strip.staged or self.sums_weights
+        self._source_start_bytes = round_up(_LINE_BYTES * self.lines, _CACHE_LINE_BYTES)
+        self._result_start_bytes = self._source_start_bytes + round_up(
+            self.source.shared_bytes, _CACHE_LINE_BYTES
+        )
+        self.filter_start_bytes = self._result_start_bytes + self.holds_result * self.result.shared_bytes
+        self.shared_bytes = max(
+            self.filter_start_bytes + self.extents[CHANNEL] * self._channel_filter_bytes,
+            self.sums_weights * 4 * strip.sums * (self.threads + 1),
+        )
+
+    def _source_extents(self, extents: Sequence[int]) -> list[int]:
+        """The most of the source that a tile needs, wherever it lies."""
+        channels, per_group = extents[CHANNEL], self.roles.results_per_group
+        straddles = channels % per_group > 0 and per_group % channels > 0
+        groups = ceil_div(channels - 1, per_group) + 1 if straddles else ceil_div(channels, per_group)
+        needed = [extents[IMAGE], groups * self.roles.sources_per_group]
+        for extent, span, stride in zip(extents[DEPTH:], self._spans, self.problem.stride, strict=True):
+            needed.append(
+                (extent + span - 2) // stride + 1 if self.roles.backward else (extent - 1) * stride + span
+            )
+        return list(map(min, needed, self._source_sizes))
+
+    def _tile_bytes(self, extents: Sequence[int]) -> int:
+        """The result counts even where it bypasses shared memory, so that a budget also bounds the work."""
+        return (
+            math.prod(self._source_extents(extents)) * self.problem.element_bytes
+            + math.prod(extents) * self._result_element_bytes
+            + extents[CHANNEL] * self._channel_filter_bytes
+            + extents[IMAGE] * extents[DEPTH] * extents[HEIGHT] * _LINE_BYTES
+        )
+
+    def _growth(self, budget_bytes: int) -> list[tuple[int, int]]:
+        """The axes in the order that they grow, each with a cap."""
+        problem, element_bytes = self.problem, self.problem.element_bytes
+        whole = self.sizes
+        if problem.channels_last:
+            # A cache line of channels, or less where a large filter's halo would leave no room for pixels.
+            channels = _CACHE_LINE_BYTES // element_bytes
+            square = [min(size, 7) for size in whole[DEPTH:]]
+            while channels * element_bytes > 16 and self._tile_bytes([1, channels, *square]) > budget_bytes:
+                channels //= 2
+            if whole[CHANNEL] < 2 * channels:
+                channels = whole[CHANNEL]
+        else:
+            channels = min(self.roles.results_per_group, 8)
+        pixels = budget_bytes / (2 * element_bytes * channels)
+        side = int(pixels ** (1 / max(1, sum(size > 1 for size in whole[DEPTH:]))))
+        rest = [(axis, whole[axis]) for axis in (HEIGHT, WIDTH, DEPTH)]
+        if problem.channels_last:
+            first = [(CHANNEL, channels), (WIDTH, max(side * 3 // 2, 14)), (DEPTH, side // 2)]
+            return [*first, *rest, (IMAGE, whole[IMAGE]), (CHANNEL, whole[CHANNEL])]
+        # Small planes: enough channels for long runs, and then images, which share those channels' filters.
+        long_run = max(channels, 768 // (math.prod(whole[DEPTH:]) * element_bytes))
+        planes = [
+            (CHANNEL, round_up(long_run, 8) if long_run > 1 else 1),
+            (IMAGE, whole[IMAGE]),
+            (CHANNEL, whole[CHANNEL]),
+        ]
+        if self.strip.staged:
+            return [*((axis, whole[axis]) for axis in (WIDTH, HEIGHT, DEPTH)), *planes]
+        return [(CHANNEL, channels), (WIDTH, max(side, 256)), (DEPTH, side // 4), *rest, *planes]
+
+    def _evened(self, axis: int, size: int, most: int, unit: int) -> int:
+        """Equal tiles of at most `most` units. Slabs of channels keep to whole cache lines or sectors."""
+        step = 1
+        if axis == CHANNEL and self.problem.channels_last and most < size:
+            steps = (
+                size_bytes // (unit * self.problem.element_bytes) for size_bytes in (_CACHE_LINE_BYTES, 32)
+            )
+            step = next((step for step in steps if step <= most), 1)
+        return balanced(ceil_div(size, step), most // step) * step
+
+    def _fit(self, budget_bytes: int, most_channels: int) -> list[int]:
+        """Grow the tile from one strip, which may itself be over the budget."""
+        problem = self.problem
+        units = (1, self.strip.channels, 1, 1, self.strip.result_width)
+        limits = {
+            IMAGE: MAX_TILE_SPAN // max(problem.strides(name)[0] for name in "xy"),
+            CHANNEL: most_channels,
+        }
+        extents = list(units)
+        for axis, cap in self._growth(budget_bytes) if budget_bytes else ():
+            unit, size = units[axis], ceil_div(self.sizes[axis], units[axis])
+            least, most = extents[axis] // unit, min(size, ceil_div(min(cap, limits.get(axis, cap)), unit))
+            if most <= least:
+                continue
+
+            def tile_bytes(count: int, axis: int = axis) -> int:
+                return self._tile_bytes([*extents[:axis], count * units[axis], *extents[axis + 1 :]])
+
+            if tile_bytes(least + 1) > budget_bytes:
+                most = least
+            elif tile_bytes(most) > budget_bytes:
+                most = least + bisect.bisect_right(range(least + 1, most), budget_bytes, key=tile_bytes)
+            extents[axis] = max(least, self._evened(axis, size, most, unit)) * unit
+            # A staged result must stay one run in each image.
+            if self.strip.staged and axis >= DEPTH and extents[axis] < self.sizes[axis]:
+                break
+        return extents
+
+    def _axis_params(self, axis: int) -> dict[str, int]:
+        """The `TileAxis` of tile.cuh."""
+        scale, shift, divisor, factor = 1, 0, 1, 1
+        if axis == CHANNEL:
+            divisor, factor = self.roles.results_per_group, self.roles.sources_per_group
+        elif axis >= DEPTH:
+            stride, pad = self.problem.stride[axis - DEPTH], self.problem.pad[axis - DEPTH]
+            if self.roles.backward:
+                shift, divisor = pad - self._spans[axis - DEPTH] + stride, stride
+            else:
+                scale, shift = stride, -pad
+        sizes = {"tiles": self.tiles[axis], "extent": self.extents[axis], "size": self.sizes[axis]}
+        return {**sizes, "scale": scale, "shift": shift, "divisor": divisor, "factor": factor}
+
+    @property
+    def boxes(self) -> list[Box]:
+        """Those that are copied."""
+        return [self.source, self.result] if self.holds_result else [self.source]
+
+    def constants(self) -> dict[str, int]:
+        """The macros of the kernels."""
+        last = self.problem.channels_last
+        return self.strip.constants() | {
+            "levels": 2 if max(len(box.levels) for box in self.boxes) <= 3 else 4,
+            "skewed": any(box.skewed for box in self.boxes),
+            "source_pitch": self.source.compiled_pitch if last else 1,
+            "result_pitch": self.sums_weights and (self.result.compiled_pitch if last else 1),
+        }
+
+    def params(self) -> dict[str, Any]:
+        """The `Tiling` of tile.cuh."""
+        roles = self.roles
+        depth, height = roles.axis_params(0), roles.axis_params(1)
+        signed_bytes = -self.problem.element_bytes if roles.backward else self.problem.element_bytes
+
+        def step_bytes(axis: int, source_step: int) -> int:
+            """A step that leaves the box is never taken."""
+            return (
+                min(source_step, self.source.extents[axis]) * self.source.shared_strides[axis] * signed_bytes
+            )
+
+        return {
+            "axes": [self._axis_params(axis) for axis in range(5)],
+            "depth": depth,
+            "height": height,
+            "source": self.source.params(self._source_start_bytes, self.threads, slides=True),
+            "result": self.result.params(self._result_start_bytes, self.threads, slides=self.sums_weights),
+            "results_per_group": roles.results_per_group,
+            "sources_per_group": roles.sources_per_group,
+            "source_width": self._source_sizes[WIDTH],
+            "row_step_bytes": step_bytes(HEIGHT, height["source_step"]),
+            "depth_step_bytes": step_bytes(DEPTH, depth["source_step"]),
+            **{
+                name: getattr(self, name)
+                for name in ("lines", "line_lanes", "strips", "members", "channel_lanes")
+            },
+        }
+
+
+@lru_cache(maxsize=256)
+def tiling_of(problem: Problem, columns: int, channels: int, budget_bytes: int, threads: int) -> Tiling:
+    tiling = Tiling(strip_of(problem, columns, channels), budget_bytes, threads)
+    # The budget leaves out the gaps between runs, which can outweigh short runs.
+    if budget_bytes and tiling.shared_bytes > MAX_SHARED_BYTES:
+        return tiling_of(problem, columns, channels, budget_bytes // 2, threads)
+    return tiling
