@@ -16,7 +16,12 @@ COMMANDS = (
     "problems",
     "solvers",
     "tune",
+    "find",
+    "compile",
     "driver",
+    "bench",
+    "compare",
+    "report",
     "db",
 )
 

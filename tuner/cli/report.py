@@ -1,0 +1,59 @@
+"""`convtune report`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tuner.cli.common import DbOption, JsonOption, print_json
+from tuner.cli.db import existing_database, named_database, solver_versions, stored_device_name, write_whole
+from tuner.reports.digest import digest_entries, digest_rows
+from tuner.reports.rows import read_rows
+
+
+def report(
+    bench: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also show this file from `bench --json`.")
+    ] = None,
+    output: Annotated[
+        Path,
+        typer.Option(
+            "--output", "-o", metavar="FILE", help="The page; a .svg name gives its first plot alone."
+        ),
+    ] = Path("convtune-report.html"),
+    db: DbOption = None,
+    device: Annotated[
+        str | None, typer.Option("--device", metavar="DEVICE", help="Only this device's tuning.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write one self-contained HTML page about the database and, if given, a benchmark."""
+    from importlib.util import find_spec
+
+    if not find_spec("matplotlib"):
+        raise ImportError("the report needs Matplotlib: install convtune[report]")
+    from tuner.reports import page, plots
+
+    if bench and output.resolve() == bench.resolve():
+        raise ValueError(f"{output} is the benchmark file: choose another name for the output")
+    digests = digest_rows(read_rows(bench)) if bench else []
+    if db or not bench or named_database(None).path.exists():
+        database = existing_database(db)
+        digests += digest_entries(
+            database.entries(device and stored_device_name(database, device)), solver_versions()
+        )
+        if not digests:
+            raise ValueError(f"{database.path} is empty: run `convtune tune` first")
+    if output.suffix.lower() == ".svg":
+        headline = next((digest for digest in digests if digest.baselines), None)
+        if headline is None:
+            raise ValueError(
+                "there is no speed-up to plot: nothing was timed beside PyTorch or the untuned choice"
+            )
+        write_whole(output, [plots.speedups(headline, headline.baselines[0])])
+    else:
+        write_whole(output, page.page_lines(digests))
+    if as_json:
+        print_json({"output": str(output)})
+    else:
+        print(f"wrote {output}")

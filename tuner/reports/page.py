@@ -1,0 +1,100 @@
+"""The report as one HTML page, with no script and nothing to fetch."""
+
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
+from html import escape
+from pathlib import Path
+
+from tuner.reports import plots
+from tuner.reports.digest import Digest, Layer
+from tuner.reports.rows import rate_text
+
+_HEAD = """<!DOCTYPE html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>convtune report</title>"""
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[object]], first_number: int | None = None) -> str:
+    """Columns from `first_number` on are numbers."""
+
+    def line(tag: str, cells: Sequence[object]) -> str:
+        styles = (
+            "" if first_number is None or place < first_number else ' class="number"'
+            for place in range(len(cells))
+        )
+        texts = ("-" if cell is None else escape(str(cell)) for cell in cells)
+        return (
+            "<tr>"
+            + "".join(f"<{tag}{style}>{text}</{tag}>" for style, text in zip(styles, texts, strict=True))
+            + "</tr>"
+        )
+
+    body = "\n".join(line("td", row) for row in rows)
+    head = f"<thead>{line('th', header)}</thead>"
+    return f'<div class="scroll"><table>{head}<tbody>\n{body}\n</tbody></table></div>'
+
+
+def _figures(digest: Digest) -> Iterator[tuple[str, str]]:
+    yield f"{len(digest.layers):,}", "layers"
+    for baseline in digest.baselines:
+        speedups = [layer.speedups[baseline] for layer in digest.layers if baseline in layer.speedups]
+        yield (
+            f"{statistics.geometric_mean(speedups):.2f}x",
+            f"geomean over {baseline} (worst {min(speedups):.2f}x)",
+        )
+    if digest.trials:
+        yield f"{digest.trials:,}", f"trials, {digest.rejected.total():,} rejected"
+    yield f"{len(digest.unserved):,}", "without a result"
+
+
+def _layer_table(digest: Digest) -> str:
+    baselines = digest.baselines
+
+    def cells(layer: Layer) -> list[object]:
+        rate = rate_text(layer.problem, layer.time_us) if layer.problem else None
+        speedups = (f"{layer.speedups[name]:.2f}x" if name in layer.speedups else None for name in baselines)
+        return [layer.name, layer.solver, f"{layer.time_us:,.1f}", rate, *speedups]
+
+    layers = sorted(digest.layers, key=lambda layer: [-layer.speedups.get(name, 0) for name in baselines])
+    header = ["layer", "solver", "time (µs)", "rate", *(f"over {name}" for name in baselines)]
+    return _table(header, map(cells, layers), first_number=2)
+
+
+def _failures(digest: Digest) -> Iterator[str]:
+    yield "<h3>What failed, and why</h3>"
+    if not digest.unserved and not digest.rejected:
+        yield "<p>Nothing.</p>"
+    if digest.unserved:
+        yield _table(["without a result", "why"], digest.unserved)
+    if digest.rejected:
+        counts = ((*kind, f"{count:,}") for kind, count in digest.rejected.most_common())
+        yield _table(["rejected candidates of", "outcome", "count"], counts, first_number=2)
+        yield f"<p>{len(digest.rejected_examples):,} of these {digest.rejected.total():,}:</p>"
+        yield _table(["layer", "solver", "config", "outcome", "why"], digest.rejected_examples)
+
+
+def _section(digest: Digest) -> Iterator[str]:
+    yield f"<section><h2>{digest.source}{escape(f' on {digest.device}') if digest.device else ''}</h2>"
+    yield '<div class="figures">'
+    yield from (f"<p><b>{value}</b>{escape(meaning)}</p>" for value, meaning in _figures(digest))
+    yield "</div>"
+    yield from (plots.speedups(digest, baseline) for baseline in digest.baselines)
+    yield f'<div class="pair">{plots.roofline(digest) or ""}{plots.wins(digest) or ""}</div>'
+    yield plots.progress(digest) or ""
+    if digest.layers:
+        yield "<h3>By layer</h3>"
+        yield _layer_table(digest)
+    yield from _failures(digest)
+    yield "</section>"
+
+
+def page_lines(digests: Iterable[Digest]) -> Iterator[str]:
+    yield _HEAD
+    yield f"<style>\n{Path(__file__).with_suffix('.css').read_text(encoding='utf-8')}</style>"
+    yield "<h1>convtune report</h1>"
+    for digest in digests:
+        yield from _section(digest)
+    yield "</html>"

@@ -1,0 +1,176 @@
+"""The report's plots, each as an SVG element."""
+
+import html
+import io
+import re
+import statistics
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
+
+from solvers.device import NAMED_DEVICES
+from tuner.reports.digest import Digest, Layer
+
+# Okabe and Ito's colours, which stay apart for colour-blind readers.
+COLOURS = {"fwd": "#0072b2", "bwd-data": "#e69f00", "bwd-weights": "#009e73", "other": "#777777"}
+INK = "#333333"
+MAX_BARS = 600
+_STYLE = {
+    "axes.axisbelow": True,
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "axes.titlelocation": "left",
+    "axes.titlesize": 11,
+    "font.family": "sans-serif",
+    "font.size": 9,
+    "grid.color": "#e6e6e6",
+    "legend.frameon": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "convtune",  # the same data gives the same file
+    "text.parse_math": False,
+}
+
+
+@contextmanager
+def _axes(title: str, width_in: float, height_in: float) -> Iterator[Axes]:
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        axes = Figure(figsize=(width_in, height_in), layout="constrained").subplots()
+        axes.set_title(title)
+        yield axes
+
+
+def _svg(axes: Axes, tooltips: Sequence[str] = ()) -> str:
+    """A mark with the id `tip-N` gets tooltip N."""
+    figure, text = axes.get_figure(root=True), io.StringIO()
+    assert figure
+    figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    element = text.getvalue()[text.getvalue().index("<svg") :]
+    return re.sub(
+        r'<g id="tip-(\d+)">', lambda tip: f"<g><title>{html.escape(tooltips[int(tip[1])])}</title>", element
+    )
+
+
+def _kind(layer: Layer) -> str:
+    return layer.problem.direction if layer.problem else "other"
+
+
+def _legend(layers: Sequence[Layer]) -> list[Patch]:
+    present = set(map(_kind, layers))
+    return [Patch(color=colour, label=kind) for kind, colour in COLOURS.items() if kind in present]
+
+
+def speedups(digest: Digest, baseline: str) -> str:
+    layers = sorted(
+        (each for each in digest.layers if baseline in each.speedups),
+        key=lambda each: each.speedups[baseline],
+    )
+    ratios = np.array([layer.speedups[baseline] for layer in layers])
+    geomean = statistics.geometric_mean(ratios)
+    where = f" on {digest.device}" if digest.device else ""
+    # More bars than this could not be told apart, so evenly spaced ranks stand for them all.
+    ranks = np.unique(np.linspace(0, len(layers) - 1, MAX_BARS).round().astype(int))
+    with _axes(f"Speed-up over {baseline}{where}", 9.6, 3.4) as axes:
+        colours = [COLOURS[_kind(layers[rank])] for rank in ranks]
+        for place, bar in enumerate(axes.bar(range(len(ranks)), ratios[ranks] - 1, bottom=1, color=colours)):
+            bar.set_gid(f"tip-{place}")
+        axes.axhline(1, color=INK, linewidth=0.8)
+        mean = axes.axhline(geomean, color=INK, linewidth=1, linestyle="--", label=f"geomean {geomean:.2f}x")
+        low, high = min(ratios[0], 0.9) / 1.1, max(ratios[-1], 1.5) * 1.15
+        axes.set(yscale="log", ylim=(low, high), xticks=[], xlim=(-1, len(ranks)))
+        axes.set_xlabel(f"{len(layers):,} layers, from the least gain to the most")
+        steps = (1, 1.25, 1.5, 2, 3, 4, 5, 6, 8) if high / low < 8 else (1, 2, 5)
+        axes.yaxis.set(major_locator=LogLocator(subs=steps), minor_formatter=NullFormatter())
+        axes.yaxis.set_major_formatter("{x:g}x")
+        axes.tick_params(which="minor", left=False)
+        axes.grid(axis="y")
+        axes.legend(handles=[*_legend(layers), mean], loc="upper left", ncols=5)
+        return _svg(axes, [f"{layers[rank].name}: {ratios[rank]:.2f}x" for rank in ranks])
+
+
+def roofline(digest: Digest) -> str | None:
+    known = [(layer, layer.problem) for layer in digest.layers if layer.problem]
+    if not known:
+        return None
+    flops_per_byte = np.array([problem.flops / problem.total_bytes for _, problem in known])
+    tflops = np.array([problem.flops / layer.time_us / 1e6 for layer, problem in known])
+    gpu = next((each for each in NAMED_DEVICES.values() if each.name == digest.device and each.is_gpu), None)
+    if gpu:
+        peak_tflops, peak_tb_per_s, label = (
+            gpu.tensor_flops_per_us / 1e6,
+            gpu.bytes_per_us / 1e6,
+            "nominal, 16-bit",
+        )
+    else:
+        peak_tflops, peak_tb_per_s, label = tflops.max(), (tflops / flops_per_byte).max(), "best seen"
+    ridge = peak_tflops / peak_tb_per_s
+    corners = np.array([min(flops_per_byte.min(), ridge) / 2, ridge, max(flops_per_byte.max(), ridge) * 2])
+    with _axes("Roofline", 4.8, 3.6) as axes:
+        layers = [layer for layer, _ in known]
+        axes.scatter(
+            flops_per_byte, tflops, s=16, c=[COLOURS[_kind(each)] for each in layers], alpha=0.8, linewidths=0
+        )
+        label = f"{label}: {peak_tb_per_s * 1e3:,.0f} GB/s, {peak_tflops:.3g} TFLOP/s"
+        (roof,) = axes.plot(
+            corners, np.minimum(corners * peak_tb_per_s, peak_tflops), color=INK, linewidth=1, label=label
+        )
+        axes.set(xscale="log", yscale="log", xlabel="FLOP per byte", ylabel="TFLOP/s")
+        for axis in (axes.xaxis, axes.yaxis):
+            decades = np.ptp(np.log10(axis.get_view_interval()))
+            axis.set(
+                major_locator=LogLocator(subs=(1, 2, 5) if decades < 2.5 else (1,)),
+                minor_formatter=NullFormatter(),
+            )
+            axis.set_major_formatter(StrMethodFormatter("{x:g}"))
+        axes.grid()
+        axes.legend(handles=[*_legend(layers), roof], loc="lower right", fontsize=8)
+        return _svg(axes)
+
+
+def wins(digest: Digest) -> str | None:
+    counts = Counter(layer.solver for layer in digest.layers if layer.solver).most_common(20)[::-1]
+    if not counts:
+        return None
+    with _axes("Wins by solver", 4.8, 3.6) as axes:
+        bars = axes.barh(
+            range(len(counts)), [count for _, count in counts], color=COLOURS["other"], height=0.6
+        )
+        axes.set_yticks(range(len(counts)), [name[:36] for name, _ in counts])
+        axes.bar_label(bars, padding=3)
+        axes.set(xlabel="layers", ylim=(min(-0.6, len(counts) - 6), len(counts) - 0.4))
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        return _svg(axes)
+
+
+def progress(digest: Digest) -> str | None:
+    if not digest.progress:
+        return None
+    longest = max(map(len, digest.progress))
+    # As a share of the final rate, so that a search with nothing right yet is simply at zero.
+    shares = [100 / np.pad(curve, (0, longest - len(curve)), mode="edge") for curve in digest.progress]
+    low, median, high = np.percentile(shares, (10, 50, 90), axis=0)
+    edges = np.arange(longest + 1) + 0.5
+    with _axes("Search progress", 9.6, 2.8) as axes:
+        axes.stairs(
+            high,
+            edges,
+            baseline=low,
+            fill=True,
+            color=COLOURS["fwd"],
+            alpha=0.2,
+            label="10th to 90th percentile",
+        )
+        axes.stairs(median, edges, baseline=None, color=COLOURS["fwd"], linewidth=1.5, label="median search")
+        axes.set(
+            xlabel="trials", ylabel="best rate so far, % of final", xlim=edges[[0, -1]], ylim=(None, 102)
+        )
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.grid(axis="y")
+        axes.legend(loc="lower right")
+        return _svg(axes)

@@ -1,0 +1,116 @@
+"""The rows of a benchmark file: what `bench --json` writes, and `compare` and `report` read."""
+
+import contextlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from solvers.device import CPU
+from solvers.problem import Problem
+
+MAX_FILE_BYTES = 2**28
+COMPUTE_BOUND_FLOPS_PER_BYTE = 50
+_NUMBER, _TEXT, _TRUTH = ("a number", int, float), ("text", str), ("true or false", bool)
+_FIELDS = {
+    **dict.fromkeys(("time_us", "noise", "torch_us", "images_per_s"), _NUMBER),
+    **dict.fromkeys(("name", "solver", "device", "detail"), _TEXT),
+    "correct": _TRUTH,
+}
+
+
+def peer_name(device: str | None) -> str:
+    """Whose kernel PyTorch runs."""
+    return "PyTorch" if device in (None, CPU.name) else "cuDNN"
+
+
+def rate_text(problem: Problem, time_us: float) -> str:
+    """Arithmetic or memory, whichever is more likely to bound the problem."""
+    if problem.flops >= COMPUTE_BOUND_FLOPS_PER_BYTE * problem.total_bytes:
+        return f"{problem.flops / time_us / 1e6:.4g} TFLOP/s"
+    return f"{problem.total_bytes / time_us / 1e3:.4g} GB/s"
+
+
+@dataclass(frozen=True)
+class BenchRow:
+    """One layer, named by its key, or anything else that was timed, such as a whole model."""
+
+    name: str
+    time_us: float | None = None
+    correct: bool | None = None
+    noise: float | None = None  # the furthest that a repeat lay from `time_us`, as a share of it
+    torch_us: float | None = None
+    images_per_s: float | None = None
+    solver: str | None = None
+    device: str | None = None
+    detail: str | None = None
+
+    @classmethod
+    def of(cls, fields: Mapping[str, Any]) -> "BenchRow":
+        """Fields that it does not know are passed over."""
+        known = {name: fields[name] for name in _FIELDS if fields.get(name) is not None}
+        for name, value in known.items():
+            meaning, *types = _FIELDS[name]
+            if type(value) not in types:
+                raise ValueError(f"{name} must be {meaning} or null, not {value!r:.60}")
+            if isinstance(value, str):
+                known[name] = "".join(each if each.isprintable() else repr(each)[1:-1] for each in value)
+            elif _FIELDS[name] is _NUMBER and not 1e-30 < value < 1e30:  # also NaN: nothing was measured
+                known[name] = None
+        return cls(**known)
+
+    @cached_property
+    def problem(self) -> Problem | None:
+        with contextlib.suppress(ValueError):
+            return Problem.from_key(self.name)
+        return None
+
+    @property
+    def failure(self) -> str | None:
+        if self.correct is False:
+            return self.detail or "wrong result"
+        return None if self.time_us else self.detail or "no time"
+
+    @property
+    def speedup(self) -> float | None:
+        return self.torch_us / self.time_us if self.torch_us and self.time_us else None
+
+    @property
+    def rate(self) -> str | None:
+        if not self.time_us:
+            return None
+        if self.images_per_s:
+            return f"{self.images_per_s:,.1f} images/s"
+        return rate_text(self.problem, self.time_us) if self.problem else f"{1e6 / self.time_us:,.1f} calls/s"
+
+
+def _parse_row(line: str) -> BenchRow:
+    try:
+        fields = json.loads(line)
+    except (ValueError, RecursionError):
+        fields = None
+    if not isinstance(fields, dict) or not fields.get("name"):
+        raise ValueError(f"expected a row of `convtune bench --json`, with a name, not {line.strip()!r:.60}")
+    return BenchRow.of(fields)
+
+
+def read_rows(path: Path) -> list[BenchRow]:
+    with path.open("rb") as file:
+        data = file.read(MAX_FILE_BYTES + 1)
+    if len(data) > MAX_FILE_BYTES:
+        raise ValueError(f"{path}: larger than {MAX_FILE_BYTES >> 20} MiB")
+    rows: dict[str, BenchRow] = {}
+    for number, line in enumerate(data.decode(json.detect_encoding(data), "replace").split("\n"), start=1):
+        if not line.strip():
+            continue
+        try:
+            row = _parse_row(line)
+        except ValueError as error:
+            raise ValueError(f"{path}:{number}: {error}") from None
+        if rows.setdefault(row.name, row) is not row:
+            raise ValueError(f"{path}:{number}: a second row is named {row.name!r}")
+    if not rows:
+        raise ValueError(f"{path}: there are no rows: write them with `convtune bench --json`")
+    return list(rows.values())

@@ -1,0 +1,69 @@
+"""Judges a new benchmark against an old one."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from tuner.reports.rows import BenchRow
+
+VERDICTS = ("failed", "slower", "faster", "ok")
+_ROUNDING = 1e-9  # so that a change of exactly the threshold is not beyond it
+
+
+@dataclass(frozen=True)
+class Judgement:
+    name: str
+    verdict: str
+    old: BenchRow | None
+    new: BenchRow | None
+    change: float | None = None  # in rate, as a share of the old rate: above zero is faster
+    note: str | None = None
+
+    @property
+    def blocks(self) -> bool:
+        return self.verdict in ("failed", "slower")
+
+
+def _judge(name: str, old: BenchRow | None, new: BenchRow | None, threshold: float) -> Judgement:
+    if new is None or new.failure:
+        return Judgement(name, "failed", old, new, note=new.failure if new else "missing from the new file")
+    if old is None or old.failure:
+        return Judgement(name, "ok", old, new, note="failed before" if old else "new row")
+    assert old.time_us and new.time_us
+    ratio = old.time_us / new.time_us
+    note = f"{old.solver} -> {new.solver}" if old.solver and new.solver and old.solver != new.solver else None
+    if abs(ratio - 1) <= threshold + _ROUNDING:
+        return Judgement(name, "ok", old, new, ratio - 1, note)
+    # Measured from the shorter time, so that no amount of noise can hide every slowdown.
+    if max(ratio, 1 / ratio) - 1 <= (old.noise or 0) + (new.noise or 0):
+        return Judgement(name, "ok", old, new, ratio - 1, "within the noise")
+    return Judgement(name, "faster" if ratio > 1 else "slower", old, new, ratio - 1, note)
+
+
+def judge(old: Iterable[BenchRow], new: Iterable[BenchRow], threshold: float) -> list[Judgement]:
+    """One judgement for each name in either file, in the old file's order."""
+    before, after = ({row.name: row for row in rows} for rows in (old, new))
+    return [_judge(name, before.get(name), after.get(name), threshold) for name in before | after]
+
+
+def closing_line(judgements: Sequence[Judgement]) -> str:
+    counts = Counter(each.verdict for each in judgements)
+    tally = ", ".join(f"{counts[verdict]} {verdict}" for verdict in VERDICTS if counts[verdict])
+    return f"{'Do not merge' if any(each.blocks for each in judgements) else 'OK to merge'}: {tally}."
+
+
+def markdown_table(
+    header: Sequence[str], rows: Iterable[Sequence[str | None]], right: Sequence[str]
+) -> Iterator[str]:
+    def line(cells: Iterable[str]) -> str:
+        return f"| {' | '.join(cells)} |"
+
+    yield line(header)
+    yield line("---:" if name in right else "---" for name in header)
+    for row in rows:
+        yield line(_markdown_text(cell or "-") for cell in row)
+
+
+def _markdown_text(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|&~$@#]", r"\\\g<0>", text)
