@@ -1,6 +1,36 @@
 """convtune: run each convolution with the fastest kernel that is known to be right."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from solvers.problem import Problem
+from tuner.runtime.choice import Solution
+from tuner.runtime.find import NotTunedError, find
+from tuner.runtime.functions import conv_backward_data, conv_backward_weights, conv_forward, conv_transpose
 from tuner.settings import configure, options
 
-__all__ = ["Problem", "configure", "options"]
+if TYPE_CHECKING:
+    from tuner.search import tune
+
+__all__ = [
+    "NotTunedError",
+    "Problem",
+    "Solution",
+    "configure",
+    "conv_backward_data",
+    "conv_backward_weights",
+    "conv_forward",
+    "conv_transpose",
+    "find",
+    "options",
+    "tune",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """`tune` and `torch` are loaded on first use, which keeps `import tuner` quick."""
+    if name == "tune":
+        return import_module("tuner.search").tune
+    if name == "torch":
+        return import_module("tuner.torch")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -103,11 +103,15 @@ def _start_logging() -> None:
             log.addHandler(handler)
 
 
+def default_db() -> Path:
+    return platformdirs.user_data_path("convtune") / "convtune.db"
+
+
 @cache
 def _defaults() -> dict[str, Any]:
     _start_logging()
     defaults = dict.fromkeys(_SOURCES) | {
-        "db": platformdirs.user_data_path("convtune") / "convtune.db",
+        "db": default_db(),
         "cache_dir": platformdirs.user_cache_path("convtune"),
         "find_mode": "fast",
     }
@@ -145,7 +149,7 @@ def configure(**settings: Any) -> None:
     None lifts the filter or the limit, and gives the other settings their defaults.
     """
     _configured.update(_checked(settings))
-    _resolved.cache_clear()
+    renew()
 
 
 @contextlib.contextmanager
@@ -167,8 +171,14 @@ def using(settings: Settings) -> contextlib.AbstractContextManager[None]:
     return _overridden(vars(settings))
 
 
+def renew() -> None:
+    """Make calls choose again, as they must after tuning: what they remember is keyed by a `Settings`."""
+    _interned.cache_clear()
+    _resolved.cache_clear()
+
+
 def reset() -> None:
     """Forget `configure`, and read the environment again."""
     _configured.clear()
-    for memo in (_defaults, _resolved, _interned):
-        memo.cache_clear()
+    _defaults.cache_clear()
+    renew()

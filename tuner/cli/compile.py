@@ -1,0 +1,57 @@
+"""`convtune compile`."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import typer
+
+import tuner
+from solvers.plan import Kernel
+from tuner import settings
+from tuner.cli.common import (
+    EXIT_FAILED,
+    DbOption,
+    DeviceOption,
+    JsonOption,
+    print_json,
+    resolve_device,
+    say,
+    takes_workload,
+)
+from tuner.runtime.find import NoSolverError, resolve
+from tuner.workloads import Workload
+
+
+@takes_workload
+def compile(
+    workload: Workload, db: DbOption = None, device: DeviceOption = None, as_json: JsonOption = False
+) -> None:
+    """Fill the kernel cache with what calls would run on a device. It needs no GPU, and times nothing."""
+    target, solutions = resolve_device(device), []
+    if not target.is_gpu:
+        raise ValueError("the CPU has no kernels to compile: name a GPU, such as --device h100")
+    with tuner.options(**({"db": db} if db else {})):
+        chosen = settings.current()
+    for problem in workload.problems:
+        try:
+            solutions.append(resolve(problem, target, None, chosen, may_time=False)[0][0])
+        except (tuner.NotTunedError, NoSolverError) as error:
+            say(f"error: {error}")
+
+    def build(kernel: Kernel) -> bool:
+        is_new = not chosen.kernels.contains(kernel, target.architecture)
+        chosen.kernels.cubin(kernel, target.architecture)  # also mends a damaged entry
+        if not chosen.kernels.contains(kernel, target.architecture):
+            raise OSError(f"cannot write the kernel cache, {chosen.cache_dir}")
+        return is_new
+
+    kernels = dict.fromkeys(kernel for solution in solutions for kernel in solution.plan.kernels)
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        new_count = sum(pool.map(build, kernels))
+    old_count = len(kernels) - new_count
+    if as_json:
+        for each in solutions:
+            print_json({"key": each.problem.key, "solver": each.solver, "kernels": len(each.plan.kernels)})
+    say(f"{target.architecture}: {new_count} compiled, {old_count} already in {chosen.cache_dir}")
+    if len(solutions) < len(workload.problems):
+        raise typer.Exit(EXIT_FAILED)

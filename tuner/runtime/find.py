@@ -1,0 +1,112 @@
+"""The find modes: what runs a problem, given what is stored."""
+
+import threading
+from collections.abc import Hashable
+
+from solvers import registry
+from solvers.device import Device, named_device
+from solvers.problem import Problem
+from tuner import settings as settings_module
+from tuner.runtime import records
+from tuner.runtime.choice import Solution
+from tuner.runtime.memo import Memo
+from tuner.runtime.predict import predict
+from tuner.settings import Settings
+
+TIMING_MODES = ("hybrid", "search", "normal")
+
+# What this process has timed. It stands in for a database that cannot be written.
+_timed: Memo[list[Solution]] = Memo(8192)
+_timing = threading.Lock()
+
+
+class NotTunedError(LookupError):
+    """The find mode is "db-only", and no record serves the problem."""
+
+
+class NoSolverError(ValueError):
+    """The solver filter or the workspace limit leaves nothing that can run the problem."""
+
+
+def _limits(settings: Settings) -> str:
+    named = {"only_solver": settings.only_solver, "workspace_limit": settings.workspace_limit}
+    given = " and ".join(f"{name}={value!r}" for name, value in named.items() if value is not None)
+    return f" with {given}" if given else ""
+
+
+def _predicted(problem: Problem, device: Device, settings: Settings, known: records.Known) -> list[Solution]:
+    if solutions := predict(problem, device, settings, known.unsafe):
+        return solutions
+    reasons = (
+        f"{solver.name}: {solver.is_applicable(problem, device).reason or 'no config is within the limit'}"
+        for solver in registry.select(settings.only_solver)
+    )
+    raise NoSolverError(f"nothing runs {problem} on {device.name}{_limits(settings)} ({'; '.join(reasons)})")
+
+
+def _timed_key(problem: Problem, device: Device, settings: Settings) -> Hashable:
+    return problem.key, device.name, *vars(settings).values()
+
+
+def _time(problem: Problem, device: Device, ordinal: int | None, settings: Settings) -> list[Solution]:
+    from tuner.search import tune_for_call  # it seeds its searches from this package
+
+    key = _timed_key(problem, device, settings)
+    with _timing:
+        if not (solutions := _timed.get(key)):
+            found = tune_for_call(problem, device, ordinal, settings.find_mode)
+            solutions = [Solution(r.solver, r.config, r.time_us, "user", problem, device) for r in found]
+            _timed.remember(key, solutions)
+            settings_module.renew()
+    return solutions
+
+
+def resolve(
+    problem: Problem, device: Device, ordinal: int | None, settings: Settings, may_time: bool
+) -> tuple[list[Solution], bool]:
+    """The solutions, best first, and whether they stand: not if a search had to be put off."""
+    mode = settings.find_mode
+    timed = _timed.get(_timed_key(problem, device, settings)) if mode in TIMING_MODES else None
+    if timed and mode == "normal":
+        return timed, True
+    known = records.known(problem, device, settings)
+    if mode == "db-only":
+        if not known.solutions:
+            raise NotTunedError(
+                f"the find mode is db-only, and there is no record of {problem} on {device.name}"
+                f"{_limits(settings)}: `convtune tune --misses` makes one"
+            )
+        return known.solutions, True
+    hits = timed or [] if known.is_overshadowed else known.solutions or timed
+    if hits and mode != "normal":
+        return hits, True
+    solutions = hits or _predicted(problem, device, settings, known)
+    if mode in TIMING_MODES and may_time:
+        return _time(problem, device, ordinal, settings), True
+    return solutions, mode == "fast"
+
+
+def find(problem: Problem | str, device: Device | str | int | None = None) -> list[Solution]:
+    """The solutions for a problem, best first. The first is what a call would run under the current settings.
+
+    `device` is a name or a GPU's number: by default the caller's current GPU, or else the CPU.
+    A device that is not present cannot be timed, so a miss on it is predicted.
+    """
+    from tuner.sweep.local import callers_ordinal, device_at, ordinals_named
+
+    if not isinstance(problem, Problem | str):
+        raise TypeError(f"problem must be a Problem, a key or a driver line, not {type(problem).__name__}")
+    parsed = problem if isinstance(problem, Problem) else Problem.parse(problem)
+    name = device.name if isinstance(device, Device) else str(device)
+    try:
+        ordinal = callers_ordinal() if device is None else ordinals_named(name)[0]
+        target, is_present = device_at(ordinal), True
+    except ValueError:
+        if name.removeprefix("cuda:").isdecimal():
+            raise
+        ordinal, target, is_present = (
+            None,
+            device if isinstance(device, Device) else named_device(name),
+            False,
+        )
+    return list(resolve(parsed, target, ordinal, settings_module.current(), is_present)[0])

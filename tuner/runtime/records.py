@@ -1,0 +1,80 @@
+"""The stored records of one problem, checked against today's solvers."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+from perfdb import UNSAFE_OUTCOMES, Entry, Record, ShippedRecords, UserRecords
+from solvers import registry
+from solvers.device import NAMED_DEVICES, Device
+from solvers.problem import Problem
+from tuner.runtime.choice import Solution
+from tuner.settings import Settings, default_db
+
+SHIPPED = ShippedRecords()
+# A record this much slower than an outdated one only won because its rival changed version.
+OVERSHADOWED_RATIO = 1.5
+
+
+_user_records = lru_cache(maxsize=16)(UserRecords)
+
+
+@lru_cache(maxsize=16)
+def user_records(settings: Settings) -> UserRecords:
+    """A missing file is worth a warning only if the user named it, and no search will create it."""
+    expected = settings.db != default_db() and settings.find_mode in ("fast", "db-only")
+    return _user_records(settings.db, warn_if_missing=expected)
+
+
+def ships_records_for(device: Device) -> bool:
+    """Whether the shipped records come from this GPU or one of the same architecture."""
+    siblings = {each.name for each in NAMED_DEVICES.values() if each.architecture == device.architecture}
+    return not siblings.isdisjoint(SHIPPED.devices())
+
+
+@dataclass(frozen=True)
+class Known:
+    solutions: list[Solution]  # best first
+    is_overshadowed: bool
+    unsafe: frozenset[tuple[object, ...]]  # the `identity` of configs that were wrong, faulted or hung
+
+
+def known(problem: Problem, device: Device, settings: Settings) -> Known:
+    """The records that may serve a call. Only a complete search of the user's outranks a faster record."""
+    user = user_records(settings).lookup(device.name, problem.key)
+    shipped = SHIPPED.lookup(device.name, problem.key)
+    solvers = {solver.name: solver for solver in registry.select(settings.only_solver)}
+
+    def is_current(record: Record) -> bool:
+        return record.solver in solvers and record.solver_version == solvers[record.solver].version
+
+    def usable(entry: Entry, source: str) -> list[Solution]:
+        solutions = [
+            Solution(record.solver, record.config, record.time_us, source, problem, device)
+            for record in entry.records
+            if is_current(record)
+            and record.identity not in unsafe
+            and solvers[record.solver].is_applicable(problem, device)
+            and solvers[record.solver].accepts(problem, device, record.config)
+        ]
+        return [solution for solution in solutions if solution.fits(settings)]
+
+    unsafe: frozenset[tuple[object, ...]] = frozenset()
+    own = usable(user, "user")
+    outdated = solvers.keys() - {record.solver for record in user.records if is_current(record)}
+    if own and user.complete and not any(record.solver in outdated for record in user.records):
+        return Known(own, False, unsafe)
+    trials = user_records(settings).lookup(device.name, problem.key, trials=True).trials
+    unsafe = frozenset(trial.identity for trial in trials if trial.outcome in UNSAFE_OUTCOMES)
+    solutions = sorted(own + usable(shipped, "shipped"), key=lambda solution: solution.time_us or 0)
+    outdated -= {solution.solver for solution in solutions}
+    lost_us = [
+        r.time_us for r in user.records + shipped.records if r.solver in outdated and not is_current(r)
+    ]
+    best_us = solutions[0].time_us if solutions else None
+    return Known(solutions, bool(best_us and lost_us and best_us > OVERSHADOWED_RATIO * min(lost_us)), unsafe)
+
+
+def pytorch_time_us(problem: Problem, device: Device, settings: Settings) -> float | None:
+    """The time of PyTorch's own kernel, where tuning measured it."""
+    user = user_records(settings).lookup(device.name, problem.key)
+    return user.torch_us or SHIPPED.lookup(device.name, problem.key).torch_us
