@@ -35,7 +35,7 @@ def output_size(size: int, taps: int, pad: int, stride: int, dilation: int) -> i
     return (size + 2 * pad - dilation * (taps - 1) - 1) // stride + 1
 
 
-def _whole_number(name: str, value: Any, least: int) -> int:
+def whole_number(name: str, value: Any, least: int) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     number = operator.index(value)
@@ -56,6 +56,7 @@ class Problem:
     Per-axis fields are given with one to three entries, and stored as (depth, height, width).
     `pad` is the padding before each axis. The padding after it follows from `output`, which is
     only given where the two ends differ. Equal convolutions make equal problems.
+    To change the geometry with `dataclasses.replace`, pass `output=()` too.
     """
 
     direction: str = "fwd"
@@ -110,6 +111,7 @@ class Problem:
             raise ValueError(f"residual and activation are forward only, and this is {self.direction}")
         if self.direction == "bwd-weights" and self.bias:
             raise ValueError("bias has no meaning in bwd-weights")
+        self._set(alignment_bytes=whole_number("alignment_bytes", self.alignment_bytes, 1))
         if self.alignment_bytes not in (1, 2, 4, 8, 16) or self.alignment_bytes < self.element_bytes:
             raise ValueError(
                 f"alignment_bytes must be a power of two from {self.element_bytes} to 16 for {self.dtype},"
@@ -117,7 +119,7 @@ class Problem:
             )
 
     def _settle_channels(self) -> None:
-        self._set(**{name: _whole_number(name, getattr(self, name), 1) for name in ("n", "c", "k", "groups")})
+        self._set(**{name: whole_number(name, getattr(self, name), 1) for name in ("n", "c", "k", "groups")})
         if self.c % self.groups or self.k % self.groups:
             raise ValueError(
                 f"groups ({self.groups}) must divide the input channels ({self.c})"
@@ -133,7 +135,7 @@ class Problem:
             given = getattr(self, name)
             if len(given) != rank and (len(given) or name == "filter"):
                 raise ValueError(f"{name} must have {rank} entries, one per spatial axis, not {len(given)}")
-            entries = tuple(_whole_number(name, entry, unused) for entry in given)
+            entries = tuple(whole_number(name, entry, unused) for entry in given)
             self._set(**{name: (unused,) * (3 - len(entries)) + entries})
         spans = [d * (f - 1) + 1 for f, d in zip(self.filter, self.dilation, strict=True)]
         padded = [size + 2 * pad for size, pad in zip(self.input, self.pad, strict=True)]

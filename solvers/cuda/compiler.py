@@ -34,7 +34,9 @@ def nvrtc_version() -> str:
 
 
 def _options(kernel: Kernel, architecture: str) -> list[str]:
-    return [f"-arch={architecture}", "-std=c++17", *(f"-D{name}={value}" for name, value in kernel.constants)]
+    macros = (f"-D{name}={value}" for name, value in kernel.constants)
+    # NVRTC's own cache would start the driver, and store every binary a second time.
+    return [f"-arch={architecture}", "-std=c++17", "--no-cache", *macros]
 
 
 def compile_kernel(kernel: Kernel, architecture: str, *extra_options: str) -> tuple[bytes, str]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from solvers.problem import DTYPES, FULL_ALIGNMENT_BYTES, Problem, _whole_number
+from solvers.problem import DTYPES, FULL_ALIGNMENT_BYTES, Problem, whole_number
 from tuner.runtime.layout import Operand, choose_channels_last
 
 
@@ -55,12 +55,12 @@ def _is_sequence(value: Any) -> bool:
 
 def _per_axis(name: str, value: Any, rank: int, least: int) -> tuple[int, ...]:
     if not _is_sequence(value):
-        return (_whole_number(name, value, least),) * rank
+        return (whole_number(name, value, least),) * rank
     if len(value) != rank:
         raise ValueError(
             f"{name} must be an integer or one for each of the {rank} spatial axes, not {value!r}"
         )
-    return tuple(_whole_number(name, entry, least) for entry in value)
+    return tuple(whole_number(name, entry, least) for entry in value)
 
 
 def _check_types(function: Function, operands: Sequence[Operand | None]) -> None:
@@ -92,7 +92,7 @@ def _given_shapes(
     if name := function.shape_name:
         if not _is_sequence(extra):
             raise TypeError(f"{name} must be a sequence of sizes, not {extra!r:.80}")
-        shapes[name[0]] = (name, tuple(_whole_number(name, size, 0) for size in extra))
+        shapes[name[0]] = (name, tuple(whole_number(name, size, 0) for size in extra))
     if not 3 <= len(first.shape) <= 5:
         raise ValueError(f"{first.name} must be (N, C, *spatial) with 1 to 3 spatial axes, not {first.shape}")
     for buffer, (name, shape) in shapes.items():
@@ -122,7 +122,7 @@ def _geometry(
     """The problem's sizes, and the shapes of x, w and y."""
     w_name, w_shape = shapes["w"]
     k, group_channels, *taps = w_shape
-    groups = _whole_number("groups", options.groups, 1)
+    groups = whole_number("groups", options.groups, 1)
     stride = _per_axis("stride", options.stride, len(taps), 1)
     dilation = _per_axis("dilation", options.dilation, len(taps), 1)
     spans = [d * (f - 1) + 1 for f, d in zip(taps, dilation, strict=True)]
