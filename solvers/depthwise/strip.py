@@ -1,5 +1,6 @@
 """What one thread holds in registers. It decides which binary runs."""
 
+import math
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -104,25 +105,31 @@ def strip_of(problem: Problem, columns: int, channels: int) -> Strip:
     loads = min(read, ceil_div(reach, source_chunk) + (source_chunk > 1))
     conversions = channels * (problem.dtype != "fp32")
     row_instructions = loads * (1 + ragged / 2) + read * conversions + taps * columns * channels + 7
+    chunk_words = ceil_div(source_chunk * channels * problem.element_bytes, 4)
+    if not problem.channels_last:  # neighbouring strips may meet in the banks of shared memory
+        conflicts = math.gcd(32, max(1, source_width * problem.element_bytes // (4 * chunk_words)))
+        row_instructions = max(row_instructions, 3 * loads * chunk_words * conflicts)
     accesses = result_width // result_chunk
+    registers = 32 + loads * chunk_words
     staged, rows, teams = False, 1, 1
     if problem.direction == "bwd-weights":
-        rows = balanced(problem.filter[1], max(1, _MAX_SUMS // (taps * channels)))
+        registers += columns * channels
+        most_sums = min(_MAX_SUMS, _MAX_REGISTERS - 12 - registers)
+        rows = balanced(problem.filter[1], max(1, most_sums // (taps * channels)))
         teams = roles.sources_per_group * problem.filter[0] * ceil_div(problem.filter[1], rows)
         sums = rows * taps * channels
-        held = columns * channels
         line_instructions = 14 + accesses + columns * conversions + rows * row_instructions
     else:
         staged = accesses > 1 and not problem.channels_last
-        sums, held = result_width * channels, 0
+        sums = result_width * channels
+        registers += min(28, max(0, taps - 3) * channels)  # weights are loaded ahead
         rows_hit = problem.filter[0] * problem.filter[1] * roles.sources_per_group
         if roles.backward:
             rows_hit = ceil_div(rows_hit, problem.stride[0] * problem.stride[1])
         weight_loads = taps if problem.channels_last else ceil_div(taps, 4)
         storing = sums * (3.5 if staged else 1.5) + accesses * (1 if staged else 3)
         line_instructions = 30 + storing + rows_hit * (row_instructions + weight_loads)
-    window_words = loads * ceil_div(source_chunk * channels * problem.element_bytes, 4)
     return Strip(
         *(roles, columns, channels, source_width, result_width, source_chunk, result_chunk, count, ragged),
-        *(staged, rows, teams, sums, 32 + sums + held + window_words, line_instructions),
+        *(staged, rows, teams, sums, registers + sums, line_instructions),
     )

@@ -88,11 +88,11 @@ class Tiling:
         if problem.channels_last:
             # A cache line of channels, or less where a large filter's halo would leave no room for pixels.
             channels = _CACHE_LINE_BYTES // element_bytes
-            square = [min(size, 7) for size in whole[DEPTH:]]
-            while channels * element_bytes > 16 and self._tile_bytes([1, channels, *square]) > budget_bytes:
-                channels //= 2
             if whole[CHANNEL] < 2 * channels:
                 channels = whole[CHANNEL]
+            square = [min(size, side) for size, side in zip(whole[DEPTH:], (2, 7, 7), strict=True)]
+            while channels * element_bytes > 16 and self._tile_bytes([1, channels, *square]) > budget_bytes:
+                channels = 1 << (channels - 1).bit_length() - 1
         else:
             channels = min(self.roles.results_per_group, 8)
         pixels = budget_bytes / (2 * element_bytes * channels)
@@ -110,16 +110,21 @@ class Tiling:
         ]
         if self.strip.staged:
             return [*((axis, whole[axis]) for axis in (WIDTH, HEIGHT, DEPTH)), *planes]
-        return [(CHANNEL, channels), (WIDTH, max(side, 256)), (DEPTH, side // 4), *rest, *planes]
+        return [
+            (CHANNEL, channels),
+            (WIDTH, max(side, 1024 // element_bytes)),
+            (DEPTH, side // 4),
+            *rest,
+            *planes,
+        ]
 
     def _evened(self, axis: int, size: int, most: int, unit: int) -> int:
         """Equal tiles of at most `most` units. Slabs of channels keep to whole cache lines or sectors."""
         step = 1
         if axis == CHANNEL and self.problem.channels_last and most < size:
-            steps = (
-                size_bytes // (unit * self.problem.element_bytes) for size_bytes in (_CACHE_LINE_BYTES, 32)
-            )
-            step = next((step for step in steps if step <= most), 1)
+            unit_bytes = unit * self.problem.element_bytes
+            line, sector = _CACHE_LINE_BYTES // unit_bytes, 32 // unit_bytes
+            step = line if line <= most and size % line == 0 else sector if sector <= most else 1
         return balanced(ceil_div(size, step), most // step) * step
 
     def _fit(self, budget_bytes: int, most_channels: int) -> list[int]:
