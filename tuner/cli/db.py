@@ -99,7 +99,7 @@ def stats(path: DbOption = None, as_json: JsonOption = False) -> None:
     database = existing_database(path)
     by_device = upkeep.stats(database, solver_versions())
     if not as_json:
-        print(f"{database.path}: {database.path.stat().st_size / 1e6:.1f} MB, {len(by_device)} device(s)")
+        print(f"{database.path}: {database.path.stat().st_size >> 10:,} KiB, {len(by_device)} device(s)")
     for device, summary in by_device.items():
         trials = summary.outcomes.total()
         if as_json:

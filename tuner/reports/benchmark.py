@@ -12,6 +12,8 @@ from tuner.runtime.choice import Solution
 from tuner.runtime.find import find
 from tuner.sweep.local import device_at
 
+MAX_OUTLIER_RATIO = 4
+
 
 def _repeated_trials(
     choices: Sequence[Solution], ordinal: int | None, repeats: int
@@ -26,6 +28,14 @@ def _repeated_trials(
     return trials
 
 
+def _noise(times_us: Sequence[float], median_us: float) -> float | None:
+    """The furthest repeat's distance, capped so that one disturbed repeat cannot excuse any slowdown."""
+    if len(times_us) < 2:
+        return None
+    *_, runner_up, furthest = sorted(abs(each / median_us - 1) for each in times_us)
+    return min(furthest, MAX_OUTLIER_RATIO * runner_up)
+
+
 def summarise(trials: Sequence[Trial]) -> dict[str, Any]:
     """One failure among the repeats fails the row."""
     if failed := next((trial for trial in trials if trial.outcome != "ok"), None):
@@ -35,7 +45,7 @@ def summarise(trials: Sequence[Trial]) -> dict[str, Any]:
     return {
         "time_us": time_us,
         "correct": True,
-        "noise": max(abs(each / time_us - 1) for each in times_us) if len(times_us) > 1 else None,
+        "noise": _noise(times_us, time_us),
         "error": max(trial.error or 0 for trial in trials),
     }
 

@@ -22,6 +22,7 @@ from tuner.reports.digest import Digest, Layer
 COLOURS = {"fwd": "#0072b2", "bwd-data": "#e69f00", "bwd-weights": "#009e73", "other": "#777777"}
 INK = "#333333"
 MAX_BARS = 600
+MAX_LABELLED_BARS = 20
 _STYLE = {
     "axes.axisbelow": True,
     "axes.spines.right": False,
@@ -78,14 +79,18 @@ def speedups(digest: Digest, baseline: str) -> str:
     ranks = np.unique(np.linspace(0, len(layers) - 1, MAX_BARS).round().astype(int))
     with _axes(f"Speed-up over {baseline}{where}", 9.6, 3.4) as axes:
         colours = [COLOURS[_kind(layers[rank])] for rank in ranks]
-        for place, bar in enumerate(axes.bar(range(len(ranks)), ratios[ranks] - 1, bottom=1, color=colours)):
+        bars = axes.bar(range(len(ranks)), ratios[ranks] - 1, bottom=1, color=colours)
+        for place, bar in enumerate(bars):
             bar.set_gid(f"tip-{place}")
+        if len(layers) <= MAX_LABELLED_BARS:
+            axes.bar_label(bars, [f"{ratio:.2f}x" for ratio in ratios], padding=2, fontsize=8)
         axes.axhline(1, color=INK, linewidth=0.8)
         mean = axes.axhline(geomean, color=INK, linewidth=1, linestyle="--", label=f"geomean {geomean:.2f}x")
-        low, high = min(ratios[0], 0.9) / 1.1, max(ratios[-1], 1.5) * 1.15
+        low, high = min(ratios[0], 0.9), max(ratios[-1], 1.5)
+        low, high = low / (high / low) ** 0.08, high * (high / low) ** 0.18  # room for labels and the legend
         axes.set(yscale="log", ylim=(low, high), xticks=[], xlim=(-1, len(ranks)))
         axes.set_xlabel(f"{len(layers):,} layers, from the least gain to the most")
-        steps = (1, 1.25, 1.5, 2, 3, 4, 5, 6, 8) if high / low < 8 else (1, 2, 5)
+        steps = (1, 1.25, 1.5, 2, 3, 4, 5, 6, 8) if high / low < 20 else (1, 2, 5)
         axes.yaxis.set(major_locator=LogLocator(subs=steps), minor_formatter=NullFormatter())
         axes.yaxis.set_major_formatter("{x:g}x")
         axes.tick_params(which="minor", left=False)
@@ -116,7 +121,7 @@ def roofline(digest: Digest) -> str | None:
         axes.scatter(
             flops_per_byte, tflops, s=16, c=[COLOURS[_kind(each)] for each in layers], alpha=0.8, linewidths=0
         )
-        label = f"{label}: {peak_tb_per_s * 1e3:,.0f} GB/s, {peak_tflops:.3g} TFLOP/s"
+        label = f"{label}: {peak_tb_per_s * 1e3:.4g} GB/s, {peak_tflops:.3g} TFLOP/s"
         (roof,) = axes.plot(
             corners, np.minimum(corners * peak_tb_per_s, peak_tflops), color=INK, linewidth=1, label=label
         )
@@ -129,7 +134,8 @@ def roofline(digest: Digest) -> str | None:
             )
             axis.set_major_formatter(StrMethodFormatter("{x:g}"))
         axes.grid()
-        axes.legend(handles=[*_legend(layers), roof], loc="lower right", fontsize=8)
+        handles = [*_legend(layers), roof]
+        axes.figure.legend(handles=handles, loc="outside lower center", ncols=2, fontsize=8)
         return _svg(axes)
 
 

@@ -29,7 +29,8 @@ def peer_name(device: str | None) -> str:
 def rate_text(problem: Problem, time_us: float) -> str:
     """Arithmetic or memory, whichever is more likely to bound the problem."""
     if problem.flops >= COMPUTE_BOUND_FLOPS_PER_BYTE * problem.total_bytes:
-        return f"{problem.flops / time_us / 1e6:.4g} TFLOP/s"
+        gflops = problem.flops / time_us / 1e3
+        return f"{gflops / 1e3:.4g} TFLOP/s" if gflops >= 1000 else f"{gflops:.4g} GFLOP/s"
     return f"{problem.total_bytes / time_us / 1e3:.4g} GB/s"
 
 
@@ -40,7 +41,7 @@ class BenchRow:
     name: str
     time_us: float | None = None
     correct: bool | None = None
-    noise: float | None = None  # the furthest that a repeat lay from `time_us`, as a share of it
+    noise: float | None = None  # how far the repeats lay from `time_us`, as a share of it
     torch_us: float | None = None
     images_per_s: float | None = None
     solver: str | None = None

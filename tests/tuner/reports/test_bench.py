@@ -44,6 +44,10 @@ def test_a_row_has_the_median_and_the_furthest_repeat():
     assert summarise([trial()])["noise"] is None
 
 
+def test_one_disturbed_repeat_does_not_swamp_the_noise():
+    assert summarise([trial(time_us=us) for us in (99, 100, 100, 101, 5000)])["noise"] == pytest.approx(0.04)
+
+
 def test_one_wrong_repeat_fails_the_row():
     assert summarise([trial(), trial(outcome="wrong", error=0.5, detail="off")]) == {
         "error": 0.5,
