@@ -109,17 +109,9 @@ def _progress(problems: int, shown: bool) -> Iterator[Callable[["Tuning"], None]
         yield advance
 
 
-def _rate(tuning: "Tuning") -> str | None:
-    """Arithmetic or memory, whichever is more likely to bound the problem."""
-    problem = tuning.problem
-    if not tuning.time_us:
-        return None
-    if problem.flops >= 50 * problem.total_bytes:
-        return f"{problem.flops / tuning.time_us / 1e6:.3g} TFLOP/s"
-    return f"{problem.total_bytes / tuning.time_us / 1e3:.4g} GB/s"
-
-
 def _print_summary(done: list["Tuning"]) -> None:
+    from tuner.reports.rows import rate_text
+
     for model in dict.fromkeys(tuning.device for tuning in done):
         tunings = [tuning for tuning in done if tuning.device == model]
         rows = [
@@ -128,7 +120,7 @@ def _print_summary(done: list["Tuning"]) -> None:
                 each.status,
                 each.solver,
                 each.time_us and f"{each.time_us:.1f}",
-                _rate(each),
+                each.time_us and rate_text(each.problem, each.time_us),
                 each.time_us and each.default_us and f"{each.default_us / each.time_us:.2f}x",
                 each.trials,
             )

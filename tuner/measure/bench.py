@@ -14,7 +14,7 @@ import numpy as np
 from perfdb import Trial
 from solvers.cuda.compiler import CompileError
 from solvers.device import CPU
-from solvers.plan import Plan
+from solvers.plan import Kernel, Plan
 from tuner.measure.compiling import BackgroundCompiler
 from tuner.measure.cpu import CpuRig
 from tuner.measure.job import Candidate, Identity, Job
@@ -70,6 +70,7 @@ class Bench:
         self._rig: Rig | None = None
         self._is_tainted = False  # a stray write may have reached the inputs or the reference
         self._plans: dict[Identity, Plan | Exception] = {}
+        self._costs_us: dict[Identity, float] = {}
         self._passed: dict[Identity, _Passed] = {}
         self._deadline_s: float | None = None
         self.has_fallback = False  # whether the job could end now with a result
@@ -81,18 +82,32 @@ class Bench:
             self._deadline_s = time.monotonic() + limit_s - self._job.elapsed_s
         return self._deadline_s - time.monotonic()
 
+    @property
+    def compiler_is_busy(self) -> bool:
+        return self._compiler.backlog >= self._compiler.threads
+
+    def is_compiled(self, candidate: Candidate) -> bool:
+        """Whether trying it would start no compilation."""
+        return all(
+            self._compiler.contains(each, self.device.architecture) for each in self._kernels(candidate)
+        )
+
     def compiling(self, candidate: Candidate) -> list[Future[bytes]]:
         """Start to compile what the candidate needs. It can be tried once this is empty."""
-        if candidate.identity not in self._plans:
-            try:
-                plan = candidate.solver.plan(self._job.problem, self.device, candidate.config)
-                self._plans[candidate.identity] = plan
-            except Exception as error:
-                self._plans[candidate.identity] = error
-        planned = self._plans[candidate.identity]
-        kernels = (*self._rig_kernels, *(planned.kernels if isinstance(planned, Plan) else ()))
+        kernels = (*self._rig_kernels, *self._kernels(candidate))
         builds = (self._compiler.request(kernel, self.device.architecture) for kernel in kernels)
         return [build for build in builds if build]
+
+    def _kernels(self, candidate: Candidate) -> tuple[Kernel, ...]:
+        if candidate.identity not in self._plans:
+            arguments = (self._job.problem, self.device, candidate.config)
+            try:
+                self._costs_us[candidate.identity] = candidate.solver.cost_us(*arguments)
+                self._plans[candidate.identity] = candidate.solver.plan(*arguments)
+            except Exception as error:
+                self._plans[candidate.identity] = error
+        plan = self._plans[candidate.identity]
+        return plan.kernels if isinstance(plan, Plan) else ()
 
     def trial(self, candidate: Candidate, meanwhile: Callable[[], None] | None = None) -> Trial:
         """Check a candidate, and time it once if it is right. `meanwhile` runs while the GPU times it."""
@@ -203,7 +218,7 @@ class Bench:
 
     def _watch(self, candidate: Candidate, least_s: float = 0) -> None:
         """Name the suspect, should this process now die or fall silent."""
-        cost_s = candidate.solver.cost_us(self._job.problem, self.device, candidate.config) / 1e6
+        cost_s = self._costs_us.get(candidate.identity, 0) / 1e6
         timeout_s = max(least_s, self._job.hang_timeout_s + SLOWEST_OVER_COST * cost_s)
         cutoff_s = max(self.time_left_s(), 0) + OVERRUN_S if self.has_fallback else math.inf
         self._tell("watch", self._trial(candidate, "hang"), min(timeout_s, cutoff_s), cutoff_s < timeout_s)

@@ -20,12 +20,20 @@ class BackgroundCompiler(KernelCache):
         self.threads = max(1, min(_MAX_THREADS, cores // workers_on_machine - 1))
         self._pool = ThreadPoolExecutor(self.threads)
         self._builds: dict[Kernel, Future[bytes] | None] = {}  # None: it was on disk
+        self._unfinished: set[Future[bytes]] = set()
+
+    def contains(self, kernel: Kernel, architecture: str) -> bool:
+        """Whether it is built, or on its way."""
+        if kernel not in self._builds and super().contains(kernel, architecture):
+            self._builds[kernel] = None
+        return kernel in self._builds
 
     def request(self, kernel: Kernel, architecture: str) -> Future[bytes] | None:
         """Start building a kernel if need be. Gives the build while it is unfinished."""
-        if kernel not in self._builds:
-            stored = self.contains(kernel, architecture)
-            self._builds[kernel] = None if stored else self._pool.submit(super().cubin, kernel, architecture)
+        if not self.contains(kernel, architecture):
+            self._builds[kernel] = submitted = self._pool.submit(super().cubin, kernel, architecture)
+            self._unfinished.add(submitted)
+            submitted.add_done_callback(self._unfinished.discard)
         build = self._builds[kernel]
         return build if build and not build.done() else None
 
@@ -35,12 +43,13 @@ class BackgroundCompiler(KernelCache):
 
     @property
     def backlog(self) -> int:
-        return sum(not build.done() for build in self._builds.values() if build)
+        return len(self._unfinished)
 
     def abandon_running(self) -> None:
         """Count the builds in progress as failed, and forget those that queue behind them."""
         self._pool.shutdown(wait=False, cancel_futures=True)
         self._pool = ThreadPoolExecutor(self.threads)
+        self._unfinished.clear()
         for kernel, build in list(self._builds.items()):
             if build and build.cancelled():
                 del self._builds[kernel]

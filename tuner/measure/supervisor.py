@@ -94,8 +94,8 @@ class Worker:
             str(workers_on_machine),
         )
         self._environment = {"PYTHONPATH": os.pathsep.join(filter(None, (_PACKAGES_FOLDER, *sys.path)))}
-        if ordinal is not None:  # idle BLAS threads spin, on the cores that compile
-            self._environment["OPENBLAS_NUM_THREADS"] = "1"
+        # BLAS threads spin as they wait: on a busy machine that makes times a hundred times too long.
+        self._environment["OPENBLAS_NUM_THREADS"] = os.environ.get("OPENBLAS_NUM_THREADS", "1")
         self._process: _Process | None = None
         self._is_stopped = False
         self._numbers = itertools.count()

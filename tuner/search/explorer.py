@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import optuna
 
@@ -29,11 +29,12 @@ class Explorer:
         spaces: Sequence[Space],
         hints: Sequence[Candidate],
         earlier: Sequence[Trial],
+        is_compiled: Callable[[Candidate], bool],
         prior: Prior = PRIOR,
     ) -> None:
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         self._spaces = {space.solver.name: space for space in spaces}
-        self._sampler = CostSampler(spaces, prior)
+        self._sampler = CostSampler(spaces, is_compiled, prior)
         self._study = optuna.create_study(sampler=self._sampler, pruner=optuna.pruners.NopPruner())
         self._asked: dict[Identity, optuna.Trial] = {}
         self._outcomes: dict[str, Counter[str]] = {name: Counter() for name in self._spaces}
@@ -53,7 +54,7 @@ class Explorer:
             seed = self._seeds.popleft()
             if seed.identity not in self._asked and self.wants(seed):
                 return self._ask(seed)
-        return self._ask(None) if self._sampler.next_params(self._study) else None
+        return self._ask(None) if self._sampler.has_proposal(self._study) else None
 
     def wants(self, candidate: Candidate) -> bool:
         """False once its solver has been dropped."""
@@ -77,7 +78,7 @@ class Explorer:
 
     def _ask(self, chosen: Candidate | None) -> Candidate:
         if chosen:
-            self._study.enqueue_trial(as_params(chosen.solver, chosen.config))
+            self._study.enqueue_trial(as_params(chosen))
         trial = self._study.ask()
         solver = self._spaces[trial.suggest_categorical("solver", list(self._spaces))].solver
         config = {

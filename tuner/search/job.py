@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 DEFAULT_TRIALS = 48
 MOST_COMPILING = 8  # candidates of one search that may wait for the compiler
+FEW_COMPILING = 3  # the same, while every core is compiling
+FIRST_UNHURRIED_TRIALS = 8  # later proposals are made while the GPU works, without its latest time
 FINALISTS = 4
 FINALIST_MARGIN = 1.15
 MOST_RACES = 3
@@ -54,7 +56,8 @@ class SearchJob(Job):
             raise RuntimeError("; ".join(warnings) or "no config is within the workspace limit")
         hints = [hint for hint in self.hints if _holds(spaces, hint.solver.name, hint)]
         offered = [space for space in spaces.values() if space.configs]
-        explorer = (RollCall if self.is_roll_call else Explorer)(offered, hints, self._own_trials(spaces))
+        start = (offered, hints, self._own_trials(spaces))
+        explorer = RollCall(*start) if self.is_roll_call else Explorer(*start, bench.is_compiled)
         ran_out_of_time = yield from self._explore(bench, explorer, any(self._passed(spaces)))
 
         favourite = min(offered, key=lambda space: space.costs_us[0])
@@ -117,7 +120,8 @@ class SearchJob(Job):
         def top_up(running: int = 1) -> None:
             """Propose until something can run. What must first be compiled waits its turn."""
             waiting[:] = filter(explorer.wants, waiting)
-            room = min(MOST_COMPILING, self.allowance - self.new_trials - running)
+            width = FEW_COMPILING if bench.compiler_is_busy else MOST_COMPILING
+            room = min(width, self.allowance - self.new_trials - running)
             while len(waiting) < room and not ready() and (candidate := explorer.propose()):
                 waiting.append(candidate)
 
@@ -129,8 +133,7 @@ class SearchJob(Job):
                 return True
             if candidate := ready():
                 waiting.remove(candidate)
-                # Proposing while the GPU works goes without this time, which the first few cannot spare.
-                trial = bench.trial(candidate, top_up if self.new_trials >= MOST_COMPILING else None)
+                trial = bench.trial(candidate, top_up if self.new_trials >= FIRST_UNHURRIED_TRIALS else None)
                 explorer.tell(candidate, trial)
                 bench.has_fallback |= trial.outcome == "ok"
             else:

@@ -23,15 +23,9 @@ class Prior:
     outlier: float = 0.6  # a config that spills or fails counts as no worse than this
 
 
-@dataclass(frozen=True)
-class Prospect:
-    """A solver's most promising untried config."""
-
-    index: int
-    improvement: float  # expected, in log(time)
-
-
 PRIOR = Prior()
+PRIOR_TRIALS = 4  # how many trials the size of the prior's deviations is worth
+PROSPECTS = 12
 HOPE_DEVIATIONS = 3.0  # a config further than this from the best time is never tried
 
 
@@ -65,6 +59,7 @@ class Surrogate:
         self._whitened = np.empty((0, len(configs)))  # the rows over their Cholesky factor
         self._times_us: dict[int, float] = {}  # by row
         self._mean = self._log_costs
+        self._scale = 1.0  # of the deviations: above 1 where the costs prove worse than the prior expects
 
     def _covariances(self, index: int) -> np.ndarray:
         prior = self._prior
@@ -100,15 +95,20 @@ class Surrogate:
             weights = np.zeros(len(self._known))
             weights[rows] = np.linalg.solve(covariances, clipped)
             self._mean = self._log_costs + weights @ self._rows
+            surprise = weights[rows] @ clipped
+            self._scale = math.sqrt(max(1, (surprise + PRIOR_TRIALS) / (len(rows) + PRIOR_TRIALS)))
 
-    def prospect(self, best_us: float, may_give_up: bool) -> Prospect | None:
-        """None once every config is known or, with `may_give_up`, none has a hope of beating `best_us`."""
-        deviation = np.sqrt(np.maximum(self._variance, 0) + self._prior.noise**2)
+    def prospects(self, best_us: float, may_give_up: bool) -> list[tuple[float, int]]:
+        """The most promising untried configs, each as its expected gain in log(time) and its index.
+
+        With `may_give_up`, those with no hope of beating `best_us` are left out.
+        """
+        deviation = self._scale * np.sqrt(np.maximum(self._variance, 0) + self._prior.noise**2)
         lead = (math.log(best_us) - self._mean) / deviation
         lead[self._known] = -np.inf
         # The softplus is close to the normal distribution's expected improvement, and needs no erf.
-        improvement = deviation * np.logaddexp(0, 1.8 * lead) / 1.8
+        gains = deviation * np.logaddexp(0, 1.8 * lead) / 1.8
         if may_give_up:
-            improvement[lead < -HOPE_DEVIATIONS] = 0
-        index = int(improvement.argmax())
-        return Prospect(index, float(improvement[index])) if improvement[index] else None
+            gains[lead < -HOPE_DEVIATIONS] = 0
+        leaders = np.argpartition(-gains, min(PROSPECTS, gains.size - 1))[:PROSPECTS]
+        return [(float(gains[index]), int(index)) for index in leaders if gains[index]]
