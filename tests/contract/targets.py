@@ -1,0 +1,22 @@
+"""Each solver of the registry, with the devices on which it accepts anything."""
+
+from dataclasses import replace
+
+import pytest
+
+from solvers import registry
+from solvers.device import CPU, NAMED_DEVICES
+from tests.emulator import A100, H100
+from tuner.contract.cases import applicable_problems
+
+RTX5090 = replace(NAMED_DEVICES["rtx5090"], sm_count=5)
+GPUS = (H100, A100, RTX5090)
+
+
+def targets(*devices):
+    return [
+        pytest.param(solver, device, id=f"{solver.name}-{device.architecture if device.is_gpu else CPU.name}")
+        for solver in registry.select()
+        for device in devices
+        if any(applicable_problems(solver, device))
+    ]
