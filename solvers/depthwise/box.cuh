@@ -81,8 +81,10 @@ struct PlacedBox {
       const T* from = aligned + (in_global + at);
       T* to = shared() + (in_shared + at);
       const auto copy = [&](int count) {
-        if constexpr (VECTOR * sizeof(T) >= 4) copy_async<VECTOR * sizeof(T)>(shared_address(to), from, count * sizeof(T));
-        else for (int i = 0; i < count; ++i) to[i] = from[i];
+        if constexpr (VECTOR * sizeof(T) >= 4)
+          copy_async<VECTOR * sizeof(T)>(shared_address(to), from, count * sizeof(T));
+        else
+          for (int i = 0; i < count; ++i) to[i] = from[i];
       };
 #pragma unroll 1
       for (; at <= box.run - VECTOR; at += step, from += step, to += step) copy(VECTOR);
@@ -108,7 +110,8 @@ struct PlacedBox {
       };
       if (at < 0) copy_part(), at += step;
 #pragma unroll 1
-      for (; at <= run - VECTOR; at += step) *reinterpret_cast<Whole*>(to + at) = *reinterpret_cast<const Whole*>(from + at);
+      for (; at <= run - VECTOR; at += step)
+        *reinterpret_cast<Whole*>(to + at) = *reinterpret_cast<const Whole*>(from + at);
       copy_part();
     });
   }

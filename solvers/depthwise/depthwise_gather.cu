@@ -64,7 +64,8 @@ DEVICE void add_row(Sum (&sums)[SUMS], const SourceWindow& window, const Filters
   Vector<Sum, TAPS_PER_LOAD * LANE_CHANNELS> weights;
 #pragma unroll
   for (int tap = 0; tap < TAPS; ++tap) {
-    if (tap % TAPS_PER_LOAD == 0) weights = load_vector<Sum, TAPS_PER_LOAD * LANE_CHANNELS>(row + tap * tap_step(filters));
+    if (tap % TAPS_PER_LOAD == 0)
+      weights = load_vector<Sum, TAPS_PER_LOAD * LANE_CHANNELS>(row + tap * tap_step(filters));
 #pragma unroll
     for (int i = 0; i < SUMS; ++i) {
       const int column = i / LANE_CHANNELS, channel = i % LANE_CHANNELS;

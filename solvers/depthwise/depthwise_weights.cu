@@ -35,7 +35,8 @@ DEVICE void add_row(float (&sums)[SUMS], int row, const SourceWindow& x, const f
 #pragma unroll
     for (int i = 0; i < LANE_CHANNELS * TAPS; ++i) {
       const int channel = i / TAPS, tap = i % TAPS;
-      sums[(channel * ROWS + row) * TAPS + tap] += y[column * LANE_CHANNELS + channel] * x.value(source_column(column, tap), channel);
+      sums[(channel * ROWS + row) * TAPS + tap] +=
+          y[column * LANE_CHANNELS + channel] * x.value(source_column(column, tap), channel);
     }
   }
 }
@@ -59,7 +60,8 @@ DEVICE void store_sums(const Params& p, const float (&sums)[SUMS], int first_cha
                           (CHANNELS_LAST ? channel_lane : channel_lane * members);
     float sum = 0;
 #pragma unroll 4
-    for (int member = lane; member < members; member += lanes) sum += column[CHANNELS_LAST ? member * channel_lanes : member];
+    for (int member = lane; member < members; member += lanes)
+      sum += column[CHANNELS_LAST ? member * channel_lanes : member];
     for (int distance = 1; distance < lanes; distance *= 2) sum += __shfl_xor_sync(~0u, sum, distance);
 
     const TeamTaps taps(p, team);
