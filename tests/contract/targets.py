@@ -1,16 +1,18 @@
 """Each solver of the registry, with the devices on which it accepts anything."""
 
 from dataclasses import replace
+from random import Random
 
 import pytest
 
 from solvers import registry
 from solvers.device import CPU, NAMED_DEVICES
 from tests.emulator import A100, H100
-from tuner.contract.cases import applicable_problems
+from tuner.contract.cases import random_problem
 
 RTX5090 = replace(NAMED_DEVICES["rtx5090"], sm_count=5)
 GPUS = (H100, A100, RTX5090)
+_PROBES = [random_problem(Random(seed)) for seed in range(1000)]
 
 
 def targets(*devices):
@@ -18,5 +20,10 @@ def targets(*devices):
         pytest.param(solver, device, id=f"{solver.name}-{device.architecture if device.is_gpu else CPU.name}")
         for solver in registry.select()
         for device in devices
-        if any(applicable_problems(solver, device))
+        if any(solver.is_applicable(problem, device) for problem in _PROBES)
     ]
+
+
+def untargeted():
+    """The solvers that the contract tests would pass over."""
+    return set(registry.select()) - {target.values[0] for target in targets(CPU, *GPUS)}

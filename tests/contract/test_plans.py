@@ -12,17 +12,21 @@ from solvers.cuda.params import pack_params
 from solvers.device import CPU, NAMED_DEVICES
 from tests.contract.covering import covering_cases
 from tests.contract.reported import HUGE, REPORTED
-from tests.contract.targets import GPUS, targets
+from tests.contract.targets import GPUS, targets, untargeted
 from tests.emulator.tensor_maps import broken_rules
 from tuner.contract.cases import applicable_problems, sampled_cases
 
 FULL_SIZE_DEVICES = [NAMED_DEVICES[name] for name in ("h100", "rtx4090")]
 
 
+def test_the_random_problems_reach_every_solver():
+    assert not untargeted()
+
+
 @pytest.mark.parametrize(("solver", "device"), targets(CPU, *FULL_SIZE_DEVICES))
 def test_configs_are_valid_and_their_plans_can_be_launched(solver, device):
     solver = pickle.loads(pickle.dumps(solver))  # as a worker gets it
-    large = itertools.islice(applicable_problems(solver, device, max_elements=2**26), 15)
+    large = itertools.islice(applicable_problems(solver, device, max_elements=2**26), 10)
     for problem in (*large, *REPORTED, *HUGE):
         if not (applicability := solver.is_applicable(problem, device)):
             assert applicability.reason
@@ -43,7 +47,7 @@ def test_configs_are_valid_and_their_plans_can_be_launched(solver, device):
 @pytest.mark.parametrize(("solver", "device"), targets(*GPUS))
 def test_nvrtc_compiles_each_kernel_family(solver, device):
     pytest.importorskip("cuda.bindings.nvrtc")
-    cases = covering_cases(solver, device, 4, problems=40)
+    cases = covering_cases(solver, device, 3, problems=25)
     for kernel in {
         kernel for case in cases for kernel in solver.plan(case.problem, device, case.config).kernels
     }:

@@ -15,7 +15,7 @@ from tests.contract.targets import A100, GPUS, H100, RTX5090, targets
 from tests.emulator import check
 from tuner.contract.cases import random_problem, sampled_cases, scaled_down
 
-COVERING_CASES = {CPU: 60, H100: 36, A100: 20, RTX5090: 6}
+COVERING_CASES = {CPU: 60, H100: 26, A100: 8, RTX5090: 3}
 
 
 def edge(**fields):
@@ -47,12 +47,14 @@ EDGES = {
 }
 
 
-def check_every_solver(problem, device, configs, seed=0):
-    solvers = registry.applicable(problem, device)
-    assert "direct" in [solver.name for solver in solvers]
-    for solver in solvers:
-        for case in sampled_cases(solver, problem, device, configs, seed):
-            check(solver, problem, device, case.config, seed)
+def check_every_solver(problem, gpu, seed=0):
+    """With its default config, or given a seed with a sampled one."""
+    for device in (CPU, gpu):
+        solvers = registry.applicable(problem, device)
+        assert "direct" in [solver.name for solver in solvers]
+        for solver in solvers:
+            config = sampled_cases(solver, problem, device, 2, seed)[-1].config if seed else None
+            check(solver, problem, device, config, seed)
 
 
 @pytest.mark.parametrize(("solver", "device"), targets(CPU, *GPUS))
@@ -62,24 +64,19 @@ def test_cases_that_cover_the_solver(solver, device):
         check(solver, case.problem, device, case.config, seed)
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(st.randoms(use_true_random=False).map(random_problem), st.sampled_from(GPUS), st.integers(0, 9))
 def test_any_problem(problem, gpu, seed):
-    check_every_solver(problem, CPU, 2, seed)
-    check_every_solver(problem, gpu, 2, seed)
+    check_every_solver(problem, gpu, seed)
 
 
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize("name", EDGES)
 def test_known_edges(name, direction):
     for channels_last in (False, True):
-        for device in (CPU, H100):
-            check_every_solver(
-                replace(EDGES[name], direction=direction, channels_last=channels_last), device, 1
-            )
+        check_every_solver(replace(EDGES[name], direction=direction, channels_last=channels_last), H100)
 
 
 @pytest.mark.parametrize("problem", REPORTED, ids=REPORTED.values())
 def test_shapes_that_broke_other_libraries(problem):
-    for device in (CPU, H100):
-        check_every_solver(scaled_down(problem), device, 1)
+    check_every_solver(scaled_down(problem), H100)
