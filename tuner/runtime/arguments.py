@@ -164,8 +164,13 @@ def _check_shape(operand: Operand | None, shape: tuple[int, ...]) -> None:
         raise ValueError(f"{operand.name} must have shape {shape}, not {operand.shape}")
 
 
-def make_request(function: Function, operands: Sequence[Operand | None], options: Options) -> Request:
-    """Raises ValueError or TypeError, naming the argument."""
+def make_request(
+    function: Function,
+    operands: Sequence[Operand | None],
+    options: Options,
+    channels_last: bool | None = None,
+) -> Request:
+    """Raises ValueError or TypeError, naming the argument. The layout is read from strides unless given."""
     first, second, bias, residual, out = operands
     assert first and second
     _check_types(function, operands)
@@ -173,7 +178,8 @@ def make_request(function: Function, operands: Sequence[Operand | None], options
         if getattr(options, name) not in (False, True):
             raise TypeError(f"{name} must be True or False, not {getattr(options, name)!r:.80}")
     sizes, shapes = _geometry(function, _given_shapes(function, first, second, options.extra), options)
-    channels_last = choose_channels_last(first, second, function.buffers[1] == "w")
+    if channels_last is None:
+        channels_last = choose_channels_last(first, second, function.buffers[1] == "w")
     problem = Problem(
         direction=function.direction,
         dtype=first.dtype,

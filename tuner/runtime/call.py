@@ -3,6 +3,8 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+from solvers.cuda.driver import probe_device
+from solvers.device import CPU
 from solvers.plan import BUFFERS
 from tuner.runtime import runners
 from tuner.runtime.arguments import Function, Options, Request, make_request
@@ -23,17 +25,20 @@ _calls: Memo[Call] = Memo(MAX_CALLS)
 class Site:
     """A call whose arguments have been checked, before anything is chosen for it."""
 
-    def __init__(self, function: Function, arrays: Arrays, options: Sequence[Any]) -> None:
+    def __init__(
+        self, function: Function, arrays: Arrays, options: Sequence[Any], channels_last: bool | None = None
+    ) -> None:
         self.function = function
         self.library: Library
         self.operands: list[Operand | None]
         self.library, self.operands = describe(function.array_names, arrays)
-        self.request: Request = make_request(function, self.operands, Options(*options))
+        self.request: Request = make_request(function, self.operands, Options(*options), channels_last)
         self.ordinal = next(operand.ordinal for operand in self.operands if operand)
+        self.device = CPU if self.ordinal is None else probe_device(self.ordinal)
         self._stream = self.library.stream_getter(self.ordinal)
 
     def choose(self, settings: Settings) -> runners.Choice:
-        return runners.choose(self.request.problem, self.ordinal, self._stream(), settings)
+        return runners.choose(self.request.problem, self.device, self.ordinal, self._stream(), settings)
 
     def _allocator(self, shape: tuple[int, ...], dtype: str) -> Callable[[], Any]:
         return self.library.allocator(shape, self.request.channels_last, dtype, self.ordinal)

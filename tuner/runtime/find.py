@@ -52,7 +52,7 @@ def _time(problem: Problem, device: Device, ordinal: int | None, settings: Setti
     from tuner.search import tune_for_call  # it seeds its searches from this package
 
     key = _timed_key(problem, device, settings)
-    with _timing:
+    with _timing, settings_module.using(settings):  # a backward pass runs in another thread
         if not (solutions := _timed.get(key)):
             found = tune_for_call(problem, device, ordinal, settings.find_mode)
             solutions = [Solution(r.solver, r.config, r.time_us, "user", problem, device) for r in found]

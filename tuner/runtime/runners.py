@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from solvers.cuda.driver import checked, current_gpu, probe_device
-from solvers.device import CPU
+from solvers.cuda.driver import checked, current_gpu
+from solvers.device import Device
 from solvers.plan import BUFFERS, HostCall
 from solvers.problem import Problem
 from solvers.reference import dense_array
@@ -36,9 +36,8 @@ def _is_capturing(ordinal: int | None, stream: int) -> bool:
     return bool(failed or status)  # asking about the default stream fails while another one captures
 
 
-def choose(problem: Problem, ordinal: int | None, stream: int, settings: Settings) -> Choice:
+def choose(problem: Problem, device: Device, ordinal: int | None, stream: int, settings: Settings) -> Choice:
     """Apply the find mode for a call, and note the problem if it has no record."""
-    device = CPU if ordinal is None else probe_device(ordinal)
     may_time = settings.find_mode != "fast" and not _is_capturing(ordinal, stream)
     try:
         choice = Choice(*resolve(problem, device, ordinal, settings, may_time))
