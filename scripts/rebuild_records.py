@@ -1,0 +1,86 @@
+"""Tune the built-in suites and three networks on this GPU, and write the records that ship with convtune.
+
+Usage: python scripts/rebuild_records.py --db work.db [--deadline SECONDS]
+
+The same command resumes: from the working database, or without one, from the records already written.
+"""
+
+import argparse
+import contextlib
+import json
+import math
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+import torch
+
+import tuner
+from perfdb import Database, exchange
+from perfdb.runtime import SHIPPED_FOLDER
+from scripts import networks
+from solvers.device import NAMED_DEVICES
+from tuner.cli.db import write_whole
+from tuner.search.job import DEFAULT_TRIALS
+from tuner.search.request import Effort
+from tuner.sweep import sweep
+from tuner.sweep.local import LocalWorkers, callers_ordinal, device_at
+from tuner.workloads import read_workload, suite_names
+
+
+def suite_problems(names: list[str]) -> Iterator[tuner.Problem]:
+    """As they stand, with TF32, and ResNet-50's forward layers with a whole epilogue."""
+    for name in names:
+        for problem in read_workload([name]).problems:
+            yield problem
+            yield replace(problem, tf32=True)
+            if name.startswith("resnet50-n") and problem.direction == "fwd":
+                yield replace(problem, bias=True, residual=True, activation="relu")
+
+
+def main(words: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--db", type=Path, required=True, help="the working database, with every trial")
+    parser.add_argument("--output", type=Path, help="default: this device's file among the shipped records")
+    parser.add_argument("--suites", nargs="*", default=[name for name in suite_names() if name != "demo"])
+    networks.add_arguments(parser)
+    parser.add_argument("--trials", type=int, default=DEFAULT_TRIALS)
+    parser.add_argument("--without-torch", action="store_true", help="do not time PyTorch's kernels")
+    parser.add_argument("--deadline", type=float, default=math.inf, help="stop after this many seconds")
+    arguments = parser.parse_args(words)
+    stop_s, ordinal = time.monotonic() + arguments.deadline, callers_ordinal()
+    device = device_at(ordinal)
+    short_name = next((name for name, each in NAMED_DEVICES.items() if each == device), device.name)
+    shipped = SHIPPED_FOLDER / f"{short_name.lower().replace(' ', '-')}.jsonl"
+    output, database = arguments.output or shipped, Database(arguments.db)
+    if not arguments.db.exists():
+        exchange.merge(database, [path for path in {shipped, output} if path.exists()])
+
+    wanted = dict.fromkeys(suite_problems(arguments.suites))
+    for name in arguments.networks:
+        wanted |= dict.fromkeys(networks.problems(name, arguments))
+    torch.cuda.empty_cache()
+    effort, done = Effort(trials=arguments.trials, with_torch=not arguments.without_torch), 0
+    try:
+        with (
+            tuner.options(db=arguments.db),
+            contextlib.closing(sweep(wanted, effort, LocalWorkers([ordinal]))) as tunings,
+        ):
+            for tuning in tunings:
+                fields = dict(vars(tuning))
+                print(json.dumps({"key": fields.pop("problem").key, **fields}), flush=True)
+                done += tuning.status != "failed"
+                if time.monotonic() > stop_s:
+                    break
+    finally:
+        write_whole(output, exchange.export_lines(database, device.name, records_only=True))
+    print(f"{output}: {done} of {len(wanted)} problems are tuned", file=sys.stderr)
+    return int(done < len(wanted))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,58 @@
+"""The scripts behind the shipped records and the model figures, on a small network."""
+
+import json
+
+import pytest
+from torch import nn
+
+from scripts import benchmark_models, networks, prediction_quality, rebuild_records
+from tuner.reports.rows import read_rows
+
+ONE_CASE = ["--networks", "small", "--modes", "inference-1", "--layouts", "NHWC"]
+
+
+@pytest.fixture(autouse=True)
+def small_network(monkeypatch):
+    def untrained(name):
+        layers = (
+            nn.Conv2d(3, 8, 3),
+            nn.BatchNorm2d(8),
+            nn.ReLU(),
+            nn.Conv2d(8, 8, 1),
+            nn.Flatten(),
+            nn.Dropout(),
+        )
+        return nn.Sequential(*layers)
+
+    monkeypatch.setattr(networks, "untrained", untrained)
+    monkeypatch.setattr(networks, "IMAGE_SIZE", 6)
+    monkeypatch.setattr(benchmark_models, "ROUND_S", 0)
+
+
+def printed(capsys):
+    return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+
+
+def test_records_are_rebuilt_resumed_and_left_out(tmp_path, capsys):
+    common = [
+        *ONE_CASE,
+        "--suites",
+        "--trials",
+        "2",
+        "--without-torch",
+        "--output",
+        str(tmp_path / "out.jsonl"),
+    ]
+    for name, status in (("first.db", "tuned"), ("second.db", "cached")):
+        assert rebuild_records.main([*common, "--db", str(tmp_path / name)]) == 0
+        assert [row["status"] for row in printed(capsys)] == [status] * 2
+    prediction_quality.main([*ONE_CASE, "--db", str(tmp_path / "second.db")])
+    *problems, summary = printed(capsys)
+    assert len(problems) == summary["problems"] == 2 and summary["failed"] == 0
+
+
+def test_the_model_benchmark_writes_rows_that_compare_reads(tmp_path, capsys):
+    assert benchmark_models.main(["--networks", "small", "--modes", "inference-1", "training-64"]) == 0
+    (path := tmp_path / "models.jsonl").write_text(capsys.readouterr().out)
+    rows = read_rows(path)
+    assert len(rows) == 4 and all(row.correct and row.images_per_s and row.torch_us for row in rows)
