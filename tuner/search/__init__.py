@@ -31,9 +31,12 @@ def tune(
     from tuner.sweep import sweep
     from tuner.sweep.local import LocalWorkers, callers_ordinal, ordinals_named
 
-    if not isinstance(problems, Iterable | Problem):
-        raise TypeError(f"problems must be a list of problems, not {type(problems).__name__}")
-    listed = [problems] if isinstance(problems, Problem | str) else problems
+    listed = (
+        list(problems) if isinstance(problems, Iterable) and not isinstance(problems, str) else [problems]
+    )
+    for each in listed:
+        if not isinstance(each, Problem | str):
+            raise TypeError(f"problems must be Problems, keys or driver lines, not {type(each).__name__}")
     parsed = [each if isinstance(each, Problem) else Problem.parse(each) for each in listed]
     effort = Effort(trials=trials, time_limit_s=time_limit, retune=retune)
     ordinals = [callers_ordinal()] if device is None else ordinals_named(str(device))[:1]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from perfdb import Entry, Record, Search, Trial, best_records
+from perfdb import Record, Search, Trial, best_records
 from solvers.solver import Solver
 from tuner.measure.job import Candidate, Identity, Job, Steps
 
@@ -24,7 +24,8 @@ RACE_SHARE = 0.15  # of a time limit
 
 @dataclass(frozen=True)
 class Findings:
-    entry: Entry
+    records: tuple[Record, ...]
+    search: Search
     warnings: list[str]
 
 
@@ -46,6 +47,10 @@ class SearchJob(Job):
     @property
     def new_trials(self) -> int:
         return len(self.trials) - self.stored_trials
+
+    @property
+    def has_winner(self) -> bool:
+        return bool(self.result and self.result.records)
 
     def steps(self, bench: "Bench") -> Steps:
         from tuner.search.explorer import Explorer, RollCall
@@ -78,10 +83,7 @@ class SearchJob(Job):
             torch_us=self._torch_us(bench, warnings) if self.with_torch else None,
             toolchain=bench.toolchain,
         )
-        searches = (search,) if records else ()
-        return Findings(
-            Entry(bench.device.name, self.problem.key, records, searches, (*self.trials.values(),)), warnings
-        )
+        return Findings(records, search, warnings)
 
     def _spaces(self, bench: "Bench") -> tuple[dict[str, "Space"], list[str]]:
         from tuner.search.space import Space

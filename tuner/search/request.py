@@ -145,11 +145,10 @@ class Request:
 
     def entry_of(self, job: SearchJob) -> Entry:
         """What to store. A job that broke off still leaves its trials, so that none is tried again."""
-        if not job.result:
-            return Entry(self.device.name, self.problem.key, trials=tuple(job.trials.values()))
-        for warning in job.result.warnings:
+        for warning in job.result.warnings if job.result else ():
             log.warning("%s: %s", self.problem, warning)
-        return job.result.entry
+        winners, searches = (job.result.records, (job.result.search,)) if job.has_winner else ((), ())
+        return Entry(self.device.name, self.problem.key, winners, searches, tuple(job.trials.values()))
 
     def outcome(self, entry: Entry, job: SearchJob | None = None) -> Tuning:
         """The report on all that is known after `job`, or without one."""
@@ -157,7 +156,7 @@ class Request:
         failed = [trial for trial in new_trials if trial.outcome != "ok"]
         failed_trials = dict(Counter(trial.outcome for trial in failed))
         usable = self.usable(entry)
-        if not usable or (job and not (job.result and job.result.entry.records)):
+        if not usable or (job and not job.has_winner):
             example = "".join(f": {each.solver} {each.outcome}, {each.detail}" for each in failed[:1])
             return Tuning(
                 problem=self.problem,
@@ -167,7 +166,7 @@ class Request:
                 failed_trials=failed_trials,
                 reason=self.refusal or (job and job.failure) or f"no candidate passed{example}",
             )
-        searches = job.result.entry.searches if job else self._like_searches(entry)
+        search = job.result.search if job else self._like_searches(entry)[0]
         return Tuning(
             problem=self.problem,
             device=self.device.name,
@@ -175,7 +174,7 @@ class Request:
             solver=usable[0].solver,
             config=usable[0].config,
             time_us=usable[0].time_us,
-            default_us=searches[0].default_us,
+            default_us=search.default_us,
             torch_us=entry.torch_us,
             trials=len(new_trials),
             failed_trials=failed_trials,

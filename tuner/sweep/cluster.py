@@ -1,6 +1,7 @@
 """The workers of a Dask cluster. Each takes one problem at a time, on the first GPU that it can see."""
 
 import contextlib
+import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Generator
@@ -64,6 +65,7 @@ class _Dispatcher:
         self._losses: Counter[SearchJob] = Counter()
         self._unfinished_models: set[str] = set()
         self._has_started = False
+        self._something_finished = threading.Event()
         self._busy_at_s = time.monotonic()
 
     @property
@@ -71,8 +73,7 @@ class _Dispatcher:
         return self._has_started and not (self._tasks or self._unfinished_models)
 
     def turn(self) -> Generator[tuple[Request, SearchJob], None, None]:
-        from distributed import wait
-
+        self._something_finished.clear()
         present = set(self._client.nthreads())
         for address in list(self._tasks):
             future, _ = self._tasks[address]
@@ -82,8 +83,7 @@ class _Dispatcher:
             self._assign(address)
         if self._tasks:
             self._busy_at_s = time.monotonic()
-            with contextlib.suppress(TimeoutError):
-                wait([future for future, _ in self._tasks.values()], _POLL_S, "FIRST_COMPLETED")
+            self._something_finished.wait(_POLL_S)
         elif not self.is_finished:
             self._wait_for_workers(present)
 
@@ -96,20 +96,21 @@ class _Dispatcher:
         time.sleep(_POLL_S)
 
     def _assign(self, address: str) -> None:
-        pinned = {"workers": [address], "pure": False}
         if address not in self._devices:
-            self._tasks[address] = (self._client.submit(_identify, self._device_name, **pinned), None)
+            self._tasks[address] = (self._submit(address, _identify), None)
         elif device := self._devices[address]:
             self._has_started = True
             orphans = self._orphans[device.name]
             if taken := (orphans.pop() if orphans else self._backlog.take(device)):
                 self._unfinished_models.add(device.name)
-                self._tasks[address] = (
-                    self._client.submit(_run, taken[1], self._device_name, **pinned),
-                    taken,
-                )
+                self._tasks[address] = (self._submit(address, _run, taken[1]), taken)
             else:
                 self._unfinished_models.discard(device.name)
+
+    def _submit(self, address: str, *call: Any) -> Any:
+        future = self._client.submit(*call, self._device_name, workers=[address], pure=False)
+        future.add_done_callback(lambda _: self._something_finished.set())
+        return future
 
     def _collect(self, address: str) -> Generator[tuple[Request, SearchJob], None, None]:
         future, taken = self._tasks.pop(address)
