@@ -39,6 +39,8 @@ def read_source(path: Path) -> Iterator[Entry]:
     """The entries of a database or an export. Raises ValueError if any of it cannot be read."""
     try:
         with path.open("rb") as file:
+            if not file.peek(1):
+                raise ValueError("the file is empty")
             if not is_sqlite(file):
                 text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)))
                 yield from parse_entries(iter(lambda: text.readline(MAX_LINE_CHARACTERS + 1), ""))

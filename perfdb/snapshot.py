@@ -1,8 +1,8 @@
 """Reads of a database file. They use plain sqlite3, which a program's first call can afford to import."""
 
 import json
-import os
 import sqlite3
+import stat
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import fields
@@ -45,13 +45,23 @@ def _deny_stored_code(_action: int, _a: Any, _b: Any, _database: Any, trigger_or
     return sqlite3.SQLITE_DENY if trigger_or_view else sqlite3.SQLITE_OK
 
 
+def _check_file(path: Path, may_be_missing: bool) -> None:
+    try:
+        status = path.stat()
+    except OSError as error:
+        if may_be_missing and isinstance(error, FileNotFoundError):
+            return
+        raise DatabaseError(path, error.strerror or str(error)) from error
+    if not stat.S_ISREG(status.st_mode):
+        raise DatabaseError(path, "not a regular file")
+    if status.st_size == 1:  # SQLite would take it for empty, and overwrite it
+        raise DatabaseError(path, "file is not a database")
+
+
 @contextmanager
 def connected(path: Path, lock_wait_s: float, create: bool = False) -> Iterator[sqlite3.Connection]:
     """A short-lived connection, so that none is ever shared by threads or inherited by a fork."""
-    if os.path.exists(path) and not os.path.isfile(path):
-        raise DatabaseError(path, "not a regular file")
-    if not create and not os.path.exists(path):
-        raise DatabaseError(path, "no such file")
+    _check_file(path, create)
     # Not mode=ro, which could not roll back a killed writer's journal. rw still opens a read-only file.
     uri = f"{path.absolute().as_uri()}?mode={'rwc' if create else 'rw'}"
     try:

@@ -86,6 +86,7 @@ def test_an_export_can_be_piped_into_merge(convtune, tuned, tmp_path):
         (lambda text: text.replace('"solver":', '"solve":'), "solve"),
         (lambda text: text.replace('"convtune":1', '"convtune":2'), "newer convtune"),
         (lambda text: text + '{"name": "a bench row"}', "expected one record"),
+        (lambda text: "", "is empty"),
         (lambda text: "[" * 2_000_000, "longer than"),
         (lambda text: "SQLite format 3\0" + text, "not a database"),
     ],

@@ -30,6 +30,7 @@ def run_sql(sql):
 
 SPOILERS = {
     "not a database": lambda path: path.write_text("my notes\n" * 100),
+    "file is not": lambda path: path.write_text("\n"),
     "malformed": lambda path: path.write_bytes(path.read_bytes()[:9000]),
     "newer convtune": run_sql("PRAGMA user_version = 99"),
     "not a convtune database": run_sql("PRAGMA application_id = 0; PRAGMA user_version = 0"),

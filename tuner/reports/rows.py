@@ -1,6 +1,7 @@
 """The rows of a benchmark file: what `bench --json` writes, and `compare` and `report` read."""
 
 import contextlib
+import io
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -103,7 +104,8 @@ def read_rows(path: Path) -> list[BenchRow]:
     if len(data) > MAX_FILE_BYTES:
         raise ValueError(f"{path}: larger than {MAX_FILE_BYTES >> 20} MiB")
     rows: dict[str, BenchRow] = {}
-    for number, line in enumerate(data.decode(json.detect_encoding(data), "replace").split("\n"), start=1):
+    lines = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors="replace")
+    for number, line in enumerate(lines, start=1):
         if not line.strip():
             continue
         try:

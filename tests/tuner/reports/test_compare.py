@@ -85,9 +85,10 @@ def test_a_name_stays_text_in_markdown(compare):
     assert lines[3:] == ["", "**OK to merge: 1 ok.**"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_file_saved_on_windows_reads_the_same(compare, encoding):
-    saved = f"\r\n{json.dumps(row(name='é'), ensure_ascii=False)} \r\n\r\n".encode(encoding)
+@pytest.mark.parametrize(("encoding", "end"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")])
+def test_encodings_and_line_ends_make_no_difference(compare, encoding, end):
+    lines = ["", json.dumps(row(name="é"), ensure_ascii=False), " ", json.dumps(row())]
+    saved = end.join(lines).encode(encoding)
     assert compare([row(name="é")], saved, "--json").rows[0]["change"] == 0
 
 
