@@ -4,6 +4,9 @@ import json
 import os
 from typing import NamedTuple
 
+# Before NumPy loads: BLAS threads that spin on busy cores make the CPU solvers a hundred times slower.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 import hypothesis
 import pytest
 

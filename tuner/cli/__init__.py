@@ -24,6 +24,14 @@ COMMANDS = (
     "report",
     "db",
 )
+# The extra that brings each optional module.
+_EXTRAS = {
+    **dict.fromkeys(("cuda", "cupy", "nvmath"), "cuda12 or cuda13"),
+    **dict.fromkeys(("dask", "distributed"), "cluster"),
+    "matplotlib": "report",
+    "onnx": "onnx",
+    "torch": "torch",
+}
 
 
 def _show_version(wanted: bool) -> None:
@@ -73,5 +81,8 @@ def _report(error: Exception, status: int) -> int:
     if isinstance(error, KeyError | IndexError):  # a fault in convtune, whose traceback is its only message
         raise error
     logging.getLogger("convtune").debug("the command failed", exc_info=error)
-    say(f"error: {str(error) or type(error).__name__}")
+    missing = error.name if isinstance(error, ModuleNotFoundError) else None
+    extra = _EXTRAS.get(str(missing).split(".")[0])
+    advice = f": install convtune's {extra} extra" if extra else ""
+    say(f"error: {str(error) or type(error).__name__}{advice}")
     return status

@@ -1,5 +1,6 @@
 """What the commands share: options, workloads, output and exit statuses."""
 
+import contextlib
 import functools
 import inspect
 import json
@@ -109,18 +110,11 @@ def resolve_device(name: str | None) -> Device:
     """The device that --device names. It need not be present."""
     if name is None:
         return probe_device(0) if gpu_count() else CPU
-    ordinal = name.removeprefix("cuda:")
-    if ordinal.isdecimal():
-        if int(ordinal) >= gpu_count():
-            raise ValueError(f"there is no GPU {ordinal}: {gpu_count()} visible")
-        return probe_device(int(ordinal))
-    try:
+    with contextlib.suppress(ValueError):
         return named_device(name)
-    except ValueError:
-        for device in map(probe_device, range(gpu_count())):
-            if device.name.lower() == name.lower():
-                return device
-        raise
+    from tuner.sweep.local import device_at, ordinals_named
+
+    return device_at(ordinals_named(name)[0])
 
 
 def _printable(text: str) -> str:

@@ -57,10 +57,8 @@ def _read_source(workload: Workload, source: str, name: str, batch: int | None) 
         with (_SUITES / f"{source}.txt").open("rb") as stream:
             _read_bytes(workload, name, stream)
     elif source.lower().endswith(".onnx"):
-        try:
-            from tuner.workloads.models import read_model
-        except ImportError as error:
-            raise ValueError(f"ONNX models need the onnx extra: {error}") from None
+        from tuner.workloads.models import read_model
+
         read_model(workload, Path(source), batch)
     elif os.path.lexists(source):
         with open(source, "rb") as stream:

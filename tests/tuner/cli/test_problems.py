@@ -63,7 +63,6 @@ def test_bad_lines_give_status_2_after_the_others_have_run(convtune, tmp_path):
         (["problems"], "give a WORKLOAD"),
         (["problems", "resnet50"], "did you mean resnet50-n"),
         (["problems", "missing\x1b[2J.txt"], "missing\\x1b[2J.txt: no such file"),
-        (["problems", "missing.onnx"], "missing.onnx: "),
         (["problems", "."], "Is a directory"),
         (["problems", "conv"], "in quotes"),
         (["problems", "/dev/null"], "no convolutions found"),
@@ -80,6 +79,14 @@ def test_bad_input_gives_status_2_and_its_cause(convtune, arguments, words):
     outcome = convtune(*arguments, "--json")
     assert (outcome.status, outcome.out) == (2, "")
     assert words in outcome.err
+
+
+def test_a_missing_library_names_its_extra(convtune, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnx", None)
+    monkeypatch.delitem(sys.modules, "tuner.workloads.models", raising=False)
+    outcome = convtune("problems", "net.onnx")
+    assert outcome.status == 1
+    assert "install convtune's onnx extra" in outcome.err
 
 
 def test_a_folder_does_not_hide_a_suite(convtune, tmp_path, monkeypatch):

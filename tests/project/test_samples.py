@@ -1,0 +1,86 @@
+"""Runs the commands and code of the README and the docs.
+
+A page's `sh` and `python` blocks run in order in one empty folder, and its Python shares one namespace.
+A word after the language says what else a block needs: `python gpu` blocks run where there is one.
+`sh gpu` (long sweeps), `setup` (installing) and `cluster` blocks are only checked for syntax.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"^```(\w*) ?(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+RUNNER = """
+import json, subprocess, sys
+namespace = {"__name__": "__main__"}
+for place, language, code in json.loads(sys.argv[1]):
+    print("running", place, file=sys.stderr, flush=True)
+    if language == "sh":
+        subprocess.run(["bash", "-euo", "pipefail", "-c", code], check=True)
+    else:
+        exec(compile(code, place, "exec"), namespace)
+"""
+
+
+def blocks(page, *needs):
+    text = page.read_text()
+    return [
+        (f"{page.name}:{text.count(chr(10), 0, match.start()) + 1}", match[1], match[3])
+        for match in BLOCK.finditer(text)
+        if match[1] in ("sh", "python") and match[2] in needs
+    ]
+
+
+def run(samples, folder):
+    for word, module in (("torch", "torch"), ("convtune report", "matplotlib")):
+        if any(word in code for *_, code in samples):
+            pytest.importorskip(module)
+    programs = folder / "bin"
+    programs.mkdir()
+    for name, arguments in (("convtune", "-P -m tuner"), ("python", "")):
+        (programs / name).write_text(f'#!/bin/sh\nexec "{sys.executable}" {arguments} "$@"\n')
+        (programs / name).chmod(0o755)
+    environment = os.environ | {"PATH": f"{programs}:{os.environ['PATH']}", "PYTHONPATH": str(ROOT)}
+    command = [sys.executable, "-c", RUNNER, json.dumps(samples)]
+    subprocess.run(command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, check=True, timeout=300)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "")], ids=lambda page: page.name)
+def test_samples_run_without_a_gpu(page, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    run(blocks(page, ""), tmp_path)
+
+
+def python_for_gpu(page):
+    return [block for block in blocks(page, "gpu") if block[1] == "python"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("page", list(filter(python_for_gpu, PAGES)), ids=lambda page: page.name)
+def test_samples_run_on_a_gpu(page, tmp_path):
+    run(python_for_gpu(page), tmp_path)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_no_block_escapes_by_its_label_and_all_parse(page):
+    for language, need, _ in BLOCK.findall(page.read_text()):
+        assert language in ("sh", "python", "text", "json", "sql", "toml", "cuda", "cpp", "yaml", "csv")
+        assert need in ("", "gpu", "setup", "cluster")
+    for place, language, code in blocks(page, "gpu", "setup", "cluster"):
+        if language == "sh":
+            subprocess.run(["bash", "-n", "-c", code], check=True)
+        else:
+            compile(code, place, "exec")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    targets = re.findall(r"\]\((?!\w+:|#)([^)#]+)", BLOCK.sub("", page.read_text()))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
