@@ -174,14 +174,14 @@ def by_tpe(spaces: list[Space], measure: Callable[[Candidate], float], seed: int
             trial.suggest_int(f"{solver}.{name}", 0, len(values) - 1)
         return trial
 
+    known_places = {each: places(each).items() for each in untried}
     for count in range(min(len(untried), BUDGETS[-1])):
         chosen = untried[0]
         if count >= 8:
             wish = ask(list(parameters))
+            wished = wish.params
             study.tell(wish, state=optuna.trial.TrialState.FAIL)
-            chosen = min(
-                untried, key=lambda c: sum(abs(wish.params.get(n, 99) - v) for n, v in places(c).items())
-            )
+            chosen = min(untried, key=lambda c: sum(abs(wished.get(n, 99) - v) for n, v in known_places[c]))
         untried.remove(chosen)
         study.enqueue_trial({"solver": chosen.solver.name} | places(chosen))
         study.tell(ask(list(parameters)), measure(chosen))

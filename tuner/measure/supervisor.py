@@ -28,6 +28,10 @@ _MAX_SETBACKS = 1
 _MAX_FALSE_STARTS = 3
 
 
+class CannotMeasureError(RuntimeError):
+    """The device could not be used, say for lack of memory. It says nothing about any candidate."""
+
+
 class _Process:
     """`subprocess`, since fork breaks CUDA and multiprocessing would run an unguarded script again."""
 
@@ -93,7 +97,9 @@ class Worker:
             str(cache_dir),
             str(workers_on_machine),
         )
-        self._environment = {"PYTHONPATH": os.pathsep.join(filter(None, (_PACKAGES_FOLDER, *sys.path)))}
+        self._environment = {
+            "PYTHONPATH": os.pathsep.join(filter(None, (_PACKAGES_FOLDER, *map(str, sys.path))))
+        }
         # BLAS threads spin as they wait: on a busy machine that makes times a hundred times too long.
         self._environment["OPENBLAS_NUM_THREADS"] = os.environ.get("OPENBLAS_NUM_THREADS", "1")
         self._process: _Process | None = None
@@ -146,7 +152,9 @@ class Worker:
                 culprit, _ = running.get(last_watch.number, (None, 0))  # type: ignore[arg-type]
                 false_starts = 0 if culprit else false_starts + 1
                 if kind == "broken" or false_starts > _MAX_FALSE_STARTS:
-                    raise RuntimeError(f"cannot measure on device {self._arguments[0]}: {' '.join(details)}")
+                    raise CannotMeasureError(
+                        f"cannot measure on device {self._arguments[0]}: {' '.join(details)}"
+                    )
                 if culprit and kind != "restart":
                     _blame(culprit, last_watch, kind, *details)
                 for job, start_s in running.values():

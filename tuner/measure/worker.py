@@ -139,8 +139,8 @@ class _Scheduler:
             self._tell(running.number, "done", stop.value, None)
         except Exception as error:
             self._tell(running.number, "done", None, describe(error))
-            if self._gpu and not self._gpu.is_sound():
-                raise SpoiledContext from error
+        if self._gpu and not self._gpu.is_sound():
+            raise SpoiledContext
         self._open.remove(running)
         running.bench.close()
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from perfdb import Record
 from solvers.device import Device
 from solvers.problem import Problem
-from tuner.measure.supervisor import borrowed_worker
+from tuner.measure.supervisor import CannotMeasureError, borrowed_worker
 from tuner.runtime import records
 from tuner.search.job import DEFAULT_TRIALS
 from tuner.search.request import Effort, Request, Tuning
@@ -57,5 +57,6 @@ def tune_for_call(problem: Problem, device: Device, ordinal: int | None, mode: s
     entry = request.entry_of(job)
     store.store(entry)
     if not entry.records:
-        raise RuntimeError(f"cannot tune {problem}: {request.outcome(entry, job).reason}")
+        kind = CannotMeasureError if job.failure else RuntimeError
+        raise kind(f"cannot tune {problem}: {request.outcome(entry, job).reason}")
     return request.usable(entry)

@@ -11,12 +11,16 @@ from solvers.solver import Config
 
 @dataclass(frozen=True)
 class Prior:
-    """How wrong costs may be, as standard deviations of log(time / cost)."""
+    """How wrong costs may be, as standard deviations of log(time / cost).
 
-    offset: float = 0.5  # for the whole solver
-    slope: float = 0.35  # for each unit of log(cost) behind the solver's favourite
+    They are a little wider than the likeliest values for the implicit GEMM's trials on an H100.
+    """
+
+    trust: float = 0.7  # the share of a difference in log(cost) that is expected to be real
+    offset: float = 0.4  # for the whole solver
+    slope: float = 0.3  # for each unit of log(cost) behind the solver's favourite
     single: float = 0.08  # for one parameter's value
-    joint: float = 0.12  # for combinations of values
+    joint: float = 0.1  # for combinations of values
     noise: float = 0.03
     step_similarity: float = 0.5  # between neighbouring values of one parameter
     joint_reach: float = 2.5  # in parameters changed
@@ -39,8 +43,9 @@ class Surrogate:
         costs_us: np.ndarray,
         prior: Prior = PRIOR,
     ) -> None:
-        self._prior, self._log_costs = prior, np.log(np.maximum(costs_us, 1e-3))
-        self._behind = self._log_costs - self._log_costs.min()
+        self._prior, log_costs = prior, np.log(np.maximum(costs_us, 1e-3))
+        self._behind = log_costs - log_costs.min()
+        self._log_costs = log_costs.min() + prior.trust * self._behind
         self._places = []  # of each config's value among the values in use, for each parameter that varies
         for name, declared in parameters.items():
             values, inverse = np.unique([config[name] for config in configs], return_inverse=True)
