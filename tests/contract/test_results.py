@@ -53,7 +53,7 @@ def check_every_solver(problem, gpu, seed=0):
         solvers = registry.applicable(problem, device)
         assert "direct" in [solver.name for solver in solvers]
         for solver in solvers:
-            config = sampled_cases(solver, problem, device, 2, seed)[-1].config if seed else None
+            config = sampled_cases(solver, problem, device, 2 + seed % 2, seed)[-1].config if seed else None
             check(solver, problem, device, config, seed)
 
 

@@ -68,7 +68,7 @@ def run_launch(launch, buffers, device, seed):
 
     def refuse_if(complaint):
         if complaint:
-            raise EmulatorFault(f"{launch.kernel.name} {dict(launch.kernel.constants)}: {complaint}")
+            raise EmulatorFault(f"{complaint}\n{launch.kernel.name} {dict(launch.kernel.constants)}")
 
     def address_of(pointer):
         return (buffers[pointer.buffer].address if pointer.buffer in buffers else 0) + pointer.offset_bytes

@@ -1,6 +1,5 @@
 """Random problems that lean on the edges where convolution kernels go wrong, and configs for them."""
 
-import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from random import Random
@@ -13,6 +12,7 @@ from solvers.solver import Config, Solver
 SMALL_ELEMENTS = 2**16
 _FLOPS_PER_ELEMENT = 1024
 _REFUSALS_IN_A_ROW = 5000
+_CHANGES_TRIED = 30
 # Whole vectors, on and around the edges of tiles.
 _EVEN_CHANNELS = (8, 16, 24, 32, 40, 48, 64, 72, 96, 128, 136, 208, 272)
 _ODD_CHANNELS = (1, 2, 3, 4, 5, 6, 7, 9, 12, 17, 20, 33, 63, 65, 66, 129)
@@ -160,11 +160,26 @@ def applicable_problems(
 
 
 def sampled_cases(solver: Solver, problem: Problem, device: Device, count: int, seed: int = 0) -> list[Case]:
-    """The default config, and then others, up to `count` in all."""
-    configs = solver.configs(problem, device)
-    if not configs:
+    """The default config, and then others, up to `count` in all.
+
+    Every second one may lie outside `Solver.configs`, since a prediction borrows any config that is valid.
+    """
+    listed = solver.configs(problem, device)
+    if not listed:
         raise AssertionError(f"{solver.name} applies to {problem}, and has no valid config for it")
-    default = solver.default_config(problem, device)
-    others = [config for config in configs if config != default]
-    Random(f"{problem} {seed}").shuffle(others)
-    return [Case(problem, solver, config) for config in itertools.islice((default, *others), count)]
+    chance, chosen = Random(f"{problem} {seed}"), [solver.default_config(problem, device)]
+    for config in chance.sample(listed, min(count, len(listed))):
+        changed = (
+            {
+                name: chance.choice((config[name], chance.choice(values)))
+                for name, values in solver.parameters.items()
+            }
+            for _ in range(_CHANGES_TRIED)
+        )
+        valid = (each for each in changed if each not in listed and solver.is_valid(problem, device, each))
+        for each in (config, next(valid, config)):
+            if each not in chosen:
+                chosen.append(each)
+        if len(chosen) >= count:
+            break
+    return [Case(problem, solver, config) for config in chosen[:count]]
