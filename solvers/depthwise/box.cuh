@@ -108,11 +108,11 @@ struct PlacedBox {
 #pragma unroll 1
         for (int i = max(at, 0); i < min(at + VECTOR, run); ++i) to[i] = from[i];
       };
-      if (at < 0) copy_part(), at += step;
+      if (SKEWED && at < 0) copy_part(), at += step;
 #pragma unroll 1
       for (; at <= run - VECTOR; at += step)
         *reinterpret_cast<Whole*>(to + at) = *reinterpret_cast<const Whole*>(from + at);
-      copy_part();
+      if (SKEWED) copy_part();
     });
   }
 };

@@ -9,6 +9,18 @@ from solvers.plan import ceil_div, round_up
 from solvers.problem import ELEMENT_BYTES, MAX_SIZE, Problem
 
 
+def _is_whole_vectors(problem: Problem, sizes: Sequence[int], extents: Sequence[int], vector: int) -> bool:
+    """Whether each run starts and ends on a vector's edge, wherever the box lies."""
+    if not problem.channels_last and extents[4] == sizes[4] and sizes[4] % vector == 0:
+        return True
+    if not problem.c == problem.k == problem.groups:
+        return False
+    if problem.channels_last:
+        return sizes[1] % vector == extents[1] % vector == 0
+    plane = math.prod(sizes[2:])
+    return math.prod(extents[2:]) == plane and sizes[1] * plane % vector == extents[1] * plane % vector == 0
+
+
 class Box:
     def __init__(self, problem: Problem, operand: str, extents: Sequence[int]) -> None:
         self.sizes, self.global_strides = problem.shape(operand), problem.strides(operand)
@@ -19,8 +31,7 @@ class Box:
         # (size, global step, shared step), innermost first. The first level is the run.
         self.levels = [(1, 1, 1)]
         # Runs that may start or end inside a vector need a gap between them.
-        depthwise_last = problem.channels_last and problem.c == problem.k == problem.groups
-        self.skewed = not (depthwise_last and self.sizes[1] % vector == extents[1] % vector == 0)
+        self.skewed = not _is_whole_vectors(problem, self.sizes, extents, vector)
         gap = vector - 1 if self.skewed else 0
         for axis in (1, 4, 3, 2, 0) if problem.channels_last else (4, 3, 2, 1, 0):
             stride, extent = self.global_strides[axis], extents[axis]

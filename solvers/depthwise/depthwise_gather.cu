@@ -58,19 +58,54 @@ DEVICE void stage_filters(const Params& p, int first_channel) {
   }
 }
 
-DEVICE void add_row(Sum (&sums)[SUMS], const SourceWindow& window, const Filters& filters, int row_bytes) {
-  constexpr int TAPS_PER_LOAD = CHANNELS_LAST ? 1 : 4;
+using FilterRow = Sum[TAPS][LANE_CHANNELS];
+
+DEVICE void load_filter_row(FilterRow& to, const Filters& filters, int row_bytes) {
+  constexpr int TAPS_PER_LOAD = CHANNELS_LAST ? 1 : 4, COUNT = TAPS_PER_LOAD * LANE_CHANNELS;
   const Sum* row = reinterpret_cast<const Sum*>(shared_memory() + row_bytes);
-  Vector<Sum, TAPS_PER_LOAD * LANE_CHANNELS> weights;
+#pragma unroll
+  for (int tap = 0; tap < TAPS; tap += TAPS_PER_LOAD) {
+    const auto weights = load_vector<Sum, COUNT>(row + tap * tap_step(filters));
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i)
+      if (tap + i / LANE_CHANNELS < TAPS) to[tap + i / LANE_CHANNELS][i % LANE_CHANNELS] = weights.values[i];
+  }
+}
+
+DEVICE void add_row(Sum (&sums)[SUMS], const SourceWindow& window, const FilterRow& weights) {
 #pragma unroll
   for (int tap = 0; tap < TAPS; ++tap) {
-    if (tap % TAPS_PER_LOAD == 0)
-      weights = load_vector<Sum, TAPS_PER_LOAD * LANE_CHANNELS>(row + tap * tap_step(filters));
 #pragma unroll
     for (int i = 0; i < SUMS; ++i) {
       const int column = i / LANE_CHANNELS, channel = i % LANE_CHANNELS;
-      if (tap_hits(column, tap))
-        sums[i] += window.value(source_column(column, tap), channel) * weights.values[tap % TAPS_PER_LOAD + channel];
+      if (tap_hits(column, tap)) sums[i] += window.value(source_column(column, tap), channel) * weights[tap][channel];
+    }
+  }
+}
+
+// `source_bytes` leads to the strip in the group's first source channel, and `filter_bytes` to its filter.
+DEVICE void sum_line(Sum (&sums)[SUMS], const Params& p, const Line& line, SourceWindow& window, int source_bytes,
+                     int filter_bytes) {
+  const Tiling& tiling = p.tiling;
+  const int filter_row_bytes = p.filters.row_step * sizeof(Sum);
+#pragma unroll 1
+  for (int c = 0; c < (LAYERED ? tiling.sources_per_group : 1); ++c) {
+#pragma unroll 1
+    for (int d = 0; d < (LAYERED ? line.depths() : 1); ++d) {
+      const int depth_tap = LAYERED ? line.first_depth() + d * tiling.depth.tap_step.value : 0;
+      const int filter_row = c * p.filters.rows_per_source.value + depth_tap * tiling.height.taps + line.first_row();
+      int weights_at = filter_bytes + filter_row * filter_row_bytes;
+      int source_at = source_bytes + line.source_bytes + d * tiling.depth_step_bytes +
+                      c * tiling.source.shared_strides[1] * int(sizeof(Element));
+#pragma unroll 1
+      for (int rows = line.rows(); rows > 0; --rows) {
+        FilterRow weights;
+        window.load(source_at);
+        load_filter_row(weights, p.filters, weights_at);
+        add_row(sums, window, weights);
+        source_at += tiling.row_step_bytes;
+        weights_at += tiling.height.tap_step.value * filter_row_bytes;
+      }
     }
   }
 }
@@ -112,7 +147,6 @@ extern "C" __global__ void __launch_bounds__(256, 2) depthwise_gather(const __gr
   const int in_tile = role.channel_lane * LANE_CHANNELS, channel = origins.result[1] + in_tile;
   const int first_source = divide(channel, tiling.results_per_group) * tiling.sources_per_group;
   const int filter_bytes = filters.start_bytes + in_tile * filters.channel_step * int(sizeof(Sum));
-  const int filter_row_bytes = filters.row_step * sizeof(Sum);
   await_copies<0>();
   __syncthreads();
 
@@ -127,27 +161,24 @@ extern "C" __global__ void __launch_bounds__(256, 2) depthwise_gather(const __gr
     for (int index = first_line; index < tiling.lines; index += tiling.line_lanes) {
       const Line line = line_table()[index];
       if (line.result_bytes < 0) continue;
-      Sum sums[SUMS] = {};
-#pragma unroll 1
-      for (int c = 0; c < (LAYERED ? tiling.sources_per_group : 1); ++c) {
-#pragma unroll 1
-        for (int d = 0; d < (LAYERED ? line.depths() : 1); ++d) {
-          const int depth_tap = LAYERED ? line.first_depth() + d * tiling.depth.tap_step.value : 0;
-          const int filter_row = c * filters.rows_per_source.value + depth_tap * tiling.height.taps + line.first_row();
-          int weights_at = filter_bytes + filter_row * filter_row_bytes;
-          int source_at = source_bytes + line.source_bytes + d * tiling.depth_step_bytes +
-                          c * tiling.source.shared_strides[1] * int(sizeof(Element));
-#pragma unroll 1
-          for (int rows = line.rows(); rows > 0; --rows) {
-            window.load(source_at);
-            add_row(sums, window, filters, weights_at);
-            source_at += tiling.row_step_bytes;
-            weights_at += tiling.height.tap_step.value * filter_row_bytes;
-          }
-        }
-      }
-      store_strip(p, sums, offset + line.result_offset, staged_bytes + line.result_bytes, channel,
-                  RAGGED ? tiling.axes[4].size - column : RESULT_WIDTH);
+      Sum sums[RESULT_HEIGHT][SUMS] = {};
+      const auto store_row = [&](int row) {
+        if (RAGGED_ROWS && row >= line.result_rows()) return;
+        const int row_bytes = line.result_bytes + row * tiling.result.shared_strides[3] * int(sizeof(Result));
+        store_strip(p, sums[row], offset + (line.result_offset + row * strides[3]), staged_bytes + row_bytes, channel,
+                    RAGGED ? tiling.axes[4].size - column : RESULT_WIDTH);
+      };
+#if BAND > 1
+      FilterRow weights[TAPS];
+#pragma unroll
+      for (int tap = 0; tap < TAPS; ++tap)
+        load_filter_row(weights[tap], filters, filter_bytes + tap * filters.row_step * int(sizeof(Sum)));
+      const auto add = [&](int row, int tap) { add_row(sums[row], window, weights[tap]); };
+      walk_band(window, band_rows(tiling, line, source_bytes), [](int) {}, add, store_row);
+#else
+      sum_line(sums[0], p, line, window, source_bytes, filter_bytes);
+      store_row(0);
+#endif
     }
   };
   if (role.team == 0 && channel < tiling.axes[1].size)

@@ -57,11 +57,11 @@ DEVICE void store_sums(const Params& p, const float (&sums)[SUMS], int first_cha
     int channel_lane = min(int(item), count - 1) / SUMS;
     const int team = take_digit(channel_lane, p.teams);
     const float* column = scratch + index * pitch + team * channel_lanes * members +
-                          (CHANNELS_LAST ? channel_lane : channel_lane * members);
+                          (CHANNELS_FASTEST ? channel_lane : channel_lane * members);
     float sum = 0;
 #pragma unroll 4
     for (int member = lane; member < members; member += lanes)
-      sum += column[CHANNELS_LAST ? member * channel_lanes : member];
+      sum += column[CHANNELS_FASTEST ? member * channel_lanes : member];
     for (int distance = 1; distance < lanes; distance *= 2) sum += __shfl_xor_sync(~0u, sum, distance);
 
     const TeamTaps taps(p, team);
@@ -108,17 +108,31 @@ extern "C" __global__ void __launch_bounds__(256, 2) depthwise_weights(const __g
         const Line line = line_table()[index];
         const int depth_hit = LAYERED ? taps.depth - line.first_depth() : 0;
         if (u32(depth_hit) >= u32(line.depths())) continue;
-        y.load(y_bytes + line.result_bytes);
-        float gradients[STRIP * LANE_CHANNELS];
+        const int columns = RAGGED ? tiling.axes[4].size - column : STRIP;
+        float gradients[BAND][STRIP * LANE_CHANNELS];
+        const auto is_inside = [&](int row) { return !RAGGED_ROWS || row < line.result_rows(); };
+        const auto load_y = [&](int row) {
+          if (is_inside(row))
+            y.load(y_bytes + line.result_bytes + row * tiling.result.shared_strides[3] * int(sizeof(Element)));
 #pragma unroll
-        for (int i = 0; i < STRIP * LANE_CHANNELS; ++i) gradients[i] = y.value(i / LANE_CHANNELS, i % LANE_CHANNELS);
+          for (int i = 0; i < STRIP * LANE_CHANNELS; ++i)
+            gradients[row][i] = y.value(i / LANE_CHANNELS, i % LANE_CHANNELS);
+        };
+#if BAND > 1
+        const auto add = [&](int row, int tap) {
+          if (is_inside(row)) add_row(sums, tap, x, gradients[row], columns);
+        };
+        walk_band(x, band_rows(tiling, line, x_bytes), load_y, add, [](int) {});
+#else
+        load_y(0);
 #pragma unroll
         for (int row = 0; row < ROWS; ++row) {
           const int row_hit = taps.first_row + row - line.first_row();
           if (u32(row_hit) >= u32(line.rows())) continue;
           x.load(x_bytes + line.source_bytes + depth_hit * tiling.depth_step_bytes + row_hit * tiling.row_step_bytes);
-          add_row(sums, row, x, gradients, RAGGED ? tiling.axes[4].size - column : STRIP);
+          add_row(sums, row, x, gradients[0], columns);
         }
+#endif
       }
     };
     if (role.team < int(p.teams.value) && channel < tiling.axes[1].size)

@@ -13,7 +13,6 @@ from solvers.plan import Kernel, Launch, Plan, Pointer, ceil_div, epilogue_param
 # One chain of fp32 additions this long keeps its rounding well under 2e-6.
 MAX_TERMS = 4096
 _FOLDER = Path(__file__).parent
-_TILE_LATENCY_US = 1.5
 
 
 def _resident_blocks(tiling: Tiling, device: Device) -> int:
@@ -34,8 +33,11 @@ def split_count(tiling: Tiling, device: Device, waves: int) -> int:
     """How many blocks share a tile of channels. Only in bwd-weights does a block take several tiles."""
     if not tiling.sums_weights:
         return tiling.pixel_tiles
-    wanted = max(1, waves * device.sm_count * _resident_blocks(tiling, device) // tiling.tiles[CHANNEL])
-    accurate_tiles = max(1, MAX_TERMS // (_lines_per_thread(tiling) * tiling.strip.columns))
+    blocks = device.sm_count * max(1, waves * _resident_blocks(tiling, device))
+    wanted = max(1, blocks // tiling.tiles[CHANNEL])
+    accurate_tiles = max(
+        1, MAX_TERMS // (_lines_per_thread(tiling) * tiling.strip.columns * tiling.strip.band)
+    )
     return ceil_div(tiling.pixel_tiles, min(accurate_tiles, ceil_div(tiling.pixel_tiles, wanted)))
 
 
@@ -45,37 +47,47 @@ def _copy_instructions(box: Box, threads: int) -> float:
     return ceil_div(box.runs, threads // team_size) * per_run
 
 
+def _moved_bytes(tiling: Tiling) -> float:
+    """Every operand once, and what halos, short runs and partly written sectors are worth."""
+    tiles, result = math.prod(tiling.tiles), tiling.result
+    halo_bytes = max(0, tiles * tiling.source.moved_bytes - tiling.problem.size_bytes(tiling.roles.source))
+    run_bytes = 11 * sum(box.runs for box in tiling.boxes)
+    if tiling.strip.staged and result.run * result.element_bytes % 32:
+        run_bytes += 384 * result.runs
+    return tiling.problem.total_bytes + 0.2 * halo_bytes + tiles * run_bytes
+
+
 def cost_us(tiling: Tiling, device: Device, waves: int) -> float:
-    """From the instructions issued, the bytes moved, and how well resident blocks hide each other's loads."""
+    """A soft maximum of issuing instructions, moving bytes and waiting for tiles.
+
+    The constants are fitted to an H100's times for single rows. Those for bands are estimates.
+    """
     problem, strip, threads = tiling.problem, tiling.strip, tiling.threads
     splits = split_count(tiling, device, waves)
     tiles_per_block = ceil_div(tiling.pixel_tiles, splits)
     blocks_per_sm = ceil_div(splits * tiling.tiles[CHANNEL], device.sm_count)
     resident = min(blocks_per_sm, _resident_blocks(tiling, device))
 
-    per_tile = (
-        220 + 70 * tiling.lines / threads + sum(_copy_instructions(box, threads) for box in tiling.boxes)
-    )
+    copying = sum(_copy_instructions(box, threads) for box in tiling.boxes)
+    per_tile = 50 + 70 * tiling.lines / threads + 0.75 * copying
     per_tile += 30 * _strips_per_thread(tiling) + _lines_per_thread(tiling) * strip.line_instructions
-    weights = tiling.extents[CHANNEL] * tiling.filter_rows * problem.filter[2]
-    per_block = 60 + (
-        5 * strip.sums + 60 * weights / threads if tiling.sums_weights else 12 * weights / threads
+    weights = tiling.extents[CHANNEL] * tiling.filter_rows * problem.filter[2] / threads
+    per_block = 5 * strip.sums + 23 * weights if tiling.sums_weights else 12 * weights
+    warps = resident * threads / 32
+    # A band's unrolled rows hide latency with fewer warps.
+    issue_rate = 3.9 * warps / (warps + 4) if strip.band > 1 else min(3.9, 5.5 * warps / (warps + 12))
+    issue_us = (
+        blocks_per_sm * threads / 32 * (per_block + tiles_per_block * per_tile) / issue_rate / CLOCKS_PER_US
     )
-    per_thread = per_block + tiles_per_block * per_tile
-    issue_rate = min(3.2, resident * threads / 32 / 4.5)
-    issue_us = blocks_per_sm * threads / 32 * per_thread / issue_rate / CLOCKS_PER_US
 
-    # Halos are read again from L2, and a run pays for whole sectors.
-    sector_share = max(1, 48 / (tiling.source.run * problem.element_bytes))
-    read_bytes = math.prod(tiling.tiles) * tiling.source.moved_bytes * sector_share
-    extra_bytes = max(0, read_bytes - problem.size_bytes(tiling.roles.source))
-    memory_us = (problem.total_bytes + 0.3 * extra_bytes) / (0.9 * device.bytes_per_us)
+    memory_us = _moved_bytes(tiling) / (0.98 * device.bytes_per_us)
     rounds = blocks_per_sm * tiles_per_block / resident
-    waiting_us = rounds * _TILE_LATENCY_US + issue_us / resident
-    # The first loads and the last arithmetic overlap with nothing.
-    exposed_us = min(issue_us, memory_us) * (0.1 + 0.6 / (1 + rounds))
+    waiting_us = (
+        1.9 * rounds + (strip.band > 1) * 1.5 * issue_us / resident
+    )  # a block loads nothing as it sums
+    overlapped_us = (issue_us**4 + memory_us**4 + waiting_us**4) ** 0.25
     summing_us = summing_cost_us(problem, device, splits) if tiling.sums_weights else 0
-    return 2 + max(issue_us, memory_us, waiting_us) + 0.1 * waiting_us + exposed_us + summing_us
+    return 3.2 + overlapped_us + 0.2 * issue_us / rounds + summing_us
 
 
 def _gather_params(tiling: Tiling) -> dict[str, object]:

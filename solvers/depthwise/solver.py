@@ -2,12 +2,13 @@
 
 import bisect
 import itertools
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import ClassVar
 
 from solvers.depthwise import launches
-from solvers.depthwise.strip import Strip, most_channels, strip_of
+from solvers.depthwise.strip import Strip, can_band, most_channels, strip_of
 from solvers.depthwise.tiling import MAX_SHARED_BYTES, MAX_TILE_SPAN, Tiling, tiling_of
 from solvers.device import Device
 from solvers.direct.roles import Roles
@@ -20,63 +21,65 @@ MAX_TAPS = 64
 MAX_STRIDE = 8
 MAX_REACH = 128
 _COLUMNS = (1, 2, 4, 7, 8, 14)
+_BANDS = (1, 2, 4, 7)
 _CHANNELS = (1, 2, 4, 8)
 _TILES_KIB = (6, 12, 24, 48, 80)
 _THREADS = (128, 256)
-_STRIPS_TRIED = 4
+_MAX_CANDIDATES = 48
+
+
+def _strip(problem: Problem, config: Config) -> Strip:
+    return strip_of(problem, config["columns"], config["channels"], config["band"])
 
 
 def _tiling(problem: Problem, config: Config) -> Tiling:
-    return tiling_of(
-        problem, config["columns"], config["channels"], config["tile_kib"] * 1024, config["threads"]
-    )
+    return tiling_of(_strip(problem, config), config["tile_kib"] * 1024, config["threads"])
+
+
+def _smallest_tiling(strip: Strip) -> Tiling:
+    return tiling_of(strip, 0, max(_THREADS))
 
 
 def _fits(strip: Strip) -> bool:
     """Whether a tile of this one strip can run. Any budget then has a tile that can."""
-    problem = strip.roles.problem
-    rows = problem.elements(strip.roles.result) // problem.shape(strip.roles.result)[4]
-    return (
-        strip.fits_in_registers
-        and strip.teams <= max(_THREADS)
-        and rows * strip.count // strip.channels <= MAX_SIZE  # blocks, at most
-        and tiling_of(problem, strip.columns, strip.channels, 0, max(_THREADS)).shared_bytes
-        <= MAX_SHARED_BYTES
-    )
+    if not strip.fits_in_registers or strip.teams > max(_THREADS):
+        return False
+    smallest = _smallest_tiling(strip)
+    return smallest.shared_bytes <= MAX_SHARED_BYTES and math.prod(smallest.tiles) <= MAX_SIZE
 
 
 @lru_cache(maxsize=64)
-def _ranked_strips(problem: Problem) -> list[Strip]:
-    widest = most_channels(problem)
-    shapes = itertools.product(_COLUMNS, [count for count in _CHANNELS if count <= widest])
-    return sorted((strip_of(problem, *shape) for shape in shapes), key=lambda strip: strip.row_instructions)
+def _ranked_strips(problem: Problem, banded: bool) -> list[Strip]:
+    channels = [count for count in _CHANNELS if count <= most_channels(problem)]
+    if banded:
+        shapes = itertools.product(_COLUMNS[2:], channels[:3], _BANDS[1:] if can_band(problem) else ())
+    else:
+        shapes = itertools.product(_COLUMNS, channels, _BANDS[:1])
+    return sorted((strip_of(problem, *shape) for shape in shapes), key=lambda strip: strip.plane_instructions)
 
 
-def _best_strips(problem: Problem) -> Iterator[Strip]:
-    return filter(_fits, _ranked_strips(problem))
+def _best_strips(problem: Problem, banded: bool, count: int) -> list[Strip]:
+    strips = list(itertools.islice(filter(_fits, _ranked_strips(problem, banded)), count))
+    return [strip for strip in strips if strip.plane_instructions < 1.6 * strips[0].plane_instructions]
 
 
 def _config(strip: Strip, tile_kib: int, threads: int, waves: int = 1) -> Config:
-    return {
-        "columns": strip.columns,
-        "channels": strip.channels,
-        "tile_kib": tile_kib,
-        "threads": threads,
-        "waves": waves,
-    }
+    shape = {"columns": strip.columns, "band": strip.band, "channels": strip.channels}
+    return {**shape, "tile_kib": tile_kib, "threads": threads, "waves": waves}
 
 
 class Depthwise(Solver):
-    """A thread takes `columns` of y for `channels` channels, and a block of up to `threads` a tile of about
-    `tile_kib`. Backward-weights is split into enough blocks to fill the GPU `waves` times."""
+    """A thread takes `band` rows of `columns` of y for `channels` channels, and a block of up to `threads` a
+    tile of about `tile_kib`. Backward-weights is split to fill the GPU `waves` times."""
 
     name = "depthwise"
     parameters: ClassVar[Mapping[str, tuple[int, ...]]] = {
         "columns": _COLUMNS,
+        "band": _BANDS,
         "channels": _CHANNELS,
         "tile_kib": _TILES_KIB,
         "threads": _THREADS,
-        "waves": (1, 4),
+        "waves": (0, 1, 4),
     }
 
     def is_applicable(self, problem: Problem, device: Device) -> Applicability:
@@ -95,7 +98,7 @@ class Depthwise(Solver):
         terms = Roles.of(problem).sources_per_group * problem.taps
         if problem.direction != "bwd-weights" and terms > launches.MAX_TERMS:
             return refuse(f"needs sums of at most {launches.MAX_TERMS} terms")
-        if next(_best_strips(problem), None) is None:
+        if not _best_strips(problem, False, 1):
             return refuse("one strip's inputs must fit in a block's registers and shared memory")
         return APPLICABLE
 
@@ -103,16 +106,16 @@ class Depthwise(Solver):
         return (
             config["channels"] <= most_channels(problem)
             and (config["waves"] == 1 or problem.direction == "bwd-weights")
-            and _fits(strip := strip_of(problem, config["columns"], config["channels"]))
+            and (config["band"] == 1 or can_band(problem))
+            and _fits(strip := _strip(problem, config))
             and strip.teams <= config["threads"]
         )
 
     def configs(self, problem: Problem, device: Device) -> list[Config]:
-        strips = list(itertools.islice(_best_strips(problem), _STRIPS_TRIED))
+        strips = _best_strips(problem, False, 4) + _best_strips(problem, True, 6)
         return [
             _config(strip, tile_kib, threads, waves)
             for strip in strips
-            if strip.row_instructions < 1.6 * strips[0].row_instructions
             for tile_kib in _TILES_KIB
             for threads in _THREADS
             if strip.teams <= threads
@@ -120,24 +123,27 @@ class Depthwise(Solver):
         ]
 
     def candidates(self, problem: Problem, device: Device) -> list[Config]:
-        """Configs that come to the same launch are tried once."""
+        """The cheapest distinct launches. Rows and bands take turns, since costs compare them roughly."""
         distinct: dict[object, Config] = {}
         for config in (self.default_config(problem, device), *super().candidates(problem, device)):
             tiling = _tiling(problem, config)
             splits = launches.split_count(tiling, device, config["waves"])
-            distinct.setdefault((tiling.strip, *tiling.extents, tiling.members, splits), config)
-        return list(distinct.values())
+            shape = (config[name] for name in ("columns", "band", "channels"))
+            distinct.setdefault((*shape, *tiling.extents, tiling.members, splits), config)
+        places = [itertools.count(), itertools.count()]
+        in_turns = sorted(distinct.values(), key=lambda config: next(places[config["band"] > 1]))
+        return in_turns[:_MAX_CANDIDATES]
 
     def default_config(self, problem: Problem, device: Device) -> Config:
-        """The cheapest of three tile sizes: a call waits for this, and each tiling takes time to work out."""
-        strip = next(_best_strips(problem))
+        """The cheapest of a few: a call waits for this, and each tiling takes time to work out."""
+        strips = _best_strips(problem, False, 1)
         share_kib = problem.total_bytes / 1024 / device.sm_count
-        small_halo = (
-            tiling_of(problem, strip.columns, strip.channels, 0, _THREADS[1]).source.moved_bytes < 1024
-        )
-        sizes_kib = _TILES_KIB[bisect.bisect((32, 256), share_kib) if small_halo else 2 :][:3]
-        threads = _THREADS[strip.teams > 4]
-        return self.ranked(problem, device, (_config(strip, kib, threads) for kib in sizes_kib))[0]
+        if share_kib < 512 or problem.taps > 9:  # otherwise single rows keep up with memory
+            strips += _best_strips(problem, True, 1)
+        small_halo = _smallest_tiling(strips[0]).source.moved_bytes < 1024
+        sizes_kib = _TILES_KIB[bisect.bisect((32, 64), share_kib) if small_halo else 2 :][:3:2]
+        configs = (_config(strip, size_kib, max(_THREADS)) for strip in strips for size_kib in sizes_kib)
+        return self.ranked(problem, device, configs)[0]
 
     def cost_us(self, problem: Problem, device: Device, config: Config) -> float:
         return launches.cost_us(_tiling(problem, config), device, config["waves"])

@@ -14,9 +14,9 @@ __device__ constexpr int source_column(int column, int tap) {
   return BACKWARD ? (column + PAD - tap * DILATION) / STRIDE : column * STRIDE + tap * DILATION - PAD;
 }
 
-__device__ constexpr int furthest_source_column(int direction) {
+__device__ constexpr int furthest_source_column(int direction, int columns = RESULT_WIDTH) {
   int furthest = -(1 << 20);
-  for (int column = 0; column < RESULT_WIDTH; ++column)
+  for (int column = 0; column < columns; ++column)
     for (int tap = 0; tap < TAPS; ++tap)
       if (tap_hits(column, tap) && direction * source_column(column, tap) > furthest)
         furthest = direction * source_column(column, tap);

@@ -1,7 +1,7 @@
 """What one thread holds in registers. It decides which binary runs."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from solvers.direct.roles import Roles, vector_elements
@@ -10,9 +10,10 @@ from solvers.problem import Problem
 
 _MAX_SUMS = 64
 _MAX_REGISTERS = 128
+_MAX_UNROLLED_PRODUCTS = 1800
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Strip:
     """`columns` of y, and the columns of x under them, for `channels` neighbouring channels."""
 
@@ -30,16 +31,34 @@ class Strip:
     teams: int  # that share the filter in bwd-weights
     sums: int
     registers: int  # an estimate
-    line_instructions: float  # an estimate
+    line_instructions: float  # an estimate, as are the next two
+    reading_instructions: float  # for a row of the source
+    result_instructions: float  # for a row of the result: storing it, or reading it in bwd-weights
+    band: int = 1  # rows of y to a line: see band.cuh
+
+    @property
+    def result_height(self) -> int:
+        return (
+            self.band * self.roles.problem.stride[1] if self.roles.backward and self.band > 1 else self.band
+        )
+
+    @property
+    def _ragged_rows(self) -> bool:
+        problem = self.roles.problem
+        bands = ceil_div(problem.shape(self.roles.result)[3], self.result_height)
+        x_rows, y_rows = bands * self.band * problem.stride[1], bands * self.band
+        return self.band > 1 and (x_rows > problem.input[1] or y_rows > problem.output[1])
 
     @property
     def fits_in_registers(self) -> bool:
         return self.sums <= _MAX_SUMS and self.registers <= _MAX_REGISTERS
 
     @property
-    def row_instructions(self) -> float:
-        """For one channel of one row of the result. Staging also costs a barrier and room."""
-        return self.count * self.teams * self.line_instructions / self.channels * (1.2 if self.staged else 1)
+    def plane_instructions(self) -> float:
+        """For one plane of the result. Staging also costs a barrier and room."""
+        lines = ceil_div(self.roles.problem.shape(self.roles.result)[3], self.result_height)
+        instructions = lines * self.count * self.teams * self.line_instructions / self.channels
+        return instructions * (1.2 if self.staged else 1)
 
     def constants(self) -> dict[str, int]:
         """The macros of the kernels."""
@@ -60,6 +79,8 @@ class Strip:
             "dilation": problem.dilation[2],
             "pad": problem.pad[2],
             "strip": self.columns,
+            "band": self.band,
+            "ragged_rows": self._ragged_rows,
             "lane_channels": self.channels,
             "source_chunk": self.source_chunk,
             "result_chunk": self.result_chunk,
@@ -83,8 +104,8 @@ def balanced(size: int, most: int) -> int:
     return ceil_div(size, ceil_div(size, most))
 
 
-@lru_cache(maxsize=256)
-def strip_of(problem: Problem, columns: int, channels: int) -> Strip:
+@lru_cache(maxsize=128)
+def _single_row(problem: Problem, columns: int, channels: int) -> Strip:
     roles = Roles.of(problem)
     taps, stride, dilation = problem.filter[2], problem.stride[2], problem.dilation[2]
     source_size, result_size = problem.input[2], problem.output[2]
@@ -104,7 +125,8 @@ def strip_of(problem: Problem, columns: int, channels: int) -> Strip:
     read = min(reach, taps * columns)
     loads = min(read, ceil_div(reach, source_chunk) + (source_chunk > 1))
     conversions = channels * (problem.dtype != "fp32")
-    row_instructions = loads * (1 + ragged / 2) + read * conversions + taps * columns * channels + 7
+    reading = loads * (1 + ragged / 2) + read * conversions
+    row_instructions = reading + taps * columns * channels + 7
     chunk_words = ceil_div(source_chunk * channels * problem.element_bytes, 4)
     if not problem.channels_last:  # neighbouring strips may meet in the banks of shared memory
         conflicts = math.gcd(32, max(1, source_width * problem.element_bytes // (4 * chunk_words)))
@@ -118,7 +140,8 @@ def strip_of(problem: Problem, columns: int, channels: int) -> Strip:
         rows = balanced(problem.filter[1], max(1, most_sums // (taps * channels)))
         teams = roles.sources_per_group * problem.filter[0] * ceil_div(problem.filter[1], rows)
         sums = rows * taps * channels
-        line_instructions = 14 + accesses + columns * conversions + rows * row_instructions
+        result_instructions: float = accesses + columns * conversions
+        line_instructions = 14 + result_instructions + rows * row_instructions
     else:
         staged = accesses > 1 and not problem.channels_last
         sums = result_width * channels
@@ -127,9 +150,43 @@ def strip_of(problem: Problem, columns: int, channels: int) -> Strip:
         if roles.backward:
             rows_hit = ceil_div(rows_hit, problem.stride[0] * problem.stride[1])
         weight_loads = taps if problem.channels_last else ceil_div(taps, 4)
-        storing = sums * (3.5 if staged else 1.5) + accesses * (1 if staged else 3)
-        line_instructions = 30 + storing + rows_hit * (row_instructions + weight_loads)
+        result_instructions = sums * (3.5 if staged else 1.5) + accesses * (1 if staged else 3)
+        line_instructions = 30 + result_instructions + rows_hit * (row_instructions + weight_loads)
     return Strip(
         *(roles, columns, channels, source_width, result_width, source_chunk, result_chunk, count, ragged),
-        *(staged, rows, teams, sums, registers + sums, line_instructions),
+        *(staged, rows, teams, sums, registers + sums, line_instructions, reading, result_instructions),
+    )
+
+
+def can_band(problem: Problem) -> bool:
+    """Whether rows follow the rule that is compiled in for columns."""
+    square = all(sizes[1] == sizes[2] for sizes in (problem.filter, problem.stride, problem.pad))
+    dense = problem.dilation == (1, 1, 1) and 1 < problem.filter[2] <= 7
+    return square and dense and not _is_layered(Roles.of(problem))
+
+
+@lru_cache(maxsize=512)
+def strip_of(problem: Problem, columns: int, channels: int, band: int) -> Strip:
+    strip = _single_row(problem, columns, channels)
+    if band == 1:
+        return strip
+    taps, stride = problem.filter[2], problem.stride[2]
+    if strip.roles.backward:
+        result_rows, source_rows, open_rows = band * stride, band + (taps - 1) // stride, taps
+    else:
+        result_rows, source_rows, open_rows = band, (band - 1) * stride + taps, ceil_div(taps, stride)
+    weights, products = taps * taps * channels, taps * taps * channels * columns * band
+    window = ceil_div((strip.source_width + taps - 1) * channels * problem.element_bytes, 4)
+    registers = 30 + weights + window + min(open_rows, result_rows) * strip.result_width * channels
+    return replace(
+        strip,
+        band=band,
+        rows=taps,
+        teams=1,
+        sums=weights if problem.direction == "bwd-weights" else strip.sums,
+        registers=registers if products <= _MAX_UNROLLED_PRODUCTS else _MAX_REGISTERS + 1,
+        line_instructions=30
+        + products
+        + source_rows * (strip.reading_instructions + 4)
+        + result_rows * strip.result_instructions,
     )

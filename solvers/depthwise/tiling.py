@@ -7,9 +7,9 @@ from functools import lru_cache
 from typing import Any
 
 from solvers.depthwise.box import Box
-from solvers.depthwise.strip import Strip, balanced, strip_of
+from solvers.depthwise.strip import Strip, balanced
 from solvers.plan import ceil_div, round_up
-from solvers.problem import ELEMENT_BYTES, MAX_SIZE, Problem
+from solvers.problem import ELEMENT_BYTES, MAX_SIZE
 
 IMAGE, CHANNEL, DEPTH, HEIGHT, WIDTH = range(5)
 # Offsets inside a tile are 32-bit, with room for a strip or a vector past the end.
@@ -31,6 +31,10 @@ class Tiling:
             (taps - 1) * step + 1 for taps, step in zip(problem.filter, problem.dilation, strict=True)
         ]
         self._result_element_bytes = ELEMENT_BYTES[problem.result_dtype]
+        # Small planes go in sets that make a long run, and that fill whole sectors if they are written.
+        plane_bytes = math.prod(self.sizes[DEPTH:]) * self._result_element_bytes
+        sector_planes = 1 if self.sums_weights else 32 // math.gcd(32, plane_bytes)
+        self._plane_set = round_up(ceil_div(384, plane_bytes), sector_planes)
         self.filter_rows = roles.sources_per_group * problem.filter[0] * problem.filter[1]
         self.filter_pitch = problem.filter[2] if problem.channels_last else round_up(problem.filter[2], 4)
         self._channel_filter_bytes = 0 if self.sums_weights else 4 * self.filter_rows * self.filter_pitch
@@ -38,7 +42,8 @@ class Tiling:
         self.extents = self._fit(budget_bytes, most_threads // strip.teams * strip.channels)
         self.tiles = list(map(ceil_div, self.sizes, self.extents))
         self.pixel_tiles = math.prod(self.tiles) // self.tiles[CHANNEL]
-        self.lines = self.extents[IMAGE] * self.extents[DEPTH] * self.extents[HEIGHT]
+        self.lines_per_plane = self.extents[HEIGHT] // strip.result_height
+        self.lines = self.extents[IMAGE] * self.extents[DEPTH] * self.lines_per_plane
         self.strips = self.extents[WIDTH] // strip.result_width
         self.channel_lanes = self.extents[CHANNEL] // strip.channels
         most_members = most_threads // (self.channel_lanes * strip.teams)
@@ -78,7 +83,7 @@ class Tiling:
             math.prod(self._source_extents(extents)) * self.problem.element_bytes
             + math.prod(extents) * self._result_element_bytes
             + extents[CHANNEL] * self._channel_filter_bytes
-            + extents[IMAGE] * extents[DEPTH] * extents[HEIGHT] * _LINE_BYTES
+            + extents[IMAGE] * extents[DEPTH] * extents[HEIGHT] // self.strip.result_height * _LINE_BYTES
         )
 
     def _growth(self, budget_bytes: int) -> list[tuple[int, int]]:
@@ -102,12 +107,7 @@ class Tiling:
             first = [(CHANNEL, channels), (WIDTH, max(side * 3 // 2, 14)), (DEPTH, side // 2)]
             return [*first, *rest, (IMAGE, whole[IMAGE]), (CHANNEL, whole[CHANNEL])]
         # Small planes: enough channels for long runs, and then images, which share those channels' filters.
-        long_run = max(channels, 768 // (math.prod(whole[DEPTH:]) * element_bytes))
-        planes = [
-            (CHANNEL, round_up(long_run, 8) if long_run > 1 else 1),
-            (IMAGE, whole[IMAGE]),
-            (CHANNEL, whole[CHANNEL]),
-        ]
+        planes = [(CHANNEL, max(channels, self._plane_set)), (IMAGE, whole[IMAGE]), (CHANNEL, whole[CHANNEL])]
         if self.strip.staged:
             return [*((axis, whole[axis]) for axis in (WIDTH, HEIGHT, DEPTH)), *planes]
         return [
@@ -125,12 +125,14 @@ class Tiling:
             unit_bytes = unit * self.problem.element_bytes
             line, sector = _CACHE_LINE_BYTES // unit_bytes, 32 // unit_bytes
             step = line if line <= most and size % line == 0 else sector if sector <= most else 1
+        elif axis == CHANNEL and self._plane_set <= most < size:
+            step = self._plane_set
         return balanced(ceil_div(size, step), most // step) * step
 
     def _fit(self, budget_bytes: int, most_channels: int) -> list[int]:
         """Grow the tile from one strip, which may itself be over the budget."""
         problem = self.problem
-        units = (1, self.strip.channels, 1, 1, self.strip.result_width)
+        units = (1, self.strip.channels, 1, self.strip.result_height, self.strip.result_width)
         limits = {
             IMAGE: MAX_TILE_SPAN // max(problem.strides(name)[0] for name in "xy"),
             CHANNEL: most_channels,
@@ -150,6 +152,8 @@ class Tiling:
             elif tile_bytes(most) > budget_bytes:
                 most = least + bisect.bisect_right(range(least + 1, most), budget_bytes, key=tile_bytes)
             extents[axis] = max(least, self._evened(axis, size, most, unit)) * unit
+            if axis == IMAGE and extents[axis] < size:
+                break
             # A staged result must stay one run in each image.
             if self.strip.staged and axis >= DEPTH and extents[axis] < self.sizes[axis]:
                 break
@@ -178,6 +182,7 @@ class Tiling:
         """The macros of the kernels."""
         last = self.problem.channels_last
         return self.strip.constants() | {
+            "channels_fastest": last or (self.holds_result and math.prod(self.sizes[DEPTH:]) <= 256),
             "levels": 2 if max(len(box.levels) for box in self.boxes) <= 3 else 4,
             "skewed": any(box.skewed for box in self.boxes),
             "source_pitch": self.source.compiled_pitch if last else 1,
@@ -209,15 +214,15 @@ class Tiling:
             "depth_step_bytes": step_bytes(DEPTH, depth["source_step"]),
             **{
                 name: getattr(self, name)
-                for name in ("lines", "line_lanes", "strips", "members", "channel_lanes")
+                for name in ("lines", "lines_per_plane", "line_lanes", "strips", "members", "channel_lanes")
             },
         }
 
 
 @lru_cache(maxsize=256)
-def tiling_of(problem: Problem, columns: int, channels: int, budget_bytes: int, threads: int) -> Tiling:
-    tiling = Tiling(strip_of(problem, columns, channels), budget_bytes, threads)
+def tiling_of(strip: Strip, budget_bytes: int, threads: int) -> Tiling:
+    tiling = Tiling(strip, budget_bytes, threads)
     # The budget leaves out the gaps between runs, which can outweigh short runs.
     if budget_bytes and tiling.shared_bytes > MAX_SHARED_BYTES:
-        return tiling_of(problem, columns, channels, budget_bytes // 2, threads)
+        return tiling_of(strip, budget_bytes // 2, threads)
     return tiling

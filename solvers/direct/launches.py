@@ -34,11 +34,13 @@ class _Work:
         }
         return Launch(kernel, (ceil_div(blocks, rows), rows, 1), _THREADS, {"work": work, **params})
 
-    def cost_us(self, problem: Problem, device: Device, instructions: float, cache_lines: float) -> float:
+    def cost_us(
+        self, problem: Problem, device: Device, instructions: float, cache_lines: float, slowdown: float
+    ) -> float:
         """From a step's instructions, and the cache lines that a warp's step touches."""
         warps_per_sm = ceil_div(self.items * self.lanes, 32) / device.sm_count
-        clocks = 100 + self.steps * max(instructions / 3, cache_lines)
-        latency_us = self.steps * _LOAD_LATENCY_US * max(1, warps_per_sm / 40)
+        clocks = 100 + slowdown * self.steps * max(instructions / 3, cache_lines)
+        latency_us = slowdown * self.steps * _LOAD_LATENCY_US * max(1, warps_per_sm / 40)
         memory_us = 1.3 * problem.total_bytes / device.bytes_per_us
         return 3 + max(warps_per_sm * clocks / CLOCKS_PER_US, latency_us, memory_us)
 
@@ -74,11 +76,20 @@ class Gather:
             tiles = min(32 / lanes, self.tiles_per_group * problem.groups)
             spread = max(1, lanes / 8)
             source_places = spread * 32 / lanes / tiles
-            weight_places = lanes * max(1, tiles / 8) if self.roles.backward else spread * tiles
+            if self.roles.backward:
+                weight_places = lanes * max(1, tiles / 8)
+            elif problem.strides("w")[0] * self.results * problem.element_bytes % 512 == 0:
+                weight_places = spread * 26 / lanes if tiles > 1 else spread  # the filters share cache banks
+            else:
+                weight_places = spread * max(1, tiles / 3)
         else:
             source_places, weight_places = 1 + lanes, lanes
         cache_lines = source_loads * source_places + weight_loads * weight_places
-        return self.work.cost_us(problem, self.device, instructions, cache_lines)
+        # Neighbouring columns of a strided backward-data hit different taps, and take turns.
+        turns = problem.stride[2] if self.roles.backward and not problem.channels_last else 1
+        return self.work.cost_us(
+            problem, self.device, instructions, cache_lines, 1.2 * turns if self.roles.backward else 1
+        )
 
     def plan(self) -> Plan:
         problem, roles = self.problem, self.roles
@@ -146,7 +157,9 @@ class WeightGradient:
         instructions = 25 + row_change + 4 * loads + self.c_tile * self.k_tile
         places = 1 + lanes if problem.strides("x")[1] == 1 else 1 + 32 / lanes
         summing_us = summing_cost_us(problem, self.device, self.splits)
-        return self.work.cost_us(problem, self.device, instructions, loads * places) + summing_us
+        # A large tile's registers leave few warps to hide the loads.
+        slowdown = 1.15 + self.c_tile * self.k_tile / (28 if problem.channels_last else 80)
+        return self.work.cost_us(problem, self.device, instructions, loads * places, slowdown) + summing_us
 
     def plan(self) -> Plan:
         problem = self.problem

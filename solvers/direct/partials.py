@@ -23,7 +23,8 @@ def gradient_params(problem: Problem, splits: int) -> dict[str, Any]:
 
 
 def summing_cost_us(problem: Problem, device: Device, splits: int) -> float:
-    return 2 + splits / 400 + partial_bytes(problem, splits) / device.bytes_per_us if splits > 1 else 0
+    reading_us = partial_bytes(problem, splits) / device.bytes_per_us
+    return 2 + splits / 1000 + reading_us + min(1.5, 2 * reading_us) if splits > 1 else 0
 
 
 def plan_with_sum(

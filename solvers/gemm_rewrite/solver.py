@@ -125,11 +125,12 @@ class GemmRewrite(Solver):
             return 30 + problem.flops / device.tensor_flops_per_us + problem.total_bytes / device.bytes_per_us
         gemm, splits = _gpu_gemm(problem), _partial_sums(problem, _gpu_gemm(problem))
         rows, terms, columns = gemm.a.rows, gemm.a.columns, gemm.b.columns
-        speed = 0.06 if _is_exact_fp32(problem) else 0.8 * 2 / problem.element_bytes
-        memory_us = (problem.total_bytes + partial_bytes(problem, splits)) / (0.85 * device.bytes_per_us)
+        speed = 0.052 if _is_exact_fp32(problem) else {4: 0.25, 2: 0.8, 1: 1.4}[problem.element_bytes]
+        memory_us = (problem.total_bytes + partial_bytes(problem, splits)) / (0.92 * device.bytes_per_us)
         leading_bytes = [max(m.steps[1:]) * problem.element_bytes for m in (gemm.a, gemm.b, gemm.result)]
-        if math.gcd(problem.alignment_bytes, *leading_bytes) < 16:  # its fast kernels need 16 bytes
-            speed, memory_us = min(speed, 0.15), 1.5 * memory_us
+        alignment_bytes = math.gcd(problem.alignment_bytes, *leading_bytes)
+        if alignment_bytes < 16:  # its fast kernels need 16 bytes
+            speed, memory_us = min(speed, {8: 0.27, 4: 0.17}.get(alignment_bytes, 0.1)), 1.4 * memory_us
         # Few tiles fill the GPU only by splitting their sums, which needs workspace.
         tiles = ceil_div(rows, 64) * ceil_div(columns, 64) * gemm.batches
         parts = min(max(1, terms // 512), max(1, (config["workspace_mib"] << 20) // (tiles * 64 * 64 * 4)))
@@ -138,7 +139,7 @@ class GemmRewrite(Solver):
         # Among equals the middle size wins: some of its fastest kernels want a little workspace.
         tie_break_us = {0: 0.2, 1: 0.0, 32: 0.1}[config["workspace_mib"]]
         return (
-            3.5
+            3.0
             + max(arithmetic_us, memory_us) / busy
             + summing_cost_us(problem, device, splits)
             + tie_break_us

@@ -18,9 +18,10 @@ def key(kind="fwd-fp16-NCHW", *, n=2, c=2, k=2, g=2, i="9x10", f="3x3", p="1x1",
     return f"{kind}-n{n}-c{c}-k{k}-g{g}-i{i}-f{f}-p{p}-s{s}-d{d}"
 
 
-def config(columns, channels=1, tile_kib=6, threads=128, waves=1):
+def config(columns, channels=1, tile_kib=6, threads=128, waves=1, band=1):
     return {
         "columns": columns,
+        "band": band,
         "channels": channels,
         "tile_kib": tile_kib,
         "threads": threads,
@@ -45,14 +46,20 @@ RULES = [
 ]
 # Each is cut into many tiles by the smallest budget.
 TILINGS = {
-    "bands of whole vectors": ("fp16-NCHW-n2-c2-k2-g2-i70x40-f3x3-p1x1-s1x1-d1x1", config(8)),
-    "bands that start inside a vector": ("bf16-NCHW-n2-c3-k3-g3-i91x37-f5x3-p2x1-s2x2-d1x1", config(7)),
+    "rows of whole vectors": ("fp16-NCHW-n2-c2-k2-g2-i70x40-f3x3-p1x1-s1x1-d1x1", config(8)),
+    "rows that start inside a vector": ("bf16-NCHW-n2-c3-k3-g3-i91x37-f5x3-p2x1-s2x2-d1x1", config(7)),
     "several small planes": ("fp16-NCHW-n7-c19-k19-g19-i7x7-f3x3-p1x1-s1x1-d1x1", config(7)),
     "parts of a long row": ("fp32-NCHW-n2-c2-k2-g2-i1x3001-f1x4-p0x5-s1x3-d1x2", config(4)),
     "slabs of channels": ("fp16-NHWC-n2-c136-k136-g136-i15x17-f3x3-p1x1-s2x2-d1x1", config(4, 4)),
     "slabs that start inside a vector": (
         "fp16-NDHWC-n2-c22-k22-g22-i7x9x18-f3x3x3-p1x1x1-s2x1x1-d1x2x1",
         config(7, 2),
+    ),
+    "bands that divide the plane": ("fp16-NCHW-n3-c8-k8-g8-i14x14-f3x3-p1x1-s1x1-d1x1", config(14, band=7)),
+    "bands past the last row": ("fp16-NHWC-n2-c6-k6-g6-i37x21-f5x5-p2x2-s2x2-d1x1", config(4, 2, band=2)),
+    "bands with rows that no tap hits": (
+        "fp32-NCHW-n2-c3-k3-g3-i41x30-f2x2-p0x0-s3x3-d1x1",
+        config(4, band=4),
     ),
     "tiles that cut through a group": ("fp32-NHWC-n2-c30-k45-g15-i12x15-f3x2-p1x0-s1x1-d1x1", config(4)),
 }
@@ -82,6 +89,15 @@ def test_a_thread_takes_several_channels_only_where_they_are_aligned_neighbours(
     assert not accepts(key(last, c=14, k=14, g=14))
     assert not accepts(key(last, c=12, k=24, g=12))
     assert not accepts(key(c=12, k=12, g=12))
+
+
+def test_bands_need_rows_that_follow_the_columns_rule():
+    def accepts(text):
+        return SOLVER.accepts(Problem.parse(text), H100, config(4, band=2))
+
+    assert accepts(key())
+    for change in ({"f": "2x3"}, {"p": "0x1"}, {"s": "2x1"}, {"d": "2x2"}, {"c": 4}):
+        assert not accepts(key(**change)), change
 
 
 def test_long_gradient_sums_are_split_however_few_the_multiprocessors():
