@@ -1,5 +1,6 @@
 """The find modes: what runs a problem, given what is stored."""
 
+import logging
 import threading
 from collections.abc import Hashable
 
@@ -49,12 +50,19 @@ def _timed_key(problem: Problem, device: Device, settings: Settings) -> Hashable
 
 
 def _time(problem: Problem, device: Device, ordinal: int | None, settings: Settings) -> list[Solution]:
+    """Empty if no worker can use the device, as when the caller's job holds all of its memory."""
+    from tuner.measure.supervisor import CannotMeasureError
     from tuner.search import tune_for_call  # it seeds its searches from this package
 
     key = _timed_key(problem, device, settings)
     with _timing, settings_module.using(settings):  # a backward pass runs in another thread
-        if not (solutions := _timed.get(key)):
-            found = tune_for_call(problem, device, ordinal, settings.find_mode)
+        if (solutions := _timed.get(key)) is None:
+            try:
+                found = tune_for_call(problem, device, ordinal, settings.find_mode)
+            except CannotMeasureError as error:
+                level = logging.INFO if [] in _timed.values() else logging.WARNING
+                settings_module.log.log(level, "%s is not timed: %s", problem, error)
+                found = []
             solutions = [Solution(r.solver, r.config, r.time_us, "user", problem, device) for r in found]
             _timed.remember(key, solutions)
             settings_module.renew()
@@ -77,12 +85,12 @@ def resolve(
                 f"{_limits(settings)}: `convtune tune --misses` makes one"
             )
         return known.solutions, True
-    hits = timed or [] if known.is_overshadowed else known.solutions or timed
+    hits = ([] if known.is_overshadowed else known.solutions) or timed
     if hits and mode != "normal":
         return hits, True
     solutions = hits or _predicted(problem, device, settings, known)
     if mode in TIMING_MODES and may_time:
-        return _time(problem, device, ordinal, settings), True
+        return _time(problem, device, ordinal, settings) or solutions, True
     return solutions, mode == "fast"
 
 

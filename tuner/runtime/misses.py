@@ -25,9 +25,9 @@ def _write(path: Path) -> None:
         settings.log.debug("cannot note a miss: %s", error)
 
 
-def note(problem: Problem) -> None:
+def note(problem: Problem, db: Path | None = None) -> None:
     """A thread does the writing, so that a slow file system never holds up a call."""
-    path = _folder(None) / problem.key
+    path = _folder(db) / problem.key
     if path not in _noted and len(_noted) < MAX_NOTED:
         _noted.add(path)
         with contextlib.suppress(RuntimeError):  # no thread can start while Python exits

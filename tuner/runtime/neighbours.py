@@ -38,7 +38,6 @@ class Evidence:
 
     solver: Solver
     config: Config
-    slowdown: float  # against the problem's fastest record
     log_error: float  # of the solver's cost: log(measured / estimated)
 
 
@@ -103,8 +102,8 @@ def _evidence(
         problem = Problem.from_key(key)
     except ValueError:
         return ()
-    records, found = store.lookup(device_name, key).records, []
-    for record in records:
+    found = []
+    for record in store.lookup(device_name, key).records:
         solver = all_solvers().get(record.solver)
         if (
             solver
@@ -112,9 +111,7 @@ def _evidence(
             and solver.accepts(problem, device, record.config)
         ):
             error = record.time_us / solver.cost_us(problem, device, record.config)
-            found.append(
-                Evidence(solver, record.config, record.time_us / records[0].time_us, math.log(error))
-            )
+            found.append(Evidence(solver, record.config, math.log(error)))
     return tuple(found)
 
 

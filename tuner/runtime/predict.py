@@ -16,7 +16,7 @@ from tuner.runtime.neighbours import Store, nearest
 from tuner.settings import Settings
 
 NEIGHBOURS = 6
-CLOSE_DISTANCE = 1.5  # beyond it, the cost ranking's own favourite is worth the time to find
+CLOSE_DISTANCE = 3.0  # beyond it, the cost ranking's own favourite is worth the time to find
 PRIOR_WEIGHT = 0.02  # how firmly a solver's cost is believed before any record corrects it
 WINNER_DISCOUNT = 0.25  # a config that all neighbours measured best beats one that only costs this much less
 COMPILED_MARGIN = 1.05  # a kernel this near the best is taken if that saves compiling
@@ -83,10 +83,12 @@ def _estimate_us(candidate: _Candidate) -> float:
     return candidate.estimate_us
 
 
-def neighbour_configs(problem: Problem, device: Device, limit: int = 8) -> list[tuple[Solver, Config]]:
+def neighbour_configs(
+    problem: Problem, device: Device, limit: int = 8, stores: Sequence[Store] = ()
+) -> list[tuple[Solver, Config]]:
     """Near problems' winners that are valid for this one, the most promising first: seeds for a search."""
     settings = settings_module.current()
-    estimator = _Estimator(problem, device, settings, count=max(NEIGHBOURS, limit))
+    estimator = _Estimator(problem, device, settings, stores, max(NEIGHBOURS, limit))
     solvers = registry.applicable(problem, device, settings.only_solver)
     candidates = sorted((each for solver in solvers for each in estimator.borrowed(solver)), key=_estimate_us)
     return [(candidate.solver, candidate.config) for candidate in candidates[:limit]]

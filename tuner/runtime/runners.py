@@ -42,10 +42,10 @@ def choose(problem: Problem, device: Device, ordinal: int | None, stream: int, s
     try:
         choice = Choice(*resolve(problem, device, ordinal, settings, may_time))
     except NotTunedError:
-        misses.note(problem)
+        misses.note(problem, settings.db)
         raise
     if choice.solutions[0].source == "predicted":
-        misses.note(problem)
+        misses.note(problem, settings.db)
     return choice
 
 

@@ -77,15 +77,13 @@ def _forward(found: Route, arrays: _Inputs, geometry: Geometry, activation: str 
     if found.call:
         return found.call((*arrays, None))
     x, w, bias, residual = arrays
-    return _in_layout(
-        finish(torch.convolution(x, w, bias, *geometry), residual, activation), found.channels_last
-    )
+    y = finish(torch.convolution(x, w, bias, *geometry), residual, activation)
+    return _in_layout(y, found.channels_last)
 
 
 def _pytorch_gradient(ctx: Any, dy: Tensor, x: Tensor, w: Tensor, of_x: bool) -> Tensor:
-    return torch.ops.aten.convolution_backward(dy, x, w, None, *ctx.geometry, [of_x, not of_x, False])[
-        not of_x
-    ]
+    dx, dw, _ = torch.ops.aten.convolution_backward(dy, x, w, None, *ctx.geometry, [of_x, not of_x, False])
+    return dx if of_x else dw
 
 
 def _gradient(ctx: Any, dy: Tensor, x: Tensor, w: Tensor, of_x: bool) -> Tensor:
@@ -93,17 +91,16 @@ def _gradient(ctx: Any, dy: Tensor, x: Tensor, w: Tensor, of_x: bool) -> Tensor:
     geometry = ctx.geometry
     if geometry.transposed:
         function, pair, extra = (FORWARD, (dy, w), None) if of_x else (BACKWARD_WEIGHTS, (dy, x), w.shape)
+    elif of_x:
+        function, pair, extra = BACKWARD_DATA, (dy, w), x.shape
     else:
-        function, pair, extra = (
-            (BACKWARD_DATA, (dy, w), x.shape) if of_x else (BACKWARD_WEIGHTS, (x, dy), w.shape)
-        )
+        function, pair, extra = BACKWARD_WEIGHTS, (x, dy), w.shape
     # Output padding of a stride or more makes the ordinary convolution of dy larger than x.
     if not geometry.transposed or all(map(operator.lt, geometry.output_padding, geometry.stride)):
         arrays, options = (*pair, None, None, None), _options(geometry, x.dtype, extra)
-        if call := route(
-            ctx.layer, function, arrays, options, ctx.channels_last, ctx.force, ctx.settings
-        ).call:
-            return call(arrays)
+        found = route(ctx.layer, function, arrays, options, ctx.channels_last, ctx.force, ctx.settings)
+        if found.call:
+            return found.call(arrays)
     return _in_layout(_pytorch_gradient(ctx, dy, x, w, of_x), ctx.channels_last)
 
 
@@ -170,34 +167,17 @@ class _Saved(NamedTuple):
     mutates_args=(),
     schema=f"(Tensor x, Tensor w, Tensor? bias, Tensor? residual, str? activation, {_HOW}) -> Tensor",
 )
-def _convolution_op(
-    x: Tensor,
-    w: Tensor,
-    bias: Any,
-    residual: Any,
-    activation: Any,
-    channels_last: bool,
-    force: bool,
-    *sizes: Any,
-) -> Tensor:
+def _convolution_op(x: Tensor, w: Tensor, bias: Any, residual: Any, activation: Any, *how: Any) -> Tensor:
+    channels_last, force, *sizes = how
     arrays, geometry = (x, w, bias, residual), Geometry(*sizes)
     _forward_settings.remember((x.shape, w.shape), current())
-    return _forward(
-        _forward_route(None, arrays, geometry, activation, channels_last, force), arrays, geometry, activation
-    )
+    found = _forward_route(None, arrays, geometry, activation, channels_last, force)
+    return _forward(found, arrays, geometry, activation)
 
 
 @_convolution_op.register_fake
-def _(
-    x: Tensor,
-    w: Tensor,
-    bias: Any,
-    residual: Any,
-    activation: Any,
-    channels_last: bool,
-    force: bool,
-    *sizes: Any,
-) -> Tensor:
+def _(x: Tensor, w: Tensor, bias: Any, residual: Any, activation: Any, *how: Any) -> Tensor:
+    channels_last, _force, *sizes = how
     return _like_ours(torch.convolution(x, w, bias, *sizes), channels_last)
 
 

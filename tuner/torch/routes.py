@@ -72,12 +72,13 @@ def decide(
     return solutions
 
 
-def _note_misses(problem: Problem, with_backward: bool) -> None:
+def _note_misses(problem: Problem, settings: Settings, with_backward: bool) -> None:
     """A layer that PyTorch runs whole never shows its backward problems, which tuning should know too."""
-    misses.note(problem)
+    misses.note(problem, settings.db)
     for direction in ("fwd", "bwd-data", "bwd-weights") if with_backward else ():
         if direction != problem.direction:
-            misses.note(replace(problem, direction=direction, bias=False, residual=False, activation=None))
+            plain = replace(problem, direction=direction, bias=False, residual=False, activation=None)
+            misses.note(plain, settings.db)
 
 
 def _site(function: Function, arrays: Arrays, options: Sequence[Any], channels_last: bool) -> Site | None:
@@ -125,7 +126,7 @@ def route(
         log.info("%s: PyTorch's kernel (%s)", problem, verdict)
         found = Route(None, channels_last, is_hopeless=not (force or is_promising(site.device, settings)))
         if site.device.is_gpu and not choices:
-            _note_misses(problem, with_backward=needs_grad and found.is_hopeless)
+            _note_misses(problem, settings, with_backward=needs_grad and found.is_hopeless)
     else:
         found = Route(site.bind(*runners.load(verdict, site.ordinal, settings)), channels_last)
     if key[0] and all(choice.is_final for choice in choices):

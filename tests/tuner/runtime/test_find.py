@@ -12,6 +12,7 @@ from perfdb import Database, Entry, Record, Search, Trial
 from solvers.device import CPU, named_device
 from solvers.registry import all_solvers
 from tuner import settings
+from tuner.measure.supervisor import CannotMeasureError
 from tuner.runtime import misses, records, runners
 from tuner.runtime.predict import neighbour_configs
 
@@ -120,6 +121,16 @@ def test_a_capture_puts_the_search_off(monkeypatch, searches, ran):
             patch.setattr(runners, "_is_capturing", lambda ordinal, stream: True)
             assert ran().endswith("predicted") and not searches
         assert ran().endswith("user") and searches == ["search"]
+
+
+def test_a_device_that_cannot_be_measured_costs_one_warning(monkeypatch, caplog):
+    def search(*arguments):
+        raise CannotMeasureError("out of memory")
+
+    monkeypatch.setattr(tuner.search, "tune_for_call", search)
+    with tuner.options(find_mode="search"):
+        assert (tuner.conv_forward(X, W) == 4).all() and (tuner.conv_forward(X[:1], W) == 4).all()
+    assert len(caplog.records) == 1 and "out of memory" in caplog.text
 
 
 def test_db_only_raises_on_a_miss_even_after_a_fast_call(ran):
