@@ -222,7 +222,7 @@ def may_run(x: Any, w: Any, force: bool) -> bool:
     if not (type(x) in _PLAIN_TYPES and type(w) in _PLAIN_TYPES and x.dtype in _DTYPES and not x.is_nested):
         return False
     if torch.compiler.is_compiling():
-        return (force and x.is_cpu) or (x.is_cuda and (force or _is_worth_an_op(x.device.index)))
+        return (force or _is_worth_an_op(x.device.index)) if x.is_cuda else force and x.device.type == "cpu"
     return (x.is_cuda or (x.is_cpu and (force or survey.get() is not None))) and not _is_transformed()
 
 

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.gpu
 
 
 def models(**options):
-    layers = nn.Conv2d(16, 32, 3, 2, 1), nn.BatchNorm2d(32), nn.ReLU(), nn.ConvTranspose2d(32, 16, 2, 2)
+    layers = nn.Conv2d(16, 32, 3, 2, 1), nn.BatchNorm2d(32), nn.SiLU(), nn.ConvTranspose2d(32, 16, 2, 2)
     before = nn.Sequential(*layers).cuda().to(memory_format=torch.channels_last)
     return (
         before,
@@ -23,7 +23,7 @@ def models(**options):
 
 
 def assert_near(result, exact):
-    assert (result.float() - exact).norm() < 0.03 * exact.norm()
+    assert (result.float() - exact).norm() < 0.01 * exact.norm()
 
 
 @pytest.mark.parametrize("compiled", [False, True])
