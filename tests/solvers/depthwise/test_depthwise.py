@@ -56,7 +56,7 @@ TILINGS = {
         config(7, 2),
     ),
     "bands that divide the plane": ("fp16-NCHW-n3-c8-k8-g8-i14x14-f3x3-p1x1-s1x1-d1x1", config(14, band=7)),
-    "bands past the last row": ("fp16-NHWC-n2-c6-k6-g6-i37x21-f5x5-p2x2-s2x2-d1x1", config(4, 2, band=2)),
+    "bands past the last row": ("fp16-NHWC-n2-c6-k6-g6-i37x21-f5x5-p2x2-s2x2-d1x1", config(2, 2, band=2)),
     "bands with rows that no tap hits": (
         "fp32-NCHW-n2-c3-k3-g3-i41x30-f2x2-p0x0-s3x3-d1x1",
         config(4, band=4),
