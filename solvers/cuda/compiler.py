@@ -36,7 +36,7 @@ def nvrtc_version() -> str:
 def _options(kernel: Kernel, architecture: str) -> list[str]:
     macros = (f"-D{name}={value}" for name, value in kernel.constants)
     # NVRTC's own cache would start the driver, and store every binary a second time.
-    return [f"-arch={architecture}", "-std=c++17", "--no-cache", *macros]
+    return [f"-arch={architecture}", "-std=c++17", "-default-device", "--no-cache", *macros]
 
 
 def compile_kernel(kernel: Kernel, architecture: str, *extra_options: str) -> tuple[bytes, str]:

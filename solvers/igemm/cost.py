@@ -1,76 +1,154 @@
-"""A rough time for a tiling. The rates are an H100's, and scale with the device's peak rates."""
+"""A rough time for a tiling, from the limits that it meets: tensor cores, shared memory, loads and stores."""
 
-import math
+from typing import NamedTuple
 
-from solvers.igemm.gemm import Gemm
-from solvers.igemm.tiling import SHARE_IMAGE, SHARE_MATRIX, TWO_BLOCKS, TWO_TEAMS, Tiling
+from solvers.igemm.tiling import SHARE_IMAGE, SHARE_MATRIX, TWO_TEAMS, Tiling
 from solvers.plan import ceil_div
 
-LAUNCH_US = 2.0
-PASS_US = 1.5
-LOAD_LATENCY_US = 1.0
-SHARED_BYTES_PER_US = 220e3  # of one SM
-SM_LOAD_BYTES_PER_US = 100e3
-L2_OVER_MEMORY = 2.5
-STORE_BYTES_PER_US = 40e3  # of one warpgroup
+
+class Fit(NamedTuple):
+    """Fitted to an H100's trials by scripts/fit_igemm_cost.py.
+
+    A `share` multiplies a time at the device's peak rate, so it carries over to other GPUs.
+    """
+
+    launch_us: float = 1.12
+    crowded_launch_us: float = 0.358  # more, when the next kernel has no room to start early
+    cluster_us: float = 0.0585
+    sharpness: float = 2.62  # of the change from one limit to the next
+    tensor_share: float = 0.792
+    portable_tensor_share: float = 1.7
+    fp32_step_us: float = 0.0933  # in which a warpgroup loads, splits and adds
+    lone_step_us: float = 0.005
+    shared_us_per_mb: float = 1.22
+    load_us_per_mb: float = 0.3
+    row_ns: float = 0.215
+    partial_row_ns: float = 0.472
+    box_ns: float = 34.1
+    word_ns: float = 0.06
+    odd_word_ns: float = 0.03
+    portable_piece_ns: float = 0.12
+    l2_share: float = 0.153
+    latency_us: float = 1.02
+    tile_us: float = 0.227
+    chunk_us: float = 0.31
+    store_ns: float = 0.0921
+    scattered_store_ns: float = 1.02
+    fused_chunk_us: float = 0.2
+    read_share: float = 1.03
+    write_share: float = 1.05
+    tail_share: float = 0.408  # of one tile's time, in which memory idles
+    pack_us: float = 3.75
+    pack_share: float = 2.18
+    narrow_pack_share: float = 0.986
+    reduce_us: float = 1.29
+    reduce_share: float = 1.19
+    rearrange_share: float = 0.574
+    interleave_us: float = 3.0
+    interleave_share: float = 1.6
+    narrow_interleave_share: float = 1.0
 
 
-def _softly_most(*times_us: float) -> float:
+FIT = Fit()
+
+
+def _softly_most(fit: Fit, *times_us: float) -> float:
     """Limits that are close get in each other's way."""
-    return math.sqrt(math.sqrt(sum(time_us**4 for time_us in times_us)))
+    return sum(time_us**fit.sharpness for time_us in times_us) ** (1 / fit.sharpness)
 
 
-def _step_us(tiling: Tiling, busy_sms: int) -> float:
+def _load_us(tiling: Tiling, fit: Fit) -> float:
+    """How long one step's operands take to enter an SM."""
+    gemm, time_ns = tiling.gemm, 0.0
+    for tensor, size_bytes, slab in (
+        (gemm.image, tiling.image_bytes, tiling.image_slab),
+        (gemm.matrix, tiling.matrix_bytes, tiling.matrix_slab),
+    ):
+        time_ns += size_bytes * fit.load_us_per_mb / 1e3
+        if tiling.is_portable:
+            time_ns += size_bytes / 16 * fit.portable_piece_ns
+        elif tensor.word_bytes:
+            time_ns += size_bytes / tensor.word_bytes * (fit.word_ns + fit.odd_word_ns * gemm.has_odd_planes)
+        else:
+            row = slab or tiling.depth
+            rows = size_bytes / row / gemm.problem.element_bytes
+            length = tensor.plane if tensor.planar else tensor.channels
+            partial_share = 1 / ceil_div(length, row) if length % row else 0
+            boxes = rows / tiling.depth if slab else 1
+            time_ns += rows * (fit.row_ns + partial_share * fit.partial_row_ns) + boxes * fit.box_ns
+    return time_ns / 1e3
+
+
+def _step_us(tiling: Tiling, fit: Fit) -> float:
     """One SM's time for one step."""
-    device, element_bytes = tiling.device, tiling.gemm.problem.element_bytes
-    products = (
-        tiling.step_taps * (3 if tiling.parts == 2 else 1) * tiling.depth_bytes // 32 * tiling.tile_m // 64
-    )
+    device = tiling.device
+    products = tiling.step_taps * (2 * tiling.parts - 1) * tiling.depth_bytes // 32 * tiling.tile_m // 64
     tensor_us = products * 2 * 64 * 16 * tiling.tile_n * device.sm_count / device.tensor_flops_per_us
+    is_held_back = tiling.is_portable and device.compute_capability == 90  # whose peak needs wgmma
+    tensor_us *= fit.portable_tensor_share if is_held_back else fit.tensor_share
+    is_fp32 = tiling.gemm.problem.dtype == "fp32"
+    pause_us = (
+        fit.fp32_step_us * tiling.parts * tiling.row_tiles * tiling.step_taps if is_fp32 else fit.lone_step_us
+    )
+    resident_blocks = min(tiling.blocks_per_sm, ceil_div(tiling.tiles, device.sm_count))
     read_bytes = products * 32 * (64 + tiling.tile_n * (4 // tiling.row_tiles if tiling.is_portable else 1))
-    if tiling.is_portable and device.compute_capability == 90:
-        tensor_us *= 1.7
-    if element_bytes == 4 and tiling.groups * tiling.blocks_per_sm == 1:
-        tensor_us *= 1.5
     loaded_bytes = tiling.image_bytes + tiling.matrix_bytes
-    fetched_bytes = (
-        loaded_bytes
-        - {SHARE_IMAGE: tiling.image_bytes, SHARE_MATRIX: tiling.matrix_bytes}.get(tiling.sharing, 0) / 2
-    )
-    row_bytes = tiling.image_slab * element_bytes or tiling.depth_bytes
+    shared = {SHARE_IMAGE: tiling.image_bytes, SHARE_MATRIX: tiling.matrix_bytes}.get(tiling.sharing, 0)
+    fetched_bytes = (loaded_bytes - shared / 2) * min(tiling.tiles, device.sm_count)
     return _softly_most(
-        tensor_us,
-        (read_bytes + loaded_bytes) / SHARED_BYTES_PER_US,
-        loaded_bytes / SM_LOAD_BYTES_PER_US * (128 / row_bytes) ** 0.5,
-        fetched_bytes * busy_sms / (L2_OVER_MEMORY * device.bytes_per_us),
-        LOAD_LATENCY_US / (tiling.stages - 0.75) / tiling.blocks_per_sm,
+        fit,
+        tensor_us + pause_us / (tiling.groups * resident_blocks) ** 2,
+        (read_bytes + loaded_bytes) * fit.shared_us_per_mb / 1e6,
+        _load_us(tiling, fit),
+        fetched_bytes * fit.l2_share / device.bytes_per_us,
+        fit.latency_us / (tiling.stages - 0.75) / resident_blocks,
     )
 
 
-def _passes_us(tiling: Tiling, gemm: Gemm) -> float:
-    problem, rate = gemm.problem, tiling.device.bytes_per_us
-    time_us = PASS_US + 1.8 * gemm.packed_bytes / rate if gemm.packs else 0.0
-    result_bytes = problem.size_bytes(problem.result)
+def _store_us(tiling: Tiling, fit: Fit) -> float:
+    """One warpgroup's time between two main loops."""
+    gemm, elements = tiling.gemm, 128 * tiling.sums
+    vector, store_ns = 16 // tiling.stored_bytes, fit.store_ns
+    if tiling.image_is_inner and not gemm.reduces_pixels:
+        run = gemm.plane if gemm.width_taps == 1 else gemm.grid[2] | gemm.walks[2].positions
+        vector = min(vector, run & -run)
+        if gemm.walks[2].spread > 1 and not tiling.interleaves:
+            vector, store_ns = 1, store_ns + fit.scattered_store_ns
+    chunks = tiling.row_tiles * ceil_div(tiling.tile_n, 64)
+    chunk_us = fit.chunk_us + fit.fused_chunk_us * tiling.is_fused
+    return fit.tile_us + chunks * chunk_us + elements / vector * store_ns / 1e3
+
+
+def _passes_us(tiling: Tiling, fit: Fit) -> float:
+    gemm, problem = tiling.gemm, tiling.gemm.problem
+    time_us = fit.pack_us if gemm.packs else 0.0
+    moved_bytes = sum(
+        job.size_bytes * (fit.pack_share + fit.narrow_pack_share / job.vector) for job in gemm.packs
+    )
     if tiling.needs_reduction:
-        time_us += PASS_US + (result_bytes + 2 * tiling.splits * problem.elements(problem.result)) / rate
+        time_us += fit.reduce_us
+        partial_bytes = 4 * tiling.splits * gemm.result_elements
+        moved_bytes += partial_bytes * (fit.reduce_share + fit.rearrange_share * gemm.must_rearrange_weights)
     if tiling.interleaves:
-        time_us += PASS_US + 1.5 * result_bytes / rate
-    return time_us
+        time_us += fit.interleave_us
+        vector = min(8, problem.strides("x")[1] & -problem.strides("x")[1])
+        moved_bytes += gemm.result_bytes * (fit.interleave_share + fit.narrow_interleave_share / vector)
+    return time_us + moved_bytes / tiling.device.bytes_per_us
 
 
-def cost_us(tiling: Tiling) -> float:
+def cost_us(tiling: Tiling, fit: Fit = FIT) -> float:
     gemm, device = tiling.gemm, tiling.device
     sm_tiles = ceil_div(tiling.tiles, device.sm_count)
     steps = max(sm_tiles * tiling.mean_steps, tiling.most_steps) / tiling.splits
-    loop_us = steps * _step_us(tiling, min(tiling.tiles, device.sm_count))
-    store_us = 0.2 + tiling.tile_m * tiling.tile_n * tiling.stored_bytes / tiling.groups / STORE_BYTES_PER_US
-    if gemm.phases > 1 and tiling.image_is_inner and not tiling.interleaves:
-        store_us *= 6
-    if tiling.overlap in (TWO_BLOCKS, TWO_TEAMS) or tiling.blocks_per_sm == 2:
-        busy_us = _softly_most(loop_us, (loop_us + sm_tiles * store_us) / 2) + store_us
+    loop_us, store_us = steps * _step_us(tiling, fit), _store_us(tiling, fit)
+    if tiling.overlap == TWO_TEAMS or tiling.blocks_per_sm == 2:
+        alone_us = (loop_us + sm_tiles * store_us) / sm_tiles
+        busy_us = _softly_most(fit, loop_us + store_us, (sm_tiles - 1) * alone_us / 2)
     else:
         busy_us = loop_us + sm_tiles * store_us
-    memory_us = gemm.problem.total_bytes / device.bytes_per_us
-    return (
-        LAUNCH_US + 0.3 * tiling.cluster_blocks + _softly_most(busy_us, memory_us) + _passes_us(tiling, gemm)
-    )
+    written_bytes = gemm.result_bytes * (gemm.busy_phases / gemm.phases if tiling.interleaves else 1)
+    memory_us = (gemm.read_bytes * fit.read_share + written_bytes * fit.write_share) / device.bytes_per_us
+    memory_us += fit.tail_share * (store_us + loop_us / max(1.0, steps))
+    start_us = fit.launch_us + fit.cluster_us * (tiling.cluster_blocks - 1)
+    start_us += fit.crowded_launch_us * (2 * tiling.shared_bytes > device.shared_bytes)
+    return start_us + _softly_most(fit, busy_us, memory_us) + _passes_us(tiling, fit)

@@ -12,17 +12,16 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
+from solvers.igemm import operands
 from solvers.igemm.packing import Packer, PackJob, is_exact_fp32, piece
-from solvers.igemm.tensors import PIECE_BYTES, Tensor
+from solvers.igemm.tensors import Tensor
 from solvers.igemm.v4r1 import backward_walks, reads_dy_in_vectors
 from solvers.igemm.walks import Walk, forward_walks
-from solvers.plan import Pointer, round_up
+from solvers.plan import round_up
 from solvers.problem import Problem
 
 MOST_BUNDLE_GROUPS = 64
 MOST_SHARED_TAPS, MOST_HALO_ROWS = 7, 32
-# Tiles do not span the images of a tensor that is read as planes, so small planes would leave them empty.
-LEAST_PLANE = 32
 
 
 @dataclass(frozen=True)
@@ -55,13 +54,27 @@ class Gemm:
     @cached_property
     def matrix_is_windowed(self) -> bool:
         """dy gets zeros in the halo's positions."""
+        return self.has_halo_columns and not self.matrix.planar
+
+    @cached_property
+    def has_halo_columns(self) -> bool:
+        """Whether the taps that share a load of the image are columns of the result."""
         return self.reduces_pixels and self.width_taps > 1
 
     @cached_property
+    def word_bytes(self) -> int:
+        return self.image.word_bytes or self.matrix.word_bytes
+
+    @cached_property
+    def has_odd_planes(self) -> bool:
+        """Whether planes that are copied in words end within one."""
+        return self.word_bytes > 0 and self.plane * self.problem.element_bytes % 4 > 0
+
+    @cached_property
     def pads_planes(self) -> bool:
-        """Whether each image's pixels are padded to whole boxes, as planes in place need."""
-        planar_dy = self.reduces_pixels and self.matrix.planar and self.matrix.pointer.buffer != "workspace"
-        return self.image.planar or planar_dy
+        """Whether each image's pixels are padded to whole boxes, as TMA needs for planes in place."""
+        planar_dy = self.reduces_pixels and self.matrix.planar and not self.matrix.is_packed
+        return (self.image.planar or planar_dy) and not self.word_bytes
 
     @cached_property
     def window_rank(self) -> int:
@@ -92,6 +105,21 @@ class Gemm:
     @cached_property
     def packed_bytes(self) -> int:
         return sum(job.size_bytes for job in self.packs)
+
+    @cached_property
+    def result_elements(self) -> int:
+        return self.problem.elements(self.problem.result)
+
+    @cached_property
+    def result_bytes(self) -> int:
+        return self.problem.size_bytes(self.problem.result)
+
+    @cached_property
+    def read_bytes(self) -> int:
+        """What the main loop reads, if it reads everything once."""
+        elements = sum(each.images * each.plane * each.channels for each in (self.image, self.matrix))
+        viewed_bytes = elements * self.problem.element_bytes + self.problem.residual * self.result_bytes
+        return min(viewed_bytes, self.problem.total_bytes - self.result_bytes)
 
     @cached_property
     def result_has_rows_of_channels(self) -> bool:
@@ -157,75 +185,53 @@ def _skipping(image: Tensor, walks: tuple[Walk, ...]) -> tuple[Tensor, tuple[Wal
     return replace(image, sizes=tuple(sizes), strides=tuple(strides)), tuple(new_walks)
 
 
-def _is_aligned(problem: Problem) -> bool:
-    return problem.alignment_bytes >= PIECE_BYTES
-
-
-def _activation(packer: Packer, tensor: Tensor, may_be_planar: bool) -> Tensor:
-    problem = packer.problem
-    if _is_aligned(problem):
-        if tensor.has_rows_of_channels(piece(problem)):
-            return tensor
-        if may_be_planar and tensor.plane >= LEAST_PLANE and tensor.has_rows_of_pixels(piece(problem)):
-            return tensor.as_planes()
-    return packer.channels_last(tensor)
-
-
-def _gradient(packer: Packer, bundles: int, width_taps: int) -> Tensor:
-    """dy as the matrix. Tensor cores only take an fp32 matrix along its depth, which is the pixels."""
-    problem = packer.problem
-    dy = Tensor.of(problem, "y", bundles)
-    if problem.dtype != "fp32":
-        return _activation(packer, dy, may_be_planar=width_taps == 1)
-    in_place = _is_aligned(problem) and dy.plane >= LEAST_PLANE and dy.has_rows_of_pixels(piece(problem))
-    return dy.as_planes() if in_place and problem.tf32 else packer.planes(dy)
-
-
-def _weights(packer: Packer, bundle_groups: int, fold: int) -> Tensor:
-    problem = packer.problem
-    if _is_aligned(problem) and bundle_groups == 1 and not fold and not is_exact_fp32(problem):
-        (k, c, *_), (k_stride, c_stride, _, _, tap_stride) = problem.shape("w"), problem.strides("w")
-        if problem.direction == "fwd":
-            per_group = k // problem.groups
-            w = Tensor(
-                Pointer("w"), problem.taps, k, (1, 1, c), tap_stride, k_stride, (0, 0, c_stride), per_group
-            )
-            if w.has_rows_of_pixels(piece(problem)):
-                return w.as_planes()
-        elif problem.element_bytes == 2 and problem.groups == 1:
-            w = Tensor(Pointer("w"), problem.taps, c, (1, 1, k), tap_stride, c_stride, (0, 0, k_stride), c)
-            if w.has_rows_of_channels(piece(problem)):
-                return w
-    return packer.weights(bundle_groups, fold)
+def _in_words(
+    problem: Problem, image: Tensor | None, dy: Tensor | None, shares_taps: bool
+) -> tuple[int, int]:
+    """The words that the image and dy can be copied in, of those two that may be read as planes."""
+    image_bytes = operands.word_bytes(problem, image, image.plane) if image else 0
+    if not dy or is_exact_fp32(problem):
+        return image_bytes, 0
+    dy_bytes = operands.word_bytes(problem, dy, dy.sizes[2] if shares_taps else dy.plane)
+    # Odd planes are padded, which a window or a packed operand would not follow.
+    is_odd = dy.plane * problem.element_bytes % 4 > 0
+    return (image_bytes, dy_bytes) if not is_odd or (image_bytes and dy_bytes) else (0, 0)
 
 
 @lru_cache(maxsize=256)
-def lower(problem: Problem, depth_bytes: int, shares_taps: bool) -> Gemm:
+def lower(problem: Problem, depth_bytes: int, shares_taps: bool, copies_words: bool = False) -> Gemm:
     backward, fold = problem.direction == "bwd-data", fold_pitch(problem)
     group_c, group_k = problem.c // problem.groups, problem.k // problem.groups
     image_channels, matrix_channels = (group_k, group_c) if backward else (group_c, group_k)
-    bundle_groups = _bundle_groups(
-        problem, image_channels, matrix_channels, depth_bytes // problem.element_bytes
-    )
+    depth = depth_bytes // problem.element_bytes
+    bundle_groups = _bundle_groups(problem, image_channels, matrix_channels, depth)
     bundles, packer = problem.groups // bundle_groups, Packer(problem)
     if backward:
         image, walks = Tensor.of(problem, "y", bundles), backward_walks(problem)
-        pixels_are_neighbours = reads_dy_in_vectors(problem)
+        may_be_planar = reads_dy_in_vectors(problem)
     else:
         image, walks = _skipping(Tensor.of(problem, "x", bundles), forward_walks(problem))
-        pixels_are_neighbours = all(walk.is_identity for walk in walks)
+        may_be_planar = all(walk.is_identity for walk in walks)
+    may_be_planar &= problem.dtype != "int8"  # which tensor cores cannot transpose
+    dy = Tensor.of(problem, "y", bundles) if problem.direction == "bwd-weights" else None
+    width_taps = shared_taps(problem) if shares_taps else 1
+    image_words = dy_words = 0
+    if copies_words:
+        image_words, dy_words = _in_words(problem, image if may_be_planar else None, dy, width_taps > 1)
+
     if fold:
         image = packer.folded(image, walks[2], fold)
         walks, image_channels = (*walks[:2], Walk.identity(walks[2].positions)), image.channels
     else:
-        # Tensor cores cannot transpose int8.
-        image = _activation(packer, image, may_be_planar=pixels_are_neighbours and problem.dtype != "int8")
-    width_taps = shared_taps(problem) if shares_taps else 1
-    width = _halo_width(problem, walks[2]) if width_taps > 1 else walks[2].positions
-    if problem.direction == "bwd-weights":
-        matrix = _gradient(packer, bundles, width_taps)
+        # Words do not pad planes as TMA does, so the two cannot both read planes.
+        image = operands.activation(packer, image, may_be_planar and not dy_words, image_words)
+    if dy:
+        matrix = operands.gradient(packer, dy, width_taps == 1 and not image_words, dy_words)
     else:
-        matrix = _weights(packer, bundle_groups, fold)
+        matrix = operands.weights(packer, bundle_groups, fold)
+    width = walks[2].positions
+    if width_taps > 1:
+        width = round_up(_halo_width(problem, walks[2]), max(1, matrix.word_bytes // problem.element_bytes))
     return Gemm(
         problem=problem,
         image=image,

@@ -11,6 +11,7 @@ from solvers.igemm.tensors import Digit, Tensor
 from solvers.igemm.tiling import BARRIER_BYTES, Tiling
 from solvers.igemm.walks import Walk
 from solvers.plan import Kernel, Launch, Plan, TensorMap, element_constants
+from solvers.problem import MAX_SIZE
 
 
 def matrix_walks(gemm: Gemm) -> tuple[Walk, ...]:
@@ -34,14 +35,16 @@ def _axes(tiling: Tiling, tensor: Tensor, rank: int, joins_images: bool) -> list
 
 def _operand(
     tiling: Tiling, tensor: Tensor, walks: tuple[Walk, ...] | None, joins_images: bool, box: tuple[int, int]
-) -> tuple[list[Any], dict[str, Any]]:
+) -> tuple[list[Any], dict[str, Any] | None]:
     """The descriptions of an operand's parts, and its `Walk` of loads.cuh. Only windows have `walks`."""
+    if tensor.word_bytes:
+        return [None], None
     gemm, element_bytes = tiling.gemm, tiling.gemm.problem.element_bytes
     rank = 0 if walks is None else 3 if tiling.is_portable else gemm.window_rank
     sizes, strides = zip(*_axes(tiling, tensor, rank, joins_images), strict=True)
     pointers = [tensor.pointer, *filter(None, [tensor.low_pointer])]
     walk_param = {
-        "plane": tiling.pixels if joins_images and not rank else tiling.plane,
+        "plane": MAX_SIZE if joins_images and not rank else tiling.plane,
         "width": gemm.grid[2],
         "height": gemm.grid[1],
         "rank": rank,
@@ -91,6 +94,7 @@ def _loads(tiling: Tiling) -> dict[str, Any]:
         "width_taps": width_taps // gemm.width_taps,
         "height_taps": height_taps,
         "depth_taps": depth_taps,
+        "matrix_channels": gemm.matrix_channels,
     }
     return {"image": image, "matrix": matrix, "operands": operands}
 
@@ -138,9 +142,9 @@ def _schedule(tiling: Tiling, target: Target) -> dict[str, Any]:
     return {"schedule": schedule, "phases": {"entries": entries}}
 
 
-def _main_launch(tiling: Tiling, target: Target) -> Launch:
+def _shared_constants(tiling: Tiling, target: Target) -> dict[str, int]:
     gemm = tiling.gemm
-    constants = {
+    return {
         **element_constants(gemm.problem),
         "exact_fp32": tiling.parts == 2,
         "reduce": gemm.reduces_pixels,
@@ -161,12 +165,39 @@ def _main_launch(tiling: Tiling, target: Target) -> Launch:
         "table_bytes": tiling.table_bytes,
         "chunk_bytes": tiling.chunk_bytes,
     }
-    params = {**_loads(tiling), **_schedule(tiling, target), "target": target_param(tiling, target)}
-    grid = (tiling.blocks, 1, 1)
-    if tiling.is_portable:
-        kernel = Kernel.of(SOURCES / "igemm_mma.cu", **constants, stages=tiling.stages)
-        return Launch(kernel, grid, 128 * tiling.groups, params, tiling.shared_bytes)
-    slabs = tiling.image_slab > 0, tiling.matrix_slab > 0
+
+
+def _portable_launch(tiling: Tiling, constants: dict[str, int], params: dict[str, Any]) -> Launch:
+    gemm = tiling.gemm
+    kernel = Kernel.of(
+        SOURCES / "igemm_mma.cu",
+        **constants,
+        stages=tiling.stages,
+        image_in_windows=gemm.image_is_windowed,
+        window_rank=max(2, gemm.window_rank),
+    )
+    return Launch(kernel, (tiling.blocks, 1, 1), 128 * tiling.groups, params, tiling.shared_bytes)
+
+
+def _planes_param(tiling: Tiling, tensor: Tensor) -> dict[str, Any] | None:
+    """The `Planes` of words.cuh. A plane is one line, unless the halo pads each of its rows."""
+    if not tensor.word_bytes:
+        return None
+    has_halo = tiling.gemm.has_halo_columns
+    line, padded_line = (tensor.sizes[2], tiling.gemm.grid[2]) if has_halo else (tensor.plane, tiling.plane)
+    return {
+        "start": tensor.pointer,
+        "images": tensor.images,
+        "channels": tensor.channels,
+        "plane": tensor.plane,
+        "line": line,
+        "padded_line": padded_line,
+        "lines": tensor.plane // line,
+    }
+
+
+def _hopper_launch(tiling: Tiling, constants: dict[str, int], params: dict[str, Any]) -> Launch:
+    gemm, slabs = tiling.gemm, (tiling.image_slab > 0, tiling.matrix_slab > 0)
     kernel = Kernel.of(
         SOURCES / "igemm_wgmma.cu",
         **constants,
@@ -175,17 +206,28 @@ def _main_launch(tiling: Tiling, target: Target) -> Launch:
         wgmma_columns=tiling.tile_n,
         wgmma_transpose_a=slabs[tiling.swapped],
         wgmma_transpose_b=slabs[not tiling.swapped],
+        image_in_words=gemm.image.word_bytes > 0,
+        matrix_in_words=gemm.matrix.word_bytes > 0,
+        word_bytes=gemm.word_bytes or 4,
+        odd_planes=gemm.has_odd_planes,
     )
-    threads = 128 * (tiling.groups * tiling.teams + 1)
-    return Launch(
-        kernel, grid, threads, params | {"stages": tiling.stages}, tiling.shared_bytes, tiling.cluster_blocks
-    )
+    params |= {
+        "stages": tiling.stages,
+        "image_is_ready": bool(gemm.packs) and not gemm.image.is_packed,
+        "matrix_is_ready": bool(gemm.packs) and not gemm.matrix.is_packed,
+        "image_planes": _planes_param(tiling, gemm.image),
+        "matrix_planes": _planes_param(tiling, gemm.matrix),
+    }
+    grid, threads = (tiling.blocks, 1, 1), 128 * tiling.warpgroups
+    return Launch(kernel, grid, threads, params, tiling.shared_bytes, tiling.cluster_blocks)
 
 
 def plan_of(tiling: Tiling) -> Plan:
     gemm, target = tiling.gemm, target_of(tiling)
     steps = [pack_launch(gemm)] if gemm.packs else []
-    steps.append(_main_launch(tiling, target))
+    params = {**_loads(tiling), **_schedule(tiling, target), "target": target_param(tiling, target)}
+    main_launch = _portable_launch if tiling.is_portable else _hopper_launch
+    steps.append(main_launch(tiling, _shared_constants(tiling, target), params))
     if tiling.needs_reduction:
         steps.append(reduce_launch(tiling, target))
     elif tiling.interleaves:

@@ -35,6 +35,7 @@ class PackJob:
     columns: Columns
     is_matrix: bool = False  # an fp32 matrix is rounded or split here, and an image in the main loop
     diagonal: tuple[int, int] = (1, 1)
+    least_pitch: int = 0
 
     @cached_property
     def rows(self) -> int:
@@ -42,7 +43,8 @@ class PackJob:
 
     @cached_property
     def pitch(self) -> int:
-        return round_up(self.columns.padded_segments * self.columns.pitch, piece(self.problem))
+        columns = self.columns.padded_segments * self.columns.pitch
+        return round_up(max(columns, self.least_pitch), piece(self.problem))
 
     @cached_property
     def vector(self) -> int:
@@ -75,6 +77,12 @@ def piece(problem: Problem) -> int:
     return PIECE_BYTES // problem.element_bytes
 
 
+def padded_channels(problem: Problem, channels: int) -> int:
+    """Enough to fill a tile's rows: TMA takes several times as long over a row that it fills up itself."""
+    generous = round_up(channels, 4 * piece(problem))
+    return generous if generous <= 1.35 * channels else round_up(channels, 2 * piece(problem))
+
+
 def is_exact_fp32(problem: Problem) -> bool:
     return problem.dtype == "fp32" and not problem.tf32
 
@@ -94,7 +102,8 @@ class Packer:
     def channels_last(self, source: Tensor) -> Tensor:
         """Rows of channels, with each bundle padded to whole pieces."""
         width, bundles = source.bundle_channels, source.channels // source.bundle_channels
-        pitch = round_up(width, piece(self.problem))
+        is_read_once = self.problem.taps == 1
+        pitch = round_up(width, piece(self.problem)) if is_read_once else padded_channels(self.problem, width)
         columns = Columns(
             width, source.channel_stride, pitch, bundles, width * source.channel_stride, 0, bundles
         )
@@ -124,6 +133,7 @@ class Packer:
         """Padded rows of pixels, `pitch` channels each. They are viewed as overlapping pixels, whose
         channels are all that the filter's width covers."""
         covered = (width.positions - 1) * width.step + width.most_taps
+        channels = padded_channels(self.problem, width.most_taps * pitch)
         columns = Columns(
             source.channels,
             source.channel_stride,
@@ -135,9 +145,10 @@ class Packer:
         )
         (depth, height, _), (depth_stride, height_stride, _) = source.sizes, source.strides
         rows = [(height, height_stride), (depth, depth_stride), (source.images, source.image_stride)]
-        job = self._add(source.pointer, rows, columns)
+        least_pitch = (width.positions - 1) * width.step * pitch + channels
+        job = self._add(source.pointer, rows, columns, least_pitch=least_pitch)
         strides = (height * job.pitch, job.pitch, width.step * pitch)
-        channels, sizes = width.most_taps * pitch, (depth, height, width.positions)
+        sizes = (depth, height, width.positions)
         return Tensor(job.pointer, source.images, channels, sizes, depth * strides[0], 1, strides, channels)
 
     def weights(self, bundle_groups: int, fold_pitch: int) -> Tensor:
@@ -158,13 +169,16 @@ class Packer:
         taps_first = taps[1] <= made[1]
         rows = [taps, *channels] if taps_first else [*channels, taps]
         diagonal = (made[0] * (taps[0] if taps_first else 1), bundle_groups)
-        job = self._add(Pointer("w"), rows, columns, is_matrix=True, diagonal=diagonal)
+        least_pitch = padded_channels(problem, columns.padded_segments * columns.pitch)
+        job = self._add(
+            Pointer("w"), rows, columns, is_matrix=True, diagonal=diagonal, least_pitch=least_pitch
+        )
         count = made[0] * problem.groups
         return Tensor(
             job.pointer,
             images=taps[0],
             channels=count,
-            sizes=(1, 1, columns.padded_segments * columns.pitch),
+            sizes=(1, 1, job.pitch),
             image_stride=job.pitch * (1 if taps_first else count),
             channel_stride=job.pitch * (taps[0] if taps_first else 1),
             strides=(0, 0, 1),

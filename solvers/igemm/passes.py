@@ -15,7 +15,7 @@ from solvers.problem import ELEMENT_BYTES, Problem
 SOURCES = Path(__file__).parent / "cuda"
 THREADS = 256
 MOST_PHASES = 72  # over the three axes together, which is what the kernels' tables hold
-INTERLEAVED_PLANES = 4  # of one thread
+SM_THREADS = 1024  # that hide memory's latency
 
 
 def _job_param(job: PackJob) -> dict[str, Any]:
@@ -29,7 +29,6 @@ def _job_param(job: PackJob) -> dict[str, Any]:
         "target": job.pointer,
         "low_target": job.low_pointer,
         "blocks": column_blocks * ceil_div(job.rows // job.vector, THREADS >> lanes_log2),
-        "vector": job.vector,
         "rows": job.rows,
         "columns": job.pitch,
         "column_lanes_log2": lanes_log2,
@@ -49,9 +48,17 @@ def _job_param(job: PackJob) -> dict[str, Any]:
 
 def pack_launch(gemm: Gemm) -> Launch:
     # The smaller job goes first, so that it does not trail behind.
-    jobs = sorted(map(_job_param, gemm.packs), key=lambda job: job["blocks"])
-    kernel = Kernel.of(SOURCES / "igemm_pack.cu", **element_constants(gemm.problem))
-    return Launch(kernel, (sum(job["blocks"] for job in jobs), 1, 1), THREADS, {"jobs": jobs})
+    packs = sorted(gemm.packs, key=lambda job: job.size_bytes)
+    jobs = list(map(_job_param, packs))
+    kernel = Kernel.of(
+        SOURCES / "igemm_pack.cu",
+        **element_constants(gemm.problem),
+        first_vector=packs[0].vector,
+        second_vector=packs[-1].vector,
+        streams=True,
+        reverses=True,
+    )
+    return Launch(kernel, (sum(job["blocks"] for job in jobs), 1, 1), THREADS, {"jobs": [None, *jobs][-2:]})
 
 
 def _result_vector(problem: Problem) -> int:
@@ -63,18 +70,21 @@ def reduce_launch(tiling: Tiling, target: Target) -> Launch:
     elements, channels = problem.elements(problem.result), problem.shape(problem.result)[1]
     channel_stride = problem.strides(problem.result)[1]
     source = weights_digits(tiling, target) if gemm.reduces_pixels else [(elements, 1)]
-    vector = vector_width(source, min(4, _result_vector(problem)))
+    vector = math.gcd(elements, 4, _result_vector(problem))
+    is_contiguous = vector_width(source, vector) == vector
     if problem.bias:
         vector = math.gcd(vector, channels if channel_stride == 1 else channel_stride)
     # Threads share a vector's splits until there are enough of them to hide memory's latency.
     wanted_lanes = min(
-        16, ceil_div(tiling.splits, 4), ceil_div(1024 * tiling.device.sm_count, elements // vector)
+        16, ceil_div(tiling.splits, 4), ceil_div(SM_THREADS * tiling.device.sm_count, elements // vector)
     )
     lanes_log2 = (wanted_lanes - 1).bit_length()
     kernel = Kernel.of(
         SOURCES / "igemm_reduce.cu",
         **element_constants(problem),
         vector=vector,
+        contiguous=is_contiguous,
+        batch=4 if tiling.splits > 2 << lanes_log2 else 2,
         channels_are_inner=problem.bias and channel_stride == 1,
     )
     params = {
@@ -96,6 +106,7 @@ def interleave_launch(tiling: Tiling, target: Target) -> Launch:
     gemm, problem = tiling.gemm, tiling.gemm.problem
     plane, planes = math.prod(problem.input), problem.n * problem.c
     vector = math.gcd(plane, _result_vector(problem))
+    plane_step = max(1, min(planes, SM_THREADS * tiling.device.sm_count * vector // plane))
     position_strides = [stride for _, _, stride in reversed(target.image_digits[:3])]
     axes: list[dict[str, int]] = []
     phase_offsets: list[int] = []
@@ -122,11 +133,12 @@ def interleave_launch(tiling: Tiling, target: Target) -> Launch:
         "result": Pointer("x"),
         "epilogue": epilogue_params(problem),
         "planes": planes,
+        "plane_step": plane_step,
         "phase_plane_elements": target.matrix_stride,
         "plane_vectors": plane // vector,
         "channels": problem.c,
         "axes": axes,
         "phase_offsets": phase_offsets,
     }
-    blocks = ceil_div(plane // vector * ceil_div(planes, INTERLEAVED_PLANES), THREADS)
+    blocks = ceil_div(plane // vector * plane_step, THREADS)
     return Launch(kernel, (blocks, 1, 1), THREADS, params, shared_bytes=4 * MOST_PHASES)

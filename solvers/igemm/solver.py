@@ -1,7 +1,6 @@
 """The implicit-GEMM solvers: three directions, each with a portable and a Hopper main loop."""
 
 from collections.abc import Iterator
-from functools import lru_cache
 from typing import ClassVar
 
 from solvers.device import Device
@@ -9,7 +8,7 @@ from solvers.igemm.cost import cost_us
 from solvers.igemm.gemm import Gemm, lower, shared_taps
 from solvers.igemm.launches import matrix_walks, plan_of
 from solvers.igemm.passes import MOST_PHASES
-from solvers.igemm.space import Parameters, base_configs, variants
+from solvers.igemm.space import Parameters, base_configs, gemm_of, variants
 from solvers.igemm.tiling import MOST_FP32_TERMS, MOST_INDICES, Tiling
 from solvers.igemm.walks import Walk
 from solvers.plan import Plan
@@ -83,22 +82,17 @@ class ImplicitGemm(Solver):
             return refuse("a sum this long is split, which needs a result of under 2^31 elements")
         return Applicability(self._gemm_refusal(gemm))
 
-    def _tiling(self, problem: Problem, device: Device, config: Config) -> Tiling:
-        return Tiling(lower(problem, config["depth_bytes"], bool(config["shares_taps"])), device, config)
+    def tiling(self, problem: Problem, device: Device, config: Config) -> Tiling:
+        return Tiling(gemm_of(problem, config), device, config)
 
     def is_valid(self, problem: Problem, device: Device, config: Config) -> bool:
         if config["shares_taps"] and shared_taps(problem) == 1:
             return False
-        tiling = self._tiling(problem, device, config)
+        tiling = self.tiling(problem, device, config)
         return tiling.fits and not self._gemm_refusal(tiling.gemm)
 
     def _bases(self, problem: Problem, device: Device) -> Iterator[tuple[Config, Tiling]]:
-        refusal = lru_cache(
-            lambda depth_bytes, shares_taps: self._gemm_refusal(lower(problem, depth_bytes, shares_taps))
-        )
-        for config, tiling in base_configs(problem, device, self.parameters):
-            if not refusal(config["depth_bytes"], bool(config["shares_taps"])):
-                yield config, tiling
+        return base_configs(problem, device, self.parameters, lambda gemm: not self._gemm_refusal(gemm))
 
     def _tilings(self, problem: Problem, device: Device) -> Iterator[tuple[Config, Tiling]]:
         for config, base in self._bases(problem, device):
@@ -116,10 +110,10 @@ class ImplicitGemm(Solver):
         return self.candidates(problem, device)[0]
 
     def cost_us(self, problem: Problem, device: Device, config: Config) -> float:
-        return cost_us(self._tiling(problem, device, config))
+        return cost_us(self.tiling(problem, device, config))
 
     def plan(self, problem: Problem, device: Device, config: Config) -> Plan:
-        return plan_of(self._tiling(problem, device, config))
+        return plan_of(self.tiling(problem, device, config))
 
 
 class HopperImplicitGemm(ImplicitGemm):
@@ -131,6 +125,7 @@ class HopperImplicitGemm(ImplicitGemm):
         "tile_n": (16, 32, 48, 64, 96, 128, 160, 192, 256),
         "overlap": (0, 1, 2),
         "sharing": (0, 1, 2),
+        "word_stages": (0, 3, 4, 6, 8),
     }
 
     def _device_refusal(self, device: Device) -> str | None:

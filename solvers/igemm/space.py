@@ -1,7 +1,7 @@
 """The configs that are worth trying on a problem. Many more are valid."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from solvers.device import Device
 from solvers.igemm.gemm import Gemm, lower, shared_taps
@@ -24,7 +24,7 @@ def _depths_bytes(problem: Problem, choices: tuple[int, ...]) -> list[int]:
     if problem.groups > 1:
         return list(choices[-2:])  # the depth also sets how many groups a bundle has
     gemm = lower(problem, choices[-1], False)
-    summed = gemm.plane if gemm.reduces_pixels else gemm.image_channels
+    summed = gemm.plane if gemm.reduces_pixels else max(gemm.image_channels, gemm.image.bundle_channels)
     if gemm.reduces_pixels and not gemm.pads_planes:
         return [choices[-1]]
     return _snug(choices, summed * problem.element_bytes)[-2:]
@@ -34,40 +34,62 @@ def _tile_shapes(gemm: Gemm, parameters: Parameters, swapped: int) -> Iterator[t
     pixels = gemm.problem.n * gemm.plane
     counts = gemm.taps * gemm.image_channels if gemm.reduces_pixels else pixels, gemm.matrix_channels
     rows, columns = counts[::-1] if swapped else counts
-    column_sizes = parameters["tile_n"] if gemm.matrix_is_windowed else _snug(parameters["tile_n"], columns)
+    column_sizes = parameters["tile_n"] if gemm.has_halo_columns else _snug(parameters["tile_n"], columns)
     # Narrow tiles only pay where there is little work to share out.
     little_work = pixels * gemm.matrix_channels <= 2**20 and not gemm.reduces_pixels
-    least_columns = min(max(column_sizes), 32 if little_work else 48 if gemm.matrix_is_windowed else 64)
+    least_columns = min(max(column_sizes), 32 if little_work else 48 if gemm.has_halo_columns else 64)
     return itertools.product(
         _snug(parameters["tile_m"], rows), (n for n in column_sizes if n >= least_columns)
     )
 
 
-def base_configs(problem: Problem, device: Device, parameters: Parameters) -> Iterator[tuple[Config, Tiling]]:
-    """The tile shapes and loops, with nothing shared or split."""
+def gemm_of(problem: Problem, config: Config) -> Gemm:
+    return lower(problem, config["depth_bytes"], bool(config["shares_taps"]), bool(config.get("word_stages")))
+
+
+def _forms(problem: Problem, parameters: Parameters) -> Iterator[dict[str, int]]:
+    """The ways of lowering a problem, as configs whose other parameters have their first values."""
     first = {name: values[0] for name, values in parameters.items()}
-    loop = "stages" if "stages" in parameters else "overlap"
     depths_bytes = _depths_bytes(problem, parameters["depth_bytes"])
-    sharing_taps = (0, 1) if shared_taps(problem) > 1 else (0,)
-    for depth_bytes, shares_taps, swapped in itertools.product(depths_bytes, sharing_taps, (0, 1)):
-        gemm = lower(problem, depth_bytes, bool(shares_taps))
+    for depth_bytes, shares_taps in itertools.product(depths_bytes, range(min(2, shared_taps(problem)))):
+        form = first | {"depth_bytes": depth_bytes, "shares_taps": shares_taps}
+        gemm = gemm_of(problem, form)
         # A shallower step is for stages that shared taps or low parts make too large.
-        is_crowded = shares_taps or problem.dtype == "fp32" or loop == "stages"
-        if depth_bytes < depths_bytes[-1] and not (
-            is_crowded or problem.groups > 1 or gemm.image_channels % 64
-        ):
+        is_crowded = shares_taps or problem.dtype == "fp32" or "stages" in parameters
+        if depth_bytes == depths_bytes[-1] or is_crowded or problem.groups > 1 or gemm.image_channels % 64:
+            yield form
+        if "word_stages" in parameters and gemm.packs and depth_bytes == depths_bytes[-1]:
+            word_forms = [form | {"word_stages": stages} for stages in parameters["word_stages"][1:]]
+            if len(gemm_of(problem, word_forms[0]).packs) < len(gemm.packs):
+                yield from word_forms
+
+
+def base_configs(
+    problem: Problem, device: Device, parameters: Parameters, can_load: Callable[[Gemm], bool]
+) -> Iterator[tuple[Config, Tiling]]:
+    """The tile shapes and loops, with nothing shared or split."""
+    loop = "stages" if "stages" in parameters else "overlap"
+    for form in _forms(problem, parameters):
+        gemm = gemm_of(problem, form)
+        if not can_load(gemm):
             continue
-        form = first | {"depth_bytes": depth_bytes, "shares_taps": shares_taps, "swapped": swapped}
         may_interleave = gemm.phases > 1 and not gemm.result_has_rows_of_channels
-        for (tile_m, tile_n), warpgroups, loop_value, interleave in itertools.product(
-            _tile_shapes(gemm, parameters, swapped), (1, 2), parameters[loop], (0, 1)[: 1 + may_interleave]
+        for swapped, warpgroups, loop_value, interleave in itertools.product(
+            (0, 1), (1, 2), parameters[loop], range(1 + may_interleave)
         ):
-            config = form | {"tile_m": tile_m, "tile_n": tile_n, "warpgroups": warpgroups, loop: loop_value}
-            if interleave:
-                config["interleave"] = 1
-            tiling = Tiling(gemm, device, config)
-            if tiling.fits:
-                yield config, tiling
+            if loop == "overlap" and warpgroups > 1 and loop_value != ALONE:
+                continue
+            style = form | {
+                "swapped": swapped,
+                "warpgroups": warpgroups,
+                loop: loop_value,
+                "interleave": interleave,
+            }
+            for tile_m, tile_n in _tile_shapes(gemm, parameters, swapped):
+                config = style | {"tile_m": tile_m, "tile_n": tile_n}
+                tiling = Tiling(gemm, device, config)
+                if tiling.fits:
+                    yield config, tiling
 
 
 def variants(config: Config, base: Tiling, parameters: Parameters) -> Iterator[tuple[Config, Tiling]]:

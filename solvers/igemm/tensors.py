@@ -30,6 +30,7 @@ class Tensor:
     strides: tuple[int, ...]
     bundle_channels: int  # from one bundle of groups to the next
     planar: bool = False  # loaded in runs of pixels, not of channels
+    word_bytes: int = 0  # where those runs are copied in words, not loaded by TMA
     low_pointer: Pointer | None = None  # to the low parts of exact fp32
 
     @classmethod
@@ -45,6 +46,10 @@ class Tensor:
             strides[2:],
             channels // bundles,
         )
+
+    @property
+    def is_packed(self) -> bool:
+        return self.pointer.buffer == "workspace"
 
     @property
     def plane(self) -> int:
@@ -75,7 +80,8 @@ class Tensor:
 
 
 def _has_rows(row: Digit, starts: Iterable[Digit], piece: int) -> bool:
-    return (row[0] == 1 or row[1] == 1) and all(radix == 1 or stride % piece == 0 for radix, stride in starts)
+    is_whole = row[1] == 1 and row[0] % piece == 0
+    return is_whole and all(radix == 1 or stride % piece == 0 for radix, stride in starts)
 
 
 def merged(digits: Iterable[Digit]) -> list[Digit]:

@@ -12,7 +12,8 @@ ALONE, TWO_BLOCKS, TWO_TEAMS = range(3)
 SHARE_NOTHING, SHARE_IMAGE, SHARE_MATRIX = range(3)
 
 MOST_STAGES = 16
-BARRIER_BYTES = 16 * (MOST_STAGES + 1)
+BARRIER_BYTES = 16 + 24 * MOST_STAGES
+SPILL_BYTES = 1024  # of a stage, for the words past the ends of odd rows
 RESERVED_SHARED_BYTES = 1024  # that the driver keeps for each block
 MOST_INDICES = MAX_SIZE - 2**20  # which leaves room for the padding of the last tiles
 # Tensor cores truncate as they add, and fp32 rounds. Longer sums are split to keep either error small.
@@ -20,10 +21,10 @@ MOST_TENSOR_TERMS, MOST_FP32_TERMS = 65536, 2048
 RUN_BYTES = 8 << 20  # of the image, which every phase then reads from L2
 
 
-def _slab(extent: int, count: int, element_bytes: int, tolerance: float) -> int:
+def _slab(extent: int, count: int, element_bytes: int) -> int:
     """The widest row that divides a tile's extent, and pads `count` little more than a narrower one."""
     slabs = [size // element_bytes for size in (128, 64, 32) if extent % (size // element_bytes) == 0]
-    return next(slab for slab in slabs if round_up(count, slab) <= tolerance * round_up(count, slabs[-1]))
+    return next(slab for slab in slabs if round_up(count, slab) <= 1.15 * round_up(count, slabs[-1]))
 
 
 class Tiling:
@@ -45,12 +46,26 @@ class Tiling:
         self.image_extent, self.matrix_extent = extents[::-1] if self.swapped else extents
         self.step_taps = 1 if gemm.reduces_pixels else gemm.width_taps
         self.parts = 2 if is_exact_fp32(gemm.problem) else 1
+        self.warpgroups = self.groups * self.teams + 1 + bool(gemm.word_bytes)  # of a Hopper block
+        fixed_stages = config.get("stages") or config["word_stages"]
         self.fits = (
-            self._fit_registers()
+            self._fit_words(config.get("word_stages", 0))
+            and self._fit_registers()
             and self._lay_out_stage()
             and self._count_tiles(config["split_fill_percent"])
-            and self._fit_shared_memory(config.get("stages", 0))
+            and self._fit_shared_memory(fixed_stages)
         )
+
+    def _fit_words(self, word_stages: int) -> bool:
+        """A warp copies rows of 128 bytes, and only for its own block."""
+        gemm = self.gemm
+        if not (word_stages and gemm.word_bytes):
+            return not word_stages
+        row_bytes = (
+            self.depth_bytes if gemm.reduces_pixels else self.image_extent * gemm.problem.element_bytes
+        )
+        shared = {SHARE_IMAGE: gemm.image, SHARE_MATRIX: gemm.matrix}.get(self.sharing)
+        return row_bytes % 128 == 0 and self.overlap != TWO_BLOCKS and not (shared and shared.word_bytes)
 
     def _fit_registers(self) -> bool:
         self.row_tiles = self.tile_m // 64 // self.groups
@@ -61,19 +76,21 @@ class Tiling:
         elif is_fp32 or self.is_portable:
             most_sums = 128
         else:
-            most_sums = 192 if self.groups * self.teams == 2 else 160
+            most_sums = 192 if self.warpgroups == 3 else 160
             most_sums -= 32 if self.gemm.problem.has_epilogue else 0
         return (
             self.row_tiles in (1, 2)
             and self.sums <= most_sums
             and (self.groups == 1 or self.overlap == ALONE)
             and not (is_fp32 and self.swapped)
+            # The assembler wants one product to fit the registers that a thread starts with.
+            and (self.tile_n <= 192 or self.warpgroups == 3)
         )
 
     def _lay_out_stage(self) -> bool:
         gemm, element_bytes = self.gemm, self.gemm.problem.element_bytes
         self.image_slab = self.matrix_slab = 0
-        if gemm.matrix_is_windowed:
+        if gemm.has_halo_columns:
             self.image_slab = slab = self.image_extent // gemm.width_taps
             is_slab = slab in (16, 32, 64) and slab * gemm.width_taps == self.image_extent
             if not (
@@ -81,14 +98,16 @@ class Tiling:
             ):
                 return False
         elif gemm.reduces_pixels and not gemm.image.planar:
-            self.image_slab = _slab(self.image_extent, gemm.image_channels, element_bytes, 1.15)
+            self.image_slab = _slab(self.image_extent, gemm.image.bundle_channels, element_bytes)
+        elif gemm.image.word_bytes and not gemm.reduces_pixels:
+            self.image_slab = 128 // element_bytes
         elif gemm.image.planar and not gemm.reduces_pixels:
-            self.image_slab = _slab(self.image_extent, gemm.plane, element_bytes, 1.15)
+            self.image_slab = _slab(self.image_extent, gemm.plane, element_bytes)
         if not gemm.matrix.planar:
-            self.matrix_slab = _slab(self.matrix_extent, self.matrix_extent, element_bytes, 1)
+            self.matrix_slab = _slab(self.matrix_extent, gemm.matrix_channels, element_bytes)
         self.tap_rows = gemm.walks[2].offset_step if gemm.width_taps > 1 else 0
         halo_rows = (gemm.width_taps - 1) * self.tap_rows
-        if gemm.matrix_is_windowed:
+        if gemm.has_halo_columns:
             self.image_rows = self.depth + halo_rows
             self.image_bytes = self.image_rows * self.image_slab * element_bytes
         else:
@@ -99,12 +118,15 @@ class Tiling:
         self.stage_bytes = round_up(self.image_bytes, 1024) + matrices * round_up(
             self.matrix_bytes // matrices, 1024
         )
+        self.stage_bytes += SPILL_BYTES * gemm.has_odd_planes
         return True
 
     def _count_tiles(self, split_fill_percent: int) -> bool:
         gemm, problem = self.gemm, self.gemm.problem
         box_pixels = self.depth if gemm.reduces_pixels else self.image_slab
-        self.plane = round_up(gemm.plane, box_pixels) if gemm.pads_planes else gemm.plane
+        self.plane = (
+            round_up(gemm.plane, box_pixels) if gemm.pads_planes else gemm.plane + gemm.has_odd_planes
+        )
         self.pixels = problem.n * self.plane
         if gemm.reduces_pixels:
             self.tap_channels = round_up(gemm.image_channels, self.image_slab or self.image_extent)
@@ -147,7 +169,7 @@ class Tiling:
         """The passes after the main loop index in 32 bits."""
         gemm, problem = self.gemm, self.gemm.problem
         if self.needs_reduction:
-            return not self.interleaves and problem.elements(problem.result) <= MOST_INDICES
+            return not self.interleaves and gemm.result_elements <= MOST_INDICES
         if not self.interleaves:
             return True
         phase_elements = problem.n * problem.c * round_up(gemm.plane, 8)
@@ -188,5 +210,6 @@ class Tiling:
         # Stages that would never fill are left to the next kernel, which can then start beside this one.
         block_steps = ceil_div(self.tiles, self.blocks) * ceil_div(self.most_steps, self.splits)
         self.stages = min(MOST_STAGES, (budget_bytes - other_bytes) // self.stage_bytes, max(2, block_steps))
+        self.stages = fixed_stages or self.stages
         self.shared_bytes = self.stages * self.stage_bytes + other_bytes
-        return self.stages >= 2
+        return self.stages >= 2 and self.shared_bytes <= budget_bytes

@@ -1,5 +1,5 @@
 // Weaves the dense phases of strided backward-data into planar dx, so that dx is written in vectors.
-// A thread finds its pixels' sources once, and uses them for several planes.
+// A thread finds its pixels' sources once, and uses them for many planes.
 #include "divisor.cuh"
 #include "epilogue.cuh"
 
@@ -15,20 +15,34 @@ struct Params {
   Result* result;
   Epilogue epilogue;
   int planes, phase_plane_elements;
+  int plane_step;  // between one thread's planes
   Divisor plane_vectors, channels;
   Spread axes[3];
   int phase_offsets[72];  // negative where a phase has no taps
 };
 
-constexpr int THREADS = 256, PLANES = 4;
+constexpr int THREADS = 256, BATCH = 4;
 
-extern "C" __global__ void __launch_bounds__(THREADS) igemm_interleave(const __grid_constant__ Params p) {
+template <class T>
+DEVICE void finish(const Params& p, Result* to, T (&values)[VECTOR], int plane) {
+  if constexpr (FROM_SUMS) {
+    add_bias<VECTOR, false>(p.epilogue, take_digit(plane, p.channels), values);
+    store_narrowed<VECTOR>(to, values);
+  } else {
+    Vector<T, VECTOR> vector;
+#pragma unroll
+    for (int i = 0; i < VECTOR; ++i) vector.values[i] = values[i];
+    *reinterpret_cast<Vector<T, VECTOR>*>(to) = vector;
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 4) igemm_interleave(const __grid_constant__ Params p) {
   int* const phase_offsets = reinterpret_cast<int*>(shared_memory());
   if (threadIdx.x < 72) phase_offsets[threadIdx.x] = p.phase_offsets[threadIdx.x];
   __syncthreads();
   int first_plane = blockIdx.x * THREADS + threadIdx.x;
   const int first_pixel = take_digit(first_plane, p.plane_vectors) * VECTOR;
-  first_plane *= PLANES;
+  if (first_plane >= p.plane_step) return;
   int sources[VECTOR];
 #pragma unroll
   for (int i = 0; i < VECTOR; ++i) {
@@ -44,19 +58,23 @@ extern "C" __global__ void __launch_bounds__(THREADS) igemm_interleave(const __g
   }
   await_predecessor();
 
-  Sum sums[PLANES][VECTOR] = {};
+#pragma unroll 1
+  for (u32 batch = first_plane; batch < p.planes; batch += BATCH * p.plane_step) {
+    Source read[BATCH][VECTOR] = {};
 #pragma unroll
-  for (int plane = 0; plane < PLANES; ++plane)
+    for (int b = 0; b < BATCH; ++b) {
+      const u32 plane = batch + b * p.plane_step;
+      const Source* const from = p.phases + plane * p.phase_plane_elements;
 #pragma unroll
-    for (int i = 0; i < VECTOR; ++i)
-      if (sources[i] >= 0 && first_plane + plane < p.planes)
-        sums[plane][i] = widen(p.phases[sources[i] + (first_plane + plane) * p.phase_plane_elements]);
+      for (int i = 0; i < VECTOR; ++i)
+        if (sources[i] >= 0 && plane < p.planes) read[b][i] = from[sources[i]];
+    }
 #pragma unroll
-  for (int plane = 0; plane < PLANES; ++plane) {
-    int image = first_plane + plane;
-    if (image >= p.planes) return;
-    const i64 offset = i64(image) * p.plane_vectors.value * VECTOR + first_pixel;
-    add_bias<VECTOR, false>(p.epilogue, take_digit(image, p.channels), sums[plane]);
-    store_narrowed<VECTOR>(p.result + offset, sums[plane]);
+    for (int b = 0; b < BATCH; ++b) {
+      int plane = batch + b * p.plane_step;
+      if (plane >= p.planes) return;
+      Result* const to = p.result + i64(plane) * p.plane_vectors.value * VECTOR + first_pixel;
+      finish(p, to, read[b], plane);
+    }
   }
 }

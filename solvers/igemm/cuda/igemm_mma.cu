@@ -24,86 +24,105 @@ constexpr int THREADS = 128 * GROUPS, PIECE = 16 / sizeof(Element);
 constexpr int RING_BYTES = STAGES * STAGE_BYTES > GROUPS * CHUNK_BYTES ? STAGES * STAGE_BYTES : GROUPS * CHUNK_BYTES;
 
 // All threads copy a box together, in pieces of 16 bytes. What lies outside the tensor becomes zeros.
+// It has no branches, so that what the steps have in common can leave the loop.
+template <bool WINDOWS>
 struct AsyncCopier {
   const View* parts;
+  bool is_needed;
 
-  // `find_row(row, offset)` says whether a row is inside, and sets its offset.
+  DEVICE constexpr bool takes_windows(const Walk&) const { return WINDOWS; }
+
+  // `find_row(row, offset)` says whether a row is inside, and sets its part of the offset.
   template <class Layout, class FindRow>
-  static DEVICE void copy(u32 to, const View& view, int inner, FindRow find_row) {
+  DEVICE void copy(u32 to, const View& view, int inner, i64 common_offset, FindRow find_row) const {
     constexpr int LANES = Layout::ROW_BYTES / 16, ROW_STEP = THREADS / LANES;
-    const int lane = threadIdx.x % LANES, first = inner + lane * PIECE;
-    const int bytes = max(0, min(PIECE, view.sizes[0] - first)) * sizeof(Element);
+    const int first_row = threadIdx.x / LANES, first = inner + threadIdx.x % LANES * PIECE;
+    const bool lane_is_inside = is_needed & first < view.sizes[0];
+    const Element* const from = view.start + common_offset + first;
+    to += Layout::swizzle(threadIdx.x * 16);
 #pragma unroll
-    for (int first_row = 0; first_row < Layout::BOX_ROWS; first_row += ROW_STEP) {
-      const int row = first_row + threadIdx.x / LANES;
-      if (first_row + ROW_STEP > Layout::BOX_ROWS && row >= Layout::BOX_ROWS) break;
+    for (int row = 0; row < Layout::BOX_ROWS; row += ROW_STEP) {
       i64 offset;
-      const bool inside = find_row(row, offset) && bytes;
-      copy_async<16>(Layout::swizzle(to + row * Layout::ROW_BYTES + lane * 16),
-                     view.start + (inside ? offset + first : 0), inside ? bytes : 0);
+      const bool is_inside = find_row(first_row + row, offset) & lane_is_inside;
+      if (row + ROW_STEP <= Layout::BOX_ROWS || first_row + row < Layout::BOX_ROWS)
+        copy_async_if<16>(to + row * Layout::ROW_BYTES, from + offset, is_inside);
     }
   }
 
   template <class Layout>
   DEVICE void box(u32 to, int part, int inner, int middle, int outer) const {
     const View& view = parts[part];
-    copy<Layout>(to, view, inner, [&](int row, i64& offset) {
-      offset = (middle + row) * view.strides[1] + outer * view.strides[2];
-      return middle + row < view.sizes[1] && outer < view.sizes[2];
+    const int rows = outer < view.sizes[2] ? view.sizes[1] - middle : 0;
+    copy<Layout>(to, view, inner, middle * view.strides[1] + outer * view.strides[2], [&](int row, i64& offset) {
+      offset = row * view.strides[1];
+      return row < rows;
     });
   }
 
   template <class Layout>
   DEVICE void window(u32 to, const Walk& walk, int channel, const Pixel& first, const int (&shift)[3]) const {
     const View& view = *parts;
-    copy<Layout>(to, view, channel, [&](int row, i64& offset) {
-      const Pixel pixel = find_pixel(walk, first.number + row);
-      bool inside = pixel.image < view.sizes[4];
-      i64 start_offset = pixel.image * view.strides[4], shift_offset = 0;
+    i64 shift_offset = 0;
 #pragma unroll
-      for (int axis = 0; axis < 3; ++axis) {
-        inside &= u32(pixel.start[axis]) + shift[axis] < u32(view.sizes[3 - axis]);
-        start_offset += pixel.start[axis] * view.strides[3 - axis];
-        shift_offset += shift[axis] * view.strides[3 - axis];
+    for (int axis = 3 - WINDOW_RANK; axis < 3; ++axis) shift_offset += shift[axis] * view.strides[3 - axis];
+    copy<Layout>(to, view, channel, shift_offset, [&](int row, i64& offset) {
+      const Pixel pixel = find_pixel(walk, first.number + row);
+      bool is_inside = pixel.image < view.sizes[4];
+      offset = pixel.image * view.strides[4];
+#pragma unroll
+      for (int axis = 3 - WINDOW_RANK; axis < 3; ++axis) {
+        is_inside &= u32(pixel.start[axis]) + shift[axis] < u32(view.sizes[3 - axis]);
+        offset += pixel.start[axis] * view.strides[3 - axis];
       }
-      offset = start_offset + shift_offset;
-      return inside;
+      return is_inside;
     });
   }
 };
 
-DEVICE void load_stage(const Params& p, u32 stage, const Tile& tile, const Step& step) {
+template <class Box, bool WINDOWS>
+DEVICE void load_boxes(const Params& p, const View* parts, u32 stage, const Tile& tile, const Step& step, bool exists) {
 #pragma unroll
-  for (int box = 0; box < ImageBox::COUNT; ++box)
-    ImageBox::of(p.operands, p.schedule, tile, box).load(AsyncCopier{&p.image}, stage, p.operands, step);
-#pragma unroll
-  for (int box = 0; box < MatrixBox::COUNT; ++box)
-    MatrixBox::of(p.operands, p.schedule, tile, box).load(AsyncCopier{p.matrix}, stage, p.operands, step);
+  for (int number = 0; number < Box::COUNT; ++number) {
+    const Box box = Box::of(p.operands, p.schedule, tile, number);
+    box.load(AsyncCopier<WINDOWS>{parts, exists && box.is_needed}, stage, p.operands, step);
+  }
+}
+
+// Starts the copies of the step with this number, and moves `step` on. Past the last, they read nothing.
+DEVICE void load_step(const Params& p, u32 ring, const Tile& tile, Step& step, u32 number) {
+  const u32 stage = ring + number % STAGES * STAGE_BYTES;
+  load_boxes<ImageBox, IMAGE_IN_WINDOWS>(p, &p.image, stage, tile, step, number < tile.steps);
+  load_boxes<MatrixBox, (REDUCE && WIDTH_TAPS > 1)>(p, p.matrix, stage, tile, step, number < tile.steps);
+  commit_copies();
+  step.advance(p.schedule, tile);
 }
 
 DEVICE void multiply_fragments(Sums& sums, int column, const u32 (&rows)[ROW_TILES][4], const u32 (&columns)[4]) {
 #pragma unroll
   for (int t = 0; t < ROW_TILES; ++t) {
-    mma<Element>(&sums[t][column / 2], rows[t], columns[0], columns[2]);
-    mma<Element>(&sums[t][column / 2 + 4], rows[t], columns[1], columns[3]);
+    mma<Element>(&sums[t][column / 2], rows[t], columns[0], columns[1]);
+    mma<Element>(&sums[t][column / 2 + 4], rows[t], columns[2], columns[3]);
   }
 }
 
 DEVICE void multiply_tap(Sums& sums, u32 stage, int tap, int warp_row) {
+  const RowFragments row_fragments(stage + rows_start(tap), warp_row);
+  const ColumnFragments high_fragments(stage + columns_start(tap, 0), 0);
+  const ColumnFragments low_fragments(stage + columns_start(tap, 1), 0);
 #pragma unroll
   for (int depth = 0; depth < DEPTH; depth += PRODUCT_DEPTH) {
     u32 rows[ROW_TILES][4], low_rows[ROW_TILES][4];
 #pragma unroll
     for (int t = 0; t < ROW_TILES; ++t) {
-      load_fragment<RowTile>(rows[t], stage + rows_start(tap), warp_row + 64 * t, depth);
+      row_fragments.load(rows[t], 64 * t, depth);
       if constexpr (is_same<Element, float>) split_fragment<EXACT_FP32>(rows[t], low_rows[t]);
     }
 #pragma unroll
     for (int column = 0; column < TILE_N; column += 16) {
       u32 columns[4], low_columns[4];
-      load_fragment<ColumnTile>(columns, stage + columns_start(tap, 0), column, depth);
+      high_fragments.load(columns, column, depth);
       if constexpr (EXACT_FP32) {
-        load_fragment<ColumnTile>(low_columns, stage + columns_start(tap, 1), column, depth);
+        low_fragments.load(low_columns, column, depth);
         multiply_fragments(sums, column, low_rows, columns);
         multiply_fragments(sums, column, rows, low_columns);
       }
@@ -114,6 +133,7 @@ DEVICE void multiply_tap(Sums& sums, u32 stage, int tap, int warp_row) {
 
 extern "C" __global__ void __launch_bounds__(THREADS) igemm_mma(const __grid_constant__ Params p) {
   const int group = threadIdx.x / 128, first_row = group * GROUP_ROWS;
+  const int warp_row = first_row + threadIdx.x % 128 / 32 * 16;
   const u32 ring = shared_address(shared_memory());
   i64* const table = reinterpret_cast<i64*>(shared_memory() + RING_BYTES + group * TABLE_BYTES);
   const TileStore store = {p.target, table, shared_memory() + group * CHUNK_BYTES, 1 + group, first_row};
@@ -123,24 +143,22 @@ extern "C" __global__ void __launch_bounds__(THREADS) igemm_mma(const __grid_con
   store.prepare(tile);
 
   Sum sums[ROW_TILES][TILE_N / 2] = {};
-  // Loads run STAGES - 1 steps ahead of the products.
 #pragma unroll 1
-  for (int loading = 0, multiplying = 1 - STAGES; multiplying < tile.steps; ++loading, ++multiplying) {
+  for (int number = 0; number < STAGES - 1; ++number) load_step(p, ring, tile, step, number);
+#pragma unroll 1
+  for (u32 number = 0; number < tile.steps; ++number) {
     await_copies<STAGES - 2>();
     __syncthreads();
-    if (loading < tile.steps) load_stage(p, ring + u32(loading) % STAGES * STAGE_BYTES, tile, step);
-    commit_copies();
-    step.advance(p.schedule, tile);
-    if (multiplying < 0) continue;
-    const u32 stage = ring + u32(multiplying) % STAGES * STAGE_BYTES;
-#pragma unroll 1
+    load_step(p, ring, tile, step, number + STAGES - 1);
+#pragma unroll
     for (int tap = 0; tap < STEP_TAPS; ++tap) {
       // Tensor cores truncate as they add, so exact sums only stay in them for one tap.
       Sum fresh[ROW_TILES][TILE_N / 2] = {};
-      multiply_tap(EXACT_FP32 ? fresh : sums, stage, tap, first_row + threadIdx.x % 128 / 32 * 16);
+      multiply_tap(EXACT_FP32 ? fresh : sums, ring + number % STAGES * STAGE_BYTES, tap, warp_row);
       if (EXACT_FP32) add_sums(sums, fresh);
     }
   }
+  await_copies<0>();
   __syncthreads();
   store.store(tile, sums);
 }

@@ -1,6 +1,6 @@
 // Copies up to two operands into dense rows that tiles can be loaded from, in one launch.
 //
-// A thread writes 16 bytes of `vector` neighbouring rows. Where those rows are neighbours in the source,
+// A thread writes 16 bytes of VECTOR neighbouring rows. Where those rows are neighbours in the source,
 // it reads them as vectors, and so transposes in its registers.
 #include "digits.cuh"
 #include "element.cuh"
@@ -11,7 +11,7 @@ struct Job {
   const Element* source;
   Element* target;
   Element* low_target;  // for the low parts of exact fp32
-  int blocks, vector, rows, columns, column_lanes_log2, round_to_tf32;
+  int blocks, rows, columns, column_lanes_log2, round_to_tf32;
   Divisor column_blocks, segment_pitch;
   int segment_width, first_segment, segments;
   i64 segment_stride, column_stride;
@@ -44,7 +44,10 @@ DEVICE void pack(const Job& job, int block) {
   Vector<Word, VECTOR> read[PIECE] = {};
 #pragma unroll
   for (int i = 0; i < PIECE; ++i) {
-    if (position < job.segment_width && u32(segment) < job.segments) read[i] = load_vector<Word, VECTOR>(source + offset);
+    if (position < job.segment_width && u32(segment) < job.segments) {
+      const auto* from = reinterpret_cast<const Vector<Word, VECTOR>*>(source + offset);
+      read[i] = STREAMS ? load_once(from) : *from;
+    }
     offset += job.column_stride;
     if (++position == job.segment_pitch.value) {
       position = 0;
@@ -70,11 +73,8 @@ DEVICE void pack(const Job& job, int block) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) igemm_pack(const __grid_constant__ Params p) {
-  const bool second = blockIdx.x >= p.jobs[0].blocks;
-  const Job& job = p.jobs[second];
-  const int block = blockIdx.x - (second ? p.jobs[0].blocks : 0);
-  if (job.vector == 1) pack<1>(job, block);
-  else if (job.vector == 2) pack<2>(job, block);
-  else if (job.vector == 4) pack<4>(job, block);
-  else if constexpr (sizeof(Word) < 4) pack<8>(job, block);
+  // The last rows go first, which leaves those that the GEMM starts with in L2.
+  const int second_block = blockIdx.x - p.jobs[0].blocks;
+  if (second_block < 0) pack<FIRST_VECTOR>(p.jobs[0], blockIdx.x);
+  else pack<SECOND_VECTOR>(p.jobs[1], REVERSES ? p.jobs[1].blocks - 1 - second_block : second_block);
 }

@@ -13,26 +13,34 @@ struct Params {
   Divisor channel_stride, channels;
 };
 
-constexpr int THREADS = 256, BATCH = 4;
+constexpr int THREADS = 256;
 
 extern "C" __global__ void __launch_bounds__(THREADS) igemm_reduce(const __grid_constant__ Params p) {
   const int warp_vectors = 32 >> p.lanes_log2, lanes = 1 << p.lanes_log2;
   const int warp = blockIdx.x * (THREADS / 32) + threadIdx.x / 32, lane = threadIdx.x % 32;
   const int element = (warp * warp_vectors + (lane & warp_vectors - 1)) * VECTOR;
   const int first_split = lane >> 5 - p.lanes_log2, splits = element < p.elements ? p.splits : 0;
-  const Sum* const partials = p.partials + offset_of(element, p.source);
+  // Without CONTIGUOUS, each element of a vector comes from a place of its own.
+  constexpr int RUN = CONTIGUOUS ? VECTOR : 1, RUNS = VECTOR / RUN;
+  const Sum* sources[RUNS];
+#pragma unroll
+  for (int run = 0; run < RUNS; ++run) sources[run] = p.partials + offset_of(element + run, p.source);
   await_predecessor();
 
   Sum sums[VECTOR] = {};
-#pragma unroll 2
+#pragma unroll(RUNS > 1 ? 1 : 2)
   for (int split = first_split; split < splits; split += BATCH * lanes) {
-    Vector<Sum, VECTOR> read[BATCH] = {};
+    Vector<Sum, RUN> read[BATCH][RUNS] = {};
 #pragma unroll
     for (int i = 0; i < BATCH; ++i)
-      if (split + i * lanes < splits) read[i] = load_vector<Sum, VECTOR>(partials + (split + i * lanes) * p.split_stride);
+#pragma unroll
+      for (int run = 0; run < RUNS; ++run)
+        if (split + i * lanes < splits)
+          read[i][run] = load_vector<Sum, RUN>(sources[run] + (split + i * lanes) * p.split_stride);
 #pragma unroll
     for (int j = 0; j < VECTOR; ++j)
-      sums[j] += (read[0].values[j] + read[1].values[j]) + (read[2].values[j] + read[3].values[j]);
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i) sums[j] += read[i][j / RUN].values[j % RUN];
   }
   for (int distance = warp_vectors; distance < 32; distance *= 2)
 #pragma unroll

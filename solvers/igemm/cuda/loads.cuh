@@ -1,4 +1,5 @@
-// Which boxes of the operands a step needs. A Copier moves them, with two methods:
+// Which boxes of the operands a step needs. A Copier moves them, with three methods:
+//   takes_windows(walk)                               whether the operand comes in windows, or in boxes
 //   box<Layout>(to, part, inner, middle, outer)       a plain box of a tensor with three axes
 //   window<Layout>(to, walk, channel, pixel, offset)  a run of pixels, each shifted by a tap's offset
 #pragma once
@@ -15,10 +16,8 @@ struct Operands {
   int image_bundle_channels, matrix_bundle_channels;
   // When reducing over pixels, the image's index is (tap, channel), with these radices.
   Divisor tap_channels, width_taps, height_taps;
-  int depth_taps;
+  int depth_taps, matrix_channels;
 };
-
-constexpr int BEYOND_CHANNELS = 1 << 30;  // reads as zeros
 
 struct Pixel {
   int number, image, position;
@@ -39,26 +38,28 @@ DEVICE void load_activation(const Copier& copier, u32 to, int part, const Walk& 
                             const Pixel& pixel, const int (&offset)[3]) {
   constexpr bool ROWS_ARE_PIXELS = REDUCE == (Layout::SLAB > 0);
   if constexpr (!ROWS_ARE_PIXELS) copier.template box<Layout>(to, part, pixel.position, channel, pixel.image);
-  else if (walk.rank) copier.template window<Layout>(to, walk, channel, pixel, offset);
+  else if (copier.takes_windows(walk)) copier.template window<Layout>(to, walk, channel, pixel, offset);
   else copier.template box<Layout>(to, part, channel, pixel.position, pixel.image);
 }
 
-// One box of the image. `of` works out what all steps of a tile have in common.
+// One box of the image. `of` works out what all steps of a tile have in common. A box that lies wholly
+// outside the result is not needed, as nothing that it goes into is stored.
 struct ImageBox {
   static constexpr int COUNT = ImageTile::BOXES, BYTES = ImageTile::BOX_BYTES;
+  bool is_needed;
   u32 start_bytes;
   int channel, offset[3];
   Pixel pixel;
 
   static DEVICE ImageBox of(const Operands& operands, const Schedule& schedule, const Tile& tile, int number) {
-    ImageBox box = {u32(number * BYTES), tile.bundle * operands.image_bundle_channels};
+    ImageBox box = {true, u32(number * BYTES), tile.bundle * operands.image_bundle_channels};
     if constexpr (REDUCE) {
       int tap = tile.image / WIDTH_TAPS + number * IMAGE_SLAB;
       box.channel += take_digit(tap, operands.tap_channels);
       box.offset[2] = take_digit(tap, operands.width_taps) * schedule.axes[2].offset_step;
       box.offset[1] = take_digit(tap, operands.height_taps) * schedule.axes[1].offset_step;
-      if (tap < operands.depth_taps) box.offset[0] = tap * schedule.axes[0].offset_step;
-      else box.channel = BEYOND_CHANNELS;
+      box.offset[0] = tap * schedule.axes[0].offset_step;
+      box.is_needed = tap < operands.depth_taps;
     } else {
       box.pixel = find_pixel(operands.image, tile.image + number * IMAGE_SLAB);
     }
@@ -76,15 +77,16 @@ struct ImageBox {
 
 struct MatrixBox {
   static constexpr int COUNT = STEP_TAPS * PARTS * MatrixTile::BOXES, BYTES = MatrixTile::BOX_BYTES;
+  bool is_needed;
   u32 start_bytes;
   int part, channel, tap;
 
   static DEVICE MatrixBox of(const Operands& operands, const Schedule& schedule, const Tile& tile, u32 number) {
     const int slab = number % MatrixTile::BOXES, part = number / MatrixTile::BOXES % PARTS;
     const int width_tap = STEP_TAPS > 1 ? number / MatrixTile::BOXES / PARTS : 0;
-    return {matrix_start(width_tap, part) + slab * BYTES, part,
-            tile.bundle * operands.matrix_bundle_channels + tile.matrix + slab * MATRIX_SLAB,
-            width_tap * schedule.axes[2].tap_step};
+    const int channel = tile.matrix + slab * MATRIX_SLAB;
+    return {!slab || channel < operands.matrix_channels, matrix_start(width_tap, part) + slab * BYTES, part,
+            tile.bundle * operands.matrix_bundle_channels + channel, width_tap * schedule.axes[2].tap_step};
   }
 
   template <class Copier>

@@ -40,7 +40,8 @@ using ImageTile = TileLayout<SWAPPED ? TILE_N : TILE_M, IMAGE_SLAB, (WIDTH_TAPS 
 using MatrixTile = TileLayout<SWAPPED ? TILE_M : TILE_N, MATRIX_SLAB, 0>;
 using RowTile = Either<SWAPPED, MatrixTile, ImageTile>;
 using ColumnTile = Either<SWAPPED, ImageTile, MatrixTile>;
-static_assert(STAGE_BYTES == ImageTile::BYTES + STEP_TAPS * PARTS * MatrixTile::BYTES, "as the host plans");
+constexpr int TILES_BYTES = ImageTile::BYTES + STEP_TAPS * PARTS * MatrixTile::BYTES;
+static_assert(STAGE_BYTES >= TILES_BYTES, "as the host plans");
 static_assert(!SWAPPED || sizeof(Element) != 4, "fp32 images are split in registers, so they give the rows");
 
 // Where in a stage a tap's operands start.
@@ -49,27 +50,48 @@ DEVICE u32 matrix_start(int tap, int part) { return ImageTile::BYTES + (tap * PA
 DEVICE u32 rows_start(int tap) { return SWAPPED ? matrix_start(tap, 0) : image_start(tap); }
 DEVICE u32 columns_start(int tap, int part) { return SWAPPED ? image_start(tap) : matrix_start(tap, part); }
 
-// A warp's fragment of 16 indices by 32 bytes of depth. Words 1 and 3 hold the upper eight indices,
-// and words 2 and 3 the upper half of the depth.
-template <class Layout>
-DEVICE void load_fragment(u32 (&fragment)[4], u32 start, int index, int depth) {
-  const int lane = threadIdx.x % 32;
-  if constexpr (!Layout::SLAB) {
-    const u32 row = Layout::offset_bytes(index + lane % 16, depth + lane / 16 * (PRODUCT_DEPTH / 2));
-    load_matrices<false>(fragment, Layout::swizzle(start + row));
-  } else if constexpr (sizeof(Element) == 2) {
-    const u32 row = Layout::offset_bytes(index + (lane & 8), depth + lane / 16 * 8 + lane % 8);
-    load_matrices<true>(fragment, Layout::swizzle(start + row));
-  } else {
-    static_assert(!Layout::SLAB || sizeof(Element) == 4, "int8 tiles hold their depth in rows");
-    const u32 tile = start - shared_address(shared_memory());
+template <class T>
+DEVICE T* shared_pointer(u32 address) {
+  return reinterpret_cast<T*>(shared_memory() + (address - shared_address(shared_memory())));
+}
+
+// A warp's fragments of 16 indices by 32 bytes of depth. Of a fragment's four words, those with
+// INDEX_BIT set hold the upper eight indices, and those with the other bit the upper half of the depth.
+template <class Layout, int INDEX_BIT>
+struct Fragments {
+  static_assert(!Layout::SLAB || sizeof(Element) > 1, "int8 tiles hold their depth in rows");
+  static constexpr bool LOADS_MATRICES = !Layout::SLAB || sizeof(Element) == 2;
+  u32 lane_address;
+
+  static DEVICE int index_of(int word) { return word & INDEX_BIT ? 8 : 0; }
+  static DEVICE int depth_of(int word) { return word & 3 - INDEX_BIT ? PRODUCT_DEPTH / 2 : 0; }
+
+  DEVICE Fragments(u32 start, int first_index) {
+    const int lane = threadIdx.x % 32;
+    const int index = LOADS_MATRICES ? index_of(lane / 8) + (Layout::SLAB ? 0 : lane % 8) : lane / 4;
+    const int depth = LOADS_MATRICES ? depth_of(lane / 8) + (Layout::SLAB ? lane % 8 : 0) : lane % 4;
+    lane_address = start + Layout::offset_bytes(first_index + index, depth);
+  }
+
+  // Whole groups of eight rows and moves along a row leave the swizzle alone, so few are worked out.
+  DEVICE u32 address(int index, int depth) const {
+    const u32 offset = Layout::offset_bytes(index, depth), along_row = offset % Layout::ROW_BYTES;
+    const u32 within_group = offset % (8 * Layout::ROW_BYTES);
+    return (Layout::swizzle(lane_address + within_group - along_row) ^ along_row) + offset - within_group;
+  }
+
+  DEVICE void load(u32 (&fragment)[4], int index, int depth) const {
+    if constexpr (!LOADS_MATRICES) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const u32 word = Layout::offset_bytes(index + lane / 4 + i % 2 * 8, depth + lane % 4 + i / 2 * 4);
-      fragment[i] = *reinterpret_cast<const u32*>(shared_memory() + Layout::swizzle(tile + word));
+      for (int i = 0; i < 4; ++i) fragment[i] = *shared_pointer<u32>(address(index + index_of(i), depth + depth_of(i)));
+    } else {
+      load_matrices<(Layout::SLAB > 0)>(fragment, address(index, depth));
     }
   }
-}
+};
+
+using RowFragments = Fragments<RowTile, 1>;
+using ColumnFragments = Fragments<ColumnTile, 2>;
 
 DEVICE void add_sums(Sums& sums, const Sums& more) {
 #pragma unroll

@@ -11,6 +11,13 @@ DEVICE void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+// Makes this thread's writes to shared memory visible to wgmma.
+DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Stands for await_predecessor() before reading what the kernel before this one does not write, if that
+// is one of ours: it only lets this one start once its own predecessor has finished.
+DEVICE void rely_on_predecessor_having_waited() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+
 // Waits until the phase with this parity is complete.
 DEVICE void await_barrier(u32 barrier, u32 parity) {
   asm volatile("{.reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
@@ -19,6 +26,11 @@ DEVICE void await_barrier(u32 barrier, u32 parity) {
 
 DEVICE void arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// Arrives when this thread's cp.async copies so far have landed.
+DEVICE void arrive_once_copied(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
 // Arrives at the barrier with this address in the cluster's block `rank`.

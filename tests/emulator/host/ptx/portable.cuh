@@ -27,6 +27,14 @@ DEVICE void copy_async(u32 to, const void* from, int valid_bytes) {
   emulator::copy_async(to, from, BYTES, valid_bytes);
 }
 
+template <int BYTES>
+DEVICE void copy_async_if(u32 to, const void* from, bool is_valid) {
+  copy_async<BYTES>(to, from, is_valid ? BYTES : 0);
+}
+
+template <class T>
+DEVICE T load_once(const T* from) { return *from; }
+
 template <int PENDING_GROUPS>
 DEVICE void await_copies() { emulator::await_copies(PENDING_GROUPS); }
 

@@ -1,0 +1,86 @@
+#!/usr/bin/env python3
+"""Fit the implicit GEMM's cost model to a database's H100 trials, and write it into its source.
+
+It needs SciPy. Regret is how much slower a problem's cheapest trial was than its fastest.
+"""
+
+import argparse
+import re
+import sys
+from pathlib import Path
+
+import numpy as np
+from scipy.optimize import least_squares
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from perfdb import UserRecords
+from solvers import Problem
+from solvers.device import NAMED_DEVICES
+from solvers.igemm import cost
+from solvers.igemm.solver import implicit_gemm_solvers
+from solvers.igemm.tiling import Tiling
+
+DEVICE = NAMED_DEVICES["h100"]
+ABSOLUTE_WEIGHT = 0.5  # of a problem's common error, beside that of the errors which misrank its configs
+ANCHOR_WEIGHT = 0.03  # which keeps a constant in place where no trial speaks of it
+
+Timed = list[tuple[Tiling, float]]
+
+
+def read_trials(database: Path) -> list[Timed]:
+    solvers, records = {solver.name: solver for solver in implicit_gemm_solvers()}, UserRecords(database)
+    problems = []
+    for key in records.keys(DEVICE.name):
+        problem = Problem.from_key(key)
+        timed = [
+            (solver.tiling(problem, DEVICE, trial.config), trial.time_us)
+            for trial in records.lookup(DEVICE.name, key, trials=True).trials
+            if trial.time_us and (solver := solvers.get(trial.solver))
+            if solver.accepts(problem, DEVICE, trial.config)
+        ]
+        problems += [timed] if timed else []
+    return problems
+
+
+def residuals(problems: list[Timed], fit: cost.Fit) -> np.ndarray:
+    parts = []
+    for timed in problems:
+        times_us = np.array([time_us for _, time_us in timed])
+        errors = np.log([cost.cost_us(tiling, fit) for tiling, _ in timed] / times_us)
+        weights = np.sqrt(times_us.min() / times_us)
+        parts.append(weights * (errors - (1 - ABSOLUTE_WEIGHT) * np.average(errors, weights=weights)))
+    return np.concatenate(parts)
+
+
+def describe(problems: list[Timed], fit: cost.Fit) -> str:
+    picks = [min(timed, key=lambda pair: cost.cost_us(pair[0], fit)) for timed in problems]
+    regrets = [pick[1] / min(t for _, t in timed) - 1 for pick, timed in zip(picks, problems, strict=True)]
+    errors = [abs(np.log(cost.cost_us(tiling, fit) / time_us)) for tiling, time_us in picks]
+    return f"mean regret {np.mean(regrets):.1%}, worst {max(regrets):.0%}, mean error {np.mean(errors):.1%}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("database", type=Path)
+    problems, start = read_trials(parser.parse_args().database), np.log(cost.FIT)
+    print(
+        f"{len(problems)} problems, {sum(map(len, problems))} trials. Before: {describe(problems, cost.FIT)}"
+    )
+
+    def objective(logs: np.ndarray) -> np.ndarray:
+        fit = cost.Fit(*np.exp(logs).tolist())
+        return np.concatenate([residuals(problems, fit), ANCHOR_WEIGHT * (logs - start)])
+
+    solution = least_squares(objective, start, loss="soft_l1", f_scale=0.05, max_nfev=12)
+    fit = cost.Fit(*(float(f"{value:.3g}") for value in np.exp(solution.x)))
+    print(f"After: {describe(problems, fit)}")
+    source = Path(cost.__file__)
+    text = source.read_text(encoding="utf-8")
+    for name, value in fit._asdict().items():
+        text = re.sub(rf"(?m)^(    {name}: float = )\S+", rf"\g<1>{value}", text)
+    source.write_text(text, encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
