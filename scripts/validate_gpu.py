@@ -13,6 +13,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -32,6 +33,7 @@ from tuner.contract.cases import SMALL_ELEMENTS, Case, applicable_problems, samp
 from tuner.measure.job import Candidate, ListJob
 from tuner.measure.rig import Layout
 from tuner.measure.supervisor import borrowed_worker
+from tuner.search import tune
 
 LARGE_ELEMENTS = 2**22  # enough tiles for persistent blocks to go round their loops
 CONFIGS_TRIED, CONFIGS_RUN = 24, 4
@@ -115,7 +117,19 @@ def check_shapes(solvers: list[Solver], options: argparse.Namespace) -> Counter[
         ]
         for problem in (*REPORTED, *HUGE)
     )
-    return run_cases(batches, options, hang_timeout_s=20)
+    outcomes = run_cases(batches, options, hang_timeout_s=20)
+    if time.time() < options.deadline_s:
+        outcomes[tune_largest(options)] += 1
+    return outcomes
+
+
+def tune_largest(options: argparse.Namespace) -> str:
+    """A search keeps its finalists' buffers too, and must still fit the card."""
+    problem = max(REPORTED, key=lambda each: each.total_bytes)
+    with tempfile.TemporaryDirectory() as folder, settings.options(db=Path(folder, "tuned.db")):
+        (tuning,) = tune(problem, trials=8, device=options.gpu)
+    say(f"{tuning.status}: {problem}")
+    return "ok" if tuning.status == "tuned" else "not tuned"
 
 
 def launch_cases(ordinal: int, cases: list[Case]) -> None:
@@ -197,6 +211,8 @@ def parse_options() -> argparse.Namespace:
     options.parts = options.parts or ["random", "shapes", "sanitize"]
     if unknown := set(options.parts) - {"random", "shapes", "sanitize"}:
         parser.error(f"there is no part called {unknown.pop()!r}")
+    if options.gpu is None and options.parts != ["random"]:
+        parser.error("only the part called random runs on the CPU")
     if "sanitize" in options.parts and not options.sanitizer:
         parser.error("compute-sanitizer is not on the PATH: give --sanitizer")
     options.deadline_s = time.time() + options.time_limit
