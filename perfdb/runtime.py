@@ -35,10 +35,12 @@ def _warn_once(error: DatabaseError) -> None:
 class UserRecords:
     """The user's database. A lookup never creates or changes the file."""
 
-    def __init__(self, path: str | os.PathLike[str], warn_if_missing: bool = True) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], warn_if_missing: bool = True, read_wait_s: float = READ_WAIT_S
+    ) -> None:
         self.path, self._warn_if_missing = Path(path), warn_if_missing
         self._read_after_s = self._write_after_s = 0.0
-        self._is_prepared = False
+        self._read_wait_s, self._is_prepared = read_wait_s, False
 
     def devices(self) -> list[str]:
         return self._ask(Snapshot.devices, [])
@@ -71,7 +73,7 @@ class UserRecords:
         if time.monotonic() < self._read_after_s or not (self._warn_if_missing or os.path.exists(self.path)):
             return otherwise
         try:
-            with reading(self.path, READ_WAIT_S) as snapshot:
+            with reading(self.path, self._read_wait_s) as snapshot:
                 return question(snapshot)
         except DatabaseError as error:
             if error.is_lock:

@@ -1,5 +1,6 @@
 """Searches that a program starts: by `tuner.tune`, or by a call in a find mode that times."""
 
+import sys
 import threading
 from collections.abc import Iterable
 
@@ -22,11 +23,13 @@ def tune(
     time_limit: float | None = None,
     retune: bool = False,
     device: str | int | None = None,
+    torch: bool | None = None,
 ) -> list[Tuning]:
     """Search each problem that the database does not cover yet, and store the winners.
 
     Both limits are per problem. `device` is "cpu", or a GPU's number or name: by default the caller's
-    current GPU, or else the CPU. The answer has one entry for each problem given.
+    current GPU, or else the CPU. `torch` also times PyTorch's own kernel: by default on a GPU, once
+    `tuner.torch` has been imported. The answer has one entry for each problem given.
     """
     from tuner.sweep import sweep
     from tuner.sweep.local import LocalWorkers, callers_ordinal, ordinals_named
@@ -38,8 +41,9 @@ def tune(
         if not isinstance(each, Problem | str):
             raise TypeError(f"problems must be Problems, keys or driver lines, not {type(each).__name__}")
     parsed = [each if isinstance(each, Problem) else Problem.parse(each) for each in listed]
-    effort = Effort(trials=trials, time_limit_s=time_limit, retune=retune)
     ordinals = [callers_ordinal()] if device is None else ordinals_named(str(device))[:1]
+    with_torch = ordinals != [None] and "tuner.torch" in sys.modules if torch is None else torch
+    effort = Effort(trials=trials, time_limit_s=time_limit, retune=retune, with_torch=with_torch)
     with _one_at_a_time:
         done = {each.problem: each for each in sweep(parsed, effort, LocalWorkers(ordinals))}
     return [done[problem] for problem in parsed]
@@ -53,7 +57,7 @@ def tune_for_call(problem: Problem, device: Device, ordinal: int | None, mode: s
     store = records.user_records(request.settings)
     with _one_at_a_time, borrowed_worker(ordinal, request.settings.cache_dir) as worker:
         stored = store.lookup(device.name, problem.key, trials=True)
-        (job,) = worker.run([request.job(stored, is_roll_call=mode == "normal")])
+        (job,) = worker.run([request.job(stored, store, is_roll_call=mode == "normal")])
     entry = request.entry_of(job)
     store.store(entry)
     if not entry.records:

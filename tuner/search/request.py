@@ -12,6 +12,7 @@ from solvers.problem import Problem
 from solvers.solver import Config, Solver
 from tuner.measure.job import HANG_TIMEOUT_S, Candidate
 from tuner.runtime import records
+from tuner.runtime.neighbours import Store
 from tuner.runtime.predict import neighbour_configs
 from tuner.search.job import DEFAULT_TRIALS, SearchJob
 from tuner.settings import Settings, current, log, using
@@ -104,9 +105,13 @@ class Request:
             and all(search.solvers.get(name) == solver.version for name, solver in self.solvers.items())
         ]
 
+    @property
+    def _wants_torch(self) -> bool:
+        return self.effort.with_torch and self.problem.dtype != "int8"
+
     def is_met_by(self, entry: Entry) -> bool:
         effort = self.effort
-        if effort.retune or (effort.with_torch and not entry.torch_us):
+        if effort.retune or (self._wants_torch and not entry.torch_us):
             return False
         return any(
             (search.trial_budget or 0) >= effort.trials
@@ -114,7 +119,7 @@ class Request:
             for search in self._like_searches(entry)
         )
 
-    def job(self, stored: Entry, *, is_roll_call: bool = False) -> SearchJob:
+    def job(self, stored: Entry, store: Store, *, is_roll_call: bool = False) -> SearchJob:
         """A search that goes on from the stored trials. A roll call only remembers the failures."""
         if self.effort.retune:
             stored = Entry(stored.device, stored.key)
@@ -125,7 +130,7 @@ class Request:
         known = self.usable(stored) + self.usable(records.SHIPPED.lookup(self.device.name, self.problem.key))
         hints = [Candidate(self.solvers[record.solver], record.config) for record in known]
         with using(self.settings):
-            near = neighbour_configs(self.problem, self.device, NEIGHBOUR_HINTS)
+            near = neighbour_configs(self.problem, self.device, NEIGHBOUR_HINTS, (store, records.SHIPPED))
         return SearchJob(
             problem=self.problem,
             hang_timeout_s=self.effort.hang_timeout_s,
@@ -138,7 +143,7 @@ class Request:
             is_filtered=len(self.solvers) < len(registry.applicable(self.problem, self.device)),
             workspace_limit_bytes=self.settings.workspace_limit,
             is_roll_call=is_roll_call,
-            with_torch=self.effort.with_torch,
+            with_torch=self._wants_torch,
             stored_records=[] if is_roll_call else self.usable(stored),
             stored_trials=len(trials),
         )

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Generator, Iterable
 from typing import Protocol
 
-from perfdb import Database
+from perfdb import Database, UserRecords
 from solvers.device import Device
 from solvers.problem import Problem
 from tuner import settings
@@ -31,7 +31,9 @@ class Backlog:
         while request := self._next(device):
             stored = self.database.read(device.name, request.problem.key)
             if not (request.refusal or request.is_met_by(stored)):
-                return request, request.job(stored)
+                # A new reader sees the neighbours that this sweep has tuned since the last job.
+                neighbours = UserRecords(self.settings.db, read_wait_s=self.database.lock_wait_s)
+                return request, request.job(stored, neighbours)
             self.settled.append(request.outcome(stored))
         return None
 

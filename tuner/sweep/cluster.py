@@ -44,9 +44,14 @@ class DaskWorkers:
     def run(self, backlog: Backlog) -> Generator[tuple[Request, SearchJob] | None, None, None]:
         try:
             from distributed import Client
+            from distributed.comm import get_address_host_port
         except ImportError:
             raise ImportError("--scheduler needs Dask: install convtune[cluster]") from None
 
+        try:
+            get_address_host_port(self._address)  # a client takes half a minute to give a bad one up
+        except ValueError as error:
+            raise ValueError(f"--scheduler must be an address such as tcp://HOST:8786: {error}") from None
         with Client(self._address, timeout=_CONNECT_TIMEOUT_S, set_as_default=False) as client:
             dispatcher = _Dispatcher(client, backlog, self._device_name)
             while not dispatcher.is_finished:

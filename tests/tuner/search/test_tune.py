@@ -145,6 +145,14 @@ def test_the_table_and_pytorchs_time(convtune, user_db):
     assert stored(user_db).torch_us > 0
 
 
+def test_pytorchs_time_can_be_added_to_a_tuned_problem(user_db):
+    pytest.importorskip("torch")
+    problems = [SMALL, dataclasses.replace(SMALL, dtype="int8")]
+    before, after = (tuner.tune(problems, device="cpu", torch=wanted) for wanted in (None, True))
+    assert [(each.status, each.time_us) for each in after] == [("cached", each.time_us) for each in before]
+    assert [bool(each.torch_us) for each in before + after] == [False, False, True, False]
+
+
 @pytest.mark.parametrize(
     ("options", "error", "name"),
     [

@@ -93,6 +93,13 @@ def test_a_cluster_without_the_device_says_so(cluster, convtune):
     assert (result.status, "no worker of the cluster" in result.err) == (1, True)
 
 
+@pytest.mark.parametrize("address", ["", "no port"])
+def test_a_malformed_address_is_refused(address, convtune):
+    pytest.importorskip("distributed")
+    result = convtune("tune", SMALL, "--scheduler", address)
+    assert (result.status, "--scheduler" in result.err) == (2, True)
+
+
 def test_every_problem_is_tuned_for_each_model_in_the_cluster(cluster, user_db):
     rename = "from tuner.sweep import cluster; cluster.device_at = lambda _: other"
     with cluster.get_client() as client:
