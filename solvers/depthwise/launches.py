@@ -8,7 +8,9 @@ from solvers.depthwise.tiling import CHANNEL, Tiling
 from solvers.device import Device
 from solvers.direct.launches import CLOCKS_PER_US
 from solvers.direct.partials import gradient_params, plan_with_sum, summing_cost_us
+from solvers.direct.roles import Roles
 from solvers.plan import Kernel, Launch, Plan, Pointer, ceil_div, epilogue_params
+from solvers.problem import Problem
 
 # One chain of fp32 additions this long keeps its rounding well under 2e-6.
 MAX_TERMS = 4096
@@ -90,15 +92,18 @@ def cost_us(tiling: Tiling, device: Device, waves: int) -> float:
     return 3.2 + overlapped_us + 0.2 * issue_us / rounds + summing_us
 
 
-def _gather_params(tiling: Tiling) -> dict[str, object]:
-    problem, roles, channels = tiling.problem, tiling.roles, tiling.extents[CHANNEL]
+def _gather_params(asked: Problem, tiling: Tiling) -> dict[str, object]:
+    problem, roles, channels = tiling.problem, Roles.of(asked), tiling.extents[CHANNEL]
+    strides, first_tap = roles.filter_strides(), 0
+    if problem.direction != asked.direction:  # mirrored: the taps run backwards from the last
+        first_tap, strides["tap"] = (problem.taps - 1) * strides["tap"], -strides["tap"]
     return {
         "source": Pointer(roles.source),
-        "weights": Pointer("w"),
+        "weights": Pointer("w", first_tap * problem.element_bytes),
         "result": Pointer(roles.result),
         "epilogue": epilogue_params(problem),
         "filters": {
-            "strides": roles.filter_strides(),
+            "strides": strides,
             "channels": channels,
             "rows_per_source": problem.filter[0] * problem.filter[1],
             "rows": tiling.filter_rows,
@@ -126,10 +131,10 @@ def _weights_params(tiling: Tiling, splits: int) -> dict[str, object]:
     }
 
 
-def plan(tiling: Tiling, device: Device, waves: int) -> Plan:
+def plan(problem: Problem, tiling: Tiling, device: Device, waves: int) -> Plan:
     splits = split_count(tiling, device, waves)
     source = _FOLDER / ("depthwise_weights.cu" if tiling.sums_weights else "depthwise_gather.cu")
-    params = _weights_params(tiling, splits) if tiling.sums_weights else _gather_params(tiling)
+    params = _weights_params(tiling, splits) if tiling.sums_weights else _gather_params(problem, tiling)
     launch = Launch(
         Kernel.of(source, **tiling.constants()),
         (splits * tiling.tiles[CHANNEL], 1, 1),
@@ -137,4 +142,4 @@ def plan(tiling: Tiling, device: Device, waves: int) -> Plan:
         {"tiling": tiling.params(), **params},
         tiling.shared_bytes,
     )
-    return plan_with_sum(tiling.problem, launch, splits if tiling.sums_weights else 1)
+    return plan_with_sum(problem, launch, splits if tiling.sums_weights else 1)

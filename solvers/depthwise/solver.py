@@ -149,4 +149,4 @@ class Depthwise(Solver):
         return launches.cost_us(_tiling(problem, config), device, config["waves"])
 
     def plan(self, problem: Problem, device: Device, config: Config) -> Plan:
-        return launches.plan(_tiling(problem, config), device, config["waves"])
+        return launches.plan(problem, _tiling(problem, config), device, config["waves"])

@@ -55,10 +55,10 @@ class Strip:
 
     @property
     def plane_instructions(self) -> float:
-        """For one plane of the result. Staging also costs a barrier and room."""
+        """For one plane of the result. Staging costs a barrier and room, and many registers cost warps."""
         lines = ceil_div(self.roles.problem.shape(self.roles.result)[3], self.result_height)
         instructions = lines * self.count * self.teams * self.line_instructions / self.channels
-        return instructions * (1.2 if self.staged else 1)
+        return instructions * (1.2 if self.staged else 1) * (1.12 if self.registers > 116 else 1)
 
     def constants(self) -> dict[str, int]:
         """The macros of the kernels."""
@@ -149,12 +149,30 @@ def _single_row(problem: Problem, columns: int, channels: int) -> Strip:
         rows_hit = problem.filter[0] * problem.filter[1] * roles.sources_per_group
         if roles.backward:
             rows_hit = ceil_div(rows_hit, problem.stride[0] * problem.stride[1])
-        weight_loads = taps if problem.channels_last else ceil_div(taps, 4)
+        weight_loads = taps * channels if problem.channels_last else ceil_div(taps, 4)
         result_instructions = sums * (3.5 if staged else 1.5) + accesses * (1 if staged else 3)
         line_instructions = 30 + result_instructions + rows_hit * (row_instructions + weight_loads)
     return Strip(
         *(roles, columns, channels, source_width, result_width, source_chunk, result_chunk, count, ragged),
         *(staged, rows, teams, sums, registers + sums, line_instructions, reading, result_instructions),
+    )
+
+
+@lru_cache(maxsize=64)
+def mirrored(problem: Problem) -> Problem:
+    """An unstrided bwd-data as the forward problem from y to x, with the filter reversed."""
+    reaches = [(taps - 1) * step for taps, step in zip(problem.filter, problem.dilation, strict=True)]
+    pad = tuple(reach - pad for reach, pad in zip(reaches, problem.pad, strict=True))
+    if problem.direction != "bwd-data" or max(problem.stride) > 1 or min(pad) < 0 or max(reaches) > 2**14:
+        return problem
+    return replace(
+        problem,
+        direction="fwd",
+        c=problem.k,
+        k=problem.c,
+        input=problem.output,
+        output=problem.input,
+        pad=pad,
     )
 
 
@@ -167,7 +185,7 @@ def can_band(problem: Problem) -> bool:
 
 @lru_cache(maxsize=512)
 def strip_of(problem: Problem, columns: int, channels: int, band: int) -> Strip:
-    strip = _single_row(problem, columns, channels)
+    strip = _single_row(mirrored(problem), columns, channels)
     if band == 1:
         return strip
     taps, stride = problem.filter[2], problem.stride[2]
