@@ -14,8 +14,8 @@ import tuner
 from perfdb import Database, Entry, Record, Search
 from solvers.device import named_device
 from tuner import settings
-from tuner.runtime import records
-from tuner.torch import convert, placements, problems, routes
+from tuner.runtime import call, misses, records
+from tuner.torch import convert, ops, placements, problems, routes
 
 
 class Causal(nn.Conv3d):
@@ -216,6 +216,14 @@ def test_who_runs_a_problem_on_a_gpu(user_db, monkeypatch):
         search = Search(solvers={}, complete=True, torch_us=torch_us)
         Database(user_db).store(Entry(a100.name, problem.key, (record,), (search,)))
         assert isinstance(verdict(), list) == is_ours and verdict(force=True)[0].source == "user"
+
+
+def test_a_gpu_without_records_keeps_pytorchs_graph_and_notes_every_direction(monkeypatch):
+    monkeypatch.setattr(call, "CPU", named_device("a100"))
+    monkeypatch.setattr(ops, "may_run", lambda *_: True)
+    y = convert(nn.Conv2d(3, 4, 3))(torch.randn(2, 3, 5, 5))
+    assert y.grad_fn.name() == "ConvolutionBackward0"
+    assert [problem.direction for problem in misses.read()] == ["bwd-data", "bwd-weights", "fwd"]
 
 
 def test_placements_say_what_runs_where():
