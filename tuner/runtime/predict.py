@@ -16,7 +16,7 @@ from tuner.runtime.neighbours import Store, nearest
 from tuner.settings import Settings
 
 NEIGHBOURS = 6
-CLOSE_DISTANCE = 3.0  # beyond it, the cost ranking's own favourite is worth the time to find
+CLOSE_DISTANCE = 4.0  # beyond it, the cost ranking's own favourite is worth the time to find
 PRIOR_WEIGHT = 0.02  # how firmly a solver's cost is believed before any record corrects it
 WINNER_DISCOUNT = 0.25  # a config that all neighbours measured best beats one that only costs this much less
 COMPILED_MARGIN = 1.05  # a kernel this near the best is taken if that saves compiling
