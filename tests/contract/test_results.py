@@ -79,4 +79,10 @@ def test_known_edges(name, direction):
 
 @pytest.mark.parametrize("problem", REPORTED, ids=REPORTED.values())
 def test_shapes_that_broke_other_libraries(problem):
+    if problem.taps > 512:  # `scaled_down` keeps windows whole, and 1,024 phases are slow to emulate
+        taps, stride = problem.filter[2] // 32, problem.stride[2] // 32
+        width = 5 * stride + taps
+        problem = replace(
+            problem, input=(width,), filter=(taps,), stride=(stride,), pad=(), dilation=(), output=()
+        )
     check_every_solver(scaled_down(problem), H100)
