@@ -28,10 +28,6 @@ def report(
     as_json: JsonOption = False,
 ) -> None:
     """Write one self-contained HTML page about the database and, if given, a benchmark."""
-    from importlib.util import find_spec
-
-    if not find_spec("matplotlib"):
-        raise ImportError("the report needs Matplotlib: install convtune[report]")
     from tuner.reports import page, plots
 
     if bench and output.resolve() == bench.resolve():
