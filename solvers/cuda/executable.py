@@ -95,7 +95,7 @@ def _launch_config(launch: Launch, ordinal: int) -> _LaunchConfig:
         attributes.append((int(names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION), (1,)))
     if launch.cluster_blocks > 1:
         attributes.append((int(names.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION), (launch.cluster_blocks, 1, 1)))
-    array = (_LaunchAttribute * 2)(*attributes)
+    array = (_LaunchAttribute * 2)(*(_LaunchAttribute(*attribute) for attribute in attributes))
     return _LaunchConfig(
         launch.grid, (launch.threads, 1, 1), launch.shared_bytes, None, array, len(attributes)
     )

@@ -17,6 +17,7 @@ struct Box {
   int global_steps[4], shared_steps[4];
   Divisor team_size;  // a team of threads takes a run
   int teams;
+  i64 tensor_elements;
 };
 
 template <class T>
@@ -80,15 +81,15 @@ struct PlacedBox {
     for_each_run(box.runs, [&](int in_global, int in_shared, int at) {
       const T* from = aligned + (in_global + at);
       T* to = shared() + (in_shared + at);
-      const auto copy = [&](int count) {
+      const auto copy = [&](bool is_whole, int count) {
         if constexpr (VECTOR * sizeof(T) >= 4)
-          copy_async<VECTOR * sizeof(T)>(shared_address(to), from, count * sizeof(T));
-        else
-          for (int i = 0; i < count; ++i) to[i] = from[i];
+          if (is_whole) return copy_async<VECTOR * sizeof(T)>(shared_address(to), from);
+        for (int i = 0; i < count; ++i) to[i] = from[i];
       };
 #pragma unroll 1
-      for (; at <= box.run - VECTOR; at += step, from += step, to += step) copy(VECTOR);
-      if (SKEWED && at < box.run) copy(box.run - at);  // the tensor may end here
+      for (; at <= box.run - VECTOR; at += step, from += step, to += step) copy(true, VECTOR);
+      // A run's last vector reaches into the gap after it, but must not leave the tensor.
+      if (SKEWED && at < box.run) copy(from - tensor + VECTOR <= box.tensor_elements, box.run - at);
     });
   }
 

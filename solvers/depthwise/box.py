@@ -69,6 +69,7 @@ class Box:
                 for size, extent in zip(self.sizes, self.extents, strict=True)
             ],
             "start_bytes": start_bytes,
+            "tensor_elements": math.prod(self.sizes),
             "run": self.run,
             "runs": self.runs,
             "level_sizes": [*(size for size, _, _ in outer), 1, 1, 1][:3],

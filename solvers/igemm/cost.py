@@ -12,44 +12,45 @@ class Fit(NamedTuple):
     A `share` multiplies a time at the device's peak rate, so it carries over to other GPUs.
     """
 
-    launch_us: float = 1.12
-    crowded_launch_us: float = 0.358  # more, when the next kernel has no room to start early
-    cluster_us: float = 0.0585
-    sharpness: float = 2.62  # of the change from one limit to the next
-    tensor_share: float = 0.792
-    portable_tensor_share: float = 1.7
-    fp32_step_us: float = 0.0933  # in which a warpgroup loads, splits and adds
-    lone_step_us: float = 0.005
-    shared_us_per_mb: float = 1.22
-    load_us_per_mb: float = 0.3
-    row_ns: float = 0.215
-    partial_row_ns: float = 0.472
-    box_ns: float = 34.1
-    word_ns: float = 0.06
-    odd_word_ns: float = 0.03
-    portable_piece_ns: float = 0.12
-    l2_share: float = 0.153
-    latency_us: float = 1.02
-    tile_us: float = 0.227
-    chunk_us: float = 0.31
-    store_ns: float = 0.0921
-    scattered_store_ns: float = 1.02
-    fused_chunk_us: float = 0.2
-    read_share: float = 1.03
-    write_share: float = 1.05
-    tail_share: float = 0.408  # of one tile's time, in which memory idles
-    pack_us: float = 3.75
-    pack_share: float = 2.18
-    narrow_pack_share: float = 0.986
-    reduce_us: float = 1.29
-    reduce_share: float = 1.19
-    rearrange_share: float = 0.574
-    interleave_us: float = 3.0
-    interleave_share: float = 1.6
-    narrow_interleave_share: float = 1.0
+    launch_us: float = 1.22
+    crowded_launch_us: float = 0.231  # more, when the next kernel has no room to start early
+    cluster_us: float = 0.0333
+    sharpness: float = 2.38  # of the change from one limit to the next
+    tensor_share: float = 0.75
+    portable_tensor_share: float = 1.91
+    fp32_step_us: float = 0.091  # in which a warpgroup loads, splits and adds
+    lone_step_us: float = 4.17e-05
+    shared_us_per_mb: float = 1.91
+    load_us_per_mb: float = 0.025
+    row_ns: float = 0.417
+    partial_row_ns: float = 0.727
+    box_ns: float = 16.1
+    word_ns: float = 0.0893
+    odd_word_ns: float = 0.0505
+    word_latency_us: float = 1.39  # for which a word takes up L1, which has what shared memory leaves
+    portable_piece_ns: float = 0.329
+    l2_share: float = 0.133
+    latency_us: float = 0.839
+    tile_us: float = 0.348
+    chunk_us: float = 0.229
+    store_ns: float = 0.175
+    scattered_store_ns: float = 1.15
+    fused_chunk_us: float = 0.08
+    read_share: float = 0.983
+    write_share: float = 1.04
+    tail_share: float = 0.528  # of one tile's time, in which memory idles
+    pack_us: float = 2.52
+    pack_share: float = 2.43
+    narrow_pack_share: float = 0.177
+    second_pass_us: float = 1.17
+    reduce_share: float = 1.18
+    rearrange_share: float = 0.226
+    interleave_share: float = 0.826
+    narrow_interleave_share: float = 4.68
 
 
 FIT = Fit()
+L1_SPARE_BYTES = 24 * 1024
 
 
 def _softly_most(fit: Fit, *times_us: float) -> float:
@@ -91,9 +92,13 @@ def _step_us(tiling: Tiling, fit: Fit) -> float:
         fit.fp32_step_us * tiling.parts * tiling.row_tiles * tiling.step_taps if is_fp32 else fit.lone_step_us
     )
     resident_blocks = min(tiling.blocks_per_sm, ceil_div(tiling.tiles, device.sm_count))
-    read_bytes = products * 32 * (64 + tiling.tile_n * (4 // tiling.row_tiles if tiling.is_portable else 1))
+    read_bytes = products * 32 * (64 + tiling.tile_n * (4 / tiling.row_tiles if tiling.is_portable else 1))
     loaded_bytes = tiling.image_bytes + tiling.matrix_bytes
     shared = {SHARE_IMAGE: tiling.image_bytes, SHARE_MATRIX: tiling.matrix_bytes}.get(tiling.sharing, 0)
+    gemm = tiling.gemm
+    word_bytes = tiling.image_bytes * bool(gemm.image.word_bytes) + tiling.matrix_bytes * bool(
+        gemm.matrix.word_bytes
+    )
     fetched_bytes = (loaded_bytes - shared / 2) * min(tiling.tiles, device.sm_count)
     return _softly_most(
         fit,
@@ -101,6 +106,7 @@ def _step_us(tiling: Tiling, fit: Fit) -> float:
         (read_bytes + loaded_bytes) * fit.shared_us_per_mb / 1e6,
         _load_us(tiling, fit),
         fetched_bytes * fit.l2_share / device.bytes_per_us,
+        word_bytes * fit.word_latency_us / (device.shared_bytes + L1_SPARE_BYTES - tiling.shared_bytes),
         fit.latency_us / (tiling.stages - 0.75) / resident_blocks,
     )
 
@@ -114,9 +120,12 @@ def _store_us(tiling: Tiling, fit: Fit) -> float:
         vector = min(vector, run & -run)
         if gemm.walks[2].spread > 1 and not tiling.interleaves:
             vector, store_ns = 1, store_ns + fit.scattered_store_ns
-    chunks = tiling.row_tiles * ceil_div(tiling.tile_n, 64)
     chunk_us = fit.chunk_us + fit.fused_chunk_us * tiling.is_fused
-    return fit.tile_us + chunks * chunk_us + elements / vector * store_ns / 1e3
+    return (
+        fit.tile_us
+        + tiling.chunks / tiling.staged_chunks**0.5 * chunk_us
+        + elements / vector * store_ns / 1e3
+    )
 
 
 def _passes_us(tiling: Tiling, fit: Fit) -> float:
@@ -126,11 +135,11 @@ def _passes_us(tiling: Tiling, fit: Fit) -> float:
         job.size_bytes * (fit.pack_share + fit.narrow_pack_share / job.vector) for job in gemm.packs
     )
     if tiling.needs_reduction:
-        time_us += fit.reduce_us
+        time_us += fit.second_pass_us
         partial_bytes = 4 * tiling.splits * gemm.result_elements
         moved_bytes += partial_bytes * (fit.reduce_share + fit.rearrange_share * gemm.must_rearrange_weights)
     if tiling.interleaves:
-        time_us += fit.interleave_us
+        time_us += fit.second_pass_us
         vector = min(8, problem.strides("x")[1] & -problem.strides("x")[1])
         moved_bytes += gemm.result_bytes * (fit.interleave_share + fit.narrow_interleave_share / vector)
     return time_us + moved_bytes / tiling.device.bytes_per_us

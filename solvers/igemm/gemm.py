@@ -128,7 +128,7 @@ class Gemm:
     @cached_property
     def must_rearrange_weights(self) -> bool:
         """Whether dw is not the GEMM's result as it comes, so that a second pass picks it out."""
-        as_it_comes = self.result_has_rows_of_channels and self.bundle_groups == 1 and not self.fold_pitch
+        as_it_comes = self.result_has_rows_of_channels and not self.fold_pitch
         return self.reduces_pixels and not as_it_comes
 
 
@@ -228,7 +228,7 @@ def lower(problem: Problem, depth_bytes: int, shares_taps: bool, copies_words: b
     if dy:
         matrix = operands.gradient(packer, dy, width_taps == 1 and not image_words, dy_words)
     else:
-        matrix = operands.weights(packer, bundle_groups, fold)
+        matrix = operands.weights(packer, bundle_groups, fold, depth)
     width = walks[2].positions
     if width_taps > 1:
         width = round_up(_halo_width(problem, walks[2]), max(1, matrix.word_bytes // problem.element_bytes))

@@ -10,7 +10,7 @@ from solvers.igemm.targets import Target, store_vector, target_of, target_param
 from solvers.igemm.tensors import Digit, Tensor
 from solvers.igemm.tiling import BARRIER_BYTES, Tiling
 from solvers.igemm.walks import Walk
-from solvers.plan import Kernel, Launch, Plan, TensorMap, element_constants
+from solvers.plan import Kernel, Launch, Plan, TensorMap, element_constants, epilogue_params
 from solvers.problem import MAX_SIZE
 
 
@@ -95,6 +95,7 @@ def _loads(tiling: Tiling) -> dict[str, Any]:
         "height_taps": height_taps,
         "depth_taps": depth_taps,
         "matrix_channels": gemm.matrix_channels,
+        "matrix_bundle_depth": gemm.matrix.bundle_pixels,
     }
     return {"image": image, "matrix": matrix, "operands": operands}
 
@@ -159,11 +160,14 @@ def _shared_constants(tiling: Tiling, target: Target) -> dict[str, int]:
         "tap_rows": tiling.tap_rows,
         "stage_bytes": tiling.stage_bytes,
         "store_sums": tiling.stores_sums,
-        "fused": tiling.is_fused,
+        "bias": tiling.is_fused and gemm.problem.bias,
+        "residual": tiling.stages_residual,
+        "activation": tiling.is_fused and epilogue_params(gemm.problem)["activation"],
+        "diagonal": gemm.reduces_pixels and gemm.bundle_groups > 1,
         "rows_are_inner": tiling.rows_are_inner,
         "vector": store_vector(tiling, target),
         "table_bytes": tiling.table_bytes,
-        "chunk_bytes": tiling.chunk_bytes,
+        "staged_chunks": tiling.staged_chunks,
     }
 
 

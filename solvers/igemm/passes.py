@@ -7,7 +7,7 @@ from typing import Any
 from solvers.igemm.gemm import Gemm
 from solvers.igemm.packing import PackJob, piece
 from solvers.igemm.targets import Target, weights_digits
-from solvers.igemm.tensors import digits_param, vector_width
+from solvers.igemm.tensors import digits_param, merged, vector_width
 from solvers.igemm.tiling import Tiling
 from solvers.plan import Kernel, Launch, Pointer, ceil_div, element_constants, epilogue_params
 from solvers.problem import ELEMENT_BYTES, Problem
@@ -15,6 +15,7 @@ from solvers.problem import ELEMENT_BYTES, Problem
 SOURCES = Path(__file__).parent / "cuda"
 THREADS = 256
 MOST_PHASES = 72  # over the three axes together, which is what the kernels' tables hold
+MOST_THREAD_BYTES = 128  # of interleaved planes
 SM_THREADS = 1024  # that hide memory's latency
 
 
@@ -22,7 +23,8 @@ def _job_param(job: PackJob) -> dict[str, Any]:
     columns, pieces = job.columns, job.pitch // piece(job.problem)
     # A warp's lanes are shared between a run along the source's rows and one along the target's.
     transposes = columns.stride > 1 and columns.width > piece(job.problem)
-    lanes_log2 = min((pieces - 1).bit_length(), max(1, job.vector.bit_length() - 1) if transposes else 5)
+    is_wide = job.vector == 8 or (job.vector == 1 and merged(job.row_digits)[0][1] == 1)
+    lanes_log2 = min((pieces - 1).bit_length(), 1 + is_wide if transposes else 5)
     column_blocks = ceil_div(pieces, 1 << lanes_log2)
     return {
         "source": job.source,
@@ -55,8 +57,6 @@ def pack_launch(gemm: Gemm) -> Launch:
         **element_constants(gemm.problem),
         first_vector=packs[0].vector,
         second_vector=packs[-1].vector,
-        streams=True,
-        reverses=True,
     )
     return Launch(kernel, (sum(job["blocks"] for job in jobs), 1, 1), THREADS, {"jobs": [None, *jobs][-2:]})
 
@@ -106,7 +106,8 @@ def interleave_launch(tiling: Tiling, target: Target) -> Launch:
     gemm, problem = tiling.gemm, tiling.gemm.problem
     plane, planes = math.prod(problem.input), problem.n * problem.c
     vector = math.gcd(plane, _result_vector(problem))
-    plane_step = max(1, min(planes, SM_THREADS * tiling.device.sm_count * vector // plane))
+    filling_step = min(planes, SM_THREADS * tiling.device.sm_count * vector // plane)
+    plane_step = max(filling_step, ceil_div(planes * vector * problem.element_bytes, MOST_THREAD_BYTES), 1)
     position_strides = [stride for _, _, stride in reversed(target.image_digits[:3])]
     axes: list[dict[str, int]] = []
     phase_offsets: list[int] = []

@@ -8,7 +8,7 @@ from solvers.igemm.cost import cost_us
 from solvers.igemm.gemm import Gemm, lower, shared_taps
 from solvers.igemm.launches import matrix_walks, plan_of
 from solvers.igemm.passes import MOST_PHASES
-from solvers.igemm.space import Parameters, base_configs, gemm_of, variants
+from solvers.igemm.space import Parameters, base_configs, gemm_of, likely_configs, variants
 from solvers.igemm.tiling import MOST_FP32_TERMS, MOST_INDICES, Tiling
 from solvers.igemm.walks import Walk
 from solvers.plan import Plan
@@ -89,13 +89,13 @@ class ImplicitGemm(Solver):
         if config["shares_taps"] and shared_taps(problem) == 1:
             return False
         tiling = self.tiling(problem, device, config)
-        return tiling.fits and not self._gemm_refusal(tiling.gemm)
+        return tiling.fits and self._can_load(tiling.gemm)
 
-    def _bases(self, problem: Problem, device: Device) -> Iterator[tuple[Config, Tiling]]:
-        return base_configs(problem, device, self.parameters, lambda gemm: not self._gemm_refusal(gemm))
+    def _can_load(self, gemm: Gemm) -> bool:
+        return not self._gemm_refusal(gemm)
 
     def _tilings(self, problem: Problem, device: Device) -> Iterator[tuple[Config, Tiling]]:
-        for config, base in self._bases(problem, device):
+        for config, base in base_configs(problem, device, self.parameters, self._can_load):
             yield from variants(config, base, self.parameters)
 
     def configs(self, problem: Problem, device: Device) -> list[Config]:
@@ -107,7 +107,9 @@ class ImplicitGemm(Solver):
         ]
 
     def default_config(self, problem: Problem, device: Device) -> Config:
-        return self.candidates(problem, device)[0]
+        """A call may be waiting, so this only ranks the likeliest configs."""
+        likely = list(likely_configs(problem, device, self.parameters, self._can_load))
+        return min(likely or self._tilings(problem, device), key=lambda pair: cost_us(pair[1]))[0]
 
     def cost_us(self, problem: Problem, device: Device, config: Config) -> float:
         return cost_us(self.tiling(problem, device, config))

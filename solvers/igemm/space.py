@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from solvers.device import Device
 from solvers.igemm.gemm import Gemm, lower, shared_taps
-from solvers.igemm.tiling import ALONE, SHARE_IMAGE, SHARE_MATRIX, TWO_BLOCKS, Tiling
+from solvers.igemm.tiling import ALONE, SHARE_IMAGE, SHARE_MATRIX, TWO_BLOCKS, TWO_TEAMS, Tiling
 from solvers.plan import round_up
 from solvers.problem import Problem
 from solvers.solver import Config
@@ -13,6 +13,21 @@ from solvers.solver import Config
 Parameters = Mapping[str, tuple[int, ...]]
 MOST_PADDING = 1.35  # of a tile's side or depth, over the least that any choice needs
 LEAST_SPLIT_STEPS = 2
+# (tile_m, tile_n, warpgroups, and the value of the loop's own parameter)
+LIKELY_TILES = {
+    "overlap": [
+        *((64, tile_n, 1, ALONE) for tile_n in (16, 32, 64, 96, 192)),
+        *((64, tile_n, 1, TWO_TEAMS) for tile_n in (128, 256)),
+        *((128, tile_n, 1, TWO_TEAMS) for tile_n in (16, 64, 128, 192)),
+        *((128, tile_n, 2, ALONE) for tile_n in (64, 96, 128, 192)),
+        (256, 32, 2, ALONE),
+    ],
+    "stages": [
+        *((64, tile_n, 1, 4) for tile_n in (16, 32, 64)),
+        *((128, tile_n, 1, 3) for tile_n in (16, 32, 64, 96, 128)),
+        *((256, tile_n, 2, 3) for tile_n in (64, 96, 128)),
+    ],
+}
 
 
 def _snug(sizes: tuple[int, ...], count: int) -> list[int]:
@@ -22,7 +37,13 @@ def _snug(sizes: tuple[int, ...], count: int) -> list[int]:
 
 def _depths_bytes(problem: Problem, choices: tuple[int, ...]) -> list[int]:
     if problem.groups > 1:
-        return list(choices[-2:])  # the depth also sets how many groups a bundle has
+        # The depth also sets how many groups a bundle has, and a lone group's weights need no packing.
+        widths_bytes = [
+            channels // problem.groups * problem.element_bytes for channels in (problem.c, problem.k)
+        ]
+        return list(
+            choices if choices[0] in widths_bytes and problem.direction != "bwd-weights" else choices[1:]
+        )
     gemm = lower(problem, choices[-1], False)
     summed = gemm.plane if gemm.reduces_pixels else max(gemm.image_channels, gemm.image.bundle_channels)
     if gemm.reduces_pixels and not gemm.pads_planes:
@@ -64,6 +85,10 @@ def _forms(problem: Problem, parameters: Parameters) -> Iterator[dict[str, int]]
                 yield from word_forms
 
 
+def _may_interleave(gemm: Gemm) -> bool:
+    return gemm.phases > 1 and not gemm.result_has_rows_of_channels
+
+
 def base_configs(
     problem: Problem, device: Device, parameters: Parameters, can_load: Callable[[Gemm], bool]
 ) -> Iterator[tuple[Config, Tiling]]:
@@ -73,9 +98,8 @@ def base_configs(
         gemm = gemm_of(problem, form)
         if not can_load(gemm):
             continue
-        may_interleave = gemm.phases > 1 and not gemm.result_has_rows_of_channels
         for swapped, warpgroups, loop_value, interleave in itertools.product(
-            (0, 1), (1, 2), parameters[loop], range(1 + may_interleave)
+            (0, 1), (1, 2), parameters[loop], range(1 + _may_interleave(gemm))
         ):
             if loop == "overlap" and warpgroups > 1 and loop_value != ALONE:
                 continue
@@ -90,6 +114,34 @@ def base_configs(
                 tiling = Tiling(gemm, device, config)
                 if tiling.fits:
                     yield config, tiling
+
+
+def likely_configs(
+    problem: Problem, device: Device, parameters: Parameters, can_load: Callable[[Gemm], bool]
+) -> Iterator[tuple[Config, Tiling]]:
+    """A few dozen configs among which there is nearly always a good one. There may be none."""
+    few = {**parameters, "word_stages": (0, 4)} if "word_stages" in parameters else parameters
+    loop = "stages" if "stages" in parameters else "overlap"
+    for form in _forms(problem, few):
+        gemm = gemm_of(problem, form)
+        for swapped in (0, 1) if can_load(gemm) else ():
+            shapes = set(_tile_shapes(gemm, parameters, swapped))
+            style = form | {"swapped": swapped, "interleave": int(_may_interleave(gemm))}
+            for tile_m, tile_n, warpgroups, loop_value in LIKELY_TILES[loop]:
+                if (tile_m, tile_n) in shapes:
+                    config = style | {
+                        "tile_m": tile_m,
+                        "tile_n": tile_n,
+                        "warpgroups": warpgroups,
+                        loop: loop_value,
+                    }
+                    for fill_percent in (100, 0):
+                        config = config | {"split_fill_percent": fill_percent}
+                        tiling = Tiling(gemm, device, config)
+                        if tiling.fits:
+                            yield config, tiling
+                            if tiling.splits == 1:
+                                break
 
 
 def variants(config: Config, base: Tiling, parameters: Parameters) -> Iterator[tuple[Config, Tiling]]:

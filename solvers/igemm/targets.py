@@ -81,16 +81,17 @@ def _phases_target(tiling: Tiling) -> Target:
 
 
 def _weights_target(tiling: Tiling) -> Target:
-    """(split, k, tap, channel of the bundle), which is dw itself where nothing is split or rearranged."""
+    """(split, k, tap, channel of the group), which is dw itself where nothing is split or rearranged."""
     gemm, channels = tiling.gemm, tiling.gemm.image_channels
-    pitch = round_up(channels, 4) if tiling.needs_reduction else channels
+    is_padded = tiling.needs_reduction and gemm.bundle_groups == 1
+    pitch = round_up(channels, 4) if is_padded else channels // gemm.bundle_groups
     slab = tiling.image_slab if gemm.width_taps > 1 else tiling.tap_channels
     slabs, tap_rows = tiling.tap_channels // slab, gemm.taps // gemm.width_taps
     split_stride = gemm.problem.k * gemm.taps * pitch
     return Target(
         pointer=_scratch(tiling) if tiling.needs_reduction else Pointer("w"),
         image_digits=(
-            (slab, min(slab, pitch), 1),
+            (slab, min(slab, max(pitch, channels)), 1),
             (gemm.width_taps, gemm.width_taps, pitch),
             (slabs, slabs, slab),
             (tap_rows, tap_rows, gemm.width_taps * pitch),
@@ -107,15 +108,13 @@ def _weights_target(tiling: Tiling) -> Target:
 def weights_digits(tiling: Tiling, target: Target) -> list[Digit]:
     """Where the elements of dw, in the order of its memory, are in one split of the target."""
     gemm, problem = tiling.gemm, tiling.gemm.problem
-    group_k, group_c, width = problem.k // problem.groups, problem.c // problem.groups, problem.filter[2]
+    group_c, width = problem.c // problem.groups, problem.filter[2]
     pitch = target.matrix_stride // gemm.taps
     tap_strides = (gemm.fold_pitch, pitch) if gemm.fold_pitch else (pitch, width * pitch)
     taps = list(zip((width, problem.taps // width), tap_strides, strict=True))
     return [
         *([(group_c, 1), *taps] if problem.channels_last else [*taps, (group_c, 1)]),
-        (group_k, target.matrix_stride),
-        (gemm.bundle_groups, group_k * target.matrix_stride + group_c),
-        (gemm.bundles, target.bundle_stride),
+        (problem.k, target.matrix_stride),
     ]
 
 
@@ -132,6 +131,8 @@ def store_vector(tiling: Tiling, target: Target) -> int:
     inner, outer = (image, matrix) if tiling.image_is_inner else (matrix, image)
     outer += [(gemm.bundles, target.bundle_stride), (tiling.splits, target.split_stride)]
     widest = math.gcd(widest, *(stride for count, stride in outer if count > 1))
+    if gemm.reduces_pixels and gemm.bundle_groups > 1:
+        widest = math.gcd(widest, gemm.image_channels // gemm.bundle_groups)
     if tiling.image_is_inner:
         if gemm.phases > 1 and not tiling.interleaves:
             # Phases may differ in size, so a vector stays within a row, and that must be dense.
@@ -148,7 +149,7 @@ def store_vector(tiling: Tiling, target: Target) -> int:
 
 
 def target_param(tiling: Tiling, target: Target) -> dict[str, Any]:
-    """The `Target` of stores.cuh."""
+    """The `Target` of target.cuh."""
     radices, limits, strides = zip(*reversed(target.image_digits), strict=True)
     return {
         "result": target.pointer,
@@ -162,4 +163,6 @@ def target_param(tiling: Tiling, target: Target) -> dict[str, Any]:
         "top_stride": strides[0],
         "strides": strides[1:],
         "matrix_stride": target.matrix_stride,
+        "image_group": tiling.gemm.image_channels // tiling.gemm.bundle_groups,
+        "matrix_group": tiling.gemm.matrix_channels // tiling.gemm.bundle_groups,
     }

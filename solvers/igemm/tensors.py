@@ -29,6 +29,7 @@ class Tensor:
     channel_stride: int
     strides: tuple[int, ...]
     bundle_channels: int  # from one bundle of groups to the next
+    bundle_pixels: int = 0  # the same for weights whose groups follow each other along the depth
     planar: bool = False  # loaded in runs of pixels, not of channels
     word_bytes: int = 0  # where those runs are copied in words, not loaded by TMA
     low_pointer: Pointer | None = None  # to the low parts of exact fp32
@@ -67,7 +68,7 @@ class Tensor:
     def has_rows_of_channels(self, piece: int) -> bool:
         """Whether channels are contiguous, and every pixel's bundles start at a multiple of `piece`."""
         starts = [*self.pixel_digits, (self.images, self.image_stride)]
-        starts.append((self.channels // self.bundle_channels, self.bundle_channels))
+        starts.append((self.channels // (self.bundle_channels or self.channels), self.bundle_channels))
         return _has_rows((self.channels, self.channel_stride), starts, piece)
 
     def has_rows_of_pixels(self, piece: int) -> bool:

@@ -1,5 +1,7 @@
 """A GEMM cut into tiles, steps and splits by one config, and what that takes on the device."""
 
+import math
+
 from solvers.device import Device
 from solvers.igemm.gemm import Gemm
 from solvers.igemm.packing import is_exact_fp32
@@ -13,6 +15,7 @@ SHARE_NOTHING, SHARE_IMAGE, SHARE_MATRIX = range(3)
 
 MOST_STAGES = 16
 BARRIER_BYTES = 16 + 24 * MOST_STAGES
+SMALL_STAGING_BYTES = 12 * 1024
 SPILL_BYTES = 1024  # of a stage, for the words past the ends of odd rows
 RESERVED_SHARED_BYTES = 1024  # that the driver keeps for each block
 MOST_INDICES = MAX_SIZE - 2**20  # which leaves room for the padding of the last tiles
@@ -77,9 +80,8 @@ class Tiling:
             most_sums = 128
         else:
             most_sums = 192 if self.warpgroups == 3 else 160
-            most_sums -= 32 if self.gemm.problem.has_epilogue else 0
         return (
-            self.row_tiles in (1, 2)
+            (self.row_tiles in (1, 2) or (self.row_tiles == 4 and self.tile_n <= 64 and not is_fp32))
             and self.sums <= most_sums
             and (self.groups == 1 or self.overlap == ALONE)
             and not (is_fp32 and self.swapped)
@@ -184,32 +186,43 @@ class Tiling:
             needed = ceil_div(self.most_steps * self.step_taps, most_terms)
             self.splits = round_up(max(1, needed), self.splits)
 
-    def _fit_shared_memory(self, fixed_stages: int) -> bool:
+    def _lay_out_staging(self) -> None:
+        """As stores.cuh does."""
         gemm, problem = self.gemm, self.gemm.problem
         self.stores_sums = self.needs_reduction or (self.interleaves and problem.has_epilogue)
         self.is_fused = problem.has_epilogue and not self.stores_sums
+        self.stages_residual = self.is_fused and problem.residual
         self.stored_bytes = 4 if self.stores_sums or problem.element_bytes != 2 else 2
         self.image_is_inner = gemm.reduces_pixels or not gemm.result_has_rows_of_channels
         self.rows_are_inner = self.image_is_inner != self.swapped
-        staged_bytes = 4 if self.is_fused else self.stored_bytes
         columns = self.tile_n if self.tile_n <= 32 else 64
         lines, inner = (columns, 64) if self.rows_are_inner else (64, columns)
-        self.chunk_bytes = lines * (
-            inner * staged_bytes + (32 if staged_bytes == 4 and not self.rows_are_inner else 16)
-        )
+        padding_bytes = 32 if self.stored_bytes == 4 and not self.rows_are_inner else 16
+        chunk_bytes = lines * (inner * self.stored_bytes + padding_bytes)
+        self.chunks = self.staged_chunks = self.row_tiles * ceil_div(self.tile_n, columns)
+        if not self.stages_residual:
+            self.staged_chunks = math.gcd(self.chunks, 2 if 2 * chunk_bytes <= SMALL_STAGING_BYTES else 1)
+        self.staging_bytes = self.staged_chunks * chunk_bytes
         self.table_bytes = 8 * (64 * self.row_tiles + round_up(self.tile_n, columns))
+        if self.is_fused and problem.bias:
+            self.table_bytes += 4 * (64 * self.row_tiles if self.swapped else self.tile_n)
+
+    def _fit_shared_memory(self, fixed_stages: int) -> bool:
+        self._lay_out_staging()
+        consumers, budget_bytes = self.groups * self.teams, self.device.shared_bytes
         if self.is_portable:
             self.stages = fixed_stages
-            ring_bytes = max(self.stages * self.stage_bytes, self.groups * self.chunk_bytes)
-            self.shared_bytes = ring_bytes + self.groups * self.table_bytes
-            return self.shared_bytes <= self.device.shared_bytes
-        other_bytes = BARRIER_BYTES + self.groups * self.teams * (self.table_bytes + self.chunk_bytes)
-        budget_bytes = (
-            self.device.shared_bytes + RESERVED_SHARED_BYTES
-        ) // self.blocks_per_sm - RESERVED_SHARED_BYTES
+            sizes_bytes = self.stages * self.stage_bytes, consumers * self.staging_bytes
+            self.shared_bytes = (sum if self.stages_residual else max)(
+                sizes_bytes
+            ) + consumers * self.table_bytes
+            return self.shared_bytes <= budget_bytes
+        other_bytes = BARRIER_BYTES + consumers * (self.table_bytes + self.staging_bytes)
+        if self.blocks_per_sm == 2:
+            budget_bytes = (budget_bytes - RESERVED_SHARED_BYTES) // 2
         # Stages that would never fill are left to the next kernel, which can then start beside this one.
         block_steps = ceil_div(self.tiles, self.blocks) * ceil_div(self.most_steps, self.splits)
-        self.stages = min(MOST_STAGES, (budget_bytes - other_bytes) // self.stage_bytes, max(2, block_steps))
-        self.stages = fixed_stages or self.stages
+        most_stages = min(MOST_STAGES, max(2, block_steps))
+        self.stages = fixed_stages or min(most_stages, (budget_bytes - other_bytes) // self.stage_bytes)
         self.shared_bytes = self.stages * self.stage_bytes + other_bytes
         return self.stages >= 2 and self.shared_bytes <= budget_bytes

@@ -47,7 +47,7 @@ DEVICE void portable_loop(const Params& p, float (&sum)[8]) {
   for (int k = 0; k < DEPTH; k += STEP) {
     for (int piece = threadIdx.x; piece < STAGE_BYTES / 16; piece += 128) {
       const Half* row = piece < 64 * 8 ? p.x + piece / 8 * DEPTH : p.w + (piece / 8 - 64) * DEPTH;
-      copy_async<16>(stage + 16 * piece, row + k + piece % 8 * 8 + (p.mistake == MISALIGNED_COPY), 16);
+      copy_async<16>(stage + 16 * piece, row + k + piece % 8 * 8 + (p.mistake == MISALIGNED_COPY));
     }
     commit_copies();
     if (p.mistake != NO_COPY_WAIT) await_copies<0>();

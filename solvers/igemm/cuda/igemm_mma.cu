@@ -20,8 +20,10 @@ struct Params {
 };
 
 constexpr int THREADS = 128 * GROUPS, PIECE = 16 / sizeof(Element);
-// The tables come after the ring, whose place the result's chunks take in the end.
-constexpr int RING_BYTES = STAGES * STAGE_BYTES > GROUPS * CHUNK_BYTES ? STAGES * STAGE_BYTES : GROUPS * CHUNK_BYTES;
+// The result is staged in the ring's place, unless a residual is there before it. The tables come last.
+constexpr int RING_BYTES = STAGES * STAGE_BYTES, STAGING_START = RESIDUAL ? RING_BYTES : 0;
+constexpr int STAGING_END = STAGING_START + GROUPS * STAGING_BYTES;
+constexpr int TABLES_START = STAGING_END > RING_BYTES ? STAGING_END : RING_BYTES;
 
 // All threads copy a box together, in pieces of 16 bytes. What lies outside the tensor becomes zeros.
 // It has no branches, so that what the steps have in common can leave the loop.
@@ -45,7 +47,7 @@ struct AsyncCopier {
       i64 offset;
       const bool is_inside = find_row(first_row + row, offset) & lane_is_inside;
       if (row + ROW_STEP <= Layout::BOX_ROWS || first_row + row < Layout::BOX_ROWS)
-        copy_async_if<16>(to + row * Layout::ROW_BYTES, from + offset, is_inside);
+        copy_async<16>(to + row * Layout::ROW_BYTES, from + offset, is_inside);
     }
   }
 
@@ -135,8 +137,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) igemm_mma(const __grid_con
   const int group = threadIdx.x / 128, first_row = group * GROUP_ROWS;
   const int warp_row = first_row + threadIdx.x % 128 / 32 * 16;
   const u32 ring = shared_address(shared_memory());
-  i64* const table = reinterpret_cast<i64*>(shared_memory() + RING_BYTES + group * TABLE_BYTES);
-  const TileStore store = {p.target, table, shared_memory() + group * CHUNK_BYTES, 1 + group, first_row};
+  i64* const table = reinterpret_cast<i64*>(shared_memory() + TABLES_START + group * TABLE_BYTES);
+  TileStore store = {p.target, table, shared_memory() + STAGING_START + group * STAGING_BYTES, 1 + group, first_row};
   const Tile tile = find_tile(p.schedule, p.phases, blockIdx.x);
   Step step = Step::first(p.schedule, tile);
   await_predecessor();
@@ -160,5 +162,5 @@ extern "C" __global__ void __launch_bounds__(THREADS) igemm_mma(const __grid_con
   }
   await_copies<0>();
   __syncthreads();
-  store.store(tile, sums);
+  store.store(sums);
 }

@@ -44,10 +44,8 @@ DEVICE void pack(const Job& job, int block) {
   Vector<Word, VECTOR> read[PIECE] = {};
 #pragma unroll
   for (int i = 0; i < PIECE; ++i) {
-    if (position < job.segment_width && u32(segment) < job.segments) {
-      const auto* from = reinterpret_cast<const Vector<Word, VECTOR>*>(source + offset);
-      read[i] = STREAMS ? load_once(from) : *from;
-    }
+    if (position < job.segment_width && u32(segment) < job.segments)
+      read[i] = load_vector<Word, VECTOR>(source + offset);
     offset += job.column_stride;
     if (++position == job.segment_pitch.value) {
       position = 0;
@@ -73,8 +71,7 @@ DEVICE void pack(const Job& job, int block) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) igemm_pack(const __grid_constant__ Params p) {
-  // The last rows go first, which leaves those that the GEMM starts with in L2.
   const int second_block = blockIdx.x - p.jobs[0].blocks;
   if (second_block < 0) pack<FIRST_VECTOR>(p.jobs[0], blockIdx.x);
-  else pack<SECOND_VECTOR>(p.jobs[1], REVERSES ? p.jobs[1].blocks - 1 - second_block : second_block);
+  else pack<SECOND_VECTOR>(p.jobs[1], second_block);
 }

@@ -95,8 +95,8 @@ DEVICE void release(u32 emptied, bool clustered) {
 template <class T>
 DEVICE void consume(const Params& p, Ring ring, Tile tile, int consumer) {
   const int team = consumer / GROUPS, first_row = consumer % GROUPS * GROUP_ROWS;
-  char* const scratch = shared_memory() + p.stages * STAGE_BYTES + BARRIER_BYTES + consumer * (TABLE_BYTES + CHUNK_BYTES);
-  const TileStore store = {p.target, reinterpret_cast<i64*>(scratch), scratch + TABLE_BYTES, 1 + consumer, first_row};
+  char* const scratch = shared_memory() + p.stages * STAGE_BYTES + BARRIER_BYTES + consumer * (TABLE_BYTES + STAGING_BYTES);
+  TileStore store = {p.target, reinterpret_cast<i64*>(scratch), scratch + TABLE_BYTES, 1 + consumer, first_row};
   int number = blockIdx.x, turn = 0;
   do {
     if (TEAMS > 1 && turn % 2 != team) {
@@ -124,7 +124,7 @@ DEVICE void consume(const Params& p, Ring ring, Tile tile, int consumer) {
       await_products<0>();
       pin_all(sums);
       if (running) release(running, p.schedule.sharing);
-      store.store(tile, sums);
+      store.store(sums);
     }
     ++turn;
   } while (next_tile(p, number, tile));

@@ -16,7 +16,7 @@ struct Operands {
   int image_bundle_channels, matrix_bundle_channels;
   // When reducing over pixels, the image's index is (tap, channel), with these radices.
   Divisor tap_channels, width_taps, height_taps;
-  int depth_taps, matrix_channels;
+  int depth_taps, matrix_channels, matrix_bundle_depth;
 };
 
 struct Pixel {
@@ -79,14 +79,15 @@ struct MatrixBox {
   static constexpr int COUNT = STEP_TAPS * PARTS * MatrixTile::BOXES, BYTES = MatrixTile::BOX_BYTES;
   bool is_needed;
   u32 start_bytes;
-  int part, channel, tap;
+  int part, channel, tap, first_depth;
 
   static DEVICE MatrixBox of(const Operands& operands, const Schedule& schedule, const Tile& tile, u32 number) {
     const int slab = number % MatrixTile::BOXES, part = number / MatrixTile::BOXES % PARTS;
     const int width_tap = STEP_TAPS > 1 ? number / MatrixTile::BOXES / PARTS : 0;
     const int channel = tile.matrix + slab * MATRIX_SLAB;
     return {!slab || channel < operands.matrix_channels, matrix_start(width_tap, part) + slab * BYTES, part,
-            tile.bundle * operands.matrix_bundle_channels + channel, width_tap * schedule.axes[2].tap_step};
+            tile.bundle * operands.matrix_bundle_channels + channel, width_tap * schedule.axes[2].tap_step,
+            tile.bundle * operands.matrix_bundle_depth};
   }
 
   template <class Copier>
@@ -96,7 +97,7 @@ struct MatrixBox {
     const int no_offset[3] = {};
     if constexpr (REDUCE)
       load_activation<MatrixTile>(copier, to, part, walk, channel, find_pixel(walk, step.depth), no_offset);
-    else if constexpr (MATRIX_SLAB > 0) copier.template box<MatrixTile>(to, part, channel, step.depth, step.tap + tap);
+    else if constexpr (MATRIX_SLAB > 0) copier.template box<MatrixTile>(to, part, channel, first_depth + step.depth, step.tap + tap);
     else copier.template box<MatrixTile>(to, part, step.depth, channel, step.tap + tap);
   }
 };

@@ -1,63 +1,87 @@
-// A warpgroup turns its sums into vectors of the result, 64 rows by up to 64 columns at a time.
+// A warpgroup turns its sums into vectors of the result, through chunks of 64 rows by up to 64 columns
+// in shared memory. Memory is contiguous along the columns, or with ROWS_ARE_INNER along the rows.
 //
-// An element's offset is its row's plus its column's, so two small tables place a whole tile in any
-// layout. Memory is contiguous along the columns, or with ROWS_ARE_INNER along the rows.
+// A residual is copied into the chunks while the main loop runs, and the results then take its place.
 #pragma once
-#include "epilogue.cuh"
-#include "schedule.cuh"
+#include "target.cuh"
 
-using Stored = Either<STORE_SUMS, Sum, Result>;   // a later pass finishes stored sums
-using Staged = Either<FUSED, Sum, Stored>;
-
-// The image's index is (top, digit 0, digit 1, digit 2): (image, depth, height, width) for pixels.
-struct Target {
-  char* result;
-  Epilogue epilogue;
-  Divisor span, radix_1, radix_2;
-  int top_limit, limits[3], matrix_limit;
-  i64 top_stride, strides[3], matrix_stride;
-};
+using Stored = Either<STORE_SUMS, Sum, Result>;  // a later pass finishes stored sums
+using StoredVector = Vector<Stored, VECTOR>;
 
 constexpr int CHUNK_COLUMNS = TILE_N <= 32 ? TILE_N : 64;
-constexpr int COLUMN_CHUNKS = (TILE_N + CHUNK_COLUMNS - 1) / CHUNK_COLUMNS;
-constexpr int TABLE_ENTRIES = GROUP_ROWS + COLUMN_CHUNKS * CHUNK_COLUMNS;
+constexpr int COLUMN_CHUNKS = (TILE_N + CHUNK_COLUMNS - 1) / CHUNK_COLUMNS, CHUNKS = ROW_TILES * COLUMN_CHUNKS;
 constexpr int CHUNK_INNER = ROWS_ARE_INNER ? 64 : CHUNK_COLUMNS, CHUNK_LINES = ROWS_ARE_INNER ? CHUNK_COLUMNS : 64;
 // The padding spreads a warp's writes over the banks.
-constexpr int PITCH_BYTES = CHUNK_INNER * sizeof(Staged) + (sizeof(Staged) == 4 && !ROWS_ARE_INNER ? 32 : 16);
-constexpr bool CHANNELS_ARE_INNER = ROWS_ARE_INNER == SWAPPED;
-constexpr i64 OUTSIDE = -(1ll << 61);  // a sum of offsets stays negative
-static_assert(TABLE_BYTES >= TABLE_ENTRIES * 8 && CHUNK_BYTES >= CHUNK_LINES * PITCH_BYTES, "as the host plans");
-
-DEVICE i64 image_offset(const Target& target, const Tile& tile, int index) {
-  int digits[3];
-  digits[0] = take_digit(index, target.span);
-  digits[2] = take_digit(digits[0], target.radix_2);
-  digits[1] = take_digit(digits[0], target.radix_1);
-  bool inside = index < target.top_limit;
-  i64 offset = index * target.top_stride;
-#pragma unroll
-  for (int i = 0; i < 3; ++i) {
-    inside &= digits[i] < target.limits[i] - tile.shortfall[i];
-    offset += digits[i] * target.strides[i];
-  }
-  return inside ? offset : OUTSIDE;
-}
-
-DEVICE i64 matrix_offset(const Target& target, const Tile& tile, int index) {
-  return index < target.matrix_limit ? tile.result_offset + index * target.matrix_stride : OUTSIDE;
-}
+constexpr int PITCH_BYTES = CHUNK_INNER * sizeof(Stored) + (sizeof(Stored) == 4 && !ROWS_ARE_INNER ? 32 : 16);
+constexpr int CHUNK_BYTES = CHUNK_LINES * PITCH_BYTES, STAGING_BYTES = STAGED_CHUNKS * CHUNK_BYTES;
+constexpr int TABLE_ENTRIES = GROUP_ROWS + COLUMN_CHUNKS * CHUNK_COLUMNS;
+constexpr int BIAS_ENTRIES = SWAPPED ? GROUP_ROWS : TILE_N;
+static_assert(TABLE_BYTES >= TABLE_ENTRIES * 8 + BIAS * BIAS_ENTRIES * 4, "as the host plans");
+static_assert(CHUNKS % STAGED_CHUNKS == 0 && (!RESIDUAL || STAGED_CHUNKS == CHUNKS), "as the host plans");
 
 struct TileStore {
   const Target& target;
-  i64* table;   // the rows' offsets, then the columns'
-  char* chunk;
+  i64* table;  // the rows' offsets, then the columns', then the biases
+  char* staging;
   int barrier;  // of this warpgroup
   int first_row;
+  Result own_biases[(BIAS_ENTRIES + 127) / 128];  // on their way from memory
 
   DEVICE void synchronise() const { sync_threads(barrier, 128); }
+  DEVICE Sum* biases() const { return reinterpret_cast<Sum*>(table + TABLE_ENTRIES); }
 
-  // Comes before the main loop, which then hides the residual's way from memory.
-  DEVICE void prepare(const Tile& tile) const {
+  // Calls `load(staged, offset)` on this thread's vectors of a chunk, a batch at a time, and then
+  // `store(staged, offset, loaded)` on that batch.
+  template <int MOST_IN_BATCH, class Load, class Store>
+  DEVICE void move_chunk(u32 number, Load load, Store store) const {
+    constexpr int LANES = CHUNK_INNER / VECTOR, LINE_STEP = 128 / LANES, TURNS = CHUNK_LINES / LINE_STEP;
+    constexpr int BATCH = TURNS < MOST_IN_BATCH ? TURNS : MOST_IN_BATCH;
+    const int row = number / COLUMN_CHUNKS * 64, column = GROUP_ROWS + number % COLUMN_CHUNKS * CHUNK_COLUMNS;
+    const int inner = threadIdx.x % LANES * VECTOR;
+    const i64 inner_offset = table[(ROWS_ARE_INNER ? row : column) + inner];
+#pragma unroll 1
+    for (int turn = 0; turn < TURNS; turn += BATCH) {
+      const int line = threadIdx.x % 128 / LANES + turn * LINE_STEP;
+      const i64* const lines = table + (ROWS_ARE_INNER ? column : row) + line;
+      char* const first = staging + number % STAGED_CHUNKS * CHUNK_BYTES + line * PITCH_BYTES + inner * sizeof(Stored);
+      const auto staged = [&](int i) { return reinterpret_cast<StoredVector*>(first + i * LINE_STEP * PITCH_BYTES); };
+      i64 offsets[BATCH];
+      StoredVector loaded[BATCH];
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i) loaded[i] = load(staged(i), offsets[i] = lines[i * LINE_STEP] + inner_offset);
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i) store(staged(i), offsets[i], loaded[i]);
+    }
+  }
+
+  DEVICE void fetch_residual(u32 number) const {
+    constexpr bool IS_ASYNC = sizeof(StoredVector) >= 4;
+    const auto load = [&](StoredVector* staged, i64 offset) {
+      const auto* from = reinterpret_cast<const StoredVector*>(target.epilogue.residual + offset);
+      if constexpr (IS_ASYNC) copy_async<sizeof(StoredVector)>(shared_address(staged), from, is_stored(offset));
+      return !IS_ASYNC && is_stored(offset) ? *from : StoredVector{};
+    };
+    move_chunk<IS_ASYNC ? 8 : 32>(number, load, [](StoredVector* staged, i64, const StoredVector& loaded) {
+      if (!IS_ASYNC) *staged = loaded;
+    });
+  }
+
+  DEVICE void drain(u32 number) const {
+    Stored* const result = reinterpret_cast<Stored*>(target.result);
+    const auto store = [&](StoredVector*, i64 offset, const StoredVector& loaded) {
+      if (is_stored(offset)) *reinterpret_cast<StoredVector*>(result + offset) = loaded;
+    };
+    move_chunk<(VECTOR > 2 ? 4 : 8)>(number, [](StoredVector* staged, i64) { return *staged; }, store);
+  }
+
+  // Comes before the main loop.
+  DEVICE void prepare(const Tile& tile) {
+#pragma unroll
+    for (int i = 0; BIAS && 128 * i < BIAS_ENTRIES; ++i) {
+      const int channel = min(tile.matrix + (SWAPPED ? first_row : 0) + 128 * i + int(threadIdx.x % 128),
+                              target.matrix_limit - 1);
+      own_biases[i] = target.epilogue.bias[tile.bundle * target.matrix_limit + channel];
+    }
     synchronise();
 #pragma unroll
     for (int first = 0; first < TABLE_ENTRIES; first += 128) {
@@ -69,111 +93,89 @@ struct TileStore {
                        : is_row != SWAPPED          ? image_offset(target, tile, tile.image + index)
                                                     : matrix_offset(target, tile, tile.matrix + index);
     }
-    if (FUSED && target.epilogue.residual) prefetch_residual();
-  }
-
-  DEVICE void prefetch_residual() const {
-    constexpr int LINES = ROWS_ARE_INNER ? TILE_N : GROUP_ROWS, INNER = ROWS_ARE_INNER ? GROUP_ROWS : TILE_N;
-    const i64 *lines = table + (ROWS_ARE_INNER ? GROUP_ROWS : 0), *inner = table + (ROWS_ARE_INNER ? 0 : GROUP_ROWS);
-    constexpr int PIECE = 64 / sizeof(Result), PIECES = (INNER + PIECE - 1) / PIECE;
-    synchronise();
+    if constexpr (RESIDUAL) {
+      synchronise();
 #pragma unroll 1
-    for (u32 i = threadIdx.x % 128; i < LINES * PIECES; i += 128) {
-      const i64 offset = lines[i / PIECES] + inner[i % PIECES * PIECE];
-      if (offset >= 0) prefetch_l2(target.epilogue.residual + offset);
+      for (u32 number = 0; number < CHUNKS; ++number) fetch_residual(number);
+      commit_copies();
     }
   }
 
-  // Stages the 16 columns from `column`, whose sums are the eight at `sums`.
-  DEVICE void stage(const Sum* sums, int column) const {
-    const int lane = threadIdx.x % 32, row = threadIdx.x % 128 / 32 * 16;
-    if constexpr (sizeof(Staged) == 2) {
-      u32 pairs[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) pairs[i] = round_pair<Staged>(sums[2 * i], sums[2 * i + 1]);
-      const int block_row = row + (lane & 8), block_column = column + lane / 16 * 8;
-      const int line = (ROWS_ARE_INNER ? block_column : block_row) + lane % 8;
-      const int inner = ROWS_ARE_INNER ? block_row : block_column;
-      store_matrices<ROWS_ARE_INNER>(shared_address(chunk) + line * PITCH_BYTES + inner * 2, pairs);
-    } else {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int pair_row = row + lane / 4 + i % 2 * 8, pair_column = column + i / 2 * 8 + lane % 4 * 2;
-        if constexpr (ROWS_ARE_INNER) {
-          *reinterpret_cast<Sum*>(chunk + pair_column * PITCH_BYTES + pair_row * 4) = sums[2 * i];
-          *reinterpret_cast<Sum*>(chunk + (pair_column + 1) * PITCH_BYTES + pair_row * 4) = sums[2 * i + 1];
-        } else {
-          *reinterpret_cast<Vector<Sum, 2>*>(chunk + pair_row * PITCH_BYTES + pair_column * 4) = {
-              {sums[2 * i], sums[2 * i + 1]}};
-        }
-      }
-    }
+  // A thread's eight elements of its warp's 16 x 16 block: four pairs along a row.
+  static DEVICE int row_of(int element) { return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + (element & 2) * 4; }
+  static DEVICE int column_of(int element) { return (element & 4) * 2 + threadIdx.x % 4 * 2 + element % 2; }
+
+  // The address that this lane gives to move the block from `column` of a chunk as 16-bit matrices.
+  static DEVICE u32 matrices_address(const char* chunk, int column) {
+    const int lane = threadIdx.x % 32, row = threadIdx.x % 128 / 32 * 16 + (lane & 8);
+    column += lane / 16 * 8;
+    const int line = (ROWS_ARE_INNER ? column : row) + lane % 8, inner = ROWS_ARE_INNER ? row : column;
+    return shared_address(chunk) + line * PITCH_BYTES + inner * 2;
   }
 
-  // Moves the staged chunk out. A batch's loads all come before its stores, so that they overlap.
-  DEVICE void drain(int row, int column, int first_channel) const {
-    constexpr int LANES = CHUNK_INNER / VECTOR, LINE_STEP = 128 / LANES, TURNS = CHUNK_LINES / LINE_STEP;
-    constexpr int BATCH = TURNS < 4 ? TURNS : VECTOR > 2 || TURNS < 8 ? 4 : 8;
-    const int inner = threadIdx.x % LANES * VECTOR;
-    const i64* lines = table + (ROWS_ARE_INNER ? GROUP_ROWS + column : row);
-    const i64 inner_offset = table[(ROWS_ARE_INNER ? row : GROUP_ROWS + column) + inner];
-    Stored* const result = reinterpret_cast<Stored*>(target.result);
-#pragma unroll 1
-    for (int turn = 0; turn < TURNS; turn += BATCH) {
-      const int first_line = threadIdx.x % 128 / LANES + turn * LINE_STEP;
-      const Staged* staged = reinterpret_cast<const Staged*>(chunk + first_line * PITCH_BYTES) + inner;
-      constexpr int STAGED_STEP = LINE_STEP * PITCH_BYTES / sizeof(Staged);
-      i64 offsets[BATCH];
-      Vector<Stored, VECTOR> loaded[BATCH] = {};
+  static DEVICE Sum* word_of(char* chunk, int column, int element) {
+    const int row = row_of(element);
+    column += column_of(element);
+    return reinterpret_cast<Sum*>(chunk + (ROWS_ARE_INNER ? column * PITCH_BYTES + row * 4 : row * PITCH_BYTES + column * 4));
+  }
+
+  template <class T>
+  static DEVICE void add_block(char* chunk, int column, Sum (&values)[8]) {
+    u32 pairs[4];
+    if constexpr (sizeof(T) == 2) load_matrices<ROWS_ARE_INNER>(pairs, matrices_address(chunk, column));
 #pragma unroll
-      for (int i = 0; i < BATCH; ++i) {
-        offsets[i] = lines[first_line + i * LINE_STEP] + inner_offset;
-        if constexpr (!FUSED) loaded[i] = load_vector<Stored, VECTOR>(as_stored(staged + i * STAGED_STEP));
-        else if (target.epilogue.residual && offsets[i] >= 0)
-          loaded[i] = load_vector<Stored, VECTOR>(as_stored(target.epilogue.residual + offsets[i]));
-      }
-#pragma unroll
-      for (int i = 0; i < BATCH; ++i) {
-        if (offsets[i] < 0) continue;
-        if constexpr (FUSED) {
-          const int channel = first_channel + (CHANNELS_ARE_INNER ? inner : first_line + i * LINE_STEP);
-          finish(result + offsets[i], staged + i * STAGED_STEP, loaded[i], channel);
-        } else {
-          *reinterpret_cast<Vector<Stored, VECTOR>*>(result + offsets[i]) = loaded[i];
-        }
-      }
+    for (int i = 0; i < 8; ++i) {
+      if constexpr (sizeof(T) == 2) values[i] += widen(T{u16(pairs[i / 2] >> i % 2 * 16)});
+      else values[i] += *word_of(chunk, column, i);
     }
   }
 
   template <class T>
-  static DEVICE const Stored* as_stored(const T* pointer) { return reinterpret_cast<const Stored*>(pointer); }
+  static DEVICE void write_block(char* chunk, int column, const Sum (&values)[8]) {
+    if constexpr (sizeof(T) == 2) {
+      u32 pairs[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) pairs[i] = round_pair<T>(values[2 * i], values[2 * i + 1]);
+      store_matrices<ROWS_ARE_INNER>(matrices_address(chunk, column), pairs);
+    } else {
+      constexpr int RUN = ROWS_ARE_INNER ? 1 : 2;
+#pragma unroll
+      for (int i = 0; i < 8; i += RUN) store_narrowed<RUN>(word_of(chunk, column, i), values + i);
+    }
+  }
 
-  template <class T, class Residual>
-  DEVICE void finish(Stored* to, const T* staged, const Residual& residual, int channel) const {
-    Vector<T, VECTOR> sums = load_vector<T, VECTOR>(staged);
-    add_bias<VECTOR, CHANNELS_ARE_INNER>(target.epilogue, channel, sums.values);
-    add_vector(sums.values, residual);
-    activate<VECTOR>(target.epilogue.activation, sums.values);
-    store_narrowed<VECTOR>(to, sums.values);
+  DEVICE void stage(int number, const Sums& sums) const {
+    const int row_tile = number / COLUMN_CHUNKS, first_column = number % COLUMN_CHUNKS * CHUNK_COLUMNS;
+    char* const chunk = staging + number % STAGED_CHUNKS * CHUNK_BYTES;
+#pragma unroll
+    for (int column = 0; column < CHUNK_COLUMNS && first_column + column < TILE_N; column += 16) {
+      Sum values[8];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        values[i] = sums[row_tile][(first_column + column) / 2 + i];
+        if (BIAS) values[i] += biases()[SWAPPED ? 64 * row_tile + row_of(i) : first_column + column + column_of(i)];
+      }
+      if (RESIDUAL) add_block<Stored>(chunk, column, values);
+      activate<8>(ACTIVATION, values);
+      write_block<Stored>(chunk, column, values);
+    }
   }
 
   // Registers need constant indices, so only the staging is unrolled.
-  DEVICE void store(const Tile& tile, const Sums& sums) const {
-    const int first_channel = tile.bundle * target.matrix_limit + tile.matrix;
+  DEVICE void store(const Sums& sums) const {
+#pragma unroll
+    for (int i = 0; BIAS && 128 * i < BIAS_ENTRIES; ++i)
+      if (128 * i + threadIdx.x % 128 < BIAS_ENTRIES) biases()[128 * i + threadIdx.x % 128] = widen(own_biases[i]);
+    if (RESIDUAL) await_copies<0>();
 #pragma unroll 1
-    for (u32 number = 0; number < ROW_TILES * COLUMN_CHUNKS; ++number) {
-      if (number) synchronise();
+    for (u32 first = 0; first < CHUNKS; first += STAGED_CHUNKS) {
+      if (first || BIAS || RESIDUAL) synchronise();
 #pragma unroll
-      for (int known = 0; known < ROW_TILES * COLUMN_CHUNKS; ++known) {
-        if (known != number) continue;
-        const int first_column = known % COLUMN_CHUNKS * CHUNK_COLUMNS;
-#pragma unroll
-        for (int column = 0; column < CHUNK_COLUMNS; column += 16)
-          if (first_column + column < TILE_N) stage(&sums[known / COLUMN_CHUNKS][(first_column + column) / 2], column);
-      }
+      for (int number = 0; number < CHUNKS; ++number)
+        if (number / STAGED_CHUNKS * STAGED_CHUNKS == first) stage(number, sums);
       synchronise();
-      const int row = number / COLUMN_CHUNKS * 64, column = number % COLUMN_CHUNKS * CHUNK_COLUMNS;
-      drain(row, column, first_channel + (SWAPPED ? first_row + row : column));
+#pragma unroll(STAGED_CHUNKS < 2 ? 1 : 2)
+      for (u32 number = 0; number < STAGED_CHUNKS; ++number) drain(first + number);
     }
   }
 };

@@ -45,12 +45,12 @@ struct WordBox {
     for (int parity = 0; parity < LANES / 16; ++parity, from += plane_bytes - 2 * ODD_PLANES)
 #pragma unroll
       for (u32 group = 0; group < ROW_GROUPS; ++group)
-        copy_async_if<WORD_BYTES>(word_address(quarter, parity + lane / LANES, word) + 1024 * group,
+        copy_async<WORD_BYTES>(word_address(quarter, parity + lane / LANES, word) + 1024 * group,
                                   from + u64(plane_bytes) * (8 * group), int(8 * group + parity) < rows);
     if (ODD_PLANES && lane < ROW_GROUPS) {
       const int odd_channel = channel + 1 + 8 * lane;
       const bool exists = find(first_pixel + LANES * WORD, odd_channel, from) & odd_channel < planes.channels;
-      copy_async_if<4>(spill + (quarter * ROW_GROUPS + lane) * 4, from - 2, exists);
+      copy_async<4>(spill + (quarter * ROW_GROUPS + lane) * 4, from - 2, exists);
     }
   }
 

@@ -96,9 +96,9 @@ void read_pixels(const Map& map, const int* start, const int* offsets, BulkCopy&
 
 }  // namespace
 
-void copy_async(unsigned to, const void* from, int bytes, int valid_bytes) {
+void copy_async(unsigned to, const void* from, int bytes, bool is_valid) {
   char* target = shared_bytes_at(*self->warp->block, shared_offset(to), bytes, bytes, "cp.async");
-  if (valid_bytes < 0 || valid_bytes > bytes) fault("cp.async cannot read %d of %d bytes", valid_bytes, bytes);
+  const int valid_bytes = is_valid ? bytes : 0;
   if (uintptr_t(from) % bytes) fault("misaligned cp.async: %p is no multiple of %d", from, bytes);
   if (valid_bytes) check_global(from, valid_bytes, false);
   memset(target, POISON, bytes);

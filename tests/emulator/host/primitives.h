@@ -21,7 +21,7 @@ unsigned shared_address(const void* pointer);
 void await_predecessor();
 
 // copies.cpp
-void copy_async(unsigned to, const void* from, int bytes, int valid_bytes);
+void copy_async(unsigned to, const void* from, int bytes, bool is_valid);
 void commit_copies();
 void await_copies(int pending_groups);
 void init_barrier(unsigned barrier, int arrivals);

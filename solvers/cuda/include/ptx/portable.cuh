@@ -38,39 +38,9 @@ DEVICE void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-DEVICE void prefetch_l2(const void* pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
-
-// Reads 1 to 16 bytes that are not needed again, so that they are the first to leave the caches.
-template <class T>
-DEVICE T load_once(const T* from) {
-  u32 words[4];
-  if constexpr (sizeof(T) == 16)
-    asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "l"(from));
-  else if constexpr (sizeof(T) == 8)
-    asm volatile("ld.global.cs.v2.u32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "l"(from));
-  else if constexpr (sizeof(T) == 4) asm volatile("ld.global.cs.u32 %0, [%1];" : "=r"(words[0]) : "l"(from));
-  else if constexpr (sizeof(T) == 2) asm volatile("ld.global.cs.u16 %0, [%1];" : "=r"(words[0]) : "l"(from));
-  else asm volatile("ld.global.cs.u8 %0, [%1];" : "=r"(words[0]) : "l"(from));
-  T value;
-  memcpy(&value, words, sizeof(T));
-  return value;
-}
-
-// Copies the first `valid_bytes` of BYTES (4, 8 or 16), and fills the rest with zeros.
+// Copies BYTES (4, 8 or 16), or else fills them with zeros and leaves `from` untouched.
 template <int BYTES>
-DEVICE void copy_async(u32 to, const void* from, int valid_bytes) {
-  if constexpr (BYTES == 16)
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid_bytes)
-                 : "memory");
-  else
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(to), "l"(from), "r"(valid_bytes),
-                 "n"(BYTES) : "memory");
-}
-
-// Copies BYTES, or else fills them with zeros and leaves `from` untouched.
-template <int BYTES>
-DEVICE void copy_async_if(u32 to, const void* from, bool is_valid) {
+DEVICE void copy_async(u32 to, const void* from, bool is_valid = true) {
 #define COPY_IF(level)                                                                                      \
   asm volatile("{.reg .pred ignore; setp.eq.u32 ignore, %2, 0; cp.async." level ".shared.global [%0], [%1]," \
                " %3, ignore;}" ::"r"(to), "l"(from), "r"(u32(is_valid)), "n"(BYTES) : "memory")

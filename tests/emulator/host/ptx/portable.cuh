@@ -19,21 +19,12 @@ DEVICE u32 round_pair(float low, float high) {
 }
 
 DEVICE void sync_threads(int barrier, int threads) { emulator::sync_block(barrier, threads); }
-DEVICE void prefetch_l2(const void*) {}
 
 template <int BYTES>
-DEVICE void copy_async(u32 to, const void* from, int valid_bytes) {
+DEVICE void copy_async(u32 to, const void* from, bool is_valid = true) {
   static_assert(BYTES == 4 || BYTES == 8 || BYTES == 16);
-  emulator::copy_async(to, from, BYTES, valid_bytes);
+  emulator::copy_async(to, from, BYTES, is_valid);
 }
-
-template <int BYTES>
-DEVICE void copy_async_if(u32 to, const void* from, bool is_valid) {
-  copy_async<BYTES>(to, from, is_valid ? BYTES : 0);
-}
-
-template <class T>
-DEVICE T load_once(const T* from) { return *from; }
 
 template <int PENDING_GROUPS>
 DEVICE void await_copies() { emulator::await_copies(PENDING_GROUPS); }
