@@ -22,7 +22,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from solvers import Device, Kernel, Launch, Solver, registry
+from solvers import Device, Launch, Solver, registry
 from solvers.cuda.driver import checked, current_gpu, probe_device
 from solvers.device import CPU
 from solvers.plan import BUFFERS, ceil_div
@@ -36,7 +36,7 @@ from tuner.measure.supervisor import borrowed_worker
 from tuner.search import tune
 
 LARGE_ELEMENTS = 2**22  # enough tiles for persistent blocks to go round their loops
-CONFIGS_TRIED, CONFIGS_RUN = 24, 4
+CONFIGS_RUN = 4
 MOST_LOST_WORKERS = {"hang": 3, "fault": 10}
 SANITIZED_CASES = 6
 SANITIZERS = {"memcheck": ("--padding", "4096", "--report-api-errors", "no"), "racecheck": ()}
@@ -81,21 +81,13 @@ def run_cases(
 
 
 def random_batches(solver: Solver, options: argparse.Namespace) -> Iterator[list[Case]]:
-    """Compiling is the cost, so only some of the runs may bring a new kernel."""
     device = device_of(options)
     small = applicable_problems(solver, device, options.seed, SMALL_ELEMENTS)
     large = applicable_problems(solver, device, options.seed + 1, LARGE_ELEMENTS if device.is_gpu else 2**17)
-    known: set[Kernel] = set()
-    runs = builds = 0
+    runs = 0
     for problem in itertools.chain.from_iterable(zip(small, small, large, strict=False)):
-        batch: list[Case] = []
-        for case in sampled_cases(solver, problem, device, CONFIGS_TRIED, options.seed):
-            kernels = solver.plan(problem, device, case.config).kernels
-            is_new = not known.issuperset(kernels)
-            if len(batch) < CONFIGS_RUN and (not is_new or builds < 8 + options.new_share * runs):
-                known.update(kernels)
-                batch.append(case)
-                runs, builds = runs + 1, builds + is_new
+        batch = sampled_cases(solver, problem, device, CONFIGS_RUN, options.seed)
+        runs += len(batch)
         yield batch
         if runs >= options.runs_per_solver:
             return
@@ -199,7 +191,6 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("parts", nargs="*", metavar="PART", help="default: all three")
     parser.add_argument("--only-solver", help="a filter, as in CONVTUNE_FIND_ONLY_SOLVER")
     parser.add_argument("--runs", type=int, default=2200, help="random runs in all")
-    parser.add_argument("--new-share", type=float, default=0.3, help="the share of them that may compile")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--time-limit", type=float, default=150, help="seconds; what is cut short fails")
     parser.add_argument("--gpu", type=int, default=0)
