@@ -12,41 +12,41 @@ class Fit(NamedTuple):
     A `share` multiplies a time at the device's peak rate, so it carries over to other GPUs.
     """
 
-    launch_us: float = 1.22
-    crowded_launch_us: float = 0.231  # more, when the next kernel has no room to start early
-    cluster_us: float = 0.0333
-    sharpness: float = 2.38  # of the change from one limit to the next
-    tensor_share: float = 0.75
-    portable_tensor_share: float = 1.91
-    fp32_step_us: float = 0.091  # in which a warpgroup loads, splits and adds
-    lone_step_us: float = 4.17e-05
-    shared_us_per_mb: float = 1.91
-    load_us_per_mb: float = 0.025
-    row_ns: float = 0.417
-    partial_row_ns: float = 0.727
-    box_ns: float = 16.1
-    word_ns: float = 0.0893
-    odd_word_ns: float = 0.0505
-    word_latency_us: float = 1.39  # for which a word takes up L1, which has what shared memory leaves
-    portable_piece_ns: float = 0.329
-    l2_share: float = 0.133
-    latency_us: float = 0.839
-    tile_us: float = 0.348
-    chunk_us: float = 0.229
-    store_ns: float = 0.175
-    scattered_store_ns: float = 1.15
-    fused_chunk_us: float = 0.08
-    read_share: float = 0.983
-    write_share: float = 1.04
-    tail_share: float = 0.528  # of one tile's time, in which memory idles
-    pack_us: float = 2.52
-    pack_share: float = 2.43
-    narrow_pack_share: float = 0.177
-    second_pass_us: float = 1.17
-    reduce_share: float = 1.18
-    rearrange_share: float = 0.226
-    interleave_share: float = 0.826
-    narrow_interleave_share: float = 4.68
+    launch_us: float = 1.34
+    crowded_launch_us: float = 0.191  # more, when the next kernel has no room to start early
+    cluster_us: float = 0.136
+    sharpness: float = 2.35  # of the change from one limit to the next
+    tensor_share: float = 0.755
+    portable_tensor_share: float = 1.97
+    fp32_step_us: float = 0.0885  # in which a warpgroup loads, splits and adds
+    lone_step_us: float = 2.64e-05
+    shared_us_per_mb: float = 2.12
+    load_us_per_mb: float = 0.0205
+    row_ns: float = 0.428
+    partial_row_ns: float = 0.739
+    box_ns: float = 10.6
+    word_ns: float = 0.0936
+    odd_word_ns: float = 0.048
+    word_latency_us: float = 1.54  # for which a word takes up L1, which has what shared memory leaves
+    portable_piece_ns: float = 0.303
+    l2_share: float = 0.136
+    latency_us: float = 0.793
+    tile_us: float = 0.27
+    chunk_us: float = 0.123
+    store_ns: float = 0.211
+    scattered_store_ns: float = 0.617
+    residual_chunk_us: float = 0.887
+    read_share: float = 0.938
+    write_share: float = 1.09
+    tail_share: float = 0.687  # of one tile's time, in which memory idles
+    pack_us: float = 2.36
+    pack_share: float = 2.23
+    narrow_pack_share: float = 0.466
+    second_pass_us: float = 1.3
+    reduce_share: float = 1.14
+    rearrange_share: float = 0.163
+    interleave_share: float = 0.966
+    narrow_interleave_share: float = 2.92
 
 
 FIT = Fit()
@@ -71,7 +71,7 @@ def _load_us(tiling: Tiling, fit: Fit) -> float:
         elif tensor.word_bytes:
             time_ns += size_bytes / tensor.word_bytes * (fit.word_ns + fit.odd_word_ns * gemm.has_odd_planes)
         else:
-            row = slab or tiling.depth
+            row = slab or tiling.depth // (gemm.slices if tensor is gemm.matrix else 1)
             rows = size_bytes / row / gemm.problem.element_bytes
             length = tensor.plane if tensor.planar else tensor.channels
             partial_share = 1 / ceil_div(length, row) if length % row else 0
@@ -82,9 +82,9 @@ def _load_us(tiling: Tiling, fit: Fit) -> float:
 
 def _step_us(tiling: Tiling, fit: Fit) -> float:
     """One SM's time for one step."""
-    device = tiling.device
+    device, columns = tiling.device, tiling.tile_n // tiling.gemm.slices
     products = tiling.step_taps * (2 * tiling.parts - 1) * tiling.depth_bytes // 32 * tiling.tile_m // 64
-    tensor_us = products * 2 * 64 * 16 * tiling.tile_n * device.sm_count / device.tensor_flops_per_us
+    tensor_us = products * 2 * 64 * 16 * columns * device.sm_count / device.tensor_flops_per_us
     is_held_back = tiling.is_portable and device.compute_capability == 90  # whose peak needs wgmma
     tensor_us *= fit.portable_tensor_share if is_held_back else fit.tensor_share
     is_fp32 = tiling.gemm.problem.dtype == "fp32"
@@ -92,7 +92,7 @@ def _step_us(tiling: Tiling, fit: Fit) -> float:
         fit.fp32_step_us * tiling.parts * tiling.row_tiles * tiling.step_taps if is_fp32 else fit.lone_step_us
     )
     resident_blocks = min(tiling.blocks_per_sm, ceil_div(tiling.tiles, device.sm_count))
-    read_bytes = products * 32 * (64 + tiling.tile_n * (4 / tiling.row_tiles if tiling.is_portable else 1))
+    read_bytes = products * 32 * (64 + columns * (4 / tiling.row_tiles if tiling.is_portable else 1))
     loaded_bytes = tiling.image_bytes + tiling.matrix_bytes
     shared = {SHARE_IMAGE: tiling.image_bytes, SHARE_MATRIX: tiling.matrix_bytes}.get(tiling.sharing, 0)
     gemm = tiling.gemm
@@ -120,7 +120,7 @@ def _store_us(tiling: Tiling, fit: Fit) -> float:
         vector = min(vector, run & -run)
         if gemm.walks[2].spread > 1 and not tiling.interleaves:
             vector, store_ns = 1, store_ns + fit.scattered_store_ns
-    chunk_us = fit.chunk_us + fit.fused_chunk_us * tiling.is_fused
+    chunk_us = fit.chunk_us + fit.residual_chunk_us * tiling.stages_residual
     return (
         fit.tile_us
         + tiling.chunks / tiling.staged_chunks**0.5 * chunk_us

@@ -5,7 +5,7 @@
     bwd-data      dy      w        taps and channels  dx, phase by phase
     bwd-weights   x       dy       pixels             dw
 
-Narrow groups run several to a bundle, as one dense GEMM with block-diagonal weights.
+Narrow groups run several to a bundle, as one GEMM with block-diagonal weights.
 """
 
 import math
@@ -14,6 +14,7 @@ from functools import cached_property, lru_cache
 
 from solvers.igemm import operands
 from solvers.igemm.packing import Packer, PackJob, is_exact_fp32, piece
+from solvers.igemm.stems import Fold, fold_of, folded_image, folded_weights
 from solvers.igemm.tensors import Tensor
 from solvers.igemm.v4r1 import backward_walks, reads_dy_in_vectors
 from solvers.igemm.walks import Walk, forward_walks
@@ -33,7 +34,8 @@ class Gemm:
     bundle_groups: int
     image_channels: int  # of one bundle, as are the matrix's
     matrix_channels: int
-    fold_pitch: int  # the channels of a pixel where the filter's width is folded into them, else 0
+    slices: int  # of the depth and of the matrix's channels, of which only like ones meet
+    fold: Fold | None
     width_taps: int  # that share one load of the image
     grid: tuple[int, ...]  # the positions that are computed, which the width's halo adds to
     packs: tuple[PackJob, ...]
@@ -128,26 +130,15 @@ class Gemm:
     @cached_property
     def must_rearrange_weights(self) -> bool:
         """Whether dw is not the GEMM's result as it comes, so that a second pass picks it out."""
-        as_it_comes = self.result_has_rows_of_channels and not self.fold_pitch
+        as_it_comes = self.result_has_rows_of_channels and not self.fold
         return self.reduces_pixels and not as_it_comes
-
-
-def fold_pitch(problem: Problem) -> int:
-    """Stems have too few channels to fill a row, so their filter's width counts as more channels.
-
-    Channels are padded until every window starts at a whole piece.
-    """
-    is_stem = problem.groups == 1 and problem.c <= piece(problem) and problem.direction != "bwd-data"
-    if not is_stem or problem.filter[2] == 1 or problem.dilation[2] > 1:
-        return 0
-    return round_up(problem.c, piece(problem) // math.gcd(piece(problem), problem.stride[2]))
 
 
 def shared_taps(problem: Problem) -> int:
     """How many taps along the width can read one run of pixels, each further along it."""
     taps = problem.filter[2]
     fits = taps <= MOST_SHARED_TAPS and (taps - 1) * problem.dilation[2] <= MOST_HALO_ROWS
-    return taps if fits and problem.stride[2] == 1 and not fold_pitch(problem) else 1
+    return taps if fits and problem.stride[2] == 1 and not fold_of(problem) else 1
 
 
 def _bundle_groups(problem: Problem, image_channels: int, matrix_channels: int, depth: int) -> int:
@@ -160,6 +151,15 @@ def _bundle_groups(problem: Problem, image_channels: int, matrix_channels: int, 
 
     counts = range(1, min(problem.groups, MOST_BUNDLE_GROUPS) + 1)
     return min((count for count in counts if problem.groups % count == 0), key=work_per_group)
+
+
+def _slices(problem: Problem, depth: int) -> int:
+    """Groups as narrow as one or two products need no zeros between them: each product adds to its own
+    channels. The image keeps its wide rows, which is what TMA is quick at."""
+    width = problem.c // problem.groups
+    is_square = problem.c == problem.k and problem.c % depth == 0 and depth % width == 0
+    has_windows = problem.taps > 1 and problem.direction != "bwd-weights"
+    return max(1, depth // max(width, 16)) if is_square and has_windows and problem.element_bytes == 2 else 1
 
 
 def _halo_width(problem: Problem, walk: Walk) -> int:
@@ -199,12 +199,17 @@ def _in_words(
 
 
 @lru_cache(maxsize=256)
-def lower(problem: Problem, depth_bytes: int, shares_taps: bool, copies_words: bool = False) -> Gemm:
-    backward, fold = problem.direction == "bwd-data", fold_pitch(problem)
+def lower(
+    problem: Problem, depth_bytes: int, shares_taps: bool, copies_words: bool = False, may_slice: bool = False
+) -> Gemm:
+    backward, fold = problem.direction == "bwd-data", fold_of(problem)
     group_c, group_k = problem.c // problem.groups, problem.k // problem.groups
     image_channels, matrix_channels = (group_k, group_c) if backward else (group_c, group_k)
     depth = depth_bytes // problem.element_bytes
-    bundle_groups = _bundle_groups(problem, image_channels, matrix_channels, depth)
+    slices = _slices(problem, depth) if may_slice else 1
+    bundle_groups = (
+        depth // group_c if slices > 1 else _bundle_groups(problem, image_channels, matrix_channels, depth)
+    )
     bundles, packer = problem.groups // bundle_groups, Packer(problem)
     if backward:
         image, walks = Tensor.of(problem, "y", bundles), backward_walks(problem)
@@ -220,15 +225,24 @@ def lower(problem: Problem, depth_bytes: int, shares_taps: bool, copies_words: b
         image_words, dy_words = _in_words(problem, image if may_be_planar else None, dy, width_taps > 1)
 
     if fold:
-        image = packer.folded(image, walks[2], fold)
-        walks, image_channels = (*walks[:2], Walk.identity(walks[2].positions)), image.channels
+        image, walks = folded_image(packer, image, walks, fold)
+        image_channels = fold.channels
     else:
         # Words do not pad planes as TMA does, so the two cannot both read planes.
         image = operands.activation(packer, image, may_be_planar and not dy_words, image_words)
     if dy:
         matrix = operands.gradient(packer, dy, width_taps == 1 and not image_words, dy_words)
     else:
-        matrix = operands.weights(packer, bundle_groups, fold, depth)
+        matrix = (
+            folded_weights(packer, fold)
+            if fold
+            else operands.weights(packer, bundle_groups // slices, depth // slices)
+        )
+        matrix = replace(
+            matrix,
+            bundle_channels=matrix.bundle_channels * slices,
+            bundle_pixels=matrix.bundle_pixels * slices,
+        )
     width = walks[2].positions
     if width_taps > 1:
         width = round_up(_halo_width(problem, walks[2]), max(1, matrix.word_bytes // problem.element_bytes))
@@ -240,7 +254,8 @@ def lower(problem: Problem, depth_bytes: int, shares_taps: bool, copies_words: b
         bundle_groups=bundle_groups,
         image_channels=image_channels * bundle_groups,
         matrix_channels=matrix_channels * bundle_groups,
-        fold_pitch=fold,
+        slices=slices,
+        fold=fold,
         width_taps=width_taps,
         grid=(walks[0].positions, walks[1].positions, width),
         packs=tuple(packer.jobs),

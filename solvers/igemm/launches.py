@@ -82,7 +82,7 @@ def _loads(tiling: Tiling) -> dict[str, Any]:
         joins_images=gemm.reduces_pixels and not gemm.pads_planes,
         box=(tiling.matrix_slab, tiling.depth)
         if tiling.matrix_slab
-        else (tiling.depth, tiling.matrix_extent),
+        else (tiling.depth // gemm.slices, tiling.matrix_extent),
     )
     depth_taps, height_taps, width_taps = (max(1, walk.most_taps) for walk in gemm.walks)
     operands = {
@@ -102,8 +102,7 @@ def _loads(tiling: Tiling) -> dict[str, Any]:
 
 def _schedule(tiling: Tiling, target: Target) -> dict[str, Any]:
     gemm = tiling.gemm
-    _, height, width = gemm.problem.filter
-    width = 1 if gemm.fold_pitch else width
+    _, height, width = gemm.fold.filter if gemm.fold else gemm.problem.filter
     axes: list[dict[str, int]] = []
     entries: list[dict[str, int]] = []
     for axis, (walk, tap_stride) in enumerate(zip(gemm.walks, (height * width, width, 1), strict=True)):
@@ -153,6 +152,7 @@ def _shared_constants(tiling: Tiling, target: Target) -> dict[str, int]:
         "groups": tiling.groups,
         "row_tiles": tiling.row_tiles,
         "tile_n": tiling.tile_n,
+        "slices": gemm.slices,
         "depth_bytes": tiling.depth_bytes,
         "image_slab": tiling.image_slab,
         "matrix_slab": tiling.matrix_slab,
@@ -207,7 +207,7 @@ def _hopper_launch(tiling: Tiling, constants: dict[str, int], params: dict[str, 
         **constants,
         teams=tiling.teams,
         barrier_bytes=BARRIER_BYTES,
-        wgmma_columns=tiling.tile_n,
+        wgmma_columns=tiling.tile_n // gemm.slices,
         wgmma_transpose_a=slabs[tiling.swapped],
         wgmma_transpose_b=slabs[not tiling.swapped],
         image_in_words=gemm.image.word_bytes > 0,

@@ -51,9 +51,9 @@ def gradient(packer: Packer, dy: Tensor, may_be_planar: bool, words_bytes: int) 
     return (problem.tf32 and may_be_planar and _planes_in_place(problem, dy)) or packer.planes(dy)
 
 
-def weights(packer: Packer, bundle_groups: int, fold_pitch: int, depth: int) -> Tensor:
+def weights(packer: Packer, bundle_groups: int, depth: int) -> Tensor:
     problem = packer.problem
-    if _is_aligned(problem) and bundle_groups == 1 and not fold_pitch and not is_exact_fp32(problem):
+    if _is_aligned(problem) and bundle_groups == 1 and not is_exact_fp32(problem):
         (k, c, *_), (k_stride, c_stride, _, _, tap_stride) = problem.shape("w"), problem.strides("w")
         start, group_k = (Pointer("w"), problem.taps), k // problem.groups
         if problem.direction == "fwd":
@@ -65,4 +65,4 @@ def weights(packer: Packer, bundle_groups: int, fold_pitch: int, depth: int) -> 
             w = Tensor(*start, c, (1, 1, k), tap_stride, c_stride, (0, 0, k_stride), 0, bundle_pixels=group_k)
             if w.has_rows_of_channels(piece(problem)):
                 return w
-    return packer.weights(bundle_groups, fold_pitch)
+    return packer.weights(bundle_groups)

@@ -1,6 +1,7 @@
 """The launches before and after the main loop: packing, adding splits, and interleaving phases."""
 
 import math
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ SM_THREADS = 1024  # that hide memory's latency
 def _job_param(job: PackJob) -> dict[str, Any]:
     columns, pieces = job.columns, job.pitch // piece(job.problem)
     # A warp's lanes are shared between a run along the source's rows and one along the target's.
-    transposes = columns.stride > 1 and columns.width > piece(job.problem)
+    transposes = not job.stack and columns.stride > 1 and columns.width > piece(job.problem)
     is_wide = job.vector == 8 or (job.vector == 1 and merged(job.row_digits)[0][1] == 1)
     lanes_log2 = min((pieces - 1).bit_length(), 1 + is_wide if transposes else 5)
     column_blocks = ceil_div(pieces, 1 << lanes_log2)
@@ -43,6 +44,7 @@ def _job_param(job: PackJob) -> dict[str, Any]:
         "segment_stride": columns.segment_stride,
         "column_stride": columns.stride,
         "row_digits": digits_param(job.row_digits),
+        "stack": job.stack and asdict(job.stack),
         "diagonal_rows": job.diagonal[0],
         "diagonal_segments": job.diagonal[1],
     }
@@ -57,6 +59,8 @@ def pack_launch(gemm: Gemm) -> Launch:
         **element_constants(gemm.problem),
         first_vector=packs[0].vector,
         second_vector=packs[-1].vector,
+        first_stacks=bool(packs[0].stack),
+        second_stacks=bool(packs[-1].stack),
     )
     return Launch(kernel, (sum(job["blocks"] for job in jobs), 1, 1), THREADS, {"jobs": [None, *jobs][-2:]})
 

@@ -51,7 +51,7 @@ def _depths_bytes(problem: Problem, choices: tuple[int, ...]) -> list[int]:
     return _snug(choices, summed * problem.element_bytes)[-2:]
 
 
-def _tile_shapes(gemm: Gemm, parameters: Parameters, swapped: int) -> Iterator[tuple[int, int]]:
+def _tile_shapes(gemm: Gemm, parameters: Parameters, swapped: int) -> list[tuple[int, int]]:
     pixels = gemm.problem.n * gemm.plane
     counts = gemm.taps * gemm.image_channels if gemm.reduces_pixels else pixels, gemm.matrix_channels
     rows, columns = counts[::-1] if swapped else counts
@@ -59,21 +59,28 @@ def _tile_shapes(gemm: Gemm, parameters: Parameters, swapped: int) -> Iterator[t
     # Narrow tiles only pay where there is little work to share out.
     little_work = pixels * gemm.matrix_channels <= 2**20 and not gemm.reduces_pixels
     least_columns = min(max(column_sizes), 32 if little_work else 48 if gemm.has_halo_columns else 64)
-    return itertools.product(
-        _snug(parameters["tile_m"], rows), (n for n in column_sizes if n >= least_columns)
-    )
+    return [(m, n) for m in _snug(parameters["tile_m"], rows) for n in column_sizes if n >= least_columns]
 
 
 def gemm_of(problem: Problem, config: Config) -> Gemm:
-    return lower(problem, config["depth_bytes"], bool(config["shares_taps"]), bool(config.get("word_stages")))
+    may_slice = problem.groups > 1 and "stages" not in config and not config["swapped"]
+    return lower(
+        problem,
+        config["depth_bytes"],
+        bool(config["shares_taps"]),
+        bool(config.get("word_stages")),
+        may_slice,
+    )
 
 
 def _forms(problem: Problem, parameters: Parameters) -> Iterator[dict[str, int]]:
     """The ways of lowering a problem, as configs whose other parameters have their first values."""
     first = {name: values[0] for name, values in parameters.items()}
     depths_bytes = _depths_bytes(problem, parameters["depth_bytes"])
-    for depth_bytes, shares_taps in itertools.product(depths_bytes, range(min(2, shared_taps(problem)))):
-        form = first | {"depth_bytes": depth_bytes, "shares_taps": shares_taps}
+    for depth_bytes, shares_taps, swapped in itertools.product(
+        depths_bytes, range(min(2, shared_taps(problem))), (0, 1)
+    ):
+        form = first | {"depth_bytes": depth_bytes, "shares_taps": shares_taps, "swapped": swapped}
         gemm = gemm_of(problem, form)
         # A shallower step is for stages that shared taps or low parts make too large.
         is_crowded = shares_taps or problem.dtype == "fp32" or "stages" in parameters
@@ -96,24 +103,13 @@ def base_configs(
     loop = "stages" if "stages" in parameters else "overlap"
     for form in _forms(problem, parameters):
         gemm = gemm_of(problem, form)
-        if not can_load(gemm):
-            continue
-        for swapped, warpgroups, loop_value, interleave in itertools.product(
-            (0, 1), (1, 2), parameters[loop], range(1 + _may_interleave(gemm))
-        ):
-            if loop == "overlap" and warpgroups > 1 and loop_value != ALONE:
-                continue
-            style = form | {
-                "swapped": swapped,
-                "warpgroups": warpgroups,
-                loop: loop_value,
-                "interleave": interleave,
-            }
-            for tile_m, tile_n in _tile_shapes(gemm, parameters, swapped):
-                config = style | {"tile_m": tile_m, "tile_n": tile_n}
-                tiling = Tiling(gemm, device, config)
-                if tiling.fits:
-                    yield config, tiling
+        shapes = _tile_shapes(gemm, parameters, form["swapped"]) if can_load(gemm) else []
+        styles = itertools.product(shapes, (1, 2), parameters[loop], range(1 + _may_interleave(gemm)))
+        for (tile_m, tile_n), warpgroups, loop_value, interleave in styles:
+            config = form | {"tile_m": tile_m, "tile_n": tile_n, "warpgroups": warpgroups}
+            config |= {loop: loop_value, "interleave": interleave}
+            if (tiling := Tiling(gemm, device, config)).fits:
+                yield config, tiling
 
 
 def likely_configs(
@@ -124,24 +120,20 @@ def likely_configs(
     loop = "stages" if "stages" in parameters else "overlap"
     for form in _forms(problem, few):
         gemm = gemm_of(problem, form)
-        for swapped in (0, 1) if can_load(gemm) else ():
-            shapes = set(_tile_shapes(gemm, parameters, swapped))
-            style = form | {"swapped": swapped, "interleave": int(_may_interleave(gemm))}
-            for tile_m, tile_n, warpgroups, loop_value in LIKELY_TILES[loop]:
-                if (tile_m, tile_n) in shapes:
-                    config = style | {
-                        "tile_m": tile_m,
-                        "tile_n": tile_n,
-                        "warpgroups": warpgroups,
-                        loop: loop_value,
-                    }
-                    for fill_percent in (100, 0):
-                        config = config | {"split_fill_percent": fill_percent}
-                        tiling = Tiling(gemm, device, config)
-                        if tiling.fits:
-                            yield config, tiling
-                            if tiling.splits == 1:
-                                break
+        shapes = _tile_shapes(gemm, parameters, form["swapped"]) if can_load(gemm) else []
+        for tile_m, tile_n, warpgroups, loop_value in LIKELY_TILES[loop]:
+            for fill_percent in (100, 0) if (tile_m, tile_n) in shapes else ():
+                config = form | {
+                    "tile_m": tile_m,
+                    "tile_n": tile_n,
+                    "warpgroups": warpgroups,
+                    loop: loop_value,
+                }
+                config |= {"interleave": int(_may_interleave(gemm)), "split_fill_percent": fill_percent}
+                if (tiling := Tiling(gemm, device, config)).fits:
+                    yield config, tiling
+                    if tiling.splits == 1:
+                        break
 
 
 def variants(config: Config, base: Tiling, parameters: Parameters) -> Iterator[tuple[Config, Tiling]]:

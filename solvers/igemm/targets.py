@@ -4,10 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from solvers.igemm.stems import Fold
 from solvers.igemm.tensors import Digit, vector_width
 from solvers.igemm.tiling import Tiling
 from solvers.igemm.walks import Phase
-from solvers.plan import Pointer, epilogue_params, round_up
+from solvers.plan import Pointer, ceil_div, epilogue_params, round_up
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Target:
 
 def target_of(tiling: Tiling) -> Target:
     if tiling.gemm.reduces_pixels:
-        return _weights_target(tiling)
+        return _folded_target(tiling, tiling.gemm.fold) if tiling.gemm.fold else _weights_target(tiling)
     return _phases_target(tiling) if tiling.interleaves else _pixels_target(tiling)
 
 
@@ -105,15 +106,38 @@ def _weights_target(tiling: Tiling) -> Target:
     )
 
 
+def _folded_target(tiling: Tiling, fold: Fold) -> Target:
+    """(split, k, width, depth, height, channel), where the height runs on from one stack to the next."""
+    problem, taps = tiling.gemm.problem, tiling.gemm.taps
+    stack, width = fold.lines * problem.c, problem.filter[2]
+    split_stride = round_up(problem.k * width * taps * stack, 4)
+    return Target(
+        pointer=_scratch(tiling),
+        image_digits=(
+            (fold.pitch, stack, 1),
+            (1, 1, 0),
+            (ceil_div(tiling.tap_channels, fold.pitch), width, taps * stack),
+            (taps, taps, stack),
+        ),
+        image_span=tiling.tap_channels,
+        matrix_stride=width * taps * stack,
+        bundle_stride=0,
+        split_stride=split_stride,
+        phases=(),
+        workspace_elements=tiling.splits * split_stride,
+    )
+
+
 def weights_digits(tiling: Tiling, target: Target) -> list[Digit]:
     """Where the elements of dw, in the order of its memory, are in one split of the target."""
     gemm, problem = tiling.gemm, tiling.gemm.problem
-    group_c, width = problem.c // problem.groups, problem.filter[2]
-    pitch = target.matrix_stride // gemm.taps
-    tap_strides = (gemm.fold_pitch, pitch) if gemm.fold_pitch else (pitch, width * pitch)
-    taps = list(zip((width, problem.taps // width), tap_strides, strict=True))
+    channels, (depth, height, width) = (problem.c // problem.groups, 1), problem.filter
+    taps = [(problem.taps, target.matrix_stride // gemm.taps)]
+    if gemm.fold:
+        layer = target.matrix_stride // width // depth
+        taps = [(width, depth * layer), (height, problem.c), (depth, layer)]
     return [
-        *([(group_c, 1), *taps] if problem.channels_last else [*taps, (group_c, 1)]),
+        *([channels, *taps] if problem.channels_last else [*taps, channels]),
         (problem.k, target.matrix_stride),
     ]
 

@@ -91,6 +91,8 @@ class Tiling:
 
     def _lay_out_stage(self) -> bool:
         gemm, element_bytes = self.gemm, self.gemm.problem.element_bytes
+        if gemm.slices > 1 and (self.tile_n != gemm.matrix_channels or self.sharing == SHARE_IMAGE):
+            return False
         self.image_slab = self.matrix_slab = 0
         if gemm.has_halo_columns:
             self.image_slab = slab = self.image_extent // gemm.width_taps
@@ -106,7 +108,7 @@ class Tiling:
         elif gemm.image.planar and not gemm.reduces_pixels:
             self.image_slab = _slab(self.image_extent, gemm.plane, element_bytes)
         if not gemm.matrix.planar:
-            self.matrix_slab = _slab(self.matrix_extent, gemm.matrix_channels, element_bytes)
+            self.matrix_slab = _slab(self.matrix_extent // gemm.slices, gemm.matrix_channels, element_bytes)
         self.tap_rows = gemm.walks[2].offset_step if gemm.width_taps > 1 else 0
         halo_rows = (gemm.width_taps - 1) * self.tap_rows
         if gemm.has_halo_columns:
@@ -116,7 +118,7 @@ class Tiling:
             self.image_rows = self.depth if self.image_slab else self.image_extent + halo_rows
             self.image_bytes = (self.image_extent + halo_rows) * self.depth_bytes
         matrices = self.step_taps * self.parts
-        self.matrix_bytes = matrices * self.matrix_extent * self.depth_bytes
+        self.matrix_bytes = matrices * self.matrix_extent * self.depth_bytes // gemm.slices
         self.stage_bytes = round_up(self.image_bytes, 1024) + matrices * round_up(
             self.matrix_bytes // matrices, 1024
         )

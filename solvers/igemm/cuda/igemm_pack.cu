@@ -6,6 +6,14 @@
 #include "element.cuh"
 #include "tf32.cuh"
 
+// A stem's segment holds `width` columns from each of several of the source's `lines`. The j-th of every
+// `rows` rows starts at line j * step + first_line.
+struct Stack {
+  Divisor rows, width;
+  i64 stride;
+  int lines, step, first_line;
+};
+
 // A row is made of segments, each padded with zeros to `segment_pitch`.
 struct Job {
   const Element* source;
@@ -16,6 +24,7 @@ struct Job {
   int segment_width, first_segment, segments;
   i64 segment_stride, column_stride;
   Digits row_digits;
+  Stack stack;
   // In a block-diagonal matrix, a row only has segment (row / diagonal_rows) % diagonal_segments.
   Divisor diagonal_rows, diagonal_segments;
 };
@@ -27,7 +36,7 @@ struct Params {
 constexpr int THREADS = 256, PIECE = 16 / sizeof(Element);
 using Word = Either<sizeof(Element) == 4, u32, Either<sizeof(Element) == 2, u16, unsigned char>>;
 
-template <int VECTOR>
+template <int VECTOR, bool STACKS>
 DEVICE void pack(const Job& job, int block) {
   const int lanes = 1 << job.column_lanes_log2;
   const int column = (take_digit(block, job.column_blocks) * lanes + (threadIdx.x & lanes - 1)) * PIECE;
@@ -39,13 +48,21 @@ DEVICE void pack(const Job& job, int block) {
   const Word* source = reinterpret_cast<const Word*>(job.source) + offset_of(row, job.row_digits);
   i64 offset = segment * job.segment_stride + position * job.column_stride;
   const i64 to_next_segment = job.segment_stride - job.segment_pitch.value * job.column_stride;
+  int plane = row;
+  const int first_line = STACKS ? take_digit(plane, job.stack.rows) * job.stack.step + job.stack.first_line : 0;
 
   await_predecessor();
   Vector<Word, VECTOR> read[PIECE] = {};
 #pragma unroll
   for (int i = 0; i < PIECE; ++i) {
-    if (position < job.segment_width && u32(segment) < job.segments)
-      read[i] = load_vector<Word, VECTOR>(source + offset);
+    bool exists = position < job.segment_width && u32(segment) < job.segments;
+    if constexpr (STACKS) {
+      int line = position;
+      offset = segment * job.segment_stride + take_digit(line, job.stack.width) * job.column_stride;
+      offset += (first_line + line) * job.stack.stride;
+      exists &= u32(first_line + line) < job.stack.lines;
+    }
+    if (exists) read[i] = load_vector<Word, VECTOR>(source + offset);
     offset += job.column_stride;
     if (++position == job.segment_pitch.value) {
       position = 0;
@@ -72,6 +89,6 @@ DEVICE void pack(const Job& job, int block) {
 
 extern "C" __global__ void __launch_bounds__(THREADS) igemm_pack(const __grid_constant__ Params p) {
   const int second_block = blockIdx.x - p.jobs[0].blocks;
-  if (second_block < 0) pack<FIRST_VECTOR>(p.jobs[0], blockIdx.x);
-  else pack<SECOND_VECTOR>(p.jobs[1], second_block);
+  if (second_block < 0) pack<FIRST_VECTOR, FIRST_STACKS>(p.jobs[0], blockIdx.x);
+  else pack<SECOND_VECTOR, SECOND_STACKS>(p.jobs[1], second_block);
 }

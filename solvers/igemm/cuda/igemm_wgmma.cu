@@ -34,11 +34,15 @@ DEVICE void multiply_shared(Sums& sums, u32 stage, int first_row) {
 #pragma unroll
   for (int tap = 0; tap < STEP_TAPS; ++tap)
 #pragma unroll
-    for (int depth = 0; depth < DEPTH; depth += PRODUCT_DEPTH)
+    for (int depth = 0; depth < DEPTH; depth += PRODUCT_DEPTH) {
+      const int column = depth / (DEPTH / SLICES) * WGMMA_COLUMNS;
+      const u32 block_bytes = MATRIX_SLAB ? ColumnTile::offset_bytes(0, depth)
+                                          : ColumnTile::offset_bytes(column, depth % (DEPTH / SLICES));
 #pragma unroll
       for (int t = 0; t < ROW_TILES; ++t)
-        wgmma<T>(sums[t], moved(rows, rows_start(tap) + RowTile::offset_bytes(64 * t, depth)),
-                 moved(columns, columns_start(tap, 0) + ColumnTile::offset_bytes(0, depth)));
+        wgmma<T>(&sums[t][column / 2], moved(rows, rows_start(tap) + RowTile::offset_bytes(64 * t, depth)),
+                 moved(columns, columns_start(tap, 0) + block_bytes));
+    }
   commit_products();
 }
 

@@ -16,11 +16,11 @@ constexpr int PARTS = EXACT_FP32 ? 2 : 1;  // the matrix comes as a high and a l
 using Sums = Sum[ROW_TILES][TILE_N / 2];
 
 // Without a SLAB, a row holds one index's depth. With one, a row holds SLAB indices at one depth.
-template <int EXTENT_, int SLAB_, int HALO_ROWS>
+template <int EXTENT_, int SLAB_, int HALO_ROWS, int TILE_DEPTH = DEPTH>
 struct TileLayout {
   static constexpr int EXTENT = EXTENT_, SLAB = SLAB_;
-  static constexpr int ROW_BYTES = SLAB ? SLAB * sizeof(Element) : DEPTH_BYTES;
-  static constexpr int BOX_ROWS = (SLAB ? DEPTH : EXTENT) + HALO_ROWS;
+  static constexpr int ROW_BYTES = (SLAB ? SLAB : TILE_DEPTH) * sizeof(Element);
+  static constexpr int BOX_ROWS = (SLAB ? TILE_DEPTH : EXTENT) + HALO_ROWS;
   static constexpr int BOX_BYTES = BOX_ROWS * ROW_BYTES;
   static constexpr int BOXES = SLAB && !HALO_ROWS ? EXTENT / (SLAB ? SLAB : 1) : 1;
   static constexpr int SLAB_STRIDE_BYTES = HALO_ROWS ? TAP_ROWS * ROW_BYTES : BOX_BYTES;
@@ -37,7 +37,9 @@ struct TileLayout {
 };
 
 using ImageTile = TileLayout<SWAPPED ? TILE_N : TILE_M, IMAGE_SLAB, (WIDTH_TAPS - 1) * TAP_ROWS>;
-using MatrixTile = TileLayout<SWAPPED ? TILE_M : TILE_N, MATRIX_SLAB, 0>;
+// With SLICES the matrix is block-diagonal, and its tile only holds the blocks, one below the other.
+using MatrixTile = TileLayout<(SWAPPED ? TILE_M : TILE_N) / (MATRIX_SLAB ? SLICES : 1), MATRIX_SLAB, 0,
+                              DEPTH / (MATRIX_SLAB ? 1 : SLICES)>;
 using RowTile = Either<SWAPPED, MatrixTile, ImageTile>;
 using ColumnTile = Either<SWAPPED, ImageTile, MatrixTile>;
 constexpr int TILES_BYTES = ImageTile::BYTES + STEP_TAPS * PARTS * MatrixTile::BYTES;

@@ -67,7 +67,7 @@ DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 // sum (64 x WGMMA_COLUMNS) += a * b over 32 bytes of depth, both given by descriptors.
 // T is Half, BFloat16 or i8.
 template <class T, class Sum>
-DEVICE void wgmma(Sum (&sum)[WGMMA_COLUMNS / 2], u64 a, u64 b) {
+DEVICE void wgmma(Sum* sum, u64 a, u64 b) {
   u32 keep = 1, a0 = 0, a1 = 0, a2 = 0, a3 = 0;
   if constexpr (is_same<T, Half>) WGMMA("k16.f32.f16.f16", "%0", HALF_OPTIONS, "+f");
   else if constexpr (is_same<T, BFloat16>) WGMMA("k16.f32.bf16.bf16", "%0", HALF_OPTIONS, "+f");

@@ -14,7 +14,7 @@ DEVICE void pin(int&) {}
 DEVICE void pin(u32&) {}
 
 template <class T, class Sum>
-DEVICE void wgmma(Sum (&sum)[WGMMA_COLUMNS / 2], u64 a, u64 b) {
+DEVICE void wgmma(Sum* sum, u64 a, u64 b) {
   constexpr bool half = sizeof(T) == 2;
   constexpr auto type = is_same<T, Half> ? emulator::FP16 : half ? emulator::BF16 : emulator::INT8;
   emulator::wgmma({type, WGMMA_COLUMNS, half && WGMMA_TRANSPOSE_A, half && WGMMA_TRANSPOSE_B, true, a, b}, sum,
