@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Fit the implicit GEMM's cost model to a database's H100 trials, and write it into its source.
 
-It needs SciPy. Regret is how much slower a problem's cheapest trial was than its fastest.
+Regret is how much slower a problem's cheapest trial was than its fastest.
 """
 
 import argparse
