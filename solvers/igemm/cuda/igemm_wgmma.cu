@@ -116,6 +116,7 @@ DEVICE void consume(const Params& p, Ring ring, Tile tile, int consumer) {
         await_barrier(ring.filled(), ring.parity);
         if constexpr (is_same<T, float>) {
           multiply_fp32(reinterpret_cast<T(&)[ROW_TILES][TILE_N / 2]>(sums), ring.tiles(), first_row);
+          __syncwarp();  // an arrival only orders its own lane's reads
           release(ring.emptied(), p.schedule.sharing);
         } else {
           multiply_shared<T>(sums, ring.tiles(), first_row);

@@ -107,6 +107,7 @@ DEVICE void hand_words_over(const Params& p, Ring ring, Tile tile, int first_qua
       for (int quarter = first_quarter; ODD_PLANES && quarter < 4; quarter += HANDING_WARPS)
         visit_word_boxes(p, ring.tiles(), tile, step, [&](const auto& box) { box.straighten(quarter); });
       publish_shared();
+      if (ODD_PLANES) __syncwarp();  // an arrival only orders its own lane's writes
       if (elect_one()) arrive(ring.filled());
     });
   } while (next_tile(p, number, tile));
