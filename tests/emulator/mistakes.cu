@@ -23,9 +23,11 @@ enum Mistake {
   NO_COPY_WAIT,
   NO_SYNC_AFTER_COPIES,
   NO_SYNC_BEFORE_REFILL,
+  UNORDERED_EQUAL_WRITES,
   TOO_MANY_BYTES_EXPECTED,
   NO_BARRIER_WAIT,
   EARLY_RELEASE,
+  RELEASE_FOR_OTHER_LANES,
   NO_PRODUCT_WAIT,
   WRONG_SWIZZLE,
   TOO_MANY_REGISTERS,
@@ -66,11 +68,15 @@ DEVICE void portable_loop(const Params& p, float (&sum)[8]) {
 
 DEVICE void hopper_loop(const Params& p, float (&sum)[8]) {
   const u32 stage = shared_address(shared_memory()), full = stage + STAGE_BYTES, empty = full + 8;
-  if (threadIdx.x == 0) init_barrier(full, 1), init_barrier(empty, 128), publish_barriers();
+  if (threadIdx.x == 0) init_barrier(full, 1), init_barrier(empty, 4), publish_barriers();
   __syncthreads();
   if (threadIdx.x >= 128) shrink_registers<40>();
   else if (p.mistake == TOO_MANY_REGISTERS) grow_registers<224>();
   else grow_registers<216>();
+  const auto release = [&] {
+    if (p.mistake != RELEASE_FOR_OTHER_LANES) __syncwarp();
+    if (elect_one()) arrive(empty);
+  };
 
   for (int turn = 0; turn < DEPTH / STEP; ++turn) {
     if (threadIdx.x == 128) {
@@ -85,10 +91,12 @@ DEVICE void hopper_loop(const Params& p, float (&sum)[8]) {
       for (int byte = 0; byte < 128; byte += 32)
         wgmma<Half>(sum, layout | (stage + byte) >> 4, layout | (stage + W_OFFSET + byte) >> 4);
       commit_products();
-      if (p.mistake == EARLY_RELEASE) arrive(empty);
+      if (p.mistake == EARLY_RELEASE) release();
       if (p.mistake != NO_PRODUCT_WAIT) await_products<0>();
       if (p.mistake == NO_BARRIER_WAIT) await_barrier(full, turn % 2);
-      if (p.mistake != EARLY_RELEASE) arrive(empty);
+      if (p.mistake == EARLY_RELEASE) continue;
+      static_cast<volatile char*>(shared_memory())[threadIdx.x];  // a read of each lane's own
+      release();
     }
   }
 }
@@ -102,6 +110,7 @@ extern "C" __global__ __launch_bounds__(256, 2) void mistakes(const __grid_const
   if (p.mistake == GLOBAL_READ_PAST_END) sum[0] += widen(p.x[64 * DEPTH]);
   if (p.mistake == GLOBAL_WRITE_PAST_END) p.y[64 * 16] = Half{};
   if (p.mistake == SHARED_PAST_END) shared_memory()[STAGE_BYTES + 16] = 0;
+  if (p.mistake == UNORDERED_EQUAL_WRITES) shared_memory()[5] = 0;
   if (p.mistake == ARRAY_PAST_END) sum[threadIdx.x % 9] = 0;
   if (p.mistake == MISALIGNED_VECTOR) sum[0] += widen(load_vector<Half, 8>(p.x + 4).values[0]);
   if (p.mistake == WRITE_TO_INPUT) p.x[0] = Half{};

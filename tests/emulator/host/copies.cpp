@@ -35,6 +35,7 @@ Barrier& barrier_in(Block& block, unsigned address) {
 Warp* end_phase_if_complete(Barrier& barrier) {
   if (barrier.pending || barrier.bytes) return nullptr;
   barrier.pending = barrier.arrivals, barrier.parity ^= 1;
+  barrier.completed = barrier.arrived.seen();
   Warp* woken = nullptr;
   for (Thread* thread : barrier.waiters) wake(thread), woken = thread->warp;
   barrier.waiters.clear();
@@ -44,6 +45,7 @@ Warp* end_phase_if_complete(Barrier& barrier) {
 // Whoever waited runs first, so that a producer refills a stage the moment it is released.
 void arrive_at(Barrier& barrier, unsigned expected_bytes) {
   if (!barrier.pending--) fault("more arrivals at an mbarrier than the %d of its phase", barrier.arrivals);
+  barrier.arrived.add(*self);
   barrier.bytes += expected_bytes;
   if (barrier.bytes >= 1 << 20) fault("an mbarrier cannot expect %d bytes", barrier.bytes);
   if (Warp* woken = end_phase_if_complete(barrier)) give_way_to(woken);
@@ -101,6 +103,7 @@ void copy_async(unsigned to, const void* from, int bytes, bool is_valid) {
   const int valid_bytes = is_valid ? bytes : 0;
   if (uintptr_t(from) % bytes) fault("misaligned cp.async: %p is no multiple of %d", from, bytes);
   if (valid_bytes) check_global(from, valid_bytes, false);
+  note_access(*self, *self->warp->block, shared_offset(to), bytes, true, "cp.async");
   memset(target, POISON, bytes);
   self->copies.items.push_back({target, from, bytes, valid_bytes});
 }
@@ -109,6 +112,7 @@ void commit_copies() { self->copies.commit(); }
 
 void await_copies(int pending_groups) {
   self->copies.await(pending_groups, [](const Copy& copy) {
+    note_access(*self, *self->warp->block, copy.to - shared_memory(), copy.bytes, true, "cp.async");
     memset(copy.to, 0, copy.bytes);
     if (copy.valid_bytes) memcpy(copy.to, copy.from, copy.valid_bytes);
   });
@@ -118,16 +122,18 @@ void init_barrier(unsigned barrier, int arrivals) {
   Block& block = *self->warp->block;
   shared_bytes_at(block, shared_offset(barrier), 8, 8, "mbarrier");
   if (arrivals < 1 || arrivals >= 1 << 20) fault("an mbarrier cannot count %d arrivals", arrivals);
-  block.barriers[shared_offset(barrier)] = {arrivals, arrivals, 0, 0, {}};
+  block.barriers[shared_offset(barrier)] = {arrivals, arrivals, 0, 0};
   memset(block.shared + shared_offset(barrier), POISON, 8);
 }
 
 void await_barrier(unsigned address, unsigned parity) {
   Barrier& barrier = barrier_in(*self->warp->block, address);
   if (parity > 1) fault("an mbarrier's parity is 0 or 1, not %u", parity);
-  if (barrier.parity != parity) return;
-  barrier.waiters.push_back(self);
-  suspend("mbarrier.try_wait");
+  if (barrier.parity == parity) {
+    barrier.waiters.push_back(self);
+    suspend("mbarrier.try_wait");
+  }
+  if (barrier.completed) learn(*self, barrier.completed);
 }
 
 void arrive(unsigned barrier, unsigned expected_bytes) {
@@ -159,8 +165,12 @@ void bulk_load(unsigned to, const void* descriptor, unsigned barrier, bool multi
     const auto overwritten = block.barriers.lower_bound(copy.offset);
     if (overwritten != block.barriers.end() && overwritten->first < copy.offset + bytes)
       fault("a bulk copy overwrites the mbarrier at offset %u", overwritten->first);
-    for (int at = 0; at < bytes; at += 16)
-      memset(block.shared + swizzled(copy.offset + at, copy.row_bytes), POISON, 16);
+    for (int at = 0; at < bytes; at += 16) {
+      const unsigned piece = swizzled(copy.offset + at, copy.row_bytes);
+      note_access(*self, block, piece, 16, true, "bulk copy");
+      memset(block.shared + piece, POISON, 16);
+    }
+    copy.barrier->arrived.add(*self);
     in_flight.push_back(copy);
   }
 }

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <deque>
 #include <map>
+#include <memory>
 #include <vector>
 
 #include "primitives.h"
@@ -61,6 +62,21 @@ struct WarpProduct : Product {
 };
 
 struct Warp;
+struct Thread;
+
+// A thread's epoch ends when it arrives at a barrier. What a thread has seen is, for each thread of the
+// cluster, the last epoch that barriers order before its own.
+using Epochs = std::vector<uint32_t>;
+using Seen = std::shared_ptr<const Epochs>;
+
+// What the threads that have arrived at a barrier pass on to those that leave it.
+struct Arrivals {
+  Epochs epochs;
+  Seen last_joined;
+
+  void add(Thread& thread);
+  Seen seen() const;
+};
 
 struct Thread {
   void *context[5], *restart[5];
@@ -73,12 +89,16 @@ struct Thread {
   unsigned mask;    // the lanes that it meets
   void* arguments;  // what it brings to that meeting
   Groups<Copy> copies;
+  uint32_t epoch;
+  Seen seen;
 };
 
 struct Barrier {
   int arrivals, pending, bytes;
   unsigned parity;
   std::vector<Thread*> waiters;
+  Arrivals arrived;
+  Seen completed;  // at the end of the last phase
 };
 
 struct Meeting {
@@ -123,6 +143,12 @@ Arguments& arguments_of(int lane) { return *static_cast<Arguments*>(self->warp->
 char* shared_bytes_at(Block& block, unsigned offset, int bytes, int alignment, const char* instruction);
 unsigned shared_offset(unsigned address);
 void check_global(const void* pointer, int64_t bytes, bool write);
+
+// races.cpp
+Seen forget_accesses();  // gives what a new thread has seen
+void note_access(const Thread& thread, const Block& block, unsigned offset, int bytes, bool write,
+                 const char* instruction);
+void learn(Thread& thread, const Seen& news);
 
 // The copy engine and wgmma both exchange 16-byte pieces by the bits of the address above 128.
 inline unsigned swizzled(unsigned offset, int row_bytes) { return offset ^ (offset >> 3 & (row_bytes - 16)); }

@@ -28,10 +28,13 @@ bool is_constant_of_kernel(const void* pointer) {
 [[gnu::noinline]] void check_outside_stack(const char* pointer, int64_t bytes, bool write) {
   if (--accesses_left < 0) fault("an endless loop");
   Block& block = *self->warp->block;
-  if (within(pointer, 0, block.shared - 1024, MAX_SHARED_BYTES))
-    shared_bytes_at(block, pointer - block.shared, bytes, 1, write ? "write" : "read");
-  else if (write || !within(pointer, bytes, launch.params, launch.params_bytes))
+  if (within(pointer, 0, block.shared - 1024, MAX_SHARED_BYTES)) {
+    const char* const instruction = write ? "write" : "read";
+    shared_bytes_at(block, pointer - block.shared, bytes, 1, instruction);
+    note_access(*self, block, pointer - block.shared, bytes, write, instruction);
+  } else if (write || !within(pointer, bytes, launch.params, launch.params_bytes)) {
     check_global(pointer, bytes, write);
+  }
 }
 
 inline void check(const char* pointer, int64_t bytes, bool write) {

@@ -11,6 +11,7 @@ enum Operand { FP16, BF16, TF32, INT8 };
 void sync_warp(unsigned mask);
 void sync_block(int barrier, int threads);  // no count means every thread that has not returned
 void sync_cluster();
+bool elect_one();
 unsigned long long shuffle(unsigned mask, unsigned long long value, int source_lane);
 unsigned ballot(unsigned mask, bool vote);
 void set_registers(int count, bool grow);

@@ -67,7 +67,11 @@ void read_matrix(uint64_t descriptor, bool mn_major, int first, int count, Depth
   const unsigned start = field(0) - shared_address(shared_memory()) % (1 << 18);
   const unsigned leading_bytes = field(16), stride_bytes = field(32), row_bytes = 256 >> (descriptor >> 62);
   const auto piece = [&](unsigned offset) {
-    return shared_bytes_at(*self->warp->block, swizzled(start + offset, row_bytes), 16, 16, "wgmma operand");
+    Warp& warp = *self->warp;
+    offset = swizzled(start + offset, row_bytes);
+    const char* const bytes = shared_bytes_at(*warp.block, offset, 16, 16, "wgmma operand");
+    note_access(warp.lanes[0], *warp.block, offset, 16, false, "wgmma operand");
+    return bytes;
   };
   if (!mn_major) {
     for (int row = first; row < first + count; ++row)
@@ -113,6 +117,7 @@ void move_matrices(unsigned* words, unsigned row_address, bool transpose, bool s
   struct Move { char *registers, *row; } mine{
       reinterpret_cast<char*>(words),
       shared_bytes_at(*self->warp->block, shared_offset(row_address), 16, 16, instruction)};
+  note_access(*self, *self->warp->block, shared_offset(row_address), 16, store, instruction);
   if (!meet_whole_warp(instruction, &mine)) return;
   Move lanes[32];
   for (int lane = 0; lane < 32; ++lane) lanes[lane] = arguments_of<Move>(lane);
@@ -164,7 +169,13 @@ void commit_products() {
 
 void await_products(int pending_groups) {
   if (!meet_whole_warp("wgmma.wait_group")) return;
-  self->warp->products.await(pending_groups, finish);
+  Warp& warp = *self->warp;
+  warp.products.await(pending_groups, finish);
+  // The operands count as lane 0's reads, and every lane now knows that they are over.
+  Arrivals reader;
+  reader.add(warp.lanes[0]);
+  const Seen over = reader.seen();
+  for (int lane = 0; lane < 32; ++lane) learn(warp.lanes[lane], over);
   dismiss();
 }
 

@@ -9,6 +9,7 @@
 #include <numeric>
 #include <random>
 #include <set>
+#include <span>
 #include <string>
 
 #include "machine.h"
@@ -88,9 +89,21 @@ void report_deadlock() {
   if (!__builtin_setjmp(self->context)) run_another(preferred);
 }
 
+// Orders all that these lanes of the warps have done before all that they will do.
+void order_memory(std::span<Warp* const> met, unsigned mask) {
+  const auto for_each_lane = [&](auto visit) {
+    for (Warp* warp : met)
+      for (unsigned rest = mask & warp->live; rest; rest &= rest - 1) visit(warp->lanes[__builtin_ctz(rest)]);
+  };
+  Arrivals arrived;
+  for_each_lane([&](Thread& thread) { arrived.add(thread); });
+  for_each_lane([seen = arrived.seen()](Thread& thread) { thread.seen = seen; });
+}
+
 // Each warp counts as 32 threads however many of its lanes have returned, as on the GPU.
 void adjourn_if_complete(Meeting& meeting, int live_warps) {
   if (int(meeting.warps.size()) < (meeting.threads ? meeting.threads / 32 : live_warps)) return;
+  if (&meeting != &cluster_meeting) order_memory(meeting.warps, ~0u);  // sync_cluster() arrives relaxed
   for (Warp* warp : meeting.warps) warp->ready = warp->live, warp->meeting = 0;
   meeting.warps.clear();
 }
@@ -143,7 +156,7 @@ void fiber() {
   if (!__builtin_setjmp(host_context)) setcontext(&context);
 }
 
-void start_block(int rank, int64_t number) {
+void start_block(int rank, int64_t number, const Seen& nothing) {
   Block& block = blocks[rank];
   block.index = {unsigned(number % gridDim.x), unsigned(number / gridDim.x % gridDim.y),
                  unsigned(number / gridDim.x / gridDim.y)};
@@ -160,16 +173,23 @@ void start_block(int rank, int64_t number) {
       Thread& thread = warp.lanes[lane];
       thread.warp = &warp, thread.index = first + lane, thread.lane = lane, thread.awaited_predecessor = false;
       thread.copies.clear();
+      thread.epoch = 1, thread.seen = nothing;
       memcpy(thread.context, thread.restart, sizeof thread.context);
     }
   }
 }
 
-[[gnu::noinline]] void run_cluster(int64_t number) {
+void start_cluster(int64_t number) {
   warp_count = blocks[1].live_warps = 0;
   cluster_meeting = {};
   forget_bulk_copies();
-  for (int rank = 0; rank < launch.cluster_blocks; ++rank) start_block(rank, number * launch.cluster_blocks + rank);
+  const Seen nothing = forget_accesses();
+  for (int rank = 0; rank < launch.cluster_blocks; ++rank)
+    start_block(rank, number * launch.cluster_blocks + rank, nothing);
+}
+
+[[gnu::noinline]] void run_cluster(int64_t number) {
+  start_cluster(number);
   if (!__builtin_setjmp(host_context)) run_another(warps + chance() % warp_count);
 }
 
@@ -224,7 +244,15 @@ void dismiss() {
 }
 
 void sync_warp(unsigned mask) {
-  if (meet("__syncwarp", mask)) dismiss();
+  if (!meet("__syncwarp", mask)) return;
+  order_memory({&self->warp, 1}, mask);
+  dismiss();
+}
+
+// The lanes meet, but unlike in __syncwarp their accesses to memory stay unordered.
+bool elect_one() {
+  if (meet("elect.sync", ~0u)) dismiss();
+  return self->lane == 0;
 }
 
 void sync_block(int barrier, int threads) {

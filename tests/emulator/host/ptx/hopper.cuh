@@ -2,12 +2,12 @@
 #pragma once
 #include "types.cuh"
 
-using emulator::arrive_in_block, emulator::await_barrier, emulator::init_barrier, emulator::sync_cluster;
+using emulator::arrive_in_block, emulator::await_barrier, emulator::elect_one, emulator::init_barrier,
+    emulator::sync_cluster;
 
 DEVICE void publish_barriers() {}
 DEVICE void publish_shared() {}
 DEVICE void rely_on_predecessor_having_waited() { emulator::await_predecessor(); }
-DEVICE bool elect_one() { return __syncwarp(), threadIdx.x % 32 == 0; }
 DEVICE void arrive(u32 barrier) { emulator::arrive(barrier, 0); }
 DEVICE void arrive_expecting(u32 barrier, u32 bytes) { emulator::arrive(barrier, bytes); }
 DEVICE void arrive_once_copied(u32 barrier) { emulator::commit_copies(), emulator::await_copies(0), arrive(barrier); }
