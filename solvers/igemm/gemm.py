@@ -198,10 +198,21 @@ def _in_words(
     return (image_bytes, dy_bytes) if not is_odd or (image_bytes and dy_bytes) else (0, 0)
 
 
+@lru_cache(maxsize=64)
+def _image_in_place(problem: Problem, bundles: int) -> tuple[Tensor, tuple[Walk, ...], bool]:
+    """The image, the walks over it, and whether they allow reading it as planes."""
+    if problem.direction == "bwd-data":
+        image, walks = Tensor.of(problem, "y", bundles), backward_walks(problem)
+        may_be_planar = reads_dy_in_vectors(problem)
+    else:
+        image, walks = _skipping(Tensor.of(problem, "x", bundles), forward_walks(problem))
+        may_be_planar = all(walk.is_identity for walk in walks)
+    return image, walks, may_be_planar and problem.dtype != "int8"  # which tensor cores cannot transpose
+
+
+# It has no defaults, since the cache would take a call without them for another one.
 @lru_cache(maxsize=256)
-def lower(
-    problem: Problem, depth_bytes: int, shares_taps: bool, copies_words: bool = False, may_slice: bool = False
-) -> Gemm:
+def lower(problem: Problem, depth_bytes: int, shares_taps: bool, copies_words: bool, may_slice: bool) -> Gemm:
     backward, fold = problem.direction == "bwd-data", fold_of(problem)
     group_c, group_k = problem.c // problem.groups, problem.k // problem.groups
     image_channels, matrix_channels = (group_k, group_c) if backward else (group_c, group_k)
@@ -211,13 +222,7 @@ def lower(
         depth // group_c if slices > 1 else _bundle_groups(problem, image_channels, matrix_channels, depth)
     )
     bundles, packer = problem.groups // bundle_groups, Packer(problem)
-    if backward:
-        image, walks = Tensor.of(problem, "y", bundles), backward_walks(problem)
-        may_be_planar = reads_dy_in_vectors(problem)
-    else:
-        image, walks = _skipping(Tensor.of(problem, "x", bundles), forward_walks(problem))
-        may_be_planar = all(walk.is_identity for walk in walks)
-    may_be_planar &= problem.dtype != "int8"  # which tensor cores cannot transpose
+    image, walks, may_be_planar = _image_in_place(problem, bundles)
     dy = Tensor.of(problem, "y", bundles) if problem.direction == "bwd-weights" else None
     width_taps = shared_taps(problem) if shares_taps else 1
     image_words = dy_words = 0
@@ -260,3 +265,8 @@ def lower(
         grid=(walks[0].positions, walks[1].positions, width),
         packs=tuple(packer.jobs),
     )
+
+
+def lower_plainly(problem: Problem, depth_bytes: int) -> Gemm:
+    """With no shared taps, words or slices."""
+    return lower(problem, depth_bytes, False, False, False)

@@ -1,11 +1,12 @@
 """The implicit-GEMM solvers: three directions, each with a portable and a Hopper main loop."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import ClassVar
 
 from solvers.device import Device
 from solvers.igemm.cost import cost_us
-from solvers.igemm.gemm import Gemm, lower, shared_taps
+from solvers.igemm.gemm import Gemm, lower_plainly, shared_taps
 from solvers.igemm.launches import matrix_walks, plan_of
 from solvers.igemm.passes import MOST_PHASES
 from solvers.igemm.space import Parameters, base_configs, gemm_of, likely_configs, variants
@@ -44,6 +45,13 @@ def _tma_refusal(gemm: Gemm) -> str | None:
     return None
 
 
+@lru_cache(maxsize=64)
+def _tiling(problem: Problem, device: Device, config_items: tuple[tuple[str, int], ...]) -> Tiling:
+    """A first call checks, costs and plans the same config."""
+    config = dict(config_items)
+    return Tiling(gemm_of(problem, config), device, config)
+
+
 class ImplicitGemm(Solver):
     """mma.sync and cp.async, for every GPU from sm_80 on."""
 
@@ -67,7 +75,7 @@ class ImplicitGemm(Solver):
             return refuse(reason)
         if self.direction == "bwd-data" and sum(map(min, problem.stride, problem.input)) > MOST_PHASES:
             return refuse(f"the strides add up to more than {MOST_PHASES} phases")
-        gemm = lower(problem, self.parameters["depth_bytes"][-1], False)
+        gemm = lower_plainly(problem, self.parameters["depth_bytes"][-1])
         lengths = [problem.n * gemm.plane, *(count for job in gemm.packs for count in (job.rows, job.pitch))]
         if max(lengths) > MOST_INDICES // 2:
             return refuse("indexes pixels in 32 bits, and there are about 2^30 or more")
@@ -83,7 +91,7 @@ class ImplicitGemm(Solver):
         return Applicability(self._gemm_refusal(gemm))
 
     def tiling(self, problem: Problem, device: Device, config: Config) -> Tiling:
-        return Tiling(gemm_of(problem, config), device, config)
+        return _tiling(problem, device, tuple(config.items()))
 
     def is_valid(self, problem: Problem, device: Device, config: Config) -> bool:
         if config["shares_taps"] and shared_taps(problem) == 1:

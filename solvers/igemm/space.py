@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping
 
 from solvers.device import Device
-from solvers.igemm.gemm import Gemm, lower, shared_taps
+from solvers.igemm.gemm import Gemm, lower, lower_plainly, shared_taps
 from solvers.igemm.tiling import ALONE, SHARE_IMAGE, SHARE_MATRIX, TWO_BLOCKS, TWO_TEAMS, Tiling
 from solvers.plan import round_up
 from solvers.problem import Problem
@@ -44,7 +44,7 @@ def _depths_bytes(problem: Problem, choices: tuple[int, ...]) -> list[int]:
         return list(
             choices if choices[0] in widths_bytes and problem.direction != "bwd-weights" else choices[1:]
         )
-    gemm = lower(problem, choices[-1], False)
+    gemm = lower_plainly(problem, choices[-1])
     summed = gemm.plane if gemm.reduces_pixels else max(gemm.image_channels, gemm.image.bundle_channels)
     if gemm.reduces_pixels and not gemm.pads_planes:
         return [choices[-1]]

@@ -1,20 +1,27 @@
 """Problems that calls found no record for. Each is an empty file, named by its key, beside the database."""
 
 import contextlib
-import threading
+import os
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 
 from solvers.problem import Problem
 from tuner import settings
 
 MAX_NOTED = 4096  # by one process
-_WRITER_NAME = "convtune-miss"
 _noted: set[Path] = set()
 
 
 def _folder(db: Path | None) -> Path:
     return Path(f"{db or settings.current().db}.misses")
+
+
+@cache
+def _writer(_process_id: int) -> ThreadPoolExecutor:
+    """A forked process needs one of its own. It finishes its work before Python exits."""
+    return ThreadPoolExecutor(1, "convtune-miss")
 
 
 def _write(path: Path) -> None:
@@ -31,14 +38,12 @@ def note(problem: Problem, db: Path | None = None) -> None:
     if path not in _noted and len(_noted) < MAX_NOTED:
         _noted.add(path)
         with contextlib.suppress(RuntimeError):  # no thread can start while Python exits
-            threading.Thread(target=_write, args=(path,), name=_WRITER_NAME, daemon=False).start()
+            _writer(os.getpid()).submit(_write, path)
 
 
 def read(db: Path | None = None) -> list[Problem]:
     """What every process that used this database has noted."""
-    for thread in threading.enumerate():
-        if thread.name == _WRITER_NAME and thread.is_alive():
-            thread.join()
+    _writer(os.getpid()).submit(lambda: None).result()  # behind this process's own notes
     problems = []
     for path in sorted(_folder(db).glob("*")):
         with contextlib.suppress(ValueError):  # a stray file

@@ -38,7 +38,8 @@ class Evidence:
 
     solver: Solver
     config: Config
-    log_error: float  # of the solver's cost: log(measured / estimated)
+    # Of the solver's cost: log(measured / estimated). None in its slower records, which only save workspace.
+    log_error: float | None
 
 
 @lru_cache(maxsize=2048)
@@ -102,14 +103,14 @@ def _evidence(
         problem = Problem.from_key(key)
     except ValueError:
         return ()
-    found = []
-    for record in store.lookup(device_name, key).records:
-        solver = all_solvers().get(record.solver)
-        if (
-            solver
-            and solver.is_applicable(problem, device)
-            and solver.accepts(problem, device, record.config)
-        ):
+    found, measured = [], set()
+    for record in store.lookup(device_name, key).records:  # fastest first
+        if not (solver := all_solvers().get(record.solver)):
+            continue
+        if solver.name in measured:
+            found.append(Evidence(solver, record.config, None))
+        elif solver.is_applicable(problem, device) and solver.accepts(problem, device, record.config):
+            measured.add(solver.name)
             error = record.time_us / solver.cost_us(problem, device, record.config)
             found.append(Evidence(solver, record.config, math.log(error)))
     return tuple(found)

@@ -49,13 +49,11 @@ class _Estimator:
         self._errors: dict[str, float] = defaultdict(float)
         self._votes: dict[str, dict[tuple[tuple[str, int], ...], float]] = defaultdict(dict)
         for distance, evidence in neighbours:
-            weight, seen = 1 / (0.5 + distance) ** 2, set()
-            for record in evidence:  # fastest first: a solver's later records only save workspace
+            for record in evidence:
                 name, config = record.solver.name, tuple(sorted(record.config.items()))
-                vote = weight * (name not in seen)
-                seen.add(name)
+                vote = 0.0 if record.log_error is None else 1 / (0.5 + distance) ** 2
                 self._weights[name] += vote
-                self._errors[name] += vote * record.log_error
+                self._errors[name] += vote * (record.log_error or 0)
                 self._votes[name][config] = self._votes[name].get(config, 0) + vote
         self._shared_error = sum(self._errors.values()) / (sum(self._weights.values()) or 1)
 

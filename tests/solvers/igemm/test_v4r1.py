@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from solvers.igemm.gemm import lower
+from solvers.igemm.gemm import lower_plainly
 from solvers.igemm.v4r1 import backward_walks
 from solvers.problem import Problem
 from solvers.registry import select
@@ -60,7 +60,7 @@ def test_a_padded_1x1_filter_is_accepted_and_right(solver):
 )
 def test_dy_is_read_in_vectors_where_it_is_unpadded_and_aligned(key, in_place):
     problem = Problem.parse(key)
-    image = lower(problem, 128, False).image
+    image = lower_plainly(problem, 128).image
     assert (image.planar and image.pointer.buffer == "y") == in_place
     for solver in V4R1:
         check(solver, problem, H100)

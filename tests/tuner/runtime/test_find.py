@@ -2,6 +2,8 @@
 
 import logging
 import sqlite3
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -269,6 +271,29 @@ def test_the_find_command_and_tuning_the_misses(convtune, ran):
     (row,) = convtune("find", SMALL.key, "--device", "cpu", "--json").rows
     assert (row["solver"], row["time_us"], row["source"]) == (tuned["solver"], tuned["time_us"], "user")
     assert misses.read() == []
+
+
+NOTING_PROGRAM = """
+import multiprocessing, pathlib, sys
+from tuner import Problem
+from tuner.runtime import misses
+
+def note(key):
+    misses.note(Problem.parse(key), pathlib.Path(sys.argv[1]))
+
+note(sys.argv[2])
+misses.read(pathlib.Path(sys.argv[1]))
+multiprocessing.get_context("fork").Process(target=note, args=[sys.argv[3]]).start()
+note(sys.argv[4])
+"""
+
+
+def test_misses_are_noted_by_a_forked_process_and_just_before_an_exit(user_db):
+    problems = [layer(n) for n in (1, 2, 3)]
+    subprocess.run(
+        [sys.executable, "-c", NOTING_PROGRAM, user_db, *map(str, problems)], check=True, timeout=60
+    )
+    assert misses.read() == problems
 
 
 def test_the_compile_command_fills_the_cache_without_a_gpu(convtune, tmp_path):
