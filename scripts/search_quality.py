@@ -245,6 +245,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.action == "record":
         record(read_workload(arguments.workloads).problems, arguments.timings)
+    elif not arguments.timings.exists():
+        parser.error(f"{arguments.timings} does not exist: run `record` on a GPU first")
     else:
         replay(arguments.timings, arguments.current_costs)
 
