@@ -19,9 +19,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```(\w*) ?(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 # On a busy CPU, whether a sample's second benchmark comes out slower is chance.
 PROGRAM = """#!/bin/sh
-"{python}" {arguments} "$@"
-status=$?
-[ "$1 $status" = "compare 1" ] || exit $status
+[ "$1" = compare ] && set -- "$@" --threshold 99
+exec "{python}" {arguments} "$@"
 """
 RUNNER = """
 import json, subprocess, sys

@@ -98,7 +98,7 @@ def _index(
 def _evidence(
     store: Store, device: Device, device_name: str, key: str, _epoch: object
 ) -> tuple[Evidence, ...]:
-    """Outdated records count too, as long as today's solver accepts their configs."""
+    """Outdated records count too. A solver's error comes from its fastest config that it still accepts."""
     try:
         problem = Problem.from_key(key)
     except ValueError:

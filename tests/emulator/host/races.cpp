@@ -20,7 +20,8 @@ struct History {
 };
 
 History histories[2][MAX_SHARED_BYTES / PIECE_BYTES];
-size_t cluster_threads;
+
+size_t cluster_threads() { return launch.threads * launch.cluster_blocks; }
 
 int number_in_cluster(const Thread& thread) { return thread.warp->block->rank * launch.threads + thread.index; }
 
@@ -55,8 +56,7 @@ Seen forget_accesses() {
   for (int rank = 0; rank < launch.cluster_blocks; ++rank)
     for (int piece = 0; piece * PIECE_BYTES < launch.shared_bytes; ++piece)
       histories[rank][piece].writes.clear(), histories[rank][piece].reads.clear();
-  cluster_threads = launch.threads * launch.cluster_blocks;
-  return std::make_shared<Epochs>(cluster_threads);
+  return std::make_shared<Epochs>(cluster_threads());
 }
 
 void note_access(const Thread& thread, const Block& block, unsigned offset, int bytes, bool write,
@@ -75,7 +75,7 @@ void note_access(const Thread& thread, const Block& block, unsigned offset, int 
 }
 
 void Arrivals::add(Thread& thread) {
-  epochs.resize(cluster_threads);
+  epochs.resize(cluster_threads());
   if (thread.seen != last_joined) join(epochs, *(last_joined = thread.seen));
   epochs[number_in_cluster(thread)] = thread.epoch++;
 }
