@@ -1,4 +1,4 @@
-"""Tune the built-in suites and three networks on this GPU, and write the records that ship with convtune.
+"""Tune the built-in suites, three networks and a spread of layers, and write the records that ship.
 
 Usage: python scripts/rebuild_records.py --db work.db [--deadline SECONDS]
 
@@ -7,11 +7,12 @@ The same command resumes: from the working database, or without one, from the re
 
 import argparse
 import contextlib
+import itertools
 import json
 import math
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,13 +24,16 @@ import tuner
 from perfdb import Database, exchange
 from perfdb.runtime import SHIPPED_FOLDER
 from scripts import networks
+from scripts.spread import spread
 from solvers.device import NAMED_DEVICES
 from tuner.cli.db import write_whole
 from tuner.search.job import DEFAULT_TRIALS
-from tuner.search.request import Effort
+from tuner.search.request import Effort, Tuning
 from tuner.sweep import sweep
 from tuner.sweep.local import LocalWorkers, callers_ordinal, device_at
 from tuner.workloads import read_workload, suite_names
+
+SPREAD_PROBLEMS = 600
 
 
 def suite_problems(names: list[str]) -> Iterator[tuner.Problem]:
@@ -48,7 +52,8 @@ def main(words: list[str] | None = None) -> int:
     parser.add_argument("--output", type=Path, help="default: this device's file among the shipped records")
     parser.add_argument("--suites", nargs="*", default=[name for name in suite_names() if name != "demo"])
     networks.add_arguments(parser)
-    parser.add_argument("--trials", type=int, default=DEFAULT_TRIALS)
+    parser.add_argument("--spread", type=int, default=SPREAD_PROBLEMS, help="how many made-up layers")
+    parser.add_argument("--trials", type=int, default=DEFAULT_TRIALS, help="made-up layers get half")
     parser.add_argument("--without-torch", action="store_true", help="do not time PyTorch's kernels")
     parser.add_argument("--deadline", type=float, default=math.inf, help="stop after this many seconds")
     arguments = parser.parse_args(words)
@@ -64,12 +69,20 @@ def main(words: list[str] | None = None) -> int:
     for name in arguments.networks:
         wanted |= dict.fromkeys(networks.problems(name, arguments))
     torch.cuda.empty_cache()
-    effort, done = Effort(trials=arguments.trials, with_torch=not arguments.without_torch), 0
+    made_up = dict.fromkeys(
+        each for each in itertools.islice(spread(), arguments.spread) if each not in wanted
+    )
+
+    def all_tunings() -> Generator[Tuning, None, None]:
+        workers = LocalWorkers([ordinal])
+        yield from sweep(
+            wanted, Effort(trials=arguments.trials, with_torch=not arguments.without_torch), workers
+        )
+        yield from sweep(made_up, Effort(trials=max(1, arguments.trials // 2)), workers)
+
+    done, total = 0, len(wanted) + len(made_up)
     try:
-        with (
-            tuner.options(db=arguments.db),
-            contextlib.closing(sweep(wanted, effort, LocalWorkers([ordinal]))) as tunings,
-        ):
+        with tuner.options(db=arguments.db), contextlib.closing(all_tunings()) as tunings:
             for tuning in tunings:
                 fields = dict(vars(tuning))
                 print(json.dumps({"key": fields.pop("problem").key, **fields}), flush=True)
@@ -78,8 +91,8 @@ def main(words: list[str] | None = None) -> int:
                     break
     finally:
         write_whole(output, exchange.export_lines(database, device.name, records_only=True))
-    print(f"{output}: {done} of {len(wanted)} problems are tuned", file=sys.stderr)
-    return int(done < len(wanted))
+    print(f"{output}: {done} of {total} problems are tuned", file=sys.stderr)
+    return int(done < total)
 
 
 if __name__ == "__main__":
