@@ -16,7 +16,7 @@ MAX_DETAIL_CHARACTERS = 2000
 MAX_PARAMETERS = 200
 
 
-def _name(field: str, value: Any, least: int = 1) -> str:
+def checked_name(field: str, value: Any, least: int = 1) -> str:
     if (
         not isinstance(value, str)
         or not least <= len(value) <= MAX_NAME_CHARACTERS
@@ -53,7 +53,7 @@ def _integers(field: str, value: Any) -> dict[str, int]:
         and all(type(number) is int and abs(number) < 2**63 for number in value.values())
     ):
         raise ValueError(f"{field} must map names to integers, not {value!r:.80}")
-    return dict(sorted((_name(field, name), number) for name, number in value.items()))
+    return dict(sorted((checked_name(field, name), number) for name, number in value.items()))
 
 
 def _optional(check: Callable[[str, Any], Any], field: str, value: Any) -> Any:
@@ -72,10 +72,10 @@ class _Candidate:
     toolchain: str = ""
 
     def __post_init__(self) -> None:
-        _name("solver", self.solver)
+        checked_name("solver", self.solver)
         _count("solver_version", self.solver_version)
         _count("workspace_bytes", self.workspace_bytes)
-        _name("toolchain", self.toolchain, least=0)
+        checked_name("toolchain", self.toolchain, least=0)
         self.__dict__["config"] = _integers("config", self.config)
 
     @property
@@ -158,7 +158,7 @@ class Search:
             raise ValueError(f"complete must be true or false, not {self.complete!r:.80}")
         _optional(_count, "trial_budget", self.trial_budget)
         _optional(_count, "workspace_limit_bytes", self.workspace_limit_bytes)
-        _name("toolchain", self.toolchain, least=0)
+        checked_name("toolchain", self.toolchain, least=0)
         self.__dict__.update(
             solvers=_integers("solvers", self.solvers),
             complete=bool(self.complete),
@@ -222,8 +222,8 @@ class Entry:
     trials: tuple[Trial, ...] = ()
 
     def __post_init__(self) -> None:
-        _name("device", self.device)
-        _name("key", self.key)
+        checked_name("device", self.device)
+        checked_name("key", self.key)
         trials = _distinct(self.trials)
         unsafe = {trial.identity for trial in trials if trial.outcome in UNSAFE_OUTCOMES}
         records = (record for record in _distinct(self.records) if record.identity not in unsafe)

@@ -110,7 +110,7 @@ class ShippedRecords:
 
     def _starting_with(self, device: str, start: str) -> Iterator[str]:
         lines = self._lines.get(device, [])
-        rest = itertools.islice(lines, bisect.bisect_left(lines, start), None)
+        rest = map(lines.__getitem__, range(bisect.bisect_left(lines, start), len(lines)))
         return itertools.takewhile(lambda line: line.startswith(start), rest)
 
     @cached_property

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from perfdb.entry import ROW_TYPES, Entry, to_json
+from perfdb.entry import ROW_TYPES, Entry, checked_name, to_json
 
 FORMAT_VERSION = 1
 HEADER = to_json({"convtune": FORMAT_VERSION})
@@ -41,8 +41,8 @@ def _parse_line(line: str) -> tuple[tuple[str, str], str, Any] | None:
     tables = [table for table, label in _LABELS.items() if label in fields]
     if len(tables) != 1 or not isinstance(fields[_LABELS[tables[0]]], dict):
         raise ValueError("expected one record, search or trial, as `convtune db export` writes them")
-    problem = Entry(fields.get("device"), fields.get("key"))  # type: ignore[arg-type]
-    return (problem.device, problem.key), tables[0], ROW_TYPES[tables[0]](**fields[_LABELS[tables[0]]])
+    problem = checked_name("device", fields.get("device")), checked_name("key", fields.get("key"))
+    return problem, tables[0], ROW_TYPES[tables[0]](**fields[_LABELS[tables[0]]])
 
 
 def _parse_lines(lines: Iterable[str]) -> Iterator[tuple[tuple[str, str], str, Any]]:

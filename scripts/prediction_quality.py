@@ -58,7 +58,7 @@ def ratios(problems: list[tuner.Problem], sample: int | None) -> dict[tuner.Prob
     stores = [Without(store, problems) for store in (records.user_records(now), records.SHIPPED)]
     tuned = [best for problem in problems for best in records.known(problem, device, now).solutions[:1]]
     tuned = random.Random(0).sample(tuned, min(sample or len(tuned), len(tuned)))
-    pairs = [(predict(best.problem, device, now, stores=stores)[0], best) for best in tuned]
+    pairs = [(next(predict(best.problem, device, now, stores=stores)), best) for best in tuned]
     differing = [
         (guess, best) for guess, best in pairs if (guess.solver, guess.config) != (best.solver, best.config)
     ]

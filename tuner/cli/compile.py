@@ -34,7 +34,7 @@ def compile(
         chosen = settings.current()
     for problem in workload.problems:
         try:
-            solutions.append(resolve(problem, target, None, chosen, may_time=False)[0][0])
+            solutions.append(resolve(problem, target, None, chosen, may_time=False).best)
         except (tuner.NotTunedError, NoSolverError) as error:
             say(f"error: {error}")
 

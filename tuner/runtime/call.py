@@ -8,7 +8,7 @@ from solvers.device import CPU
 from solvers.plan import BUFFERS
 from tuner.runtime import runners
 from tuner.runtime.arguments import Function, Options, Request, make_request
-from tuner.runtime.choice import Solution
+from tuner.runtime.choice import Choice, Solution
 from tuner.runtime.layout import Operand
 from tuner.runtime.libraries import Library, describe, library_of
 from tuner.runtime.memo import Memo
@@ -37,7 +37,7 @@ class Site:
         self.device = CPU if self.ordinal is None else probe_device(self.ordinal)
         self._stream = self.library.stream_getter(self.ordinal)
 
-    def choose(self, settings: Settings) -> runners.Choice:
+    def choose(self, settings: Settings) -> Choice:
         return runners.choose(self.request.problem, self.device, self.ordinal, self._stream(), settings)
 
     def _allocator(self, shape: tuple[int, ...], dtype: str) -> Callable[[], Any]:
@@ -126,7 +126,7 @@ def convolve(function: Function, arrays: Arrays, options: Sequence[Any]) -> Any:
         if site.request.is_empty:
             return site.empty_call()(arrays)
         choice = site.choose(settings)
-        call = site.bind(*runners.load(choice.solutions, site.ordinal, settings))
+        call = site.bind(*runners.load(choice, site.ordinal, settings))
         if choice.is_final and key:
             _calls.remember(key, call)
     return call(arrays)

@@ -1,5 +1,6 @@
 """A way to run one problem, and where it came from."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -40,3 +41,12 @@ class Solution:
     @property
     def config_text(self) -> str:
         return " ".join(f"{name}={value}" for name, value in self.config.items())
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What a find mode gives. `others` may be worked out on demand, and can be gone through once."""
+
+    best: Solution
+    others: Iterable[Solution]
+    is_final: bool = True  # False if a search had to be put off

@@ -3,13 +3,14 @@
 import logging
 import threading
 from collections.abc import Hashable
+from dataclasses import replace
 
 from solvers import registry
 from solvers.device import Device, named_device
 from solvers.problem import Problem
 from tuner import settings as settings_module
 from tuner.runtime import records
-from tuner.runtime.choice import Solution
+from tuner.runtime.choice import Choice, Solution
 from tuner.runtime.memo import Memo
 from tuner.runtime.predict import predict
 from tuner.settings import Settings
@@ -35,9 +36,14 @@ def _limits(settings: Settings) -> str:
     return f" with {given}" if given else ""
 
 
-def _predicted(problem: Problem, device: Device, settings: Settings, known: records.Known) -> list[Solution]:
-    if solutions := predict(problem, device, settings, known.unsafe):
-        return solutions
+def _choice(solutions: list[Solution]) -> Choice:
+    return Choice(solutions[0], solutions[1:])
+
+
+def _predicted(problem: Problem, device: Device, settings: Settings, known: records.Known) -> Choice:
+    solutions = predict(problem, device, settings, known.unsafe)
+    if best := next(solutions, None):
+        return Choice(best, solutions)
     reasons = (
         f"{solver.name}: {solver.is_applicable(problem, device).reason or 'no config is within the limit'}"
         for solver in registry.select(settings.only_solver)
@@ -71,12 +77,11 @@ def _time(problem: Problem, device: Device, ordinal: int | None, settings: Setti
 
 def resolve(
     problem: Problem, device: Device, ordinal: int | None, settings: Settings, may_time: bool
-) -> tuple[list[Solution], bool]:
-    """The solutions, best first, and whether they stand: not if a search had to be put off."""
+) -> Choice:
     mode = settings.find_mode
     timed = _timed.get(_timed_key(problem, device, settings)) if mode in TIMING_MODES else None
     if timed and mode == "normal":
-        return timed, True
+        return _choice(timed)
     known = records.known(problem, device, settings)
     if mode == "db-only":
         if not known.solutions:
@@ -84,14 +89,15 @@ def resolve(
                 f"the find mode is db-only, and there is no record of {problem} on {device.name}"
                 f"{_limits(settings)}: `convtune tune --misses` makes one"
             )
-        return known.solutions, True
+        return _choice(known.solutions)
     hits = ([] if known.is_overshadowed else known.solutions) or timed
     if hits and mode != "normal":
-        return hits, True
-    solutions = hits or _predicted(problem, device, settings, known)
+        return _choice(hits)
+    choice = _choice(hits) if hits else _predicted(problem, device, settings, known)
     if mode in TIMING_MODES and may_time:
-        return _time(problem, device, ordinal, settings) or solutions, True
-    return solutions, mode == "fast"
+        timed = _time(problem, device, ordinal, settings)
+        return _choice(timed) if timed else choice
+    return replace(choice, is_final=mode == "fast")
 
 
 def find(problem: Problem | str, device: Device | str | int | None = None) -> list[Solution]:
@@ -117,4 +123,5 @@ def find(problem: Problem | str, device: Device | str | int | None = None) -> li
             device if isinstance(device, Device) else named_device(name),
             False,
         )
-    return list(resolve(parsed, target, ordinal, settings_module.current(), is_present)[0])
+    choice = resolve(parsed, target, ordinal, settings_module.current(), is_present)
+    return [choice.best, *choice.others]

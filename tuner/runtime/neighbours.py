@@ -3,17 +3,15 @@
 import math
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Protocol
 
 import numpy as np
 
-from perfdb import Entry
+from perfdb import Entry, Record
 from solvers.device import CPU, Device
 from solvers.problem import Problem
-from solvers.registry import all_solvers
-from solvers.solver import Config, Solver
+from solvers.solver import Solver
 
 MAX_INDEXED_KEYS = 10_000  # for each store, device, direction and type
 SIBLING_DISTANCE = 1.0
@@ -32,14 +30,37 @@ class Store(Protocol):
     def lookup(self, device: str, key: str) -> Entry: ...
 
 
-@dataclass(frozen=True)
-class Evidence:
-    """One record of a stored problem."""
+class Neighbour:
+    """One stored problem's records. Outdated ones count too."""
 
-    solver: Solver
-    config: Config
-    # Of the solver's cost: log(measured / estimated). None in its slower records, which only save workspace.
-    log_error: float | None
+    def __init__(self, entry: Entry, device: Device) -> None:
+        self._key, self._device = entry.key, device
+        self._log_errors: dict[str, float | None] = {}
+        # By solver, fastest first. The slower ones only save workspace.
+        self.records: dict[str, list[Record]] = {}
+        for record in entry.records:
+            self.records.setdefault(record.solver, []).append(record)
+
+    @cached_property
+    def _problem(self) -> Problem | None:
+        try:
+            return Problem.from_key(self._key)
+        except ValueError:
+            return None
+
+    def log_error(self, solver: Solver) -> float | None:
+        """log(measured time / cost), for the solver's fastest config that it still accepts."""
+        if solver.name not in self._log_errors:
+            problem, device, records = self._problem, self._device, self.records.get(solver.name, [])
+            errors = (
+                math.log(record.time_us / solver.cost_us(problem, device, record.config))
+                for record in records
+                if problem
+                and solver.is_applicable(problem, device)
+                and solver.accepts(problem, device, record.config)
+            )
+            self._log_errors[solver.name] = next(errors, None)
+        return self._log_errors[solver.name]
 
 
 @lru_cache(maxsize=2048)
@@ -95,31 +116,14 @@ def _index(
 
 
 @lru_cache(maxsize=1024)
-def _evidence(
-    store: Store, device: Device, device_name: str, key: str, _epoch: object
-) -> tuple[Evidence, ...]:
-    """Outdated records count too. A solver's error comes from its fastest config that it still accepts."""
-    try:
-        problem = Problem.from_key(key)
-    except ValueError:
-        return ()
-    found, measured = [], set()
-    for record in store.lookup(device_name, key).records:  # fastest first
-        if not (solver := all_solvers().get(record.solver)):
-            continue
-        if solver.name in measured:
-            found.append(Evidence(solver, record.config, None))
-        elif solver.is_applicable(problem, device) and solver.accepts(problem, device, record.config):
-            measured.add(solver.name)
-            error = record.time_us / solver.cost_us(problem, device, record.config)
-            found.append(Evidence(solver, record.config, math.log(error)))
-    return tuple(found)
+def _neighbour(store: Store, device: Device, device_name: str, key: str, _epoch: object) -> Neighbour:
+    return Neighbour(store.lookup(device_name, key), device)
 
 
 def nearest(
     problem: Problem, device: Device, stores: Iterable[Store], count: int, epoch: object
-) -> list[tuple[float, tuple[Evidence, ...]]]:
-    """The distances and records of the nearest stored problems. A new `epoch` reads the stores again."""
+) -> list[tuple[float, Neighbour]]:
+    """The nearest stored problems, with their distances. A new `epoch` reads the stores again."""
     dtypes = ("fp16", "bf16") if problem.element_bytes == 2 else (problem.dtype,)
     prefixes = tuple(f"{problem.direction}-{dtype}-" for dtype in dtypes)
     here = np.array([*_position(problem.key), 0], dtype=np.float32)
@@ -131,4 +135,4 @@ def nearest(
             for row in np.argsort(distances, kind="stable")[:count]:
                 found.setdefault(names[row], (float(distances[row]), store))
     closest = sorted(found.items(), key=lambda item: item[1][0])[:count]
-    return [(distance, _evidence(store, device, *name, epoch)) for name, (distance, store) in closest]
+    return [(distance, _neighbour(store, device, *name, epoch)) for name, (distance, store) in closest]

@@ -1,5 +1,6 @@
 """Chooses for a problem that has no record, from its neighbours' records and the solvers' costs."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -12,13 +13,14 @@ from solvers.solver import Config, Solver
 from tuner import settings as settings_module
 from tuner.runtime import records
 from tuner.runtime.choice import Solution
-from tuner.runtime.neighbours import Store, nearest
+from tuner.runtime.neighbours import Neighbour, Store, nearest
 from tuner.settings import Settings
 
 NEIGHBOURS = 6
 CLOSE_DISTANCE = 4.0  # beyond it, the cost ranking's own favourite is worth the time to find
 PRIOR_WEIGHT = 0.02  # how firmly a solver's cost is believed before any record corrects it
 WINNER_DISCOUNT = 0.25  # a config that all neighbours measured best beats one that only costs this much less
+BEATEN_RATIO = 1.25  # a solver that every neighbour measured this much slower than another comes last
 COMPILED_MARGIN = 1.05  # a kernel this near the best is taken if that saves compiling
 
 
@@ -29,40 +31,56 @@ class _Candidate:
     config: Config
 
 
+Neighbours = list[tuple[float, Neighbour]]
+
+
+def _neighbours(
+    problem: Problem, device: Device, settings: Settings, stores: Sequence[Store], count: int
+) -> Neighbours:
+    return nearest(
+        problem, device, stores or (records.user_records(settings), records.SHIPPED), count, settings
+    )
+
+
+def _vote(distance: float) -> float:
+    return 1 / (0.5 + distance) ** 2
+
+
+def _corrections(solvers: Sequence[Solver], neighbours: Neighbours) -> dict[str, float]:
+    """The factors that bring the solvers' costs to what was measured. A lone solver needs none."""
+    if len(solvers) == 1:
+        return {solvers[0].name: 1.0}
+    weights, errors = dict.fromkeys(solvers, PRIOR_WEIGHT), dict.fromkeys(solvers, 0.0)
+    for solver, (distance, neighbour) in itertools.product(solvers, neighbours):
+        if (log_error := neighbour.log_error(solver)) is not None:
+            weights[solver] += _vote(distance)
+            errors[solver] += _vote(distance) * log_error
+    shared_error = sum(errors.values()) / (sum(weights.values()) or 1)
+    return {
+        each.name: math.exp((errors[each] + PRIOR_WEIGHT * shared_error) / weights[each]) for each in solvers
+    }
+
+
 class _Estimator:
-    """Costs for one problem, corrected by what was measured on its neighbours."""
+    """Some solvers' costs for one problem, corrected by what was measured on its neighbours."""
 
     def __init__(
-        self,
-        problem: Problem,
-        device: Device,
-        settings: Settings,
-        stores: Sequence[Store] = (),
-        count: int = NEIGHBOURS,
+        self, problem: Problem, device: Device, solvers: Sequence[Solver], neighbours: Neighbours
     ) -> None:
         self.problem, self.device = problem, device
-        neighbours = nearest(
-            problem, device, stores or (records.user_records(settings), records.SHIPPED), count, settings
-        )
-        self.is_close = bool(neighbours) and neighbours[0][0] <= CLOSE_DISTANCE
-        self._weights: dict[str, float] = defaultdict(lambda: PRIOR_WEIGHT)
-        self._errors: dict[str, float] = defaultdict(float)
-        self._votes: dict[str, dict[tuple[tuple[str, int], ...], float]] = defaultdict(dict)
-        for distance, evidence in neighbours:
-            for record in evidence:
-                name, config = record.solver.name, tuple(sorted(record.config.items()))
-                vote = 0.0 if record.log_error is None else 1 / (0.5 + distance) ** 2
-                self._weights[name] += vote
-                self._errors[name] += vote * (record.log_error or 0)
-                self._votes[name][config] = self._votes[name].get(config, 0) + vote
-        self._shared_error = sum(self._errors.values()) / (sum(self._weights.values()) or 1)
+        self._corrections = _corrections(solvers, neighbours)
+        self._votes: dict[str, dict[tuple[tuple[str, int], ...], float]] = {}
+        for solver in solvers:
+            votes = self._votes[solver.name] = defaultdict(float)
+            for distance, neighbour in neighbours:
+                for place, record in enumerate(neighbour.records.get(solver.name, ())):
+                    votes[tuple(record.config.items())] += 0 if place else _vote(distance)
 
     def candidate(self, solver: Solver, config: Config) -> _Candidate:
-        weight = self._weights[solver.name]
-        log_error = (self._errors[solver.name] + PRIOR_WEIGHT * self._shared_error) / weight
-        support = self._votes[solver.name].get(tuple(sorted(config.items())), 0) / weight
-        cost_us = solver.cost_us(self.problem, self.device, config)
-        return _Candidate(cost_us * math.exp(log_error) / (1 + WINNER_DISCOUNT * support), solver, config)
+        votes = self._votes[solver.name]
+        support = votes.get(tuple(sorted(config.items())), 0) / (PRIOR_WEIGHT + sum(votes.values()))
+        cost_us = solver.cost_us(self.problem, self.device, config) * self._corrections[solver.name]
+        return _Candidate(cost_us / (1 + WINNER_DISCOUNT * support), solver, config)
 
     def borrowed(self, solver: Solver) -> list[_Candidate]:
         """The neighbours' configs that are valid here."""
@@ -86,10 +104,26 @@ def neighbour_configs(
 ) -> list[tuple[Solver, Config]]:
     """Near problems' winners that are valid for this one, the most promising first: seeds for a search."""
     settings = settings_module.current()
-    estimator = _Estimator(problem, device, settings, stores, max(NEIGHBOURS, limit))
     solvers = registry.applicable(problem, device, settings.only_solver)
+    neighbours = _neighbours(problem, device, settings, stores, max(NEIGHBOURS, limit))
+    estimator = _Estimator(problem, device, solvers, neighbours)
     candidates = sorted((each for solver in solvers for each in estimator.borrowed(solver)), key=_estimate_us)
     return [(candidate.solver, candidate.config) for candidate in candidates[:limit]]
+
+
+def _is_close(neighbours: Neighbours) -> bool:
+    return bool(neighbours) and neighbours[0][0] <= CLOSE_DISTANCE
+
+
+def _beaten(solvers: Sequence[Solver], neighbours: Neighbours) -> set[str]:
+    measured, close = set[str](), set[str]()
+    for _, neighbour in neighbours if _is_close(neighbours) else ():
+        times_us = {
+            each.name: found[0].time_us for each in solvers if (found := neighbour.records.get(each.name))
+        }
+        measured.update(times_us)
+        close.update(name for name, us in times_us.items() if us <= BEATEN_RATIO * min(times_us.values()))
+    return measured - close
 
 
 def predict(
@@ -98,9 +132,29 @@ def predict(
     settings: Settings,
     unsafe: Collection[tuple[object, ...]] = (),
     stores: Sequence[Store] = (),
+) -> Iterator[Solution]:
+    """Each applicable solver's likeliest config within the workspace limit, best first. Nothing is timed.
+
+    A call seldom takes more than the first, so the solvers that stand no chance are only scored on demand.
+    """
+    solvers = registry.applicable(problem, device, settings.only_solver)
+    neighbours = _neighbours(problem, device, settings, stores, NEIGHBOURS)
+    # The records that beat a solver may be ones that the limit or a failed trial rules out here.
+    beaten = set() if unsafe or settings.workspace_limit is not None else _beaten(solvers, neighbours)
+    for is_beaten in (False, True):
+        group = [solver for solver in solvers if (solver.name in beaten) == is_beaten]
+        yield from _ranked(problem, device, settings, unsafe, group, neighbours)
+
+
+def _ranked(
+    problem: Problem,
+    device: Device,
+    settings: Settings,
+    unsafe: Collection[tuple[object, ...]],
+    solvers: Sequence[Solver],
+    neighbours: Neighbours,
 ) -> list[Solution]:
-    """Each applicable solver's likeliest config within the workspace limit, best first. Nothing is timed."""
-    estimator = _Estimator(problem, device, settings, stores)
+    estimator = _Estimator(problem, device, solvers, neighbours)
 
     def solution(candidate: _Candidate) -> Solution:
         return Solution(candidate.solver.name, candidate.config, None, "predicted", problem, device)
@@ -115,7 +169,7 @@ def predict(
         return [allowed] if allowed else []
 
     candidates, defaulted = [], set()
-    for solver in registry.applicable(problem, device, settings.only_solver):
+    for solver in solvers:
         borrowed = list(filter(is_allowed, estimator.borrowed(solver)))
         candidates += borrowed or fallback(solver)
         if not borrowed:
@@ -123,7 +177,7 @@ def predict(
     if not candidates:
         return []
     leader = min(candidates, key=_estimate_us).solver
-    if not estimator.is_close and leader.name not in defaulted:
+    if not _is_close(neighbours) and leader.name not in defaulted:
         candidates += fallback(leader)
     candidates.sort(key=_estimate_us)
     solutions = list(map(solution, candidates))

@@ -2,8 +2,7 @@
 
 import contextlib
 import ctypes
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -13,17 +12,11 @@ from solvers.plan import BUFFERS, HostCall
 from solvers.problem import Problem
 from solvers.reference import dense_array
 from tuner.runtime import misses
-from tuner.runtime.choice import Solution
+from tuner.runtime.choice import Choice, Solution
 from tuner.runtime.find import NotTunedError, resolve
 from tuner.settings import Settings, log
 
 Run = Callable[[tuple[int, ...], int], None]
-
-
-@dataclass(frozen=True)
-class Choice:
-    solutions: list[Solution]
-    is_final: bool  # False if a graph capture put off a search
 
 
 def _is_capturing(ordinal: int | None, stream: int) -> bool:
@@ -40,11 +33,11 @@ def choose(problem: Problem, device: Device, ordinal: int | None, stream: int, s
     """Apply the find mode for a call, and note the problem if it has no record."""
     may_time = settings.find_mode != "fast" and not _is_capturing(ordinal, stream)
     try:
-        choice = Choice(*resolve(problem, device, ordinal, settings, may_time))
+        choice = resolve(problem, device, ordinal, settings, may_time)
     except NotTunedError:
         misses.note(problem, settings.db)
         raise
-    if choice.solutions[0].source == "predicted":
+    if choice.best.source == "predicted":
         misses.note(problem, settings.db)
     return choice
 
@@ -88,21 +81,21 @@ def _on_gpu(solution: Solution, ordinal: int, settings: Settings) -> Run:
         return Executable(solution.plan, ordinal, settings.kernels)
 
 
-def load(solutions: Sequence[Solution], ordinal: int | None, settings: Settings) -> tuple[Solution, Run]:
+def load(choice: Choice, ordinal: int | None, settings: Settings) -> tuple[Solution, Run]:
     """The first solution that loads here: a record may come from another toolchain, or lack its library."""
-    solution, *others = solutions
+    solution, others = choice.best, iter(choice.others)
     try:
         run = _on_cpu(solution) if ordinal is None else _on_gpu(solution, ordinal, settings)
     except (RuntimeError, ImportError, OSError) as error:
-        if not others:
+        if not (following := next(others, None)):
             raise
         log.warning(
             "%s: %s cannot be loaded, so %s is next: %s",
             solution.problem,
             solution.solver,
-            others[0].solver,
+            following.solver,
             error,
         )
-        return load(others, ordinal, settings)
+        return load(Choice(following, others), ordinal, settings)
     log.info("%s: %s [%s], %s", solution.problem, solution.solver, solution.config_text, solution.source)
     return solution, run

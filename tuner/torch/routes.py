@@ -13,7 +13,7 @@ from solvers.problem import Problem
 from tuner.runtime import misses, records, runners
 from tuner.runtime.arguments import Function
 from tuner.runtime.call import MAX_CALLS, Arrays, Call, Site, signature
-from tuner.runtime.choice import Solution
+from tuner.runtime.choice import Choice
 from tuner.runtime.find import NoSolverError
 from tuner.runtime.layout import suggests_channels_last
 from tuner.runtime.memo import Memo
@@ -53,23 +53,23 @@ def is_promising(device: Device, settings: Settings) -> bool:
 
 
 def decide(
-    problem: Problem, device: Device, settings: Settings, force: bool, choose: Callable[[], list[Solution]]
-) -> list[Solution] | str:
-    """The solutions that `choose` gives, or why the problem stays with PyTorch."""
+    problem: Problem, device: Device, settings: Settings, force: bool, choose: Callable[[], Choice]
+) -> Choice | str:
+    """What `choose` gives, or why the problem stays with PyTorch."""
     if not force and not device.is_gpu:
         return "PyTorch's CPU kernels are faster"
     may_predict = force or settings.find_mode != "fast" or records.ships_records_for(device)
     if not may_predict and not records.known(problem, device, settings).solutions:
         return f"untuned, and no records are shipped for {device.name}"
     try:
-        solutions = choose()
+        choice = choose()
     except NoSolverError as error:
         return str(error)
-    ours_us = solutions[0].time_us
+    ours_us = choice.best.time_us
     theirs_us = None if force or not ours_us else records.pytorch_time_us(problem, device, settings)
     if ours_us and theirs_us and theirs_us < ours_us:
         return f"PyTorch measured {theirs_us:.1f} us against {ours_us:.1f}"
-    return solutions
+    return choice
 
 
 def _note_misses(problem: Problem, settings: Settings, with_backward: bool) -> None:
@@ -114,11 +114,11 @@ def route(
         surveyed.append((layer, site, force))
         return Route(None, channels_last)
 
-    choices: list[runners.Choice] = []
+    choices: list[Choice] = []
 
-    def choose() -> list[Solution]:
+    def choose() -> Choice:
         choices.append(site.choose(settings))
-        return choices[0].solutions
+        return choices[0]
 
     problem = site.request.problem
     verdict = decide(problem, site.device, settings, force, choose)

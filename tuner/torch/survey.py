@@ -93,10 +93,10 @@ def placement(name: str, site: Site, force: bool) -> Placement:
     problem, device, now = site.request.problem, site.device, settings.current()
     try:
         verdict = routes.decide(
-            problem, device, now, force, lambda: resolve(problem, device, None, now, False)[0]
+            problem, device, now, force, lambda: resolve(problem, device, None, now, False)
         )
     except NotTunedError as error:
         return Placement(name, problem, "none", str(error))
     if isinstance(verdict, str):
         return Placement(name, problem, "pytorch", verdict)
-    return Placement(name, problem, verdict[0].solver, verdict[0].source)
+    return Placement(name, problem, verdict.best.solver, verdict.best.source)

@@ -4,6 +4,7 @@ import logging
 import sqlite3
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -181,7 +182,7 @@ def test_a_record_that_todays_solver_does_not_accept_is_skipped(changes):
 
 def test_a_far_slower_record_does_not_inherit_an_outdated_win():
     outdated = record("im2col-gemm", 1, solver_version=99)
-    store(entry(outdated, record("direct", 100)))
+    store(entry(outdated, record("direct", 100), record("gemm-rewrite", 200)))
     assert best() == ("im2col-gemm", "predicted")
 
 
@@ -232,6 +233,26 @@ def test_prediction_follows_the_nearest_records_against_the_cost_ranking(ship):
     settings.renew()
     assert best(layer(30), "h100") == best(layer(30, dtype="bf16"), "h100") == (MMA, "predicted")
     assert best(layer(2, 112, c=32), "h100") == (WGMMA, "predicted")
+
+
+def test_a_beaten_solver_is_only_scored_when_the_better_one_cannot_be_loaded(ship, monkeypatch, ran):
+    near = replace(SMALL, n=SMALL.n + 1)
+    times_us = {"im2col-gemm": 1, "direct": 50, "gemm-rewrite": 90}
+    ship(entry(*(record(name, time_us, near) for name, time_us in times_us.items()), problem=near))
+    direct, scored, on_cpu = all_solvers()["direct"], [], runners._on_cpu
+    cost_us = direct.cost_us
+    monkeypatch.setattr(direct, "cost_us", lambda *place: scored.append(place) or cost_us(*place))
+    assert "im2col-gemm" in ran() and not scored
+
+    def failing(solution):
+        if solution.solver == "im2col-gemm":
+            raise ImportError("no such library")
+        return on_cpu(solution)
+
+    monkeypatch.setattr(runners, "_on_cpu", failing)
+    settings.renew()
+    assert "direct" in ran() and scored
+    assert [each.solver for each in tuner.find(SMALL, "cpu")] == list(times_us)
 
 
 def test_another_gpus_records_feed_prediction_but_never_hit(ship):

@@ -15,6 +15,8 @@ from perfdb import Database, Entry, Record, Search
 from solvers.device import named_device
 from tuner import settings
 from tuner.runtime import call, misses, records
+from tuner.runtime.choice import Choice
+from tuner.runtime.find import resolve
 from tuner.torch import convert, ops, placements, problems, routes
 
 
@@ -204,18 +206,19 @@ def test_who_runs_a_problem_on_a_gpu(user_db, monkeypatch):
     a100, problem = named_device("a100"), tuner.Problem(n=1, c=8, k=8, input=(8, 8), filter=(1, 1))
 
     def verdict(force=False):
-        return routes.decide(problem, a100, settings.current(), force, lambda: tuner.find(problem, a100))
+        now = settings.current()
+        return routes.decide(problem, a100, now, force, lambda: resolve(problem, a100, None, now, False))
 
-    assert "untuned" in verdict() and verdict(force=True)[0].source == "predicted"
+    assert "untuned" in verdict() and verdict(force=True).best.source == "predicted"
     with monkeypatch.context() as patch:
         patch.setattr(records.SHIPPED, "devices", lambda: [a100.name])
-        assert verdict()[0].source == "predicted"
-    best = verdict(force=True)[0]
+        assert verdict().best.source == "predicted"
+    best = verdict(force=True).best
     record = Record(solver=best.solver, solver_version=1, config=best.config, time_us=5)
     for torch_us, is_ours in ((6, True), (4, False)):
         search = Search(solvers={}, complete=True, torch_us=torch_us)
         Database(user_db).store(Entry(a100.name, problem.key, (record,), (search,)))
-        assert isinstance(verdict(), list) == is_ours and verdict(force=True)[0].source == "user"
+        assert isinstance(verdict(), Choice) == is_ours and verdict(force=True).best.source == "user"
 
 
 def test_a_gpu_without_records_keeps_pytorchs_graph_and_notes_every_direction(monkeypatch):
