@@ -27,6 +27,7 @@ from solvers.cuda.driver import checked, current_gpu, probe_device
 from solvers.device import CPU
 from solvers.plan import BUFFERS, ceil_div
 from tests.contract.covering import covering_cases
+from tests.contract.paths import PATHS, path_cases
 from tests.contract.reported import HUGE, REPORTED
 from tuner import settings
 from tuner.contract.cases import SMALL_ELEMENTS, Case, applicable_problems, sampled_cases
@@ -151,10 +152,11 @@ def launch_cases(ordinal: int, cases: list[Case]) -> None:
 def check_sanitized(solver: Solver, options: argparse.Namespace) -> Counter[str]:
     """Plans that call a library are left out: its kernels are not ours."""
     device = device_of(options)
-    plans = [
-        (case, solver.plan(case.problem, device, case.config))
-        for case in covering_cases(solver, device, SANITIZED_CASES, max_elements=2**14)
+    chosen = covering_cases(solver, device, SANITIZED_CASES, max_elements=2**14)
+    chosen += [
+        case for name in PATHS for case in path_cases(name, device)[:1] if case.solver.name == solver.name
     ]
+    plans = [(case, solver.plan(case.problem, device, case.config)) for case in chosen]
     plans = [(case, plan) for case, plan in plans if all(isinstance(step, Launch) for step in plan.steps)]
     if not plans:
         return Counter()

@@ -1,50 +1,15 @@
-"""The special ways of loading and storing, which random problems seldom reach. Each must be offered."""
+"""Each special way of loading and storing is offered, and right."""
 
 import pytest
 
-from solvers.problem import Problem
-from solvers.registry import applicable
+from tests.contract.paths import PATHS, path_cases
 from tests.emulator import H100, check, needs_compiler
-
-POINTWISE, WINDOW = "f1x1-p0x0-s1x1-d1x1", "f3x3-p1x1-s1x1-d1x1"
-PATHS = {
-    "planes in 8-byte words": (f"fwd-fp16-NCHW-n3-c72-k24-g1-i14x14-{POINTWISE}", {"WORD_BYTES": 8}),
-    "odd planes": (f"bwd-data-bf16-NCHW-n5-c24-k72-g1-i7x7-{POINTWISE}", {"ODD_PLANES": 1}),
-    "odd planes on both sides": (f"bwd-weights-fp16-NCHW-n5-c72-k22-g1-i7x7-{POINTWISE}", {"ODD_PLANES": 1}),
-    "fp32 planes in words": (f"bwd-weights-fp32-NCHW-n3-c40-k16-g1-i5x7-{POINTWISE}", {"IMAGE_IN_WORDS": 1}),
-    "dy in words around a halo": (
-        f"bwd-weights-fp16-NCHW-n2-c32-k24-g1-i6x10-{WINDOW}",
-        {"MATRIX_IN_WORDS": 1, "WIDTH_TAPS": 3},
-    ),
-    "slices of packed weights": (f"fwd-fp16-NHWC-n2-c128-k128-g32-i9x9-{WINDOW}-bias", {"SLICES": 4}),
-    "slices of weights in place": (
-        "bwd-data-fp16-NHWC-n2-c128-k128-g4-i9x9-f3x3-p1x1-s2x2-d1x1",
-        {"SLICES": 2, "MATRIX_SLAB": 32},
-    ),
-    "the diagonal of a bundle": (f"bwd-weights-fp16-NHWC-n2-c96-k48-g8-i6x6-{WINDOW}", {"DIAGONAL": 1}),
-    "a stem's stacked lines": ("fwd-fp16-NCHW-n2-c3-k24-g1-i21x22-f7x7-p3x3-s2x2-d1x1", {"FIRST_STACKS": 1}),
-    "a patch embedding's gradient": (
-        "bwd-weights-bf16-NDHWC-n2-c3-k24-g1-i4x32x48-f2x16x16-p0x0x0-s2x16x16-d1x1x1",
-        {"SECOND_STACKS": 1},
-    ),
-    "a residual in odd planes": (
-        f"fwd-fp16-NCHW-n3-c16-k72-g1-i7x7-{WINDOW}-bias-residual-gelu",
-        {"RESIDUAL": 1, "VECTOR": 1},
-    ),
-}
 
 
 @needs_compiler
-@pytest.mark.parametrize(("key", "macros"), PATHS.values(), ids=PATHS)
-def test_path(key, macros):
-    problem = Problem.parse(key)
-    (solver,) = (each for each in applicable(problem, H100) if each.name.endswith("-wgmma"))
-
-    def takes_path(config):
-        kernels = solver.plan(problem, H100, config).kernels
-        return any(macros.items() <= dict(kernel.constants).items() for kernel in kernels)
-
-    configs = list(filter(takes_path, solver.candidates(problem, H100)))
-    assert configs
-    for config in (configs[0], configs[-1]):
-        check(solver, problem, H100, config)
+@pytest.mark.parametrize("name", PATHS)
+def test_path(name):
+    cases = path_cases(name, H100)
+    assert cases
+    for case in (cases[0], cases[-1]):
+        check(case.solver, case.problem, H100, case.config)
