@@ -111,18 +111,16 @@ DEVICE void sum_line(Sum (&sums)[SUMS], const Params& p, const Line& line, Sourc
 }
 
 // `offset` is the strip's in the result, and `columns` of it are inside.
-DEVICE void store_strip(const Params& p, Sum (&sums)[SUMS], i64 offset, int staged_bytes, int channel, int columns) {
+DEVICE void store_strip(const Params& p, Sum (&sums)[SUMS], i64 offset, int staged_bytes, int columns) {
   constexpr int PIECE = RESULT_CHUNK * LANE_CHANNELS;
   const int step = CHANNELS_LAST ? p.tiling.result.global_strides[4] : RESULT_CHUNK;
-  if (FUSED) {
+  if (FUSED && p.epilogue.residual) {
 #pragma unroll
-    for (int i = 0; i < SUMS / PIECE; ++i) {
-      add_bias<PIECE, CHANNELS_LAST>(p.epilogue, channel, sums + i * PIECE);
-      if (p.epilogue.residual && i * RESULT_CHUNK < columns)
+    for (int i = 0; i < SUMS / PIECE; ++i)
+      if (i * RESULT_CHUNK < columns)
         add_vector(sums + i * PIECE, load_vector<Result, PIECE>(p.epilogue.residual + offset + i * step));
-    }
-    activate<SUMS>(p.epilogue.activation, sums);
   }
+  if (FUSED) activate<SUMS>(p.epilogue.activation, sums);
   Result* to = STAGED ? reinterpret_cast<Result*>(shared_memory() + staged_bytes) : p.result + offset;
 #pragma unroll
   for (int i = 0; i < SUMS / PIECE; ++i)
@@ -147,6 +145,8 @@ extern "C" __global__ void __launch_bounds__(256, 2) depthwise_gather(const __gr
   const int in_tile = role.channel_lane * LANE_CHANNELS, channel = origins.result[1] + in_tile;
   const int first_source = divide(channel, tiling.results_per_group) * tiling.sources_per_group;
   const int filter_bytes = filters.start_bytes + in_tile * filters.channel_step * int(sizeof(Sum));
+  Sum biases[LANE_CHANNELS] = {};
+  if (FUSED && channel < tiling.axes[1].size) add_bias<LANE_CHANNELS, CHANNELS_LAST>(p.epilogue, channel, biases);
   await_copies<0>();
   __syncthreads();
 
@@ -161,11 +161,13 @@ extern "C" __global__ void __launch_bounds__(256, 2) depthwise_gather(const __gr
     for (int index = first_line; index < tiling.lines; index += tiling.line_lanes) {
       const Line line = line_table()[index];
       if (line.result_bytes < 0) continue;
-      Sum sums[RESULT_HEIGHT][SUMS] = {};
+      Sum sums[RESULT_HEIGHT][SUMS];
+#pragma unroll
+      for (int i = 0; i < RESULT_HEIGHT * SUMS; ++i) sums[i / SUMS][i % SUMS] = biases[i % LANE_CHANNELS];
       const auto store_row = [&](int row) {
         if (RAGGED_ROWS && row >= line.result_rows()) return;
         const int row_bytes = line.result_bytes + row * tiling.result.shared_strides[3] * int(sizeof(Result));
-        store_strip(p, sums[row], offset + (line.result_offset + row * strides[3]), staged_bytes + row_bytes, channel,
+        store_strip(p, sums[row], offset + (line.result_offset + row * strides[3]), staged_bytes + row_bytes,
                     RAGGED ? tiling.axes[4].size - column : RESULT_WIDTH);
       };
 #if BAND > 1

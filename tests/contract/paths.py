@@ -8,7 +8,7 @@ POINTWISE, WINDOW = "f1x1-p0x0-s1x1-d1x1", "f3x3-p1x1-s1x1-d1x1"
 PATHS = {
     "planes in 8-byte words": (f"fwd-fp16-NCHW-n3-c72-k24-g1-i14x14-{POINTWISE}", {"WORD_BYTES": 8}),
     "odd planes": (f"bwd-data-bf16-NCHW-n5-c24-k72-g1-i7x7-{POINTWISE}", {"ODD_PLANES": 1}),
-    "odd planes on both sides": (f"bwd-weights-fp16-NCHW-n5-c72-k22-g1-i7x7-{POINTWISE}", {"ODD_PLANES": 1}),
+    "odd planes on both sides": (f"bwd-weights-fp16-NCHW-n13-c72-k22-g1-i7x7-{POINTWISE}", {"ODD_PLANES": 1}),
     "fp32 planes in words": (f"bwd-weights-fp32-NCHW-n3-c40-k16-g1-i5x7-{POINTWISE}", {"IMAGE_IN_WORDS": 1}),
     "dy in words around a halo": (
         f"bwd-weights-fp16-NCHW-n2-c32-k24-g1-i6x10-{WINDOW}",

@@ -11,19 +11,21 @@ struct Epilogue {
   int activation;
 };
 
-// The comparisons are written so that NaN passes through, as it does in PyTorch.
+DEVICE int at_least(int value, int least) { return max(value, least); }
+DEVICE int at_most(int value, int most) { return min(value, most); }
+
 template <int COUNT>
 DEVICE void activate(int activation, Sum* values) {
   if (activation == RELU) {
 #pragma unroll
-    for (int i = 0; i < COUNT; ++i) values[i] = values[i] < 0 ? 0 : values[i];
+    for (int i = 0; i < COUNT; ++i) values[i] = at_least(values[i], Sum(0));
   } else if (activation == RELU6) {
 #pragma unroll
-    for (int i = 0; i < COUNT; ++i) values[i] = values[i] < 0 ? 0 : values[i] > 6 ? 6 : values[i];
+    for (int i = 0; i < COUNT; ++i) values[i] = at_most(at_least(values[i], Sum(0)), Sum(6));
   } else if constexpr (is_same<Sum, float>) {
     if (activation == SILU) {
 #pragma unroll
-      for (int i = 0; i < COUNT; ++i) values[i] = __fdividef(values[i], 1.0f + __expf(-values[i]));
+      for (int i = 0; i < COUNT; ++i) values[i] *= sigmoid(values[i]);
     } else if (activation == GELU) {
 #pragma unroll
       for (int i = 0; i < COUNT; ++i) values[i] *= 0.5f + 0.5f * erff(values[i] * 0.70710678f);

@@ -89,7 +89,10 @@ DEVICE void multiply_fp32(Total& sums, u32 stage, int first_row) {
 // Every warp tells each block that loads into this stage.
 DEVICE void release(u32 emptied, bool clustered) {
   const int lane = threadIdx.x % 32;
-  if (clustered) {
+  if (LANES_RELEASE) {
+    arrive(emptied);
+    if (clustered && lane == 0) arrive_in_block(emptied, blockIdx.x % 2 ^ 1);
+  } else if (clustered) {
     if (lane < 2) arrive_in_block(emptied, lane);
   } else if (lane == 0) {
     arrive(emptied);
@@ -142,8 +145,8 @@ igemm_wgmma(const __grid_constant__ Params p) {
   if (warp < 2 && elect_one()) {
 #pragma unroll 1
     for (Ring each = ring; each.stage < each.stages; ++each.stage) {
-      if (warp) init_barrier(each.filled(), FILLING_WARPS);
-      else init_barrier(each.emptied(), 4 * GROUPS * (sharing ? 2 : 1));
+      if (warp) init_barrier(each.filled(), FILLING_ARRIVALS);
+      else init_barrier(each.emptied(), 4 * GROUPS * ((LANES_RELEASE ? 32 : 1) + (sharing ? 1 : 0)));
       if (COPIES_WORDS && warp) init_barrier(each.landed(), 128);
     }
     if (TEAMS > 1) init_barrier(ring.team_turn(warp), 4);

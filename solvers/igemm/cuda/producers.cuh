@@ -7,7 +7,11 @@ constexpr bool COPIES_WORDS = IMAGE_IN_WORDS || MATRIX_IN_WORDS;
 constexpr int IMAGE_WARPS = IMAGE_IN_WORDS ? 0 : ImageBox::COUNT > 1 ? 2 : 1;
 constexpr int MATRIX_WARPS = MATRIX_IN_WORDS ? 0 : MatrixBox::COUNT > 1 ? 2 : 1;
 constexpr int HANDING_WARPS = 2 * (IMAGE_IN_WORDS + MATRIX_IN_WORDS);
-constexpr int FILLING_WARPS = IMAGE_WARPS + MATRIX_WARPS + HANDING_WARPS;
+// Lanes that touch a stage between two cp.async copies each arrive for themselves. One arrival after
+// __syncwarp() would do, but racecheck could not confirm it.
+constexpr int HANDING_LANES = ODD_PLANES ? 32 : 1;
+constexpr bool LANES_RELEASE = COPIES_WORDS && is_same<Element, float>;
+constexpr int FILLING_ARRIVALS = IMAGE_WARPS + MATRIX_WARPS + HANDING_WARPS * HANDING_LANES;
 
 DEVICE void await_operand(bool is_ready) {
   if (is_ready) rely_on_predecessor_having_waited();
@@ -107,8 +111,7 @@ DEVICE void hand_words_over(const Params& p, Ring ring, Tile tile, int first_qua
       for (int quarter = first_quarter; ODD_PLANES && quarter < 4; quarter += HANDING_WARPS)
         visit_word_boxes(p, ring.tiles(), tile, step, [&](const auto& box) { box.straighten(quarter); });
       publish_shared();
-      if (ODD_PLANES) __syncwarp();  // an arrival only orders its own lane's writes
-      if (elect_one()) arrive(ring.filled());
+      if (HANDING_LANES > 1 || elect_one()) arrive(ring.filled());
     });
   } while (next_tile(p, number, tile));
 }

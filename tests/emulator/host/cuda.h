@@ -86,8 +86,6 @@ inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigne
 inline int __float_as_int(float value) { return __builtin_bit_cast(int, value); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
-inline float __fdividef(float a, float b) { return a / b; }
-inline float __expf(float value) { return __builtin_expf(value); }
 inline bool isfinite(float value) { return __builtin_isfinite(value); }
 extern "C" float erff(float), fabsf(float), fmaf(float, float, float), fminf(float, float), fmaxf(float, float);
 extern "C" double exp(double), erf(double);

@@ -47,6 +47,17 @@ def test_results_equal_the_cpus(library, channels_last):
     assert out.tolist() == tuner.conv_forward(X, W, padding=1).tolist()
 
 
+@pytest.mark.parametrize("solver", ["direct", "depthwise", "igemm-fwd"])
+@pytest.mark.parametrize("activation", ["relu", "relu6", "silu", "gelu"])
+def test_activations_treat_extremes_and_nan_as_pytorch_does(torch, solver, activation):
+    values = [np.nan, np.inf, -1e4, -100, -20, -1, 0, 1e-3, 1, 5.5, 6.5, 20, 100, 1e4]
+    x = torch.tensor(values, device="cuda").view(1, 1, 1, -1)
+    with tuner.options(only_solver=solver):
+        y = tuner.conv_forward(x, torch.ones(1, 1, 1, 1, device="cuda"), activation=activation)
+    exact = getattr(torch.nn.functional, activation)(x.double())
+    torch.testing.assert_close(y.double(), exact, rtol=2e-6, atol=1e-7, equal_nan=True)
+
+
 def test_misaligned_operands(torch):
     def shifted(array):
         memory = torch.empty(array.size + 1, dtype=torch.half, device="cuda")

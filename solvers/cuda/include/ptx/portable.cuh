@@ -17,6 +17,24 @@ DEVICE u32 round_pair(float low, float high) {
   return pair;
 }
 
+// NaN passes through these, as it does through PyTorch's activations.
+DEVICE float at_least(float value, float least) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(least));
+  return value;
+}
+
+DEVICE float at_most(float value, float most) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(most));
+  return value;
+}
+
+// Without the scaling that __expf and __fdividef do for the sake of subnormal numbers.
+DEVICE float sigmoid(float value) {
+  asm("ex2.approx.ftz.f32 %0, %1; add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0;"
+      : "=f"(value) : "f"(-1.44269504f * value));
+  return value;
+}
+
 // All shared memory is dynamic, and starts at a multiple of 1024.
 DEVICE char* shared_memory() {
   extern __shared__ __align__(1024) char bytes[];

@@ -18,6 +18,10 @@ DEVICE u32 round_pair(float low, float high) {
   return emulator::round_to_16_bits(type, low) | emulator::round_to_16_bits(type, high) << 16;
 }
 
+DEVICE float at_least(float value, float least) { return value < least ? least : value; }
+DEVICE float at_most(float value, float most) { return value > most ? most : value; }
+DEVICE float sigmoid(float value) { return 1 / (1 + __builtin_expf(-value)); }
+
 DEVICE void sync_threads(int barrier, int threads) { emulator::sync_block(barrier, threads); }
 
 template <int BYTES>
