@@ -162,12 +162,17 @@ class _Saved(NamedTuple):
     layer: None = None
 
 
-@torch.library.custom_op(
-    "convtune::convolution",
-    mutates_args=(),
-    schema=f"(Tensor x, Tensor w, Tensor? bias, Tensor? residual, str? activation, {_HOW}) -> Tensor",
-)
-def _convolution_op(x: Tensor, w: Tensor, bias: Any, residual: Any, activation: Any, *how: Any) -> Tensor:
+def _op(name: str, arguments: str, run: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Any:
+    """Not `torch.library.custom_op`, whose Python layers take the host twice as long as the call itself."""
+    torch.library.define(
+        f"convtune::{name}", f"({arguments}, {_HOW}) -> Tensor", tags=[torch.Tag.pt2_compliant_tag]
+    )
+    torch.library.impl(f"convtune::{name}", "default", run)
+    torch.library.register_fake(f"convtune::{name}", fake)
+    return getattr(torch.ops.convtune, name).default
+
+
+def _run_forward(x: Tensor, w: Tensor, bias: Any, residual: Any, activation: Any, *how: Any) -> Tensor:
     channels_last, force, *sizes = how
     arrays, geometry = (x, w, bias, residual), Geometry(*sizes)
     _forward_settings.remember((x.shape, w.shape), current())
@@ -175,40 +180,44 @@ def _convolution_op(x: Tensor, w: Tensor, bias: Any, residual: Any, activation: 
     return _forward(found, arrays, geometry, activation)
 
 
-@_convolution_op.register_fake
-def _(x: Tensor, w: Tensor, bias: Any, residual: Any, activation: Any, *how: Any) -> Tensor:
+def _fake_forward(x: Tensor, w: Tensor, bias: Any, residual: Any, activation: Any, *how: Any) -> Tensor:
     channels_last, _force, *sizes = how
     return _like_ours(torch.convolution(x, w, bias, *sizes), channels_last)
 
 
-@torch.library.custom_op(
-    "convtune::convolution_gradient",
-    mutates_args=(),
-    schema=f"(Tensor dy, Tensor x, Tensor w, bool of_x, {_HOW}) -> Tensor",
-)
-def _gradient_op(
-    dy: Tensor, x: Tensor, w: Tensor, of_x: bool, channels_last: bool, force: bool, *sizes: Any
-) -> Tensor:
+def _run_gradient(dy: Tensor, x: Tensor, w: Tensor, of_x: bool, *how: Any) -> Tensor:
+    channels_last, force, *sizes = how
     settings = _forward_settings.get((x.shape, w.shape)) or current()
     return _gradient(_Saved(Geometry(*sizes), channels_last, force, settings), dy, x, w, of_x)
 
 
-@_gradient_op.register_fake
-def _(dy: Tensor, x: Tensor, w: Tensor, of_x: bool, channels_last: bool, force: bool, *sizes: Any) -> Tensor:
+def _fake_gradient(dy: Tensor, x: Tensor, w: Tensor, of_x: bool, channels_last: bool, *_: Any) -> Tensor:
     return _like_ours(x if of_x else w, channels_last)
+
+
+_FORWARD = "Tensor x, Tensor w, Tensor? bias, Tensor? residual, str? activation"
+_convolution_op = _op("convolution", _FORWARD, _run_forward, _fake_forward)
+_no_grad_op = _op("convolution_no_grad", _FORWARD, _run_forward, _fake_forward)  # spared autograd's layer
+_gradient_op = _op(
+    "convolution_gradient", "Tensor dy, Tensor x, Tensor w, bool of_x", _run_gradient, _fake_gradient
+)
 
 
 def _save_for_op(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, w, _bias, _residual, activation, *ctx.how = inputs
+    ctx.geometry = Geometry(*ctx.how[2:])
     ctx.save_for_backward(x, w, *([output] if activation else []))
 
 
 def _backward_of_op(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    gradients = _backward(ctx, dy, lambda ctx, *operands: _gradient_op(*operands, *ctx.how))
+    def by_op(ctx: Any, *operands: Any) -> Tensor:
+        return _gradient_op(*operands, *ctx.how)
+
+    gradients = _backward(ctx, dy, _pytorch_gradient if torch.is_grad_enabled() else by_op)
     return *gradients, *[None] * (1 + len(ctx.how))
 
 
-_convolution_op.register_autograd(_backward_of_op, setup_context=_save_for_op)
+torch.library.register_autograd(_convolution_op, _backward_of_op, setup_context=_save_for_op)
 
 
 @torch.compiler.assume_constant_result
@@ -265,7 +274,9 @@ def convolution(
     if activation and (geometry.transposed or (needs_grad and activation != "relu")):
         return finish(convolution(layer, x, w, bias, geometry, force, residual), None, activation)
     if torch.compiler.is_compiling():
-        return _convolution_op(*arrays, activation, pytorch_layout(x, w), force, *geometry)
+        # An exported program may be trained later, whatever the gradient mode is now.
+        op = _convolution_op if needs_grad or torch.compiler.is_exporting() else _no_grad_op
+        return op(*arrays, activation, pytorch_layout(x, w), force, *geometry)
     found = _forward_route(layer, arrays, geometry, activation, None, force, needs_grad)
     if found.is_hopeless:
         return finish(torch.convolution(x, w, bias, *geometry), residual, activation)

@@ -202,6 +202,21 @@ def test_distributed_data_parallel(tmp_path, monkeypatch, looked_up):
     assert len(looked_up()) == 2
 
 
+def test_a_traced_layer_has_second_derivatives_and_can_be_trained_after_export():
+    before, x = nn.Conv2d(2, 3, 3, bias=False), torch.randn(1, 2, 5, 5, requires_grad=True)
+    after = tuner.torch.convert(copy.deepcopy(before), force=True)
+    with torch.no_grad():
+        exported = torch.export.export(after, (x,), strict=True).module()
+
+    def penalty_gradient(model):
+        (dx,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(dx.square().sum(), list(model.parameters()))
+
+    assert "convtune" in exported.code
+    for traced in (torch.compile(after, backend="eager", fullgraph=True), exported):
+        torch.testing.assert_close(penalty_gradient(traced), penalty_gradient(before), rtol=1e-4, atol=1e-4)
+
+
 def test_who_runs_a_problem_on_a_gpu(user_db, monkeypatch):
     a100, problem = named_device("a100"), tuner.Problem(n=1, c=8, k=8, input=(8, 8), filter=(1, 1))
 
