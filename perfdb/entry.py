@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
 # When two trials of one config disagree, the earlier outcome here stands.
@@ -46,14 +46,20 @@ def _time(field: str, value: Any) -> float:
     return float(value)
 
 
+@lru_cache(maxsize=64)
+def _sorted_names(field: str, names: tuple[Any, ...]) -> list[str]:
+    return sorted(checked_name(field, name) for name in names)
+
+
 def _integers(field: str, value: Any) -> dict[str, int]:
     if not (
         isinstance(value, Mapping)
         and len(value) <= MAX_PARAMETERS
-        and all(type(number) is int and abs(number) < 2**63 for number in value.values())
+        and set(map(type, value.values())) <= {int}
+        and max(map(abs, value.values()), default=0) < 2**63
     ):
         raise ValueError(f"{field} must map names to integers, not {value!r:.80}")
-    return dict(sorted((checked_name(field, name), number) for name, number in value.items()))
+    return {name: value[name] for name in _sorted_names(field, tuple(value))}
 
 
 def _optional(check: Callable[[str, Any], Any], field: str, value: Any) -> Any:

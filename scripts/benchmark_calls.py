@@ -13,7 +13,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -86,8 +86,16 @@ def warm(_: argparse.Namespace) -> Rows:
         yield warm_row(layer(2, 64, 64, (16, 16), taps, channels_last))
 
 
+def compile_elsewhere(problems: Iterable[tuner.Problem]) -> None:
+    """Another process fills the kernel cache, so that this one meets new shapes and compiles nothing."""
+    if DEVICE == "cuda":
+        keys = "\n".join(map(str, problems))
+        subprocess.run(
+            [sys.executable, "-m", "tuner", "compile", "-"], input=keys, text=True, cwd=ROOT, check=True
+        )
+
+
 def first(_: argparse.Namespace) -> Rows:
-    """Another process fills the kernel cache, so that this one has seen none of the shapes."""
     draw = random.Random(0).choice
     problems = {
         layer(
@@ -99,8 +107,7 @@ def first(_: argparse.Namespace) -> Rows:
         ): None
         for size in ((side, side + 1) for side in range(8, 9 + NEW_SHAPES))
     }
-    if DEVICE == "cuda":
-        subprocess.run([sys.executable, "-m", "tuner", "compile", *map(str, problems)], cwd=ROOT, check=True)
+    compile_elsewhere(problems)
     times_us = []
     for problem in problems:
         x, w = operands(problem)
@@ -118,13 +125,21 @@ def resident_mb() -> float:
 
 def memory(arguments: argparse.Namespace) -> Rows:
     """Resident memory after each fifth of the shapes. The caches should be full by half way."""
-    shapes = (
-        (n, (height, width)) for n in itertools.count(1) for height in range(4, 54) for width in range(4, 54)
-    )
-    sizes_mb = [resident_mb()]
+
+    def problems() -> Iterator[tuner.Problem]:
+        sides = range(4, 54)
+        every = (
+            layer(n, 16, 16, size, 3, True)
+            for n in itertools.count(1)
+            for size in itertools.product(sides, sides)
+        )
+        return itertools.islice(every, arguments.shapes)
+
+    compile_elsewhere(problems())
+    sizes_mb, remaining = [resident_mb()], problems()
     for _ in range(5):
-        for n, size in itertools.islice(shapes, arguments.shapes // 5):
-            tuner.conv_forward(*operands(layer(n, 16, 16, size, 3, True)), padding=1)
+        for problem in itertools.islice(remaining, arguments.shapes // 5):
+            tuner.conv_forward(*operands(problem), padding=1)
         sizes_mb.append(resident_mb())
     yield {
         "part": "memory",

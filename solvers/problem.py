@@ -257,7 +257,7 @@ class Problem:
     def flops(self) -> int:
         return 2 * self.elements("y") * self.taps * self.c // self.groups
 
-    @property
+    @cached_property
     def total_bytes(self) -> int:
         """Every operand moved once."""
         return sum(self.size_bytes(name) for name in (*self.inputs, self.result))

@@ -62,7 +62,7 @@ def _moved_bytes(tiling: Tiling) -> float:
 def cost_us(tiling: Tiling, device: Device, waves: int) -> float:
     """A soft maximum of issuing instructions, moving bytes and waiting for tiles.
 
-    The constants are fitted to an H100's times for single rows. Those for bands are estimates.
+    The constants are fitted to an H100's times.
     """
     problem, strip, threads = tiling.problem, tiling.strip, tiling.threads
     splits = split_count(tiling, device, waves)
@@ -71,25 +71,23 @@ def cost_us(tiling: Tiling, device: Device, waves: int) -> float:
     resident = min(blocks_per_sm, _resident_blocks(tiling, device))
 
     copying = sum(_copy_instructions(box, threads) for box in tiling.boxes)
-    per_tile = 50 + 70 * tiling.lines / threads + 0.75 * copying
-    per_tile += 30 * _strips_per_thread(tiling) + _lines_per_thread(tiling) * strip.line_instructions
+    per_tile = 106 + 53 * tiling.lines / threads + 1.66 * copying
+    per_tile += 32 * _strips_per_thread(tiling) + 0.88 * _lines_per_thread(tiling) * strip.line_instructions
     weights = tiling.extents[CHANNEL] * tiling.filter_rows * problem.filter[2] / threads
-    per_block = 5 * strip.sums + 23 * weights if tiling.sums_weights else 12 * weights
+    per_block = 18 * (strip.sums + weights) if tiling.sums_weights else 3 * weights
     warps = resident * threads / 32
-    # A band's unrolled rows hide latency with fewer warps.
-    issue_rate = 3.9 * warps / (warps + 4) if strip.band > 1 else min(3.9, 5.5 * warps / (warps + 12))
+    issue_rate = 3.9 * warps / (warps + 5.6)
     issue_us = (
         blocks_per_sm * threads / 32 * (per_block + tiles_per_block * per_tile) / issue_rate / CLOCKS_PER_US
     )
 
     memory_us = _moved_bytes(tiling) / (0.98 * device.bytes_per_us)
     rounds = blocks_per_sm * tiles_per_block / resident
-    waiting_us = (
-        1.9 * rounds + (strip.band > 1) * 1.5 * issue_us / resident
-    )  # a block loads nothing as it sums
-    overlapped_us = (issue_us**4 + memory_us**4 + waiting_us**4) ** 0.25
+    # A block loads nothing as it sums.
+    waiting_us = 0.5 * rounds + (strip.band > 1) * 0.3 * issue_us / resident
+    overlapped_us = (issue_us**5 + memory_us**5 + waiting_us**5) ** 0.2
     summing_us = summing_cost_us(problem, device, splits) if tiling.sums_weights else 0
-    return 3.2 + overlapped_us + 0.2 * issue_us / rounds + summing_us
+    return 2.27 + overlapped_us + 0.19 * issue_us / rounds + 0.87 * summing_us
 
 
 def _gather_params(asked: Problem, tiling: Tiling) -> dict[str, object]:

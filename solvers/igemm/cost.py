@@ -55,7 +55,7 @@ L1_SPARE_BYTES = 24 * 1024
 
 def _softly_most(fit: Fit, *times_us: float) -> float:
     """Limits that are close get in each other's way."""
-    return sum(time_us**fit.sharpness for time_us in times_us) ** (1 / fit.sharpness)
+    return sum([time_us**fit.sharpness for time_us in times_us]) ** (1 / fit.sharpness)
 
 
 def _load_us(tiling: Tiling, fit: Fit) -> float:

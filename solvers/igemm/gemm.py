@@ -25,7 +25,7 @@ MOST_BUNDLE_GROUPS = 64
 MOST_SHARED_TAPS, MOST_HALO_ROWS = 7, 32
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Gemm:
     problem: Problem
     image: Tensor

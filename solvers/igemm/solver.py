@@ -30,6 +30,7 @@ _PARAMETERS = {
 }
 
 
+@lru_cache(maxsize=16)
 def _tma_refusal(gemm: Gemm) -> str | None:
     """Why an im2col tensor map cannot describe one of the windows."""
     bits = TMA_OFFSET_BITS[gemm.window_rank]

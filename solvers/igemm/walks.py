@@ -1,7 +1,7 @@
 """How the GEMM's positions and the filter's taps fall on the image, one spatial axis at a time."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from solvers.problem import Problem
 
@@ -33,9 +33,10 @@ class Walk:
     offset_step: int = 1
     tap_step: int = 1
 
-    @classmethod
-    def identity(cls, size: int) -> "Walk":
-        return cls(size, (Phase(0, size, 1, 0, 0),))
+    @staticmethod
+    @lru_cache(maxsize=64)
+    def identity(size: int) -> "Walk":
+        return Walk(size, (Phase(0, size, 1, 0, 0),))
 
     @property
     def positions(self) -> int:

@@ -26,7 +26,7 @@ def test_it_holds_every_file_of_the_packages_and_no_other(wheel, pytestconfig):
     files = [path for package in ("perfdb", "solvers", "tuner") for path in (root / package).rglob("*")]
     expected = {str(path.relative_to(root)) for path in files if path.is_file() and path.suffix != ".pyc"}
     assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected
-    assert {".cu", ".cuh", ".txt"} <= {path.suffix for path in files}
+    assert {".cu", ".cuh", ".txt", ".jsonl"} <= {path.suffix for path in files}
 
 
 def test_it_tunes_once_outside_the_checkout(wheel, tmp_path):

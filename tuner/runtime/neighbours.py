@@ -63,6 +63,9 @@ class Neighbour:
         return self._log_errors[solver.name]
 
 
+Neighbours = list[tuple[float, Neighbour]]  # with their distances, nearest first
+
+
 @lru_cache(maxsize=2048)
 def _position(key: str) -> list[float]:
     """A point whose L1 distances say how differently two problems run. One unit is twice the channels.
@@ -122,8 +125,8 @@ def _neighbour(store: Store, device: Device, device_name: str, key: str, _epoch:
 
 def nearest(
     problem: Problem, device: Device, stores: Iterable[Store], count: int, epoch: object
-) -> list[tuple[float, Neighbour]]:
-    """The nearest stored problems, with their distances. A new `epoch` reads the stores again."""
+) -> Neighbours:
+    """A new `epoch` reads the stores again."""
     dtypes = ("fp16", "bf16") if problem.element_bytes == 2 else (problem.dtype,)
     prefixes = tuple(f"{problem.direction}-{dtype}-" for dtype in dtypes)
     here = np.array([*_position(problem.key), 0], dtype=np.float32)

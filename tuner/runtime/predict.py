@@ -1,10 +1,7 @@
 """Chooses for a problem that has no record, from its neighbours' records and the solvers' costs."""
 
-import itertools
-import math
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from operator import attrgetter
 
 from solvers import registry
 from solvers.device import Device
@@ -13,25 +10,16 @@ from solvers.solver import Config, Solver
 from tuner import settings as settings_module
 from tuner.runtime import records
 from tuner.runtime.choice import Solution
-from tuner.runtime.neighbours import Neighbour, Store, nearest
+from tuner.runtime.estimates import Estimate, Estimator
+from tuner.runtime.neighbours import Neighbours, Store, nearest
 from tuner.settings import Settings
 
-NEIGHBOURS = 6
+NEIGHBOURS = 8
 CLOSE_DISTANCE = 4.0  # beyond it, the cost ranking's own favourite is worth the time to find
-PRIOR_WEIGHT = 0.02  # how firmly a solver's cost is believed before any record corrects it
-WINNER_DISCOUNT = 0.25  # a config that all neighbours measured best beats one that only costs this much less
 BEATEN_RATIO = 1.25  # a solver that every neighbour measured this much slower than another comes last
 COMPILED_MARGIN = 1.05  # a kernel this near the best is taken if that saves compiling
 
-
-@dataclass(frozen=True)
-class _Candidate:
-    estimate_us: float
-    solver: Solver
-    config: Config
-
-
-Neighbours = list[tuple[float, Neighbour]]
+_time_us = attrgetter("time_us")
 
 
 def _neighbours(
@@ -42,63 +30,6 @@ def _neighbours(
     )
 
 
-def _vote(distance: float) -> float:
-    return 1 / (0.5 + distance) ** 2
-
-
-def _corrections(solvers: Sequence[Solver], neighbours: Neighbours) -> dict[str, float]:
-    """The factors that bring the solvers' costs to what was measured. A lone solver needs none."""
-    if len(solvers) == 1:
-        return {solvers[0].name: 1.0}
-    weights, errors = dict.fromkeys(solvers, PRIOR_WEIGHT), dict.fromkeys(solvers, 0.0)
-    for solver, (distance, neighbour) in itertools.product(solvers, neighbours):
-        if (log_error := neighbour.log_error(solver)) is not None:
-            weights[solver] += _vote(distance)
-            errors[solver] += _vote(distance) * log_error
-    shared_error = sum(errors.values()) / (sum(weights.values()) or 1)
-    return {
-        each.name: math.exp((errors[each] + PRIOR_WEIGHT * shared_error) / weights[each]) for each in solvers
-    }
-
-
-class _Estimator:
-    """Some solvers' costs for one problem, corrected by what was measured on its neighbours."""
-
-    def __init__(
-        self, problem: Problem, device: Device, solvers: Sequence[Solver], neighbours: Neighbours
-    ) -> None:
-        self.problem, self.device = problem, device
-        self._corrections = _corrections(solvers, neighbours)
-        self._votes: dict[str, dict[tuple[tuple[str, int], ...], float]] = {}
-        for solver in solvers:
-            votes = self._votes[solver.name] = defaultdict(float)
-            for distance, neighbour in neighbours:
-                for place, record in enumerate(neighbour.records.get(solver.name, ())):
-                    votes[tuple(record.config.items())] += 0 if place else _vote(distance)
-
-    def candidate(self, solver: Solver, config: Config) -> _Candidate:
-        votes = self._votes[solver.name]
-        support = votes.get(tuple(sorted(config.items())), 0) / (PRIOR_WEIGHT + sum(votes.values()))
-        cost_us = solver.cost_us(self.problem, self.device, config) * self._corrections[solver.name]
-        return _Candidate(cost_us / (1 + WINNER_DISCOUNT * support), solver, config)
-
-    def borrowed(self, solver: Solver) -> list[_Candidate]:
-        """The neighbours' configs that are valid here."""
-        configs = map(dict, self._votes[solver.name])
-        return [self.candidate(solver, c) for c in configs if solver.accepts(self.problem, self.device, c)]
-
-    def default(self, solver: Solver) -> _Candidate:
-        return self.candidate(solver, solver.default_config(self.problem, self.device))
-
-    def every(self, solver: Solver) -> Iterator[_Candidate]:
-        for config in solver.ranked(self.problem, self.device, solver.configs(self.problem, self.device)):
-            yield self.candidate(solver, config)
-
-
-def _estimate_us(candidate: _Candidate) -> float:
-    return candidate.estimate_us
-
-
 def neighbour_configs(
     problem: Problem, device: Device, limit: int = 8, stores: Sequence[Store] = ()
 ) -> list[tuple[Solver, Config]]:
@@ -106,8 +37,8 @@ def neighbour_configs(
     settings = settings_module.current()
     solvers = registry.applicable(problem, device, settings.only_solver)
     neighbours = _neighbours(problem, device, settings, stores, max(NEIGHBOURS, limit))
-    estimator = _Estimator(problem, device, solvers, neighbours)
-    candidates = sorted((each for solver in solvers for each in estimator.borrowed(solver)), key=_estimate_us)
+    estimator = Estimator(problem, device, solvers, neighbours)
+    candidates = sorted((each for solver in solvers for each in estimator.borrowed(solver)), key=_time_us)
     return [(candidate.solver, candidate.config) for candidate in candidates[:limit]]
 
 
@@ -154,16 +85,16 @@ def _ranked(
     solvers: Sequence[Solver],
     neighbours: Neighbours,
 ) -> list[Solution]:
-    estimator = _Estimator(problem, device, solvers, neighbours)
+    estimator = Estimator(problem, device, solvers, neighbours)
 
-    def solution(candidate: _Candidate) -> Solution:
+    def solution(candidate: Estimate) -> Solution:
         return Solution(candidate.solver.name, candidate.config, None, "predicted", problem, device)
 
-    def is_allowed(candidate: _Candidate) -> bool:
+    def is_allowed(candidate: Estimate) -> bool:
         identity = (candidate.solver.name, candidate.solver.version, *sorted(candidate.config.items()))
         return identity not in unsafe and solution(candidate).fits(settings)
 
-    def fallback(solver: Solver) -> list[_Candidate]:
+    def fallback(solver: Solver) -> list[Estimate]:
         default = estimator.default(solver)
         allowed = default if is_allowed(default) else next(filter(is_allowed, estimator.every(solver)), None)
         return [allowed] if allowed else []
@@ -176,14 +107,15 @@ def _ranked(
             defaulted.add(solver.name)
     if not candidates:
         return []
-    leader = min(candidates, key=_estimate_us).solver
+    leader = min(candidates, key=_time_us).solver
     if not _is_close(neighbours) and leader.name not in defaulted:
         candidates += fallback(leader)
-    candidates.sort(key=_estimate_us)
+    favourite = min(candidates, key=_time_us)
+    if (adapted := estimator.adapted(favourite, is_allowed)) is not favourite:
+        candidates.append(adapted)
+    candidates.sort(key=_time_us)
     solutions = list(map(solution, candidates))
-    rivals = solutions[
-        : sum(c.estimate_us <= COMPILED_MARGIN * candidates[0].estimate_us for c in candidates)
-    ]
+    rivals = solutions[: sum(c.time_us <= COMPILED_MARGIN * candidates[0].time_us for c in candidates)]
     compiled = (rival for rival in rivals if len(rivals) == 1 or rival.is_compiled(settings))
     by_solver: dict[str, Solution] = {}
     for each in (next(compiled, rivals[0]), *solutions):

@@ -1,0 +1,32 @@
+"""The records that ship must keep up with the solvers."""
+
+import itertools
+
+import tuner
+from perfdb.runtime import SHIPPED_FOLDER
+from perfdb.text import HEADER, entry_lines, parse_entries
+from solvers.device import named_device
+from tuner.runtime import records
+from tuner.workloads import read_workload, suite_names
+
+H100 = named_device("h100")
+
+
+def test_the_file_is_sorted_as_lookups_need_and_reads_back_whole():
+    header, *lines = (SHIPPED_FOLDER / "h100.jsonl").read_text(encoding="ascii").splitlines()
+    assert header == HEADER and lines == sorted(lines)
+    assert list(itertools.chain.from_iterable(map(entry_lines, parse_entries(lines)))) == lines
+
+
+def test_every_fastest_record_is_what_a_call_runs():
+    keys = records.SHIPPED.keys(H100.name)
+    suites = read_workload([name for name in suite_names() if name != "demo"]).problems
+    assert {problem.key for problem in suites} <= set(keys)
+    with tuner.options(find_mode="db-only"):
+        for key in keys:
+            fastest, chosen = records.SHIPPED.lookup(H100.name, key).records[0], tuner.find(key, H100)[0]
+            assert (chosen.solver, chosen.config, chosen.source) == (
+                fastest.solver,
+                fastest.config,
+                "shipped",
+            ), key
