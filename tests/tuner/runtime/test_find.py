@@ -212,16 +212,20 @@ def test_a_bad_database_costs_one_warning_and_is_left_alone(user_db, caplog, dam
     assert user_db.read_bytes() == before
 
 
-def test_a_solution_that_cannot_be_loaded_yields_to_the_next(monkeypatch, ran, caplog):
-    store(entry(record("im2col-gemm", 1), record("direct", 2)))
+def take_library_from(solver, monkeypatch):
     on_cpu = runners._on_cpu
 
     def failing(solution):
-        if solution.solver == "im2col-gemm":
+        if solution.solver == solver:
             raise ImportError("no such library")
         return on_cpu(solution)
 
     monkeypatch.setattr(runners, "_on_cpu", failing)
+
+
+def test_a_solution_that_cannot_be_loaded_yields_to_the_next(monkeypatch, ran, caplog):
+    store(entry(record("im2col-gemm", 1), record("direct", 2)))
+    take_library_from("im2col-gemm", monkeypatch)
     assert "direct" in ran() and "no such library" in caplog.text
 
 
@@ -239,17 +243,12 @@ def test_a_beaten_solver_is_only_scored_when_the_better_one_cannot_be_loaded(shi
     near = replace(SMALL, n=SMALL.n + 1)
     times_us = {"im2col-gemm": 1, "direct": 50, "gemm-rewrite": 90}
     ship(entry(*(record(name, time_us, near) for name, time_us in times_us.items()), problem=near))
-    direct, scored, on_cpu = all_solvers()["direct"], [], runners._on_cpu
+    direct, scored = all_solvers()["direct"], []
     cost_us = direct.cost_us
     monkeypatch.setattr(direct, "cost_us", lambda *place: scored.append(place) or cost_us(*place))
     assert "im2col-gemm" in ran() and not scored
 
-    def failing(solution):
-        if solution.solver == "im2col-gemm":
-            raise ImportError("no such library")
-        return on_cpu(solution)
-
-    monkeypatch.setattr(runners, "_on_cpu", failing)
+    take_library_from("im2col-gemm", monkeypatch)
     settings.renew()
     assert "direct" in ran() and scored
     assert [each.solver for each in tuner.find(SMALL, "cpu")] == list(times_us)
