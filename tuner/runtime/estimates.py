@@ -1,6 +1,5 @@
 """Guesses at a config's time: its solver's cost, corrected by what was measured on near problems."""
 
-import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +10,6 @@ from solvers.problem import Problem
 from solvers.solver import Config, Solver
 from tuner.runtime.neighbours import Neighbours
 
-CORRECTING_NEIGHBOURS = 2  # each is costed anew while a call waits, and more gain little
 PRIOR_WEIGHT = 0.05  # how firmly a solver's cost is believed before any record corrects it
 WINNER_DISCOUNT = 0.15  # a config that all neighbours measured best beats one that only costs this much less
 MOST_ORDERED_VALUES = 16  # a parameter with more holds identifiers, and a step along it means nothing
@@ -29,14 +27,18 @@ def _vote(distance: float) -> float:
 
 
 def _corrections(solvers: Sequence[Solver], neighbours: Neighbours) -> dict[str, float]:
-    """The factors that bring the solvers' costs to what was measured. A lone solver needs none."""
+    """The factors that bring the solvers' costs to what was measured. A lone solver needs none.
+
+    Only the nearest problem is asked: each is costed anew while a call waits, and more gain nothing.
+    """
     if len(solvers) == 1:
         return {solvers[0].name: 1.0}
     weights, errors = dict.fromkeys(solvers, PRIOR_WEIGHT), dict.fromkeys(solvers, 0.0)
-    for solver, (distance, neighbour) in itertools.product(solvers, neighbours[:CORRECTING_NEIGHBOURS]):
-        if (log_error := neighbour.log_error(solver)) is not None:
-            weights[solver] += _vote(distance)
-            errors[solver] += _vote(distance) * log_error
+    for distance, neighbour in neighbours[:1]:
+        for solver in solvers:
+            if (log_error := neighbour.log_error(solver)) is not None:
+                weights[solver] += _vote(distance)
+                errors[solver] += _vote(distance) * log_error
     shared_error = sum(errors.values()) / (sum(weights.values()) or 1)
     return {
         each.name: math.exp((errors[each] + PRIOR_WEIGHT * shared_error) / weights[each]) for each in solvers
@@ -64,10 +66,11 @@ class Estimator:
         cost_us = solver.cost_us(self.problem, self.device, config) * self._corrections[solver.name]
         return Estimate(cost_us / (1 + WINNER_DISCOUNT * support), solver, config)
 
-    def borrowed(self, solver: Solver) -> list[Estimate]:
-        """The neighbours' configs that are valid here."""
-        configs = map(dict, self._votes[solver.name])
-        return [self.estimate(solver, c) for c in configs if solver.accepts(self.problem, self.device, c)]
+    def borrowed(self, solver: Solver) -> Iterator[Estimate]:
+        """The neighbours' configs that are valid here, those with the most votes first."""
+        votes = self._votes[solver.name]
+        configs = map(dict, sorted(votes, key=votes.__getitem__, reverse=True))
+        return (self.estimate(solver, c) for c in configs if solver.accepts(self.problem, self.device, c))
 
     def default(self, solver: Solver) -> Estimate:
         return self.estimate(solver, solver.default_config(self.problem, self.device))

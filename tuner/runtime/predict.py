@@ -1,6 +1,7 @@
 """Chooses for a problem that has no record, from its neighbours' records and the solvers' costs."""
 
 from collections.abc import Collection, Iterator, Sequence
+from itertools import islice
 from operator import attrgetter
 
 from solvers import registry
@@ -14,7 +15,8 @@ from tuner.runtime.estimates import Estimate, Estimator
 from tuner.runtime.neighbours import Neighbours, Store, nearest
 from tuner.settings import Settings
 
-NEIGHBOURS = 8
+NEIGHBOURS = 6
+MOST_BORROWED = 4  # configs of one solver that are scored while a call waits
 CLOSE_DISTANCE = 4.0  # beyond it, the cost ranking's own favourite is worth the time to find
 BEATEN_RATIO = 1.25  # a solver that every neighbour measured this much slower than another comes last
 COMPILED_MARGIN = 1.05  # a kernel this near the best is taken if that saves compiling
@@ -101,7 +103,7 @@ def _ranked(
 
     candidates, defaulted = [], set()
     for solver in solvers:
-        borrowed = list(filter(is_allowed, estimator.borrowed(solver)))
+        borrowed = list(islice(filter(is_allowed, estimator.borrowed(solver)), MOST_BORROWED))
         candidates += borrowed or fallback(solver)
         if not borrowed:
             defaulted.add(solver.name)
