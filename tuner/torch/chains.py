@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from tuner.runtime.call import Call
 from tuner.torch import folding, layers, ops
 from tuner.torch.tracing import has_hooks, in_place
 
@@ -20,13 +21,41 @@ _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _HARMLESS = (*_NORMS, nn.Identity, nn.AvgPool2d, nn.MaxPool2d)  # they leave their input as it is
 
 
+def _inference_call(
+    conv: Any, kept: folding.Folded, x: Tensor, residual: Any, activation: str | None
+) -> Call | None:
+    """The call that is the whole chain, if there is one. It saves the host a third of a layer's time."""
+    if not (circumstances := ops.inference_circumstances(conv, x, residual, activation)):
+        return None
+    seen, call = kept.latest
+    if seen != circumstances:
+        call = None
+        padded, geometry = conv.padded(x, kept.weight)
+        is_whole = padded is x and x.dtype == kept.weight.dtype and not geometry.transposed
+        if is_whole and (residual is None or ops.takes_residual(x, kept.weight, geometry, residual)):
+            arrays = x, kept.weight, kept.bias, residual
+            found = ops.forward_route(conv, arrays, geometry, activation, None, conv.convtune_force)
+            if not found.is_final:
+                return found.call
+            call = found.call
+        kept.latest = circumstances, call
+    return call
+
+
 def fused_convolution(
     conv: Any, norm: Any, x: Any, residual: Any, adds_in_place: bool, activation: str | None
 ) -> Tensor:
     w = conv.weight
     if conv.takes(x, w) and x.dim() == w.dim():
         dtype = ops.autocast_dtype(x) or w.dtype
-        w, bias = (w, conv.bias) if norm is None else folding.folded(conv, norm, w, dtype)
+        if norm is None:
+            bias = conv.bias
+        elif (kept := folding.kept_fold(conv, norm, w, dtype)) is None:
+            w, bias = folding.fold(conv, norm, w, dtype)
+        elif call := _inference_call(conv, kept, x, residual, activation):
+            return call((x, kept.weight, kept.bias, residual, None))
+        else:
+            w, bias = kept.weight, kept.bias
         x, geometry = conv.padded(x, w)
         if residual is None or ops.takes_residual(x, w, geometry, residual):
             return ops.convolution(conv, x, w, bias, geometry, conv.convtune_force, residual, activation)

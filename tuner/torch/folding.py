@@ -7,15 +7,19 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from tuner.runtime.call import Call
+
 
 @dataclass
-class _Folded:
+class Folded:
     stamp: list[Any] | None  # of the tensors that it was made from
     weight: Tensor
     bias: Tensor
+    # The circumstances of the latest inference with them, and its call. The next is nearly always the same.
+    latest: tuple[object, Call | None] = (None, None)
 
 
-_kept: WeakKeyDictionary[nn.Module, dict[tuple[int, torch.dtype], _Folded]] = WeakKeyDictionary()
+_kept: WeakKeyDictionary[nn.Module, dict[tuple[int, torch.dtype], Folded]] = WeakKeyDictionary()
 
 
 def outdate(conv: nn.Module) -> None:
@@ -24,7 +28,8 @@ def outdate(conv: nn.Module) -> None:
         folded.stamp = None
 
 
-def _fold(conv: Any, norm: Any, weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def fold(conv: Any, norm: Any, weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The filter and bias that give norm(conv(x))."""
     scale = torch.rsqrt(norm.running_var.float() + norm.eps)
     if norm.weight is not None:
         scale = scale * norm.weight
@@ -39,30 +44,30 @@ def _fold(conv: Any, norm: Any, weight: Tensor, dtype: torch.dtype) -> tuple[Ten
     return (weight * scale.view(-1, 1, *taps)).to(dtype), bias.to(dtype)
 
 
-def folded(conv: Any, norm: Any, weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The filter and bias that give norm(conv(x)). They are kept until a tensor behind them changes."""
+def kept_fold(conv: Any, norm: Any, weight: Tensor, dtype: torch.dtype) -> Folded | None:
+    """What `fold` gives, kept until a tensor behind it changes. None where each call must fold anew."""
     if torch.compiler.is_compiling() or not isinstance(weight, nn.Parameter):
-        return _fold(conv, norm, weight, dtype)
+        return None
     tensors = (*conv._parameters.values(), *norm._parameters.values(), *norm._buffers.values())
     sources = [tensor for tensor in tensors if tensor is not None]
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in sources):
-        return _fold(conv, norm, weight, dtype)
+        return None
     stamp = [norm.eps, *[(each.data_ptr(), each.is_inference() or each._version) for each in sources]]
-    by_norm = _kept.setdefault(conv, {})
+    by_norm = _kept.get(conv) or _kept.setdefault(conv, {})
     kept = by_norm.get((id(norm), dtype))
     if kept and kept.stamp == stamp:
-        return kept.weight, kept.bias
+        return kept
     if weight.is_cuda and torch.cuda.is_current_stream_capturing():  # nothing is computed until a replay
-        return _fold(conv, norm, weight, dtype)
+        return None
     with torch.inference_mode(False), torch.no_grad():
-        fresh = _Folded(stamp, *_fold(conv, norm, weight, dtype))
+        fresh = Folded(stamp, *fold(conv, norm, weight, dtype))
         if (
             kept
             and all(getattr(kept.weight, name) == getattr(fresh.weight, name) for name in ("device", "shape"))
             and kept.weight.stride() == fresh.weight.stride()
         ):
-            fresh = _Folded(stamp, kept.weight.copy_(fresh.weight), kept.bias.copy_(fresh.bias))
+            fresh = Folded(stamp, kept.weight.copy_(fresh.weight), kept.bias.copy_(fresh.bias))
     if weight.is_cuda:
         torch.cuda.current_stream(weight.device).synchronize()  # any stream may be the next to read them
     by_norm[id(norm), dtype] = fresh
-    return fresh.weight, fresh.bias
+    return fresh

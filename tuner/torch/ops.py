@@ -16,12 +16,14 @@ from solvers.cuda.driver import probe_device
 from solvers.problem import output_size
 from tuner.runtime.arguments import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, TRANSPOSE
 from tuner.runtime.layout import dense_strides
+from tuner.runtime.libraries import library_of
 from tuner.runtime.memo import Memo
 from tuner.settings import Settings, current
 from tuner.torch.routes import Route, is_promising, pytorch_layout, route, survey
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _PLAIN_TYPES = (Tensor, nn.Parameter)
+_TENSORS: Any = library_of(Tensor)
 _Inputs = tuple[Tensor, Tensor, Any, Any]  # x, w, bias and residual
 
 
@@ -43,11 +45,27 @@ def finish(y: Tensor, residual: Any, activation: str | None) -> Tensor:
     return getattr(nn.functional, activation)(y) if activation else y
 
 
-def _options(geometry: Geometry, dtype: torch.dtype, extra: Any) -> tuple[Any, ...]:
+def _arithmetic(dtype: torch.dtype) -> tuple[bool, bool]:
+    """Whether PyTorch's settings allow TF32, and whether they ask for determinism."""
     cudnn = torch.backends.cudnn
     tf32 = dtype is torch.float32 and cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
-    deterministic = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
-    return geometry.stride, geometry.padding, geometry.dilation, geometry.groups, tf32, deterministic, extra
+    return tf32, cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+
+
+def _options(geometry: Geometry, dtype: torch.dtype, extra: Any) -> tuple[Any, ...]:
+    return geometry.stride, geometry.padding, geometry.dilation, geometry.groups, *_arithmetic(dtype), extra
+
+
+def inference_circumstances(conv: Any, x: Tensor, residual: Any, activation: str | None) -> object:
+    """All but the filter and the bias that a layer's route depends on. None if no route may be reused."""
+    if torch.is_grad_enabled() or survey.get() is not None:
+        return None
+    try:
+        operands = _TENSORS.signature((x, residual))
+    except (AttributeError, RuntimeError):  # a residual that is a number, or has no strides
+        return None
+    sizes = conv.stride, conv.padding, conv.dilation, conv.groups, conv.padding_mode
+    return current(), operands, sizes, conv.convtune_force, activation, _arithmetic(x.dtype)
 
 
 def _like_ours(like: Tensor, channels_last: bool) -> Tensor:
@@ -59,7 +77,7 @@ def _in_layout(result: Tensor, channels_last: bool) -> Tensor:
     return result.contiguous(memory_format=last if channels_last else torch.contiguous_format)
 
 
-def _forward_route(
+def forward_route(
     layer: nn.Module | None,
     arrays: _Inputs,
     geometry: Geometry,
@@ -176,7 +194,7 @@ def _run_forward(x: Tensor, w: Tensor, bias: Any, residual: Any, activation: Any
     channels_last, force, *sizes = how
     arrays, geometry = (x, w, bias, residual), Geometry(*sizes)
     _forward_settings.remember((x.shape, w.shape), current())
-    found = _forward_route(None, arrays, geometry, activation, channels_last, force)
+    found = forward_route(None, arrays, geometry, activation, channels_last, force)
     return _forward(found, arrays, geometry, activation)
 
 
@@ -277,7 +295,7 @@ def convolution(
         # An exported program may be trained later, whatever the gradient mode is now.
         op = _convolution_op if needs_grad or torch.compiler.is_exporting() else _no_grad_op
         return op(*arrays, activation, pytorch_layout(x, w), force, *geometry)
-    found = _forward_route(layer, arrays, geometry, activation, None, force, needs_grad)
+    found = forward_route(layer, arrays, geometry, activation, None, force, needs_grad)
     if found.is_hopeless:
         return finish(torch.convolution(x, w, bias, *geometry), residual, activation)
     if needs_grad:

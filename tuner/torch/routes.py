@@ -30,6 +30,7 @@ class Route:
     call: Call | None  # None where PyTorch's kernel runs
     channels_last: bool
     is_hopeless: bool = False  # the backward pass will be PyTorch's too
+    is_final: bool = True  # False if a search had to be put off
 
 
 _routes: Memo[Route] = Memo(MAX_CALLS)
@@ -129,6 +130,8 @@ def route(
             _note_misses(problem, settings, with_backward=needs_grad and found.is_hopeless)
     else:
         found = Route(site.bind(*runners.load(verdict, site.ordinal, settings)), channels_last)
-    if key[0] and all(choice.is_final for choice in choices):
+    if not all(choice.is_final for choice in choices):
+        return replace(found, is_final=False)
+    if key[0]:
         _routes.remember(key, found)
     return found

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+import tuner
 from tuner.torch import convert, problems
 
 SHAPE = (2, 4, 6, 6)
@@ -94,6 +95,8 @@ def test_gradients(training):
         lambda model: model[0].conv1.register_forward_hook(lambda module, inputs, y: -y),
         lambda model: model[0].shortcut.append(nn.Tanh()),
         lambda model: setattr(model[0], "relu", nn.Tanh()),
+        lambda model: setattr(model[0].conv1, "padding_mode", "reflect"),
+        lambda model: vars(model[0].conv1).update(padding=(2, 2), dilation=(2, 2)),
     ],
 )
 def test_a_model_that_changes_after_fusing(change):
@@ -102,6 +105,30 @@ def test_a_model_that_changes_after_fusing(change):
     assert_same(before, after)
     change(before), change(after)
     assert_same(before, after)
+
+
+def test_inputs_that_change_between_calls():
+    before = network()
+    after, x = fused(before), torch.randn(3, 4, 6, 12)
+    for each in (x, x[:2], x[..., ::2], x[..., :6], x.to(memory_format=torch.channels_last), x[:0], x):
+        assert_same(before, after, each)
+        with torch.no_grad():
+            torch.testing.assert_close(after(each), before(each), rtol=1e-4, atol=1e-4)
+    with torch.autocast("cpu"), torch.no_grad():
+        assert after(x).dtype == after(x.bfloat16()).dtype == torch.bfloat16
+    assert_same(before, after, x)
+
+
+def test_settings_that_change_between_calls(looked_up):
+    model, x = fused(with_statistics(Block())), torch.randn(SHAPE)
+    with torch.no_grad():
+        model(x)
+        with torch.backends.cudnn.flags(deterministic=True):
+            model(x)
+        assert sum("deterministic" in key for key in set(looked_up())) == 3
+        with tuner.options(find_mode="db-only"), pytest.raises(tuner.NotTunedError):
+            model(x)
+        assert len(problems(model, x)) == 3
 
 
 class Written(nn.Module):
