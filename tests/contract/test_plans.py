@@ -13,8 +13,8 @@ from solvers.device import CPU, NAMED_DEVICES
 from tests.contract.covering import covering_cases
 from tests.contract.reported import HUGE, REPORTED
 from tests.contract.targets import GPUS, targets, untargeted
-from tests.emulator.tensor_maps import broken_rules
 from tuner.contract.cases import applicable_problems, sampled_cases
+from tuner.contract.emulator.tensor_maps import broken_rules
 
 FULL_SIZE_DEVICES = [NAMED_DEVICES[name] for name in ("h100", "rtx4090")]
 

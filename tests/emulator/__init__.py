@@ -1,7 +1,19 @@
-"""Runs the kernels' own CUDA sources on the CPU. See docs/testing.md."""
+"""The emulator as this project's tests use it: it builds in the checkout, and skips without g++."""
 
-from tests.emulator.build import needs_compiler
-from tests.emulator.launch import EmulatorFault
-from tests.emulator.plans import A100, H100, check, run_plan
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from tuner.contract.emulator import EmulatorFault, build, check, emulated_device, run_plan
 
 __all__ = ["A100", "H100", "EmulatorFault", "check", "needs_compiler", "run_plan"]
+
+H100 = emulated_device("h100")
+A100 = replace(emulated_device("a100"), sm_count=3)
+needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="the kernel emulator needs g++")
+
+build.library_dir = lambda: Path(__file__).parents[2] / "build" / "emulator"
+if not shutil.which("g++"):
+    build.require_tools = lambda: pytest.skip(needs_compiler.kwargs["reason"])

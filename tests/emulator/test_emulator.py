@@ -11,8 +11,8 @@ import pytest
 from solvers import APPLICABLE, Kernel, Launch, Plan, Pointer, Problem, Solver, TensorMap
 from solvers.reference import NUMPY_DTYPES
 from tests.emulator import H100, EmulatorFault, check
-from tests.emulator.build import runtime
-from tests.emulator.tensor_maps import broken_rules
+from tuner.contract.emulator.build import runtime
+from tuner.contract.emulator.tensor_maps import broken_rules
 
 SOURCE = Path(__file__).with_name("mistakes.cu")
 MISTAKES = re.findall(r"\w+", re.search(r"enum Mistake \{([^}]*)", SOURCE.read_text())[1])

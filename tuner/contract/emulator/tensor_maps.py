@@ -2,8 +2,10 @@
 
 import numpy as np
 
+from solvers.plan import TensorMap
 
-def broken_rules(tensor_map, address):
+
+def broken_rules(tensor_map: TensorMap, address: int) -> list[str]:
     """Why cuTensorMapEncodeTiled or cuTensorMapEncodeIm2col would refuse this map."""
     sizes, strides, box = tensor_map.sizes, tensor_map.strides_bytes, tensor_map.box
     rules = {
@@ -35,7 +37,7 @@ def broken_rules(tensor_map, address):
     return [rule for rule, kept in rules.items() if not kept]
 
 
-def encode(tensor_map, address):
+def encode(tensor_map: TensorMap, address: int) -> np.ndarray:
     """`struct Map`."""
     from_second_axis = (tensor_map.lower_corner, tensor_map.upper_corner, tensor_map.pixel_steps)
     per_axis = [tensor_map.sizes, (0, *tensor_map.strides_bytes), tensor_map.box]

@@ -1,4 +1,4 @@
-"""Builds the emulator and the kernels with g++, and keeps the libraries in build/emulator by content."""
+"""Builds the emulator and the kernels with g++, and keeps the libraries on disk by content."""
 
 import ctypes
 import hashlib
@@ -9,12 +9,11 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-import pytest
-
 from solvers.cuda.sources import source_files
+from solvers.plan import Kernel
+from tuner import settings
 
 HOST_DIR = Path(__file__).parent / "host"
-CACHE_DIR = Path(__file__).parents[2] / "build" / "emulator"
 _COMMON_OPTIONS = (
     "-std=c++20 -shared -fPIC -pipe -fno-omit-frame-pointer -fno-strict-aliasing -fno-exceptions"
     " -fno-stack-protector -fcf-protection=none -fno-optimize-sibling-calls"
@@ -34,36 +33,43 @@ extern "C" void emulator_entry(const void* params) {{ {name}(*static_cast<const 
 extern "C" const long emulator_limits[4] = {{sizeof(Params), {launch_bounds}}};
 """
 
-needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="the kernel emulator needs g++")
+
+def library_dir() -> Path:
+    return settings.current().kernels.folder / "emulator"
 
 
-def _host_files(*patterns):
+def require_tools() -> None:
+    if not (shutil.which("g++") and shutil.which("addr2line")):
+        raise RuntimeError("the kernel emulator needs g++ and addr2line: install g++ and binutils")
+
+
+def _host_files(*patterns: str) -> dict[str, str]:
     paths = sorted(path for pattern in patterns for path in HOST_DIR.glob(pattern))
     return {path.relative_to(HOST_DIR).as_posix(): path.read_text() for path in paths}
 
 
-def _build(name, files, options):
+def _build(name: str, files: dict[str, str], options: list[str]) -> Path:
     """Compile the .cpp files among these texts into a library."""
-    if not shutil.which("g++"):
-        pytest.skip(needs_compiler.kwargs["reason"])
+    require_tools()
     digest = hashlib.sha256(repr((files, _COMMON_OPTIONS, options)).encode()).hexdigest()
-    library = CACHE_DIR / f"{name}-{digest[:24]}.so"
+    library = library_dir() / f"{name}-{digest[:24]}.so"
     if not library.exists():
-        CACHE_DIR.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=CACHE_DIR) as folder:
-            Path(folder, "ptx").mkdir()
+        library.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=library.parent) as folder:
             for file_name, text in files.items():
-                Path(folder, file_name).write_text(text)
+                Path(folder, file_name).parent.mkdir(parents=True, exist_ok=True)
+                Path(folder, file_name).write_text(text, encoding="utf-8")
             units = [file_name for file_name in files if file_name.endswith(".cpp")]
             command = ["g++", *_COMMON_OPTIONS.split(), "-I.", "-o", "draft.so", *units, *options]
             compiler = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-            assert compiler.returncode == 0, f"g++ refuses {name}:\n{compiler.stderr[:6000]}"
+            if compiler.returncode:
+                raise AssertionError(f"g++ refuses {name}:\n{compiler.stderr[:6000]}")
             Path(folder, "draft.so").replace(library)
     return library
 
 
 @cache
-def runtime():
+def runtime() -> ctypes.CDLL:
     """The threads, the checks and the primitives. Kernels find their symbols here."""
     files = _host_files("*.cpp", "machine.h", "primitives.h")
     files["processor.txt"] = re.sub(r"(?m)^(?!flags|Features).*\n", "", Path("/proc/cpuinfo").read_text())
@@ -76,7 +82,7 @@ def runtime():
 class HostKernel:
     """A kernel's unchanged source, with the host's versions of the PTX headers."""
 
-    def __init__(self, kernel, compute_capability):
+    def __init__(self, kernel: Kernel, compute_capability: int) -> None:
         texts = source_files(kernel.source)
         files = {name: text for name, text in texts.items() if not name.startswith("ptx/")}
         self.text = "\n".join(files.values())
@@ -95,10 +101,10 @@ class HostKernel:
         )
         self.blocks_per_sm = blocks or 1
 
-    def with_lines(self, report):
+    def with_lines(self, report: str) -> str:
         """Turn each run of @offset in a report into the source lines of those calls."""
 
-        def lines(match):
+        def lines(match: re.Match[str]) -> str:
             addresses = [hex(int(offset)) for offset in match[0].split("@")[1:]]
             found = subprocess.check_output(
                 ["addr2line", "-i", "-s", "-e", self._path, *addresses], text=True

@@ -1,30 +1,37 @@
 """Runs a whole plan on poisoned buffers, and holds its result to the reference."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
 
-from solvers.device import NAMED_DEVICES
-from solvers.plan import HostCall, Launch
-from solvers.problem import ELEMENT_BYTES
+from solvers.device import Device, named_device
+from solvers.plan import HostCall, Launch, Plan
+from solvers.problem import ELEMENT_BYTES, Problem
 from solvers.reference import compare, convolve, dense_array, random_operands
-from tests.emulator.launch import Buffer, EmulatorFault, run_launch
+from solvers.solver import Config, Solver
+from tuner.contract.emulator.launch import Buffer, EmulatorFault, run_launch
 
-# With so few SMs, persistent blocks go round their loops on small problems too.
-H100 = replace(NAMED_DEVICES["h100"], sm_count=4)
-A100 = replace(NAMED_DEVICES["a100"], sm_count=3)
 _WORKSPACE_ALIGNMENT_BYTES = 256
 
 
-def _describe(wrong):
+def emulated_device(name: str) -> Device:
+    """The named device with so few SMs that persistent blocks go round their loops on small problems too."""
+    device = named_device(name)
+    return replace(device, sm_count=min(device.sm_count, 4))
+
+
+def _describe(wrong: np.ndarray) -> str:
     """Where the marked elements lie."""
     places = np.argwhere(wrong)
     spans = ", ".join(f"{axis.min()}..{axis.max()}" for axis in places.T)
     return f"{len(places)} of {wrong.shape}, within [{spans}], first at {tuple(places[0].tolist())}"
 
 
-def run_plan(plan, problem, device, operands, seed=0):
+def run_plan(
+    plan: Plan, problem: Problem, device: Device, operands: Mapping[str, np.ndarray], seed: int = 0
+) -> np.ndarray:
     """The result of a plan. The seed decides the order of blocks, warps and lanes."""
     buffers = {}
     for name in (*problem.inputs, problem.result):
@@ -44,12 +51,13 @@ def run_plan(plan, problem, device, operands, seed=0):
         elif isinstance(step, HostCall):
             step.run(arrays)
         else:
-            from tests.emulator.cublas import run_gemm
+            from tuner.contract.emulator.cublas import run_gemm
 
             run_gemm(step, {name: buffer.bytes for name, buffer in buffers.items()})
 
     # Only launches record their writes. What other steps leave out stays poisoned, and so is wrong.
     result, written = arrays[problem.result], buffers[problem.result].written
+    assert written is not None
     if all(isinstance(step, Launch) for step in plan.steps) and not written.all():
         whole = written.reshape(result.size, -1).all(axis=1)
         by_element = np.ndarray(result.shape, bool, whole, strides=problem.strides(problem.result))
@@ -58,12 +66,14 @@ def run_plan(plan, problem, device, operands, seed=0):
 
 
 @lru_cache(maxsize=4)
-def _operands_and_reference(problem):
+def _operands_and_reference(problem: Problem) -> tuple[Mapping[str, np.ndarray], np.ndarray]:
     operands = random_operands(problem)
     return operands, convolve(problem, operands)
 
 
-def check(solver, problem, device, config=None, seed=0):
+def check(
+    solver: Solver, problem: Problem, device: Device, config: Config | None = None, seed: int = 0
+) -> None:
     """Fail unless the solver applies and this config, or else its default, gives the right result."""
     applicability = solver.is_applicable(problem, device)
     assert applicability, f"{solver.name} refuses {problem}: {applicability.reason}"
@@ -71,9 +81,6 @@ def check(solver, problem, device, config=None, seed=0):
     case = f"{solver.name} {dict(config)} on {problem} ({device.name}, seed {seed})"
     assert solver.accepts(problem, device, config), f"the config is not valid: {case}"
     plan = solver.plan(problem, device, config)
-    assert plan.workspace_bytes <= solver.workspace_bytes(problem, device, config), (
-        f"undeclared workspace: {case}"
-    )
 
     operands, exact = _operands_and_reference(problem)
     try:

@@ -1,16 +1,19 @@
 """Stands in for cuBLASLt: runs a CublasGemm's description with NumPy."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 
 from solvers.cpu.gemm import matrix_view
 from solvers.reference import NUMPY_DTYPES
 
 
-def run_gemm(call, buffers):
+def run_gemm(call: Any, buffers: Mapping[str, np.ndarray]) -> None:
     """`buffers` holds each buffer's bytes by name."""
     gemm = call.gemm
 
-    def view(matrix, dtype, buffer=None):
+    def view(matrix: Any, dtype: str, buffer: str | None = None) -> np.ndarray:
         return matrix_view(matrix, gemm.batches, buffers[buffer or matrix.buffer].view(NUMPY_DTYPES[dtype]))
 
     assert not gemm.result.row_major
