@@ -5,11 +5,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from solvers.problem import ACTIVATIONS, DTYPES, Problem
+from solvers.buffers import BUFFERS as BUFFERS
+from solvers.dtypes import TYPES
+from solvers.problem import ACTIVATIONS, Problem
 
-# A run gives one address for each of these, in this order. The workspace is 256-byte aligned
-# and holds anything at the start.
-BUFFERS = ("x", "w", "y", "bias", "residual", "workspace")
+# The numbers that a call may give, with their defaults. They never change which kernel is best.
+SCALARS = {"negative_slope": 0.01, "epsilon": 1e-5}
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """Stands for one of `SCALARS` in a `float` field of a kernel's parameters, until a call is bound."""
+
+    name: str
 
 
 @dataclass(frozen=True)
@@ -82,7 +90,8 @@ class LibraryCall:
 
 @dataclass(frozen=True)
 class HostCall:
-    """A step on the CPU. It gets NumPy arrays by buffer name, shaped as `Problem.shape` says."""
+    """A step on the CPU. It gets NumPy arrays by buffer name, shaped as `Problem.shape` says, and among
+    them those of `SCALARS` that the call gives: the others keep their defaults."""
 
     run: Callable[[Mapping[str, Any]], None]
 
@@ -99,7 +108,7 @@ class Plan:
 
 def element_constants(problem: Problem) -> dict[str, int]:
     """The macros that element.cuh needs."""
-    return {"dtype": DTYPES.index(problem.dtype)}
+    return {"dtype": TYPES[problem.dtype].code}
 
 
 def epilogue_params(problem: Problem) -> dict[str, Any]:

@@ -8,9 +8,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-DIRECTIONS = ("fwd", "bwd-data", "bwd-weights")
-ELEMENT_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "int8": 1, "int32": 4}
-DTYPES = ("fp32", "fp16", "bf16", "int8")
+from solvers.buffers import DIRECTIONS as DIRECTIONS
+from solvers.buffers import OPERANDS, OPTIONAL_OPERANDS, RESULTS, Operand
+from solvers.commands import describe, only_command
+from solvers.dtypes import DTYPES as DTYPES
+from solvers.dtypes import ELEMENT_BYTES as ELEMENT_BYTES
+from solvers.dtypes import TYPES
+
 ACTIVATIONS = ("relu", "relu6", "silu", "gelu")
 MAX_SIZE = 2**31 - 1
 MAX_ELEMENTS = 2**40
@@ -21,7 +25,8 @@ _KEY = re.compile(
     rf"(?P<direction>{'|'.join(DIRECTIONS)})-(?P<dtype>{'|'.join(DTYPES)})-(?P<layout>NCD?HW|ND?HWC)"
     r"-n(?P<n>\d{1,12})-c(?P<c>\d{1,12})-k(?P<k>\d{1,12})-g(?P<groups>\d{1,12})"
     rf"-i(?P<input>{_AXES})-f(?P<filter>{_AXES})-p(?P<pad>{_AXES})-s(?P<stride>{_AXES})"
-    rf"-d(?P<dilation>{_AXES})(?:-o(?P<output>{_AXES}))?(?P<bias>-bias)?(?P<residual>-residual)?"
+    rf"-d(?P<dilation>{_AXES})(?:-o(?P<output>{_AXES}))?"
+    rf"{''.join(f'(?P<{name}>-{name})?' for name in OPTIONAL_OPERANDS)}"
     rf"(?:-(?P<activation>{'|'.join(ACTIVATIONS)}))?(?P<tf32>-tf32)?(?P<deterministic>-deterministic)?"
     r"(?:-align(?P<alignment_bytes>\d{1,2}))?",
     re.ASCII,
@@ -46,6 +51,13 @@ def whole_number(name: str, value: Any, least: int) -> int:
 
 def _joined(sizes: Sequence[int]) -> str:
     return "x".join(map(str, sizes))
+
+
+def _row(operand: str) -> Operand:
+    try:
+        return OPERANDS[operand]
+    except KeyError:
+        raise ValueError(f"there is no operand called {operand!r}") from None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,10 +101,9 @@ class Problem:
         layout_matters = any(shape[1] > 1 and math.prod(shape[2:]) > 1 for shape in map(self.shape, "xwy"))
         self._set(
             channels_last=bool(self.channels_last) and layout_matters,
-            bias=bool(self.bias),
-            residual=bool(self.residual),
+            **{name: bool(getattr(self, name)) for name in OPTIONAL_OPERANDS},
             tf32=bool(self.tf32) and self.dtype == "fp32",
-            deterministic=bool(self.deterministic) and self.dtype != "int8",
+            deterministic=bool(self.deterministic) and not TYPES[self.dtype].is_integer,
         )
 
     def _set(self, **fields: Any) -> None:
@@ -103,8 +114,8 @@ class Problem:
         for name, allowed in choices.items():
             if getattr(self, name) not in allowed:
                 raise ValueError(f"{name} must be one of {allowed}, not {getattr(self, name)!r}")
-        if self.dtype == "int8" and self.direction != "fwd":
-            raise ValueError(f"int8 is forward only, and this is {self.direction}")
+        if self.is_quantised and self.direction != "fwd":
+            raise ValueError(f"{self.dtype} is forward only, and this is {self.direction}")
         if self.dtype == "int8" and self.activation in ("silu", "gelu"):
             raise ValueError(f"activation {self.activation!r} has no integer meaning, and this is int8")
         if self.direction != "fwd" and (self.residual or self.activation):
@@ -168,9 +179,7 @@ class Problem:
             raise TypeError(f"text must be a key or a driver line, not {type(text).__name__}")
         if text.strip().startswith(DIRECTIONS):
             return cls.from_key(text.strip())
-        from solvers.commands import parse_command  # it builds problems, so it imports this module
-
-        problems = parse_command(text)
+        problems = [cls(**fields) for fields in describe(only_command(text)).directions]
         if len(problems) != 1:
             raise ValueError(f"this line names {len(problems)} directions: choose one with -F 1, 2 or 4")
         return problems[0]
@@ -203,8 +212,7 @@ class Problem:
         parts = [
             f"{self.direction}-{self.dtype}-{self.layout}-n{self.n}-c{self.c}-k{self.k}-g{self.groups}",
             *(letter + _joined(sizes[-self.rank :]) for letter, sizes in axes.items()),
-            self.bias and "bias",
-            self.residual and "residual",
+            *(name for name in OPTIONAL_OPERANDS if getattr(self, name)),
             self.activation,
             self.tf32 and "tf32",
             self.deterministic and "deterministic",
@@ -228,17 +236,21 @@ class Problem:
     @property
     def result(self) -> str:
         """Which of x, w and y is written."""
-        return {"fwd": "y", "bwd-data": "x", "bwd-weights": "w"}[self.direction]
+        return RESULTS[self.direction]
 
-    @property
+    @cached_property
     def inputs(self) -> tuple[str, ...]:
         """The operands that are read."""
-        present = {"x": True, "w": True, "y": True, "bias": self.bias, "residual": self.residual}
-        return tuple(name for name, used in present.items() if used and name != self.result)
+        present = (name for name, row in OPERANDS.items() if not row.is_optional or getattr(self, name))
+        return tuple(name for name in present if name != self.result)
 
     @property
     def has_epilogue(self) -> bool:
-        return self.bias or self.residual or self.activation is not None
+        return len(self.inputs) > 2 or self.activation is not None
+
+    @property
+    def is_quantised(self) -> bool:
+        return TYPES[self.dtype].is_quantised
 
     @property
     def element_bytes(self) -> int:
@@ -247,7 +259,7 @@ class Problem:
     @property
     def result_dtype(self) -> str:
         """The type of the result, the bias and the residual."""
-        return "int32" if self.dtype == "int8" else self.dtype
+        return TYPES[self.dtype].sum_dtype if self.is_quantised else self.dtype
 
     @property
     def taps(self) -> int:
@@ -263,21 +275,22 @@ class Problem:
         return sum(self.size_bytes(name) for name in (*self.inputs, self.result))
 
     def shape(self, operand: str) -> tuple[int, ...]:
-        """The logical shape: five axes, or one for the bias."""
-        match operand:
+        """The logical shape: five axes, or one for a value to each channel."""
+        match _row(operand).shape:
             case "x":
                 return (self.n, self.c, *self.input)
             case "w":
                 return (self.k, self.c // self.groups, *self.filter)
-            case "y" | "residual":
+            case "y":
                 return (self.n, self.k, *self.output)
-            case "bias":
+            case "result":
+                return self.shape(self.result)
+            case "channels":
                 return (self.shape(self.result)[1],)
-        raise ValueError(f"there is no operand called {operand!r}")
 
     def strides(self, operand: str) -> tuple[int, ...]:
         """The distances in elements along the axes of `shape`. Operands are dense."""
-        if operand == "bias":
+        if _row(operand).shape == "channels":
             return (1,)
         _, channels, depth, height, width = self.shape(operand)
         pixels = depth * height * width
@@ -286,7 +299,7 @@ class Problem:
         return (pixels * channels, pixels, height * width, width, 1)
 
     def operand_dtype(self, operand: str) -> str:
-        return self.dtype if operand in ("x", "w") else self.result_dtype
+        return getattr(self, _row(operand).dtype_field)
 
     def elements(self, operand: str) -> int:
         return math.prod(self.shape(operand))

@@ -38,6 +38,9 @@ class Solver(ABC):
     version: ClassVar[int] = 1
     # Each tunable parameter's values, ordered so that neighbours behave alike.
     parameters: ClassVar[Mapping[str, tuple[int, ...]]] = {}
+    # For each parameter that was added later, the value that behaves as the solver did without it.
+    # Older records get these, and so keep serving.
+    defaults: ClassVar[Mapping[str, int]] = {}
 
     @abstractmethod
     def is_applicable(self, problem: Problem, device: Device) -> Applicability:

@@ -1,4 +1,7 @@
-"""Finds MIOpenDriver, test_conv2d and test_conv3d commands in text, and reads their problems."""
+"""Finds MIOpenDriver, test_conv2d and test_conv3d commands in text, and reads them as plain fields.
+
+`Problem.parse` builds on this package, so nothing here imports `Problem`: solvers.reading joins the two.
+"""
 
 import re
 from collections.abc import Iterator
@@ -6,8 +9,7 @@ from typing import NamedTuple
 
 from solvers.commands.conv_test import TEST_OPTIONS, TEST_SWITCHES, read_test
 from solvers.commands.driver import BASES, LONG_NAMES, RUN_CONTROLS, read_driver
-from solvers.commands.layers import Reading, is_flag
-from solvers.problem import Problem
+from solvers.commands.layers import Description, is_flag
 
 _PROGRAM = re.compile(r"(MIOpenDriver|miopendriver|test_(?:immed_)?conv[23]d)(?:\.exe)?[\"']?\s+(?=[-\w\\^])")
 # Without the program's name, only a base word before a flag marks a command.
@@ -33,8 +35,8 @@ class Command(NamedTuple):
         return "conv" in self.operation.lower() or self.operation.startswith("-")
 
 
-def parse_command(text: str) -> list[Problem]:
-    """The problems of one command line, one for each direction that it runs."""
+def only_command(text: str) -> Command:
+    """The one convolution command that a text must hold."""
     text = re.sub(r"\\\r?\n", " ", text)
     if text.lstrip().startswith("-") and re.search(r"--input\b|--spatial_dim_elements", text):
         text = f"test_conv2d {text}"
@@ -44,7 +46,7 @@ def parse_command(text: str) -> list[Problem]:
             f"{text[:200]!r} is not a problem key or one convolution command,"
             " such as 'convfp16 -n 8 -c 16 -H 14 -W 14 -k 32 -y 3 -x 3 -F 1'"
         )
-    return read_command(commands[0]).problems
+    return commands[0]
 
 
 def starts_command(line: str) -> bool:
@@ -72,7 +74,7 @@ def find_commands(line: str) -> Iterator[Command]:
             yield Command(base, arguments)
 
 
-def read_command(command: Command) -> Reading:
+def describe(command: Command) -> Description:
     """Raises ValueError for whatever the line leaves in doubt, where MIOpen would guess."""
     words = command.arguments.split()
     if command.operation.startswith("test_"):

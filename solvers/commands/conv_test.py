@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
+from solvers.buffers import DIRECTIONS
 from solvers.commands.layers import (
     LAYOUT_FLAGS,
-    Reading,
+    Description,
     all_directions,
-    convolution_problems,
+    convolution_fields,
     flag_integer,
     is_flag,
     is_transposed,
@@ -14,7 +15,6 @@ from solvers.commands.layers import (
     pad_mode_acts,
     settle_layout,
 )
-from solvers.problem import DIRECTIONS
 
 _TEST_TYPES = {"--float": "fp32", "--half": "fp16", "--bfloat16": "bf16", "--int8": "int8"}
 _DISABLE_FLAGS = ("--disable-forward", "--disable-backward-data", "--disable-backward-weights")
@@ -46,7 +46,7 @@ def _test_flags(words: list[str]) -> dict[str, list[str]]:
     return flags
 
 
-def read_test(words: list[str]) -> Reading:
+def read_test(words: list[str]) -> Description:
     flags = _test_flags(words)
 
     def numbers(flag: str, counts: Sequence[int], default: tuple[int, ...] = ()) -> tuple[int, ...]:
@@ -95,7 +95,7 @@ def read_test(words: list[str]) -> Reading:
     if not enabled:
         raise ValueError("all three directions are disabled")
     channels_last, notes = settle_layout(*map(text, LAYOUT_FLAGS))
-    problems = convolution_problems(
+    directions = convolution_fields(
         [name for name in enabled if name in all_directions(dtypes[0])] or enabled,
         transposed=transposed,
         dtype=dtypes[0],
@@ -107,4 +107,4 @@ def read_test(words: list[str]) -> Reading:
         deterministic=text("--deterministic").lower() not in ("", "0", "false"),
         **axes,
     )
-    return Reading(problems, notes)
+    return Description(directions, notes)

@@ -5,18 +5,18 @@ from functools import lru_cache
 from operator import itemgetter
 from typing import Any
 
+from solvers.buffers import DIRECTIONS
 from solvers.commands.layers import (
     LAYOUT_FLAGS,
-    Reading,
+    Description,
     all_directions,
-    convolution_problems,
+    convolution_fields,
     flag_integer,
     is_flag,
     is_transposed,
     mode_padding,
     settle_layout,
 )
-from solvers.problem import DIRECTIONS
 
 BASES = {"conv": "fp32", "convfp16": "fp16", "convbfp16": "bf16", "convint8": "int8"}
 # The driver's flags that define the problem, as (short, long, default).
@@ -78,7 +78,7 @@ def _flag_entry(text: str) -> tuple[str, Any]:
     return name, value
 
 
-def read_driver(dtype: str, words: list[str]) -> Reading:
+def read_driver(dtype: str, words: list[str]) -> Description:
     given = dict(map(_flag_entry, _FLAG_START.split(" ".join(words)))) if words else {}
     if _SHAPE_FLAGS.isdisjoint(given):
         raise ValueError("the command has no shape flag (-n, -c, -H, -W, -k, -y, -x)")
@@ -102,7 +102,7 @@ def read_driver(dtype: str, words: list[str]) -> Reading:
         notes.append("-k is taken as all groups' channels; MIOpen's log prints one group's for -m trans")
     if not transposed:
         axes["pad"] = mode_padding(flags["--pad_mode"], axes)
-    problems = convolution_problems(
+    directions = convolution_fields(
         _DIRECTIONS_BY_MASK[mask] or all_directions(dtype),
         transposed=transposed,
         dtype=dtype,
@@ -114,4 +114,4 @@ def read_driver(dtype: str, words: list[str]) -> Reading:
         tf32=flags["--math_type"] == 0,
         **axes,
     )
-    return Reading(problems, notes)
+    return Description(directions, notes)

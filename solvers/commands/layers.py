@@ -5,16 +5,18 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from solvers.problem import DIRECTIONS, Problem
+from solvers.buffers import DIRECTIONS
+from solvers.dtypes import TYPES
 
 _CHANNELS_LAST = {"NCHW": False, "NCDHW": False, "NHWC": True, "NDHWC": True}
 LAYOUT_FLAGS = ("--in_layout", "--fil_layout", "--out_layout")
 
 
-class Reading(NamedTuple):
-    """A command's problems, and remarks on what was not taken as written."""
+class Description(NamedTuple):
+    """The fields of a `Problem` for each direction that a command runs, and remarks
+    on what was not taken as written."""
 
-    problems: list[Problem]
+    directions: list[dict[str, Any]]
     notes: Sequence[str]
 
 
@@ -29,7 +31,7 @@ def flag_integer(flag: str, word: str) -> int:
 
 
 def all_directions(dtype: str) -> Sequence[str]:
-    return DIRECTIONS[:1] if dtype == "int8" else DIRECTIONS
+    return DIRECTIONS[:1] if TYPES[dtype].is_quantised else DIRECTIONS
 
 
 def is_transposed(mode: str) -> bool:
@@ -68,9 +70,9 @@ def settle_layout(*layouts: str) -> tuple[bool, tuple[str, ...]]:
     return channels_last, () if agree else ("the tensors' layouts differ, so the input's is used for all",)
 
 
-def convolution_problems(directions: Sequence[str], *, transposed: bool, **fields: Any) -> list[Problem]:
-    """One problem a direction. A transposed layer, described by the tensor fed in and the channels that it
-    produces, becomes the ordinary convolution that leads back."""
+def convolution_fields(directions: Sequence[str], *, transposed: bool, **fields: Any) -> list[dict[str, Any]]:
+    """A problem's fields for each direction. A transposed layer, described by the tensor fed in and the
+    channels that it produces, becomes the ordinary convolution that leads back."""
     output_pad = fields.pop("output_pad")
     if transposed:
         axes = list(
@@ -84,4 +86,4 @@ def convolution_problems(directions: Sequence[str], *, transposed: bool, **field
             raise ValueError(f"the transposed output would have the size {produced}")
         fields |= {"c": fields["k"], "k": fields["c"], "input": produced, "output": fields["input"]}
         directions = [{"fwd": "bwd-data", "bwd-data": "fwd"}.get(name, name) for name in directions]
-    return [Problem(direction=direction, **fields) for direction in directions]
+    return [{"direction": direction, **fields} for direction in directions]

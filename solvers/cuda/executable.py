@@ -3,7 +3,7 @@
 import ctypes
 import struct
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
@@ -12,7 +12,7 @@ from cuda.bindings import driver
 from solvers.cuda.compiler import KernelCache
 from solvers.cuda.driver import CudaError, checked, current_gpu, primary_context, probe_device
 from solvers.cuda.params import pack_params
-from solvers.plan import BUFFERS, Kernel, Launch, LibraryCall, Plan, TensorMap
+from solvers.plan import BUFFERS, SCALARS, Kernel, Launch, LibraryCall, Plan, TensorMap
 
 _TENSOR_MAP_BYTES = 128
 _write_address = struct.Struct("<Q").pack_into
@@ -101,8 +101,10 @@ def _launch_config(launch: Launch, ordinal: int) -> _LaunchConfig:
     )
 
 
-def _bind(launch: Launch, ordinal: int, kernels: KernelCache) -> Callable[[tuple[int, ...], int], None]:
-    packed = pack_params(launch)
+def _bind(
+    launch: Launch, ordinal: int, kernels: KernelCache, scalars: Mapping[str, float]
+) -> Callable[[tuple[int, ...], int], None]:
+    packed = pack_params(launch, scalars)
     # The driver wants tensor maps at multiples of 64.
     storage = ctypes.create_string_buffer(len(packed.data) + 63)
     start = -ctypes.addressof(storage) % 64
@@ -137,7 +139,9 @@ def _bind(launch: Launch, ordinal: int, kernels: KernelCache) -> Callable[[tuple
 class Executable:
     """Call it with the addresses of `BUFFERS` (0 where absent) and a stream. It never synchronises."""
 
-    def __init__(self, plan: Plan, ordinal: int, kernels: KernelCache) -> None:
+    def __init__(
+        self, plan: Plan, ordinal: int, kernels: KernelCache, scalars: Mapping[str, float] = SCALARS
+    ) -> None:
         self.workspace_bytes = plan.workspace_bytes
         self._ordinal = ordinal
         self._context = int(primary_context(ordinal))
@@ -148,7 +152,9 @@ class Executable:
         with current_gpu(ordinal):
             for step in plan.steps:
                 assert isinstance(step, Launch | LibraryCall), "a plan for the CPU cannot run on a GPU"
-                self._steps.append(_bind(step, ordinal, kernels) if isinstance(step, Launch) else step.bind())
+                self._steps.append(
+                    _bind(step, ordinal, kernels, scalars) if isinstance(step, Launch) else step.bind()
+                )
 
     def __call__(self, addresses: tuple[int, ...], stream: int) -> None:
         with self._lock:

@@ -1,20 +1,21 @@
 """Lays a launch's values out as its kernel's `struct Params`, which is read from the kernel's source.
 
 Structs that cross to the GPU hold only fields: `int`, `u32`, `i64`, `float`, pointers, `TensorMap`,
-other such structs, and arrays of these with a literal length. Their values are numbers, `Pointer`s,
-`TensorMap`s, mappings and sequences. A `Divisor` is given as the plain number. None, and the entries
-that a sequence leaves out, are zeros.
+other such structs, and arrays of these with a literal length. Their values are numbers, `Scalar`s,
+`Pointer`s, `TensorMap`s, mappings and sequences. A `Divisor` is given as the plain number. None, and the
+entries that a sequence leaves out, are zeros.
 """
 
 import re
 import struct
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from solvers.cuda.sources import source_files
-from solvers.plan import Launch, Pointer, TensorMap, round_up
+from solvers.plan import SCALARS, Launch, Pointer, Scalar, TensorMap, round_up
 
 _FORMATS = {"int": "<i", "u32": "<I", "i64": "<q", "float": "<f"}
 
@@ -40,6 +41,7 @@ class PackedParams:
     """The struct's bytes, and the offsets in it that a run fills in."""
 
     data: bytearray
+    scalars: Mapping[str, float]
     pointers: list[tuple[int, Pointer]] = field(default_factory=list)
     tensor_maps: list[tuple[int, TensorMap]] = field(default_factory=list)
 
@@ -72,6 +74,8 @@ def _divisor(value: int) -> dict[str, int]:
 def _write(packed: PackedParams, offset: int, kind: _Type, value: Any) -> None:
     if value is None:
         return
+    if isinstance(value, Scalar):
+        value = packed.scalars[value.name]
     if kind.name in _FORMATS:
         struct.pack_into(_FORMATS[kind.name], packed.data, offset, value)
     elif kind.name == "pointer":
@@ -93,8 +97,8 @@ def _write_fields(packed: PackedParams, offset: int, kind: _Type, values: Any) -
             _write(packed, offset + start + index * member.size_bytes, member, entry)
 
 
-def pack_params(launch: Launch) -> PackedParams:
+def pack_params(launch: Launch, scalars: Mapping[str, float] = SCALARS) -> PackedParams:
     layout = _layout(launch.kernel.source, "Params")
-    packed = PackedParams(bytearray(layout.size_bytes))
+    packed = PackedParams(bytearray(layout.size_bytes), {**SCALARS, **scalars})
     _write(packed, 0, layout, launch.params)
     return packed

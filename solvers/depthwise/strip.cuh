@@ -53,13 +53,7 @@ struct Window {
   DEVICE Sum value(int at, int channel) const {
     const int index = (at - START) % CHUNK * LANE_CHANNELS + channel;
     const u32 bits = chunks[(at - START) / CHUNK].values[index / PER_WORD] >> index % PER_WORD * (32 / PER_WORD);
-#if DTYPE == 0
-    return __uint_as_float(bits);
-#elif DTYPE == 3
-    return i8(bits);
-#else
-    return widen(Element{u16(bits)});
-#endif
+    return widen(from_bits<Element>(bits));
   }
 };
 

@@ -8,14 +8,12 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from solvers.dtypes import TYPES
 from solvers.problem import Problem
 
 NUMPY_DTYPES: dict[str, np.dtype] = {
-    "fp32": np.dtype(np.float32),
-    "fp16": np.dtype(np.float16),
-    "bf16": np.dtype(ml_dtypes.bfloat16),
-    "int8": np.dtype(np.int8),
-    "int32": np.dtype(np.int32),
+    name: np.dtype(getattr(ml_dtypes, dtype.library_name, dtype.library_name))
+    for name, dtype in TYPES.items()
 }
 CHUNK_ELEMENTS = 2**22
 # Test values are uniform in [-LIMIT, LIMIT). The bound of int32 is near the size of a sum of int8 products.
@@ -47,7 +45,7 @@ def random_operands(problem: Problem, seed: int = 0) -> dict[str, np.ndarray]:
         for start in range(0, values.size, CHUNK_ELEMENTS):
             chunk = values[start : start + CHUNK_ELEMENTS]
             drawn = generator.uniform(-VALUE_LIMITS[dtype], VALUE_LIMITS[dtype], chunk.size)
-            chunk[:] = np.floor(drawn) if problem.dtype == "int8" else drawn
+            chunk[:] = np.floor(drawn) if TYPES[dtype].is_integer else drawn
         operands[name] = dense_array(problem, name, values.view(np.uint8))
     return operands
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from solvers.buffers import OPERANDS
 from solvers.cuda.compiler import KernelCache
 from solvers.plan import BUFFERS, Kernel, Launch, Plan, Pointer, ceil_div
 from solvers.problem import ACTIVATIONS, DTYPES, Problem
@@ -23,7 +24,7 @@ def reference_plan(
 
     `strides` names the operands that are not dense.
     """
-    all_strides = {name: problem.strides(name) for name in BUFFERS[:-1]} | dict(strides or {})
+    all_strides = {name: problem.strides(name) for name in OPERANDS} | dict(strides or {})
 
     def operand(name: str, line_axis: int) -> dict[str, Any]:
         """Groups divide the first axis of w, and the second axis of the others."""

@@ -1,6 +1,6 @@
 import pytest
 
-from solvers.commands import parse_command
+from solvers.reading import parse_command
 
 SHAPE = "-n 8 -c 16 -H 14 -W 12 -k 32 -y 3 -x 1"
 LINE = f"convfp16 {SHAPE} -p 1 -u 2 -F 2"

@@ -15,6 +15,7 @@ from solvers.problem import Problem
 from solvers.registry import all_solvers
 from tuner import settings
 from tuner.cli.common import EXIT_FAILED, DbOption, JsonOption, print_json, print_table, say
+from tuner.runtime.defaults import completed
 
 db = typer.Typer(help="Summarise, check, merge, export or prune the database.", rich_markup_mode=None)
 
@@ -81,7 +82,9 @@ def _accepts(entry: Entry, record: Record) -> bool:
     except ValueError:
         return True  # a later version's key, or a GPU that only its own machine can describe
     solver = all_solvers()[record.solver]
-    return bool(solver.is_applicable(problem, device)) and solver.accepts(problem, device, record.config)
+    return bool(solver.is_applicable(problem, device)) and solver.accepts(
+        problem, device, completed(record).config
+    )
 
 
 def _print_findings(findings: Counter[upkeep.Finding], as_json: bool) -> None:

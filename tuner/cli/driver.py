@@ -32,8 +32,8 @@ def driver(
     as_json: JsonOption = False,
 ) -> None:
     """Run, check and time what a call would run, for each direction of one command line."""
-    from solvers.commands import parse_command
     from solvers.problem import DIRECTIONS, Problem
+    from solvers.reading import parse_command
     from solvers.registry import all_solvers
     from tuner.measure import measure
     from tuner.runtime.find import find

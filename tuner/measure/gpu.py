@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver
 
+from solvers.buffers import BUFFERS, in_order
 from solvers.cuda.compiler import KernelCache, nvrtc_version
 from solvers.cuda.driver import CudaError, checked, primary_context, probe_device
 from solvers.cuda.executable import Executable
-from solvers.plan import BUFFERS, Kernel, Plan
+from solvers.plan import Kernel, Plan
 from solvers.problem import Problem
 from solvers.reference import Tolerance
 from solvers.reference.gpu import reference_plan
@@ -83,7 +84,7 @@ class _GraphStopwatch(Stopwatch):
         checked(driver.cuGraphUpload(self._graph, gpu.stream))
 
     def start(self) -> None:
-        self._pause((), int(self._gpu.stream))
+        self._pause(in_order({}), int(self._gpu.stream))
         checked(driver.cuGraphLaunch(self._graph, self._gpu.stream))
 
     def time_us(self) -> float:
@@ -139,19 +140,15 @@ class GpuRig(Rig):
 
     def _addresses(self, index: int) -> tuple[int, ...]:
         base, offsets = self._memory + index * self._layout.size_bytes, self._layout.offsets_bytes
-        operands = (base + offsets[name] if name in offsets else 0 for name in BUFFERS[:-1])
-        return (*operands, self._workspace_memory + GUARD_BYTES)
+        addresses = {name: base + offset_bytes for name, offset_bytes in offsets.items()}
+        addresses["workspace"] = self._workspace_memory + GUARD_BYTES
+        return in_order(addresses)
 
     def _find(self, workspace_bytes: int) -> dict[str, Any]:
         workspace, findings = self._workspace_memory + GUARD_BYTES, self._findings
-        buffers = (
-            self._memory,
-            self._exact_address,
-            self._findings_address,
-            workspace,
-            workspace + workspace_bytes,
-        )
-        self._inspect(buffers, int(self._gpu.stream))
+        buffers = {"x": self._memory, "w": self._exact_address, "y": self._findings_address}
+        buffers |= {"bias": workspace, "residual": workspace + workspace_bytes}
+        self._inspect(in_order(buffers), int(self._gpu.stream))
         checked(driver.cuStreamSynchronize(self._gpu.stream))
         checked(driver.cuMemcpyDtoH(findings.ctypes.data, self._findings_address, findings.nbytes))
         return {name: findings[name].sum().item() for name in FINDINGS.names or ()}

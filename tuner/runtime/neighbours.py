@@ -12,6 +12,7 @@ from perfdb import Entry, Record
 from solvers.device import CPU, Device
 from solvers.problem import Problem
 from solvers.solver import Solver
+from tuner.runtime.defaults import with_defaults
 
 MAX_INDEXED_KEYS = 10_000  # for each store, device, direction and type
 SIBLING_DISTANCE = 1.0
@@ -38,7 +39,7 @@ class Neighbour:
         self._log_errors: dict[str, float | None] = {}
         # By solver, fastest first. The slower ones only save workspace.
         self.records: dict[str, list[Record]] = {}
-        for record in entry.records:
+        for record in with_defaults(entry).records:
             self.records.setdefault(record.solver, []).append(record)
 
     @cached_property

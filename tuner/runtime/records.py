@@ -8,6 +8,7 @@ from solvers import registry
 from solvers.device import NAMED_DEVICES, Device
 from solvers.problem import Problem
 from tuner.runtime.choice import Solution
+from tuner.runtime.defaults import completed, with_defaults
 from tuner.settings import Settings, default_db
 
 SHIPPED = ShippedRecords()
@@ -50,7 +51,7 @@ def known(problem: Problem, device: Device, settings: Settings) -> Known:
     def usable(entry: Entry, source: str) -> list[Solution]:
         solutions = [
             Solution(record.solver, record.config, record.time_us, source, problem, device)
-            for record in entry.records
+            for record in with_defaults(entry).records
             if is_current(record)
             and record.identity not in unsafe
             and solvers[record.solver].is_applicable(problem, device)
@@ -64,7 +65,7 @@ def known(problem: Problem, device: Device, settings: Settings) -> Known:
     if own and user.complete and not any(record.solver in outdated for record in user.records):
         return Known(own, False, unsafe)
     trials = user_records(settings).lookup(device.name, problem.key, trials=True).trials
-    unsafe = frozenset(trial.identity for trial in trials if trial.outcome in UNSAFE_OUTCOMES)
+    unsafe = frozenset(completed(trial).identity for trial in trials if trial.outcome in UNSAFE_OUTCOMES)
     solutions = sorted(own + usable(shipped, "shipped"), key=lambda solution: solution.time_us or 0)
     outdated -= {solution.solver for solution in solutions}
     lost_us = [

@@ -12,6 +12,7 @@ from solvers.problem import Problem
 from solvers.solver import Config, Solver
 from tuner.measure.job import HANG_TIMEOUT_S, Candidate
 from tuner.runtime import records
+from tuner.runtime.defaults import completed, with_defaults
 from tuner.runtime.neighbours import Store
 from tuner.runtime.predict import neighbour_configs
 from tuner.search.job import DEFAULT_TRIALS, SearchJob
@@ -86,7 +87,7 @@ class Request:
         """The records that a call could run, fastest first."""
         return [
             record
-            for record in entry.current_records(
+            for record in with_defaults(entry).current_records(
                 {name: solver.version for name, solver in self.solvers.items()}
             )
             if self.settings.allows_workspace(record.workspace_bytes)
@@ -96,7 +97,10 @@ class Request:
     def _like_searches(self, entry: Entry) -> list[Search]:
         """The stored searches that looked where this one would."""
         best = self.usable(entry)[:1]
-        limits = {self.settings.workspace_limit, *([None] if best and best[0] == entry.records[0] else [])}
+        limits = {
+            self.settings.workspace_limit,
+            *([None] if best and best[0] == completed(entry.records[0]) else []),
+        }
         return [
             search
             for search in entry.searches
@@ -123,7 +127,7 @@ class Request:
         """A search that goes on from the stored trials. A roll call only remembers the failures."""
         if self.effort.retune:
             stored = Entry(stored.device, stored.key)
-        trials = [trial for trial in stored.trials if not is_roll_call or trial.outcome != "ok"]
+        trials = [completed(trial) for trial in stored.trials if not is_roll_call or trial.outcome != "ok"]
         versions = {(name, solver.version) for name, solver in self.solvers.items()}
         is_continued = self._like_searches(stored) and not is_roll_call
         spent = sum(trial.identity[:2] in versions for trial in trials) if is_continued else 0

@@ -3,8 +3,9 @@
 import re
 from dataclasses import replace
 
-from solvers.commands.layers import Reading, same_padding, settle_layout
+from solvers.commands.layers import same_padding, settle_layout
 from solvers.problem import Problem, output_size
+from solvers.reading import Reading
 
 FIND_DB_KEY = re.compile(r"(?<![-\w])\d+-\d+-\d+-[-\dx]+-[NC][A-Z][-\w]*|^\s*\d+-\d+-\d+-[-\w]*(?==)")
 _DIRECTIONS = {"F": "fwd", "B": "bwd-data", "W": "bwd-weights"}

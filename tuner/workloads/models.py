@@ -9,8 +9,9 @@ import onnx
 import onnx.inliner
 from google.protobuf.message import DecodeError
 
-from solvers.commands.layers import Reading, same_padding
+from solvers.commands.layers import same_padding
 from solvers.problem import Problem
+from solvers.reading import Reading
 from tuner.workloads.workload import Workload
 
 # Each operator's inputs that hold the weights and the bias.

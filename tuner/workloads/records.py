@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
-from solvers.commands import parse_command
-from solvers.commands.layers import Reading, convolution_problems, settle_layout
+from solvers.commands.layers import settle_layout
 from solvers.problem import DIRECTIONS, Problem, output_size
+from solvers.reading import Reading, convolution_problems, parse_command
 
 _SCALARS = ("direction", "dtype", "layout", "n", "c", "k", "groups")
 _AXES = ("input", "filter", "pad", "stride", "dilation", "output")

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from functools import cache
 
-from solvers.commands.layers import Reading
+from solvers.reading import Reading
 from tuner.workloads.records import describes_shape, field_names, names_key, read_record
 from tuner.workloads.workload import Workload
 

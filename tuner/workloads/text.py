@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 from functools import cache
 
-from solvers.commands import Command, find_commands, read_command, starts_command, tail_flags
-from solvers.commands.layers import Reading
+from solvers.commands import Command, find_commands, starts_command, tail_flags
 from solvers.problem import DIRECTIONS, Problem
+from solvers.reading import Reading, read_command
 from tuner.workloads.find_db import FIND_DB_KEY, read_find_db_key
 from tuner.workloads.records import describes_shape, field_names, names_key, read_record
 from tuner.workloads.tables import find_header, read_table

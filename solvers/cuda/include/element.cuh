@@ -2,15 +2,31 @@
 #pragma once
 #include "ptx/portable.cuh"
 
-using Element = Either<DTYPE == 0, float, Either<DTYPE == 1, Half, Either<DTYPE == 2, BFloat16, i8>>>;
-using Sum = Either<is_same<Element, i8>, int, float>;
-using Result = Either<is_same<Element, i8>, int, Element>;  // also the bias and the residual
+// The rows of solvers/dtypes.py: what holds a value, and what its products are added in.
+template <int CODE> struct DType;
+template <> struct DType<0> { using Held = float; using Sum = float; };
+template <> struct DType<1> { using Held = Half; using Sum = float; };
+template <> struct DType<2> { using Held = BFloat16; using Sum = float; };
+template <> struct DType<3> { using Held = i8; using Sum = int; };
+template <> struct DType<4> { using Held = int; using Sum = int; };
+
+using Element = DType<DTYPE>::Held;
+using Sum = DType<DTYPE>::Sum;
+using Result = Either<sizeof(Element) == 1, Sum, Element>;  // also the bias and the residual
 
 DEVICE float widen(float value) { return value; }
 DEVICE float widen(Half value) { return to_float(value); }
 DEVICE float widen(BFloat16 value) { return __uint_as_float(u32(value.bits) << 16); }
 DEVICE int widen(i8 value) { return value; }
 DEVICE int widen(int value) { return value; }
+
+// The value in a word's lowest bytes.
+template <class T>
+DEVICE T from_bits(u32 bits) {
+  if constexpr (is_same<T, float>) return __uint_as_float(bits);
+  else if constexpr (is_same<T, i8> || is_same<T, int>) return T(bits);
+  else return T{decltype(T::bits)(bits)};
+}
 
 template <class T>
 DEVICE T narrow(Sum value) {

@@ -8,7 +8,7 @@ import numpy as np
 
 from solvers.cuda.params import pack_params
 from solvers.device import Device
-from solvers.plan import Launch, Pointer, ceil_div
+from solvers.plan import SCALARS, Launch, Pointer, ceil_div
 from tuner.contract.emulator import tensor_maps
 from tuner.contract.emulator.build import HostKernel, host_kernel, runtime
 
@@ -66,8 +66,14 @@ def _registers_per_thread(kernel: HostKernel) -> int:
     return min(256, _REGISTERS_PER_QUARTER_SM // (32 * warps) // 8 * 8)
 
 
-def run_launch(launch: Launch, buffers: Mapping[str, Buffer], device: Device, seed: int) -> None:
-    kernel, packed = host_kernel(launch.kernel, device.compute_capability), pack_params(launch)
+def run_launch(
+    launch: Launch,
+    buffers: Mapping[str, Buffer],
+    device: Device,
+    seed: int,
+    scalars: Mapping[str, float] = SCALARS,
+) -> None:
+    kernel, packed = host_kernel(launch.kernel, device.compute_capability), pack_params(launch, scalars)
 
     def refuse_if(complaint: str) -> None:
         if complaint:

@@ -1,0 +1,29 @@
+"""The problems that command lines, and other descriptions of a layer, stand for."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from solvers.commands import Command, describe, only_command
+from solvers.commands.layers import convolution_fields
+from solvers.problem import Problem
+
+
+class Reading(NamedTuple):
+    """A description's problems, and remarks on what was not taken as written."""
+
+    problems: list[Problem]
+    notes: Sequence[str]
+
+
+def read_command(command: Command) -> Reading:
+    directions, notes = describe(command)
+    return Reading([Problem(**fields) for fields in directions], notes)
+
+
+def parse_command(text: str) -> list[Problem]:
+    """The problems of one command line, one for each direction that it runs."""
+    return read_command(only_command(text)).problems
+
+
+def convolution_problems(directions: Sequence[str], **layer: Any) -> list[Problem]:
+    return [Problem(**fields) for fields in convolution_fields(directions, **layer)]
