@@ -5,12 +5,12 @@ from typing import Any
 
 from solvers.igemm.gemm import Gemm
 from solvers.igemm.packing import piece
-from solvers.igemm.passes import SOURCES, interleave_launch, pack_launch, reduce_launch
+from solvers.igemm.passes import interleave_launch, kernel_of, pack_launch, reduce_launch
 from solvers.igemm.targets import Target, store_vector, target_of, target_param
 from solvers.igemm.tensors import Digit, Tensor
-from solvers.igemm.tiling import BARRIER_BYTES, Tiling
+from solvers.igemm.tiling import Tiling
 from solvers.igemm.walks import Walk
-from solvers.plan import Kernel, Launch, Plan, TensorMap, element_constants, epilogue_params
+from solvers.plan import Launch, Plan, TensorMap, epilogue_params
 from solvers.problem import MAX_SIZE
 
 
@@ -49,7 +49,7 @@ def _operand(
         "height": gemm.grid[1],
         "rank": rank,
         "lower": walks and [walk.lower for walk in walks],
-        "step": walks and [walk.step for walk in walks],
+        "stride": walks and [walk.step for walk in walks],
     }
     if tiling.is_portable:
         return [{"start": pointer, "sizes": sizes, "strides": strides} for pointer in pointers], walk_param
@@ -86,18 +86,18 @@ def _loads(tiling: Tiling) -> dict[str, Any]:
     )
     depth_taps, height_taps, width_taps = (max(1, walk.most_taps) for walk in gemm.walks)
     operands = {
-        "image": image_walk,
-        "matrix": matrix_walk,
-        "image_bundle_channels": gemm.image.bundle_channels,
-        "matrix_bundle_channels": gemm.matrix.bundle_channels,
+        "a": image_walk,
+        "b": matrix_walk,
+        "a_gemm_channels": gemm.image.bundle_channels,
+        "b_gemm_channels": gemm.matrix.bundle_channels,
         "tap_channels": tiling.tap_channels if gemm.reduces_pixels else 1,
         "width_taps": width_taps // gemm.width_taps,
         "height_taps": height_taps,
         "depth_taps": depth_taps,
-        "matrix_channels": gemm.matrix_channels,
-        "matrix_bundle_depth": gemm.matrix.bundle_pixels,
+        "b_channels": gemm.matrix_channels,
+        "b_gemm_pixels": gemm.matrix.bundle_pixels,
     }
-    return {"image": image, "matrix": matrix, "operands": operands}
+    return {"a": image, "b": matrix, "operands": operands}
 
 
 def _schedule(tiling: Tiling, target: Target) -> dict[str, Any]:
@@ -111,7 +111,7 @@ def _schedule(tiling: Tiling, target: Target) -> dict[str, Any]:
             {
                 "first_phase": len(entries),
                 "tap_step": walk.tap_step * tap_stride if walk.most_taps > 1 else 0,
-                "offset_step": walk.offset_step,
+                "dilation": walk.offset_step,
                 "phases": max(1, len(starts)),
             }
         )
@@ -128,15 +128,15 @@ def _schedule(tiling: Tiling, target: Target) -> dict[str, Any]:
             )
     schedule = {
         "tiles": tiling.tiles,
-        "sharing": tiling.sharing,
-        "matrix_tiles": tiling.matrix_tiles,
-        "bundles": gemm.bundles,
-        "run_tiles": tiling.run_tiles,
+        "multicast": tiling.sharing,
+        "b_tiles": tiling.matrix_tiles,
+        "gemm_count": gemm.bundles,
+        "band_tiles": tiling.run_tiles,
         "axes": axes,
-        "runs": tiling.runs,
+        "bands": tiling.runs,
         "splits": tiling.splits,
-        "depth_blocks": tiling.depth_blocks,
-        "bundle_stride": target.bundle_stride,
+        "k_blocks": tiling.depth_blocks,
+        "gemm_stride": target.bundle_stride,
         "split_stride": target.split_stride,
     }
     return {"schedule": schedule, "phases": {"entries": entries}}
@@ -145,40 +145,41 @@ def _schedule(tiling: Tiling, target: Target) -> dict[str, Any]:
 def _shared_constants(tiling: Tiling, target: Target) -> dict[str, int]:
     gemm = tiling.gemm
     return {
-        **element_constants(gemm.problem),
         "exact_fp32": tiling.parts == 2,
-        "reduce": gemm.reduces_pixels,
-        "swapped": tiling.swapped,
-        "groups": tiling.groups,
-        "row_tiles": tiling.row_tiles,
+        "wgrad": gemm.reduces_pixels,
+        "swap_ab": tiling.swapped,
+        "tile_warpgroups": tiling.groups,
+        "tile_m": tiling.tile_m,
         "tile_n": tiling.tile_n,
-        "slices": gemm.slices,
-        "depth_bytes": tiling.depth_bytes,
-        "image_slab": tiling.image_slab,
-        "matrix_slab": tiling.matrix_slab,
-        "width_taps": gemm.width_taps,
-        "tap_rows": tiling.tap_rows,
+        "diagonal_blocks": gemm.slices,
+        "tile_k_bytes": tiling.depth_bytes,
+        "a_atom_width": tiling.image_slab,
+        "b_atom_width": tiling.matrix_slab,
+        "shared_taps": gemm.width_taps,
+        "tap_dilation": tiling.tap_rows,
         "stage_bytes": tiling.stage_bytes,
-        "store_sums": tiling.stores_sums,
+        "stores_sums": tiling.stores_sums,
         "bias": tiling.is_fused and gemm.problem.bias,
         "residual": tiling.stages_residual,
         "activation": tiling.is_fused and epilogue_params(gemm.problem)["activation"],
-        "diagonal": gemm.reduces_pixels and gemm.bundle_groups > 1,
-        "rows_are_inner": tiling.rows_are_inner,
-        "vector": store_vector(tiling, target),
+        "stores_diagonal": gemm.reduces_pixels and gemm.bundle_groups > 1,
+        "column_major": tiling.rows_are_inner,
+        "store_vector": store_vector(tiling, target),
         "table_bytes": tiling.table_bytes,
-        "staged_chunks": tiling.staged_chunks,
+        "staging_bytes": tiling.staging_bytes,
+        "fixed_shared_bytes": tiling.shared_bytes - tiling.stages * tiling.stage_bytes,
     }
 
 
 def _portable_launch(tiling: Tiling, constants: dict[str, int], params: dict[str, Any]) -> Launch:
     gemm = tiling.gemm
-    kernel = Kernel.of(
-        SOURCES / "igemm_mma.cu",
+    kernel = kernel_of(
+        "mma",
+        gemm.problem,
         **constants,
         stages=tiling.stages,
-        image_in_windows=gemm.image_is_windowed,
-        window_rank=max(2, gemm.window_rank),
+        a_im2col=gemm.image_is_windowed,
+        im2col_rank=max(2, gemm.window_rank),
     )
     return Launch(kernel, (tiling.blocks, 1, 1), 128 * tiling.groups, params, tiling.shared_bytes)
 
@@ -202,25 +203,25 @@ def _planes_param(tiling: Tiling, tensor: Tensor) -> dict[str, Any] | None:
 
 def _hopper_launch(tiling: Tiling, constants: dict[str, int], params: dict[str, Any]) -> Launch:
     gemm, slabs = tiling.gemm, (tiling.image_slab > 0, tiling.matrix_slab > 0)
-    kernel = Kernel.of(
-        SOURCES / "igemm_wgmma.cu",
+    kernel = kernel_of(
+        "wgmma",
+        gemm.problem,
         **constants,
-        teams=tiling.teams,
-        barrier_bytes=BARRIER_BYTES,
+        pingpong=tiling.teams > 1,
         wgmma_columns=tiling.tile_n // gemm.slices,
-        wgmma_transpose_a=slabs[tiling.swapped],
-        wgmma_transpose_b=slabs[not tiling.swapped],
-        image_in_words=gemm.image.word_bytes > 0,
-        matrix_in_words=gemm.matrix.word_bytes > 0,
+        rows_mn_major=slabs[tiling.swapped],
+        columns_mn_major=slabs[not tiling.swapped],
+        a_in_words=gemm.image.word_bytes > 0,
+        b_in_words=gemm.matrix.word_bytes > 0,
         word_bytes=gemm.word_bytes or 4,
         odd_planes=gemm.has_odd_planes,
     )
     params |= {
         "stages": tiling.stages,
-        "image_is_ready": bool(gemm.packs) and not gemm.image.is_packed,
-        "matrix_is_ready": bool(gemm.packs) and not gemm.matrix.is_packed,
-        "image_planes": _planes_param(tiling, gemm.image),
-        "matrix_planes": _planes_param(tiling, gemm.matrix),
+        "a_is_ready": bool(gemm.packs) and not gemm.image.is_packed,
+        "b_is_ready": bool(gemm.packs) and not gemm.matrix.is_packed,
+        "a_planes": _planes_param(tiling, gemm.image),
+        "b_planes": _planes_param(tiling, gemm.matrix),
     }
     grid, threads = (tiling.blocks, 1, 1), 128 * tiling.warpgroups
     return Launch(kernel, grid, threads, params, tiling.shared_bytes, tiling.cluster_blocks)
@@ -229,7 +230,7 @@ def _hopper_launch(tiling: Tiling, constants: dict[str, int], params: dict[str, 
 def plan_of(tiling: Tiling) -> Plan:
     gemm, target = tiling.gemm, target_of(tiling)
     steps = [pack_launch(gemm)] if gemm.packs else []
-    params = {**_loads(tiling), **_schedule(tiling, target), "target": target_param(tiling, target)}
+    params = {**_loads(tiling), **_schedule(tiling, target), "output": target_param(tiling, target)}
     main_launch = _portable_launch if tiling.is_portable else _hopper_launch
     steps.append(main_launch(tiling, _shared_constants(tiling, target), params))
     if tiling.needs_reduction:

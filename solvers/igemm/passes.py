@@ -20,6 +20,12 @@ MOST_THREAD_BYTES = 128  # of interleaved planes
 SM_THREADS = 1024  # that hide memory's latency
 
 
+def kernel_of(name: str, problem: Problem, **choices: int) -> Kernel:
+    """config.cuh declares and explains every choice."""
+    macros = {f"cfg_{choice}": value for choice, value in choices.items()}
+    return Kernel.of(SOURCES / f"igemm_{name}.cu", **element_constants(problem), **macros)
+
+
 def _job_param(job: PackJob) -> dict[str, Any]:
     columns, pieces = job.columns, job.pitch // piece(job.problem)
     # A warp's lanes are shared between a run along the source's rows and one along the target's.
@@ -43,7 +49,7 @@ def _job_param(job: PackJob) -> dict[str, Any]:
         "segments": columns.segments,
         "segment_stride": columns.segment_stride,
         "column_stride": columns.stride,
-        "row_digits": digits_param(job.row_digits),
+        "row_modes": digits_param(job.row_digits),
         "stack": job.stack and asdict(job.stack),
         "diagonal_rows": job.diagonal[0],
         "diagonal_segments": job.diagonal[1],
@@ -54,9 +60,9 @@ def pack_launch(gemm: Gemm) -> Launch:
     # The smaller job goes first, so that it does not trail behind.
     packs = sorted(gemm.packs, key=lambda job: job.size_bytes)
     jobs = list(map(_job_param, packs))
-    kernel = Kernel.of(
-        SOURCES / "igemm_pack.cu",
-        **element_constants(gemm.problem),
+    kernel = kernel_of(
+        "pack",
+        gemm.problem,
         first_vector=packs[0].vector,
         second_vector=packs[-1].vector,
         first_stacks=bool(packs[0].stack),
@@ -83,12 +89,12 @@ def reduce_launch(tiling: Tiling, target: Target) -> Launch:
         16, ceil_div(tiling.splits, 4), ceil_div(SM_THREADS * tiling.device.sm_count, elements // vector)
     )
     lanes_log2 = (wanted_lanes - 1).bit_length()
-    kernel = Kernel.of(
-        SOURCES / "igemm_reduce.cu",
-        **element_constants(problem),
+    kernel = kernel_of(
+        "reduce",
+        problem,
         vector=vector,
         contiguous=is_contiguous,
-        batch=4 if tiling.splits > 2 << lanes_log2 else 2,
+        split_unroll=4 if tiling.splits > 2 << lanes_log2 else 2,
         channels_are_inner=problem.bias and channel_stride == 1,
     )
     params = {
@@ -127,9 +133,9 @@ def interleave_launch(tiling: Tiling, target: Target) -> Launch:
             }
         )
         phase_offsets += [starts.get(phase, -1) for phase in walk.phases]
-    kernel = Kernel.of(
-        SOURCES / "igemm_interleave.cu",
-        **element_constants(problem),
+    kernel = kernel_of(
+        "interleave",
+        problem,
         vector=vector,
         from_sums=tiling.stores_sums,
     )

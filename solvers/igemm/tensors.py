@@ -107,4 +107,4 @@ def vector_width(digits: Iterable[Digit], widest: int) -> int:
 def digits_param(digits: Iterable[Digit]) -> dict[str, object]:
     """The `Digits` of digits.cuh."""
     radices, strides = zip(*merged(digits), strict=True)
-    return {"count": len(radices), "radices": radices[:-1], "strides": strides}
+    return {"count": len(radices), "sizes": radices[:-1], "strides": strides}

@@ -9,17 +9,23 @@ PATHS = {
     "planes in 8-byte words": (f"fwd-fp16-NCHW-n3-c72-k24-g1-i14x14-{POINTWISE}", {"WORD_BYTES": 8}),
     "odd planes": (f"bwd-data-bf16-NCHW-n5-c24-k72-g1-i7x7-{POINTWISE}", {"ODD_PLANES": 1}),
     "odd planes on both sides": (f"bwd-weights-fp16-NCHW-n13-c72-k22-g1-i7x7-{POINTWISE}", {"ODD_PLANES": 1}),
-    "fp32 planes in words": (f"bwd-weights-fp32-NCHW-n3-c40-k16-g1-i5x7-{POINTWISE}", {"IMAGE_IN_WORDS": 1}),
+    "fp32 planes in words": (f"bwd-weights-fp32-NCHW-n3-c40-k16-g1-i5x7-{POINTWISE}", {"A_IN_WORDS": 1}),
     "dy in words around a halo": (
         f"bwd-weights-fp16-NCHW-n2-c32-k24-g1-i6x10-{WINDOW}",
-        {"MATRIX_IN_WORDS": 1, "WIDTH_TAPS": 3},
+        {"B_IN_WORDS": 1, "SHARED_TAPS": 3},
     ),
-    "slices of packed weights": (f"fwd-fp16-NHWC-n2-c128-k128-g32-i9x9-{WINDOW}-bias", {"SLICES": 4}),
-    "slices of weights in place": (
+    "diagonal blocks of packed weights": (
+        f"fwd-fp16-NHWC-n2-c128-k128-g32-i9x9-{WINDOW}-bias",
+        {"DIAGONAL_BLOCKS": 4},
+    ),
+    "diagonal blocks of weights in place": (
         "bwd-data-fp16-NHWC-n2-c128-k128-g4-i9x9-f3x3-p1x1-s2x2-d1x1",
-        {"SLICES": 2, "MATRIX_SLAB": 32},
+        {"DIAGONAL_BLOCKS": 2, "B_ATOM_WIDTH": 32},
     ),
-    "the diagonal of a bundle": (f"bwd-weights-fp16-NHWC-n2-c96-k48-g8-i6x6-{WINDOW}", {"DIAGONAL": 1}),
+    "the diagonal of merged groups": (
+        f"bwd-weights-fp16-NHWC-n2-c96-k48-g8-i6x6-{WINDOW}",
+        {"STORES_DIAGONAL": 1},
+    ),
     "a stem's stacked lines": ("fwd-fp16-NCHW-n2-c3-k24-g1-i21x22-f7x7-p3x3-s2x2-d1x1", {"FIRST_STACKS": 1}),
     "a patch embedding's gradient": (
         "bwd-weights-bf16-NDHWC-n2-c3-k24-g1-i4x32x48-f2x16x16-p0x0x0-s2x16x16-d1x1x1",
@@ -27,14 +33,15 @@ PATHS = {
     ),
     "a residual in odd planes": (
         f"fwd-fp16-NCHW-n3-c16-k72-g1-i7x7-{WINDOW}-bias-residual-gelu",
-        {"RESIDUAL": 1, "VECTOR": 1},
+        {"RESIDUAL": 1, "STORE_VECTOR": 1},
     ),
 }
 
 
 def path_cases(name, device):
     """The cases that a search is offered on this path, best-ranked first."""
-    key, macros = PATHS[name]
+    key, choices = PATHS[name]
+    macros = {f"CFG_{choice}": value for choice, value in choices.items()}
     problem = Problem.parse(key)
     return [
         Case(problem, solver, config)

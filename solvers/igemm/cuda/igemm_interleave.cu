@@ -1,11 +1,12 @@
-// Weaves the dense phases of strided backward-data into planar dx, so that dx is written in vectors.
+// Interleaves the dense phases of strided backward-data into channels-first dx, so that dx is written in vectors.
 // A thread finds its pixels' sources once, and uses them for many planes.
+#include "config.cuh"
 #include "divisor.cuh"
 #include "epilogue.cuh"
 
 using Source = Either<FROM_SUMS, Sum, Result>;
 
-struct Spread {
+struct PhaseAxis {
   Divisor size, stride;
   int first_phase, position_stride;
 };
@@ -17,11 +18,12 @@ struct Params {
   int planes, phase_plane_elements;
   int plane_step;  // between one thread's planes
   Divisor plane_vectors, channels;
-  Spread axes[3];
+  PhaseAxis axes[3];
   int phase_offsets[72];  // negative where a phase has no taps
 };
 
-constexpr int THREADS = 256, BATCH = 4;
+constexpr int THREADS = 256, BATCH = 4;  // the planes whose loads are in flight together
+constexpr int MOST_PHASES = sizeof(Params::phase_offsets) / sizeof(int);
 
 template <class T>
 DEVICE void finish(const Params& p, Result* to, T (&values)[VECTOR], int plane) {
@@ -37,8 +39,9 @@ DEVICE void finish(const Params& p, Result* to, T (&values)[VECTOR], int plane) 
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 4) igemm_interleave(const __grid_constant__ Params p) {
+  // Lanes index the table differently, which constant memory would serve one by one.
   int* const phase_offsets = reinterpret_cast<int*>(shared_memory());
-  if (threadIdx.x < 72) phase_offsets[threadIdx.x] = p.phase_offsets[threadIdx.x];
+  if (threadIdx.x < MOST_PHASES) phase_offsets[threadIdx.x] = p.phase_offsets[threadIdx.x];
   __syncthreads();
   int first_plane = blockIdx.x * THREADS + threadIdx.x;
   const int first_pixel = take_digit(first_plane, p.plane_vectors) * VECTOR;

@@ -2,19 +2,20 @@
 //
 // A thread writes 16 bytes of VECTOR neighbouring rows. Where those rows are neighbours in the source,
 // it reads them as vectors, and so transposes in its registers.
-#include "digits.cuh"
-#include "element.cuh"
+#include "config.cuh"
+#include "modes.cuh"
 #include "tf32.cuh"
 
-// A stem's segment holds `width` columns from each of several of the source's `lines`. The j-th of every
-// `rows` rows starts at line j * step + first_line.
+// A stem's segment stacks `width` channels from each of several lines of the source, which has `lines` in all.
+// Of every `rows` packed rows, the j-th starts at line j * step + first_line.
 struct Stack {
   Divisor rows, width;
   i64 stride;
   int lines, step, first_line;
 };
 
-// A row is made of segments, each padded with zeros to `segment_pitch`.
+// A packed row has `segments`: groups, images, or a stem's pixels. Each is `segment_width` elements of the source,
+// padded with zeros to `segment_pitch`. Segments of zeros may come before and after them.
 struct Job {
   const Element* source;
   Element* target;
@@ -23,7 +24,7 @@ struct Job {
   Divisor column_blocks, segment_pitch;
   int segment_width, first_segment, segments;
   i64 segment_stride, column_stride;
-  Digits row_digits;
+  Modes row_modes;
   Stack stack;
   // In a block-diagonal matrix, a row only has segment (row / diagonal_rows) % diagonal_segments.
   Divisor diagonal_rows, diagonal_segments;
@@ -33,28 +34,28 @@ struct Params {
   Job jobs[2];
 };
 
-constexpr int THREADS = 256, PIECE = 16 / sizeof(Element);
+constexpr int THREADS = 256, ACCESS = 16 / sizeof(Element);
 using Word = Either<sizeof(Element) == 4, u32, Either<sizeof(Element) == 2, u16, unsigned char>>;
 
 template <int VECTOR, bool STACKS>
 DEVICE void pack(const Job& job, int block) {
   const int lanes = 1 << job.column_lanes_log2;
-  const int column = (take_digit(block, job.column_blocks) * lanes + (threadIdx.x & lanes - 1)) * PIECE;
+  const int column = (take_digit(block, job.column_blocks) * lanes + (threadIdx.x & lanes - 1)) * ACCESS;
   const int row = (block * (THREADS >> job.column_lanes_log2) + (threadIdx.x >> job.column_lanes_log2)) * VECTOR;
   if (row >= job.rows || column >= job.columns) return;
   int segment = column, position = take_digit(segment, job.segment_pitch);
   int group = divide(row, job.diagonal_rows);
   segment -= job.first_segment + take_digit(group, job.diagonal_segments);
-  const Word* source = reinterpret_cast<const Word*>(job.source) + offset_of(row, job.row_digits);
+  const Word* source = reinterpret_cast<const Word*>(job.source) + offset_of(row, job.row_modes);
   i64 offset = segment * job.segment_stride + position * job.column_stride;
   const i64 to_next_segment = job.segment_stride - job.segment_pitch.value * job.column_stride;
   int plane = row;
   const int first_line = STACKS ? take_digit(plane, job.stack.rows) * job.stack.step + job.stack.first_line : 0;
 
   await_predecessor();
-  Vector<Word, VECTOR> read[PIECE] = {};
+  Vector<Word, VECTOR> read[ACCESS] = {};
 #pragma unroll
-  for (int i = 0; i < PIECE; ++i) {
+  for (int i = 0; i < ACCESS; ++i) {
     bool exists = position < job.segment_width && u32(segment) < job.segments;
     if constexpr (STACKS) {
       int line = position;
@@ -74,8 +75,8 @@ DEVICE void pack(const Job& job, int block) {
   for (int j = 0; j < VECTOR; ++j) {
     Vector<u32, 4> words = {}, low_words;
 #pragma unroll
-    for (int i = 0; i < PIECE; ++i)
-      words.values[i * 4 / PIECE] |= u32(read[i].values[j]) << i * 8 * sizeof(Word) % 32;
+    for (int i = 0; i < ACCESS; ++i)
+      words.values[i * 4 / ACCESS] |= u32(read[i].values[j]) << i * 8 * sizeof(Word) % 32;
     const i64 target = i64(row + j) * job.columns + column;
     if (sizeof(Word) == 4 && job.low_target) {
       split_fragment<true>(words.values, low_words.values);

@@ -1,6 +1,7 @@
-// Adds up the splits of a reduction in a fixed order, and writes the result in its own layout.
-#include "digits.cuh"
+// The second half of split-K: adds the partial sums in a fixed order, and writes the result in its own layout.
+#include "config.cuh"
 #include "epilogue.cuh"
+#include "modes.cuh"
 
 struct Params {
   const Sum* partials;
@@ -9,7 +10,7 @@ struct Params {
   int elements, splits;
   int lanes_log2;  // of the threads that share one vector's splits
   i64 split_stride;
-  Digits source;  // where an element of the result is in a split
+  Modes source;  // where an element of the result is in a split
   Divisor channel_stride, channels;
 };
 
@@ -29,10 +30,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) igemm_reduce(const __grid_
 
   Sum sums[VECTOR] = {};
 #pragma unroll(RUNS > 1 ? 1 : 2)
-  for (int split = first_split; split < splits; split += BATCH * lanes) {
-    Vector<Sum, RUN> read[BATCH][RUNS] = {};
+  for (int split = first_split; split < splits; split += SPLIT_UNROLL * lanes) {
+    Vector<Sum, RUN> read[SPLIT_UNROLL][RUNS] = {};
 #pragma unroll
-    for (int i = 0; i < BATCH; ++i)
+    for (int i = 0; i < SPLIT_UNROLL; ++i)
 #pragma unroll
       for (int run = 0; run < RUNS; ++run)
         if (split + i * lanes < splits)
@@ -40,7 +41,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) igemm_reduce(const __grid_
 #pragma unroll
     for (int j = 0; j < VECTOR; ++j)
 #pragma unroll
-      for (int i = 0; i < BATCH; ++i) sums[j] += read[i][j / RUN].values[j % RUN];
+      for (int i = 0; i < SPLIT_UNROLL; ++i) sums[j] += read[i][j / RUN].values[j % RUN];
   }
   for (int distance = warp_vectors; distance < 32; distance *= 2)
 #pragma unroll

@@ -1,66 +1,71 @@
-// The Hopper main loop. A producer warpgroup fills a ring of stages by TMA. GROUPS consumer warpgroups
-// share each tile, or two TEAMS of one take turns, so that one stores while the other multiplies.
+// The Hopper main loop, persistent and warp-specialised: producer warps fill a pipeline of stages by TMA,
+// and consumer warpgroups multiply them by wgmma.
 #include "producers.cuh"
 #include "ptx/wgmma.cuh"
 #include "tf32.cuh"
 
-constexpr int CONSUMERS = GROUPS * TEAMS, PRODUCERS = 1 + COPIES_WORDS, WARPGROUPS = CONSUMERS + PRODUCERS;
-constexpr int BLOCKS_PER_SM = WARPGROUPS == 2 ? 2 : 1;
+constexpr int CONSUMERS = PINGPONG ? 2 : TILE_WARPGROUPS, PRODUCERS = 1 + COPIES_WORDS;
+constexpr int WARPGROUPS = CONSUMERS + PRODUCERS, BLOCKS_PER_SM = WARPGROUPS == 2 ? 2 : 1;
+// An SM has 512 registers for each lane of a warpgroup. Producers keep what their address arithmetic needs,
+// and two consumers share the rest: 56 + 2 * 224 beside one producer, and 2 * (56 + 200) beside two.
 constexpr int PRODUCER_REGISTERS = 56, CONSUMER_REGISTERS = WARPGROUPS == 3 ? 224 : 200;
+static_assert(STAGE_BYTES == TILES_BYTES + ODD_PLANES * STAGE_SPILL_BYTES, "as the host plans");
+static_assert(FIXED_SHARED_BYTES == BARRIER_BYTES + CONSUMERS * (TABLE_BYTES + STAGING_BYTES), "likewise");
 
+// wgmma's matrix descriptor. The address and the two strides count units of 16 bytes.
 template <class Layout>
 DEVICE u64 descriptor(u32 address) {
   constexpr u64 SWIZZLE = Layout::ROW_BYTES == 128 ? 1 : Layout::ROW_BYTES == 64 ? 2 : 3;
-  constexpr u64 SLAB_STRIDE = Layout::SLAB ? Layout::SLAB_STRIDE_BYTES / 16 : 1, EIGHT_ROWS = Layout::ROW_BYTES / 2;
-  return (address & 0x3ffff) / 16 | SLAB_STRIDE << 16 | EIGHT_ROWS << 32 | SWIZZLE << 62;
+  constexpr u64 ATOM_STRIDE = Layout::MN_MAJOR ? Layout::ATOM_STRIDE_BYTES / 16 : 1, EIGHT_ROWS = Layout::ROW_BYTES / 2;
+  return (address & 0x3ffff) / 16 | ATOM_STRIDE << 16 | EIGHT_ROWS << 32 | SWIZZLE << 62;
 }
 
-// The address field never carries, so only the low word takes part.
+// The address never carries out of its field, so a 32-bit addition does.
 DEVICE u64 moved(u64 descriptor, u32 bytes) { return descriptor >> 32 << 32 | u32(descriptor) + bytes / 16; }
 
-DEVICE void pin_all(Sums& sums) {
+DEVICE void pin_all(Accumulators& sums) {
 #pragma unroll
-  for (int t = 0; t < ROW_TILES; ++t)
+  for (int t = 0; t < ROW_BLOCKS; ++t)
 #pragma unroll
     for (int i = 0; i < TILE_N / 2; ++i) pin(sums[t][i]);
 }
 
-// Starts a stage's products, and leaves them running.
+// Starts a stage's MMAs, and leaves them running. Each diagonal block has its own columns of the tile.
 template <class T>
-DEVICE void multiply_shared(Sums& sums, u32 stage, int first_row) {
+DEVICE void multiply_shared(Accumulators& sums, u32 stage, int first_row) {
   const u64 rows = descriptor<RowTile>(stage + RowTile::offset_bytes(first_row, 0));
   const u64 columns = descriptor<ColumnTile>(stage);
   begin_products();
 #pragma unroll
   for (int tap = 0; tap < STEP_TAPS; ++tap)
 #pragma unroll
-    for (int depth = 0; depth < DEPTH; depth += PRODUCT_DEPTH) {
-      const int column = depth / (DEPTH / SLICES) * WGMMA_COLUMNS;
-      const u32 block_bytes = MATRIX_SLAB ? ColumnTile::offset_bytes(0, depth)
-                                          : ColumnTile::offset_bytes(column, depth % (DEPTH / SLICES));
+    for (int k = 0; k < TILE_K; k += MMA_K) {
+      const int column = k / (TILE_K / DIAGONAL_BLOCKS) * WGMMA_COLUMNS;
+      const u32 block_bytes = B_ATOM_WIDTH ? ColumnTile::offset_bytes(0, k)
+                                           : ColumnTile::offset_bytes(column, k % (TILE_K / DIAGONAL_BLOCKS));
 #pragma unroll
-      for (int t = 0; t < ROW_TILES; ++t)
-        wgmma<T>(&sums[t][column / 2], moved(rows, rows_start(tap) + RowTile::offset_bytes(64 * t, depth)),
+      for (int t = 0; t < ROW_BLOCKS; ++t)
+        wgmma<T>(&sums[t][column / 2], moved(rows, rows_start(tap) + RowTile::offset_bytes(64 * t, k)),
                  moved(columns, columns_start(tap, 0) + block_bytes));
     }
   commit_products();
 }
 
-// fp32 rows pass through registers to be rounded or split. Tensor cores truncate as they add, so an
-// exact product sums each tap afresh, small terms first, and adds that to the total in fp32.
+// fp32 rows pass through registers to be rounded or split. Tensor cores truncate as they add, so exact fp32
+// sums each tap afresh, as low * high + high * low + high * high, and then adds that to the total.
 template <class Total>
 DEVICE void multiply_fp32(Total& sums, u32 stage, int first_row) {
-  constexpr int PRODUCTS = DEPTH / PRODUCT_DEPTH;
+  constexpr int PRODUCTS = TILE_K / MMA_K;
   const u64 columns = descriptor<ColumnTile>(stage);
   const int warp_row = first_row + threadIdx.x % 128 / 32 * 16;
 #pragma unroll 1
   for (int tap = 0; tap < STEP_TAPS; ++tap) {
     const RowFragments rows(stage + rows_start(tap), warp_row);
-    u32 high[ROW_TILES][PRODUCTS][4], low[ROW_TILES][PRODUCTS][4];
+    u32 high[ROW_BLOCKS][PRODUCTS][4], low[ROW_BLOCKS][PRODUCTS][4];
 #pragma unroll
-    for (int i = 0; i < ROW_TILES * PRODUCTS; ++i) {
+    for (int i = 0; i < ROW_BLOCKS * PRODUCTS; ++i) {
       const int t = i / PRODUCTS, product = i % PRODUCTS;
-      rows.load(high[t][product], 64 * t, product * PRODUCT_DEPTH);
+      rows.load(high[t][product], 64 * t, product * MMA_K);
       split_fragment<EXACT_FP32>(high[t][product], low[t][product]);
 #pragma unroll
       for (int word = 0; word < 4; ++word) {
@@ -74,8 +79,8 @@ DEVICE void multiply_fp32(Total& sums, u32 stage, int first_row) {
 #pragma unroll
     for (int term = EXACT_FP32 ? 0 : 2; term < 3; ++term)
 #pragma unroll
-      for (int i = 0; i < ROW_TILES * PRODUCTS; ++i) {
-        const int t = i % ROW_TILES, product = i / ROW_TILES;
+      for (int i = 0; i < ROW_BLOCKS * PRODUCTS; ++i) {
+        const int t = i % ROW_BLOCKS, product = i / ROW_BLOCKS;
         wgmma_tf32(into[t], term == 0 ? low[t][product] : high[t][product],
                    moved(columns, columns_start(tap, term == 1) + 32 * product), term || product);
       }
@@ -86,53 +91,55 @@ DEVICE void multiply_fp32(Total& sums, u32 stage, int first_row) {
   }
 }
 
-// Every warp tells each block that loads into this stage.
-DEVICE void release(u32 emptied, bool clustered) {
+// Gives a stage back. In a cluster, every warp tells both blocks, since either may load into it.
+DEVICE void release(u32 empty, bool clustered) {
   const int lane = threadIdx.x % 32;
   if (LANES_RELEASE) {
-    arrive(emptied);
-    if (clustered && lane == 0) arrive_in_block(emptied, blockIdx.x % 2 ^ 1);
+    arrive(empty);
+    if (clustered && lane == 0) arrive_in_block(empty, blockIdx.x % 2 ^ 1);
   } else if (clustered) {
-    if (lane < 2) arrive_in_block(emptied, lane);
+    if (lane < 2) arrive_in_block(empty, lane);
   } else if (lane == 0) {
-    arrive(emptied);
+    arrive(empty);
   }
 }
 
 template <class T>
-DEVICE void consume(const Params& p, Ring ring, Tile tile, int consumer) {
-  const int team = consumer / GROUPS, first_row = consumer % GROUPS * GROUP_ROWS;
-  char* const scratch = shared_memory() + p.stages * STAGE_BYTES + BARRIER_BYTES + consumer * (TABLE_BYTES + STAGING_BYTES);
-  TileStore store = {p.target, reinterpret_cast<i64*>(scratch), scratch + TABLE_BYTES, 1 + consumer, first_row};
+DEVICE void consume(const Params& p, Pipeline pipeline, Tile tile, int consumer) {
+  const int side = consumer / TILE_WARPGROUPS, first_row = consumer % TILE_WARPGROUPS * WARPGROUP_ROWS;
+  char* const scratch =
+      shared_memory() + p.stages * STAGE_BYTES + BARRIER_BYTES + consumer * (TABLE_BYTES + STAGING_BYTES);
+  TileEpilogue epilogue = {p.output, reinterpret_cast<i64*>(scratch), scratch + TABLE_BYTES, 1 + consumer, first_row};
   int number = blockIdx.x, turn = 0;
   do {
-    if (TEAMS > 1 && turn % 2 != team) {
-      ring.skip(tile.steps);
+    if (PINGPONG && turn % 2 != side) {
+      pipeline.skip(tile.steps);
     } else {
-      store.prepare(tile);
-      Sum sums[ROW_TILES][TILE_N / 2] = {};
+      epilogue.prepare(tile);
+      Accumulators sums = {};
       pin_all(sums);
-      if (TEAMS > 1) await_barrier(ring.team_turn(team), (turn + 3) / 2 % 2);
-      u32 running = 0;  // the `emptied` barrier of the stage whose products may not be over
+      // Waits for the other side's main loop. Turn 0 asks for the parity that a new barrier passes at once.
+      if (PINGPONG) await_barrier(pipeline.turn_barrier(side), (turn + 3) / 2 % 2);
+      u32 running = 0;  // the `empty` barrier of the stage whose MMAs may still be reading it
 #pragma unroll 1
-      for (int left = tile.steps; left > 0; --left, ring.advance()) {
-        await_barrier(ring.filled(), ring.parity);
+      for (int left = tile.steps; left > 0; --left, pipeline.advance()) {
+        await_barrier(pipeline.full(), pipeline.parity);
         if constexpr (is_same<T, float>) {
-          multiply_fp32(reinterpret_cast<T(&)[ROW_TILES][TILE_N / 2]>(sums), ring.tiles(), first_row);
+          multiply_fp32(reinterpret_cast<T(&)[ROW_BLOCKS][TILE_N / 2]>(sums), pipeline.tiles(), first_row);
           __syncwarp();  // an arrival only orders its own lane's reads
-          release(ring.emptied(), p.schedule.sharing);
+          release(pipeline.empty(), p.schedule.multicast);
         } else {
-          multiply_shared<T>(sums, ring.tiles(), first_row);
+          multiply_shared<T>(sums, pipeline.tiles(), first_row);
           await_products<1>();
-          if (running) release(running, p.schedule.sharing);
-          running = ring.emptied();
+          if (running) release(running, p.schedule.multicast);
+          running = pipeline.empty();
         }
       }
-      if (TEAMS > 1 && elect_one()) arrive(ring.team_turn(1 - team));
+      if (PINGPONG && elect_one()) arrive(pipeline.turn_barrier(1 - side));
       await_products<0>();
       pin_all(sums);
-      if (running) release(running, p.schedule.sharing);
-      store.store(sums);
+      if (running) release(running, p.schedule.multicast);
+      epilogue.store(sums);
     }
     ++turn;
   } while (next_tile(p, number, tile));
@@ -140,35 +147,35 @@ DEVICE void consume(const Params& p, Ring ring, Tile tile, int consumer) {
 
 extern "C" __global__ void __launch_bounds__(128 * WARPGROUPS, BLOCKS_PER_SM)
 igemm_wgmma(const __grid_constant__ Params p) {
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), sharing = p.schedule.sharing;
-  const Ring ring = {shared_address(shared_memory()), u32(p.stages)};
-  if (warp < 2 && elect_one()) {
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), multicast = p.schedule.multicast;
+  const Pipeline pipeline = {shared_address(shared_memory()), u32(p.stages)};
+  if (warp < 2 && elect_one()) {  // two warps share the barriers out, as small layers feel every microsecond
 #pragma unroll 1
-    for (Ring each = ring; each.stage < each.stages; ++each.stage) {
-      if (warp) init_barrier(each.filled(), FILLING_ARRIVALS);
-      else init_barrier(each.emptied(), 4 * GROUPS * ((LANES_RELEASE ? 32 : 1) + (sharing ? 1 : 0)));
+    for (Pipeline each = pipeline; each.stage < each.stages; ++each.stage) {
+      if (warp) init_barrier(each.full(), FULL_ARRIVALS);
+      else init_barrier(each.empty(), 4 * TILE_WARPGROUPS * ((LANES_RELEASE ? 32 : 1) + (multicast ? 1 : 0)));
       if (COPIES_WORDS && warp) init_barrier(each.landed(), 128);
     }
-    if (TEAMS > 1) init_barrier(ring.team_turn(warp), 4);
+    if (PINGPONG) init_barrier(pipeline.turn_barrier(warp), 4);
     publish_barriers();
   }
   if (warp == 2 && elect_one()) {
-    if (IMAGE_WARPS) prefetch_tensor_map(&p.image);
-    for (int part = 0; part < PARTS && MATRIX_WARPS; ++part) prefetch_tensor_map(p.matrix + part);
+    if (A_WARPS) prefetch_tensor_map(&p.a);
+    for (int part = 0; part < B_PARTS && B_WARPS; ++part) prefetch_tensor_map(p.b + part);
   }
   const Tile tile = find_tile(p.schedule, p.phases, blockIdx.x);
   __syncthreads();
-  if (sharing) sync_cluster();
+  if (multicast) sync_cluster();
 
   if (warp < 4 * PRODUCERS) {
     shrink_registers<PRODUCER_REGISTERS>();
-    produce(p, ring, tile, warp);
-    if (sharing) sync_cluster();
+    produce(p, pipeline, tile, warp);
+    if (multicast) sync_cluster();
   } else {
     grow_registers<CONSUMER_REGISTERS>();
     await_predecessor();
-    consume<Element>(p, ring, tile, warp / 4 - PRODUCERS);
+    consume<Element>(p, pipeline, tile, warp / 4 - PRODUCERS);
     // A block must outlive its neighbour's last arrival at its barriers.
-    if (sharing) sync_cluster();
+    if (multicast) sync_cluster();
   }
 }

@@ -2,11 +2,13 @@
 #pragma once
 #include "types.cuh"
 
+// Rounding would carry a NaN's bits into its sign, and the largest finite values into infinity.
 DEVICE bool can_round(u32 bits) { return fabsf(__uint_as_float(bits)) < 3.4e38f; }
-DEVICE u32 nearest_tf32(u32 bits) { return bits + 0x1000 & ~0x1fffu; }
+DEVICE u32 nearest_tf32(u32 bits) { return bits + (1 << 12) & ~0u << 13; }
 
-// Leaves the high part in `bits`, and with EXACT gives the rest. An infinity then moves to the low
-// part, which only meets high parts: a low part of zero or of the other sign would make it NaN.
+// Leaves the high part in `bits`, and returns the low part. With EXACT, an infinity becomes a high part of
+// +-1 and an infinite low part. As a high part it would meet the other operand's low part, which may be zero
+// or of the opposite sign, and so give NaN.
 template <bool EXACT>
 DEVICE u32 split_tf32(u32& bits) {
   const float value = __uint_as_float(bits);

@@ -1,8 +1,8 @@
 // Planes that TMA cannot address, such as 14 x 14 or 7 x 7, copied by a warpgroup in words of WORD_BYTES.
 //
-// A tile's row is 128 bytes of one channel, and runs on from one image into the next. With ODD_PLANES
-// every other channel starts in the middle of a word. Planes are then padded by a pixel, and the odd
-// rows land one pixel late and are straightened in place.
+// A tile's row is 128 bytes of one channel, and runs on from one image into the next. With ODD_PLANES, every
+// odd channel starts in the middle of a word. The GEMM then sees each plane padded by a pixel. An odd row is
+// copied from one pixel earlier, where a word starts, and then shifted back in shared memory.
 #pragma once
 #include "tiles.cuh"
 
@@ -13,21 +13,24 @@ struct Planes {
   Divisor padded_line, lines;
 };
 
-// Of every eight rows, a `quarter` of the box has two neighbours, so its place in the swizzle is fixed.
+constexpr int STAGE_SPILL_BYTES = SWIZZLE_PERIOD_BYTES;  // after a stage's tiles: one more word for each odd row
+
+// Each of four warps takes a `quarter` of a box: the same two rows out of every eight, which swizzle alike.
 template <class Layout>
 struct WordBox {
   static constexpr int WORD = WORD_BYTES / sizeof(Element), LANES = 128 / WORD_BYTES;
-  static constexpr int ROW_GROUPS = Layout::BOX_ROWS / 8, SPILL_BYTES = 4 * ROW_GROUPS * 4;
+  static constexpr int ROW_OCTETS = Layout::BOX_ROWS / 8, SPILL_BYTES = 4 * ROW_OCTETS * 4;
+  static constexpr int OCTET_BYTES = 8 * 128;
 
   const Planes& planes;
-  u32 start, spill;  // the latter holds the word after each odd row
+  u32 start, spill;  // the box, and its odd rows' last words
   int first_pixel, first_channel;
 
   DEVICE u32 word_address(int quarter, int parity, int word) const {
     return start + Layout::swizzle((2 * quarter + parity) * 128 + word * WORD_BYTES);
   }
 
-  // Sets where a pixel is in this channel, unless it is padding.
+  // Sets a pixel's address in this channel, and says whether it exists.
   DEVICE bool find(int pixel, int channel, const char*& address) const {
     const int position = take_digit(pixel, planes.padded_line), line = take_digit(pixel, planes.lines);
     const i64 plane = i64(pixel) * planes.channels + channel;
@@ -44,39 +47,39 @@ struct WordBox {
 #pragma unroll
     for (int parity = 0; parity < LANES / 16; ++parity, from += plane_bytes - 2 * ODD_PLANES)
 #pragma unroll
-      for (u32 group = 0; group < ROW_GROUPS; ++group)
-        copy_async<WORD_BYTES>(word_address(quarter, parity + lane / LANES, word) + 1024 * group,
-                                  from + u64(plane_bytes) * (8 * group), int(8 * group + parity) < rows);
-    if (ODD_PLANES && lane < ROW_GROUPS) {
+      for (u32 octet = 0; octet < ROW_OCTETS; ++octet)
+        copy_async<WORD_BYTES>(word_address(quarter, parity + lane / LANES, word) + OCTET_BYTES * octet,
+                               from + u64(plane_bytes) * (8 * octet), int(8 * octet + parity) < rows);
+    if (ODD_PLANES && lane < ROW_OCTETS) {
       const int odd_channel = channel + 1 + 8 * lane;
       const bool exists = find(first_pixel + LANES * WORD, odd_channel, from) & odd_channel < planes.channels;
-      copy_async<4>(spill + (quarter * ROW_GROUPS + lane) * 4, from - 2, exists);
+      copy_async<4>(spill + (quarter * ROW_OCTETS + lane) * 4, from - 2, exists);
     }
   }
 
-  // A plane's padding pixel only needs to be zero where pixels are summed.
-  DEVICE void straighten(int quarter) const {
+  // Shifts the odd rows back by a pixel. The padding pixel must be zero where pixels are summed, in WGRAD.
+  DEVICE void realign(int quarter) const {
     const int lane = threadIdx.x % 32;
     int pixel = first_pixel + 2 * lane;
-    const bool is_padded = REDUCE && take_digit(pixel, planes.padded_line) + 1 == planes.line;
+    const bool is_padded = WGRAD && take_digit(pixel, planes.padded_line) + 1 == planes.line;
     u32* const odd = shared_pointer<u32>(word_address(quarter, 1, lane));
     u16* const even = shared_pointer<u16>(word_address(quarter, 0, lane));
-    const u32* const spilled = shared_pointer<u32>(spill) + quarter * ROW_GROUPS;
+    const u32* const spilled = shared_pointer<u32>(spill) + quarter * ROW_OCTETS;
     const u32* const next = lane < 31 ? shared_pointer<u32>(word_address(quarter, 1, lane + 1)) : spilled;
-    constexpr int BATCH = ROW_GROUPS % 8 ? ROW_GROUPS % 4 ? 2 : 4 : 8;
+    constexpr int BATCH = ROW_OCTETS % 8 ? ROW_OCTETS % 4 ? 2 : 4 : 8;
 #pragma unroll
-    for (int first = 0; first < ROW_GROUPS; first += BATCH) {
+    for (int first = 0; first < ROW_OCTETS; first += BATCH) {
       u32 words[BATCH];
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
-        const u32 following = is_padded ? 0 : next[(first + i) * (lane < 31 ? 256 : 1)];
-        words[i] = odd[(first + i) * 256] >> 16 | following << 16;
+        const u32 following = is_padded ? 0 : next[(first + i) * (lane < 31 ? OCTET_BYTES / 4 : 1)];
+        words[i] = odd[(first + i) * (OCTET_BYTES / 4)] >> 16 | following << 16;
       }
       __syncwarp();
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
-        odd[(first + i) * 256] = words[i];
-        if (is_padded) even[(first + i) * 512 + 1] = 0;
+        odd[(first + i) * (OCTET_BYTES / 4)] = words[i];
+        if (is_padded) even[(first + i) * (OCTET_BYTES / 2) + 1] = 0;
       }
     }
   }

@@ -1,40 +1,41 @@
-// Which part of the GEMM a tile is, and the steps of its reduction. Axes are depth, height and width.
+// Which part of the GEMM a tile is, and its steps along K. Spatial axes are depth, height and width.
 #pragma once
 #include "divisor.cuh"
 #include "tiles.cuh"
 
 // The positions along one axis that share their filter taps. Only backward-data has several.
 struct Phase {
-  int first_tap, taps, first_offset;
+  int first_tap, taps, first_offset;  // that of the first tap, within the window
   int shortfall;  // 1 where it has one position fewer than the first phase
   i64 result_offset;
 };
 
 struct PhaseAxis {
-  int first_phase, tap_step, offset_step;
+  int first_phase;         // in the table of all axes' phases
+  int tap_step, dilation;  // from one of a phase's taps to the next: in w, and in A
   Divisor phases;
 };
 
 // The two blocks of a cluster take neighbouring tiles, and load the operand that they share once.
-enum Sharing { SHARE_NOTHING, SHARE_IMAGE, SHARE_MATRIX };
+enum Multicast { MULTICAST_NONE, MULTICAST_A, MULTICAST_B };
 
-// A tile's number has these digits, fastest first. Image tiles come in runs, so that every phase
-// finds a run's pixels in L2.
+// A tile's number has the Divisors below as its digits, fastest first, and then its split of K. A's tiles come
+// in bands that fit in L2, and all phases of one band run before the next.
 struct Schedule {
-  int tiles, sharing;
-  Divisor matrix_tiles, bundles, run_tiles;
+  int tiles, multicast;
+  Divisor b_tiles, gemm_count, band_tiles;
   PhaseAxis axes[3];
-  Divisor runs, splits;
-  int depth_blocks;
-  i64 bundle_stride, split_stride;
+  Divisor bands, splits;
+  int k_blocks;  // the steps for each tap
+  i64 gemm_stride, split_stride;
 };
 
 struct Phases {
-  Phase entries[72];
+  Phase entries[72];  // MOST_PHASES on the host
 };
 
 struct Tile {
-  int image, matrix, bundle;  // its first index along either operand, within a bundle of groups
+  int a_start, b_start, gemm;  // its first index along either operand, within one GEMM of a grouped layer
   int first_step, steps;
   int first_tap, taps[3], first_offset[3], shortfall[3];
   i64 result_offset;
@@ -42,13 +43,13 @@ struct Tile {
 
 DEVICE Tile find_tile(const Schedule& schedule, const Phases& phases, int number) {
   Tile tile = {};
-  const int rank = number % 2;
-  if (schedule.sharing) number /= 2;
-  int matrix = take_digit(number, schedule.matrix_tiles);
-  tile.bundle = take_digit(number, schedule.bundles);
-  int image = take_digit(number, schedule.run_tiles);
-  int steps = schedule.depth_blocks;
-  if constexpr (!REDUCE) {
+  const int rank = number % 2;  // in its cluster
+  if (schedule.multicast) number /= 2;
+  int b_tile = take_digit(number, schedule.b_tiles);
+  tile.gemm = take_digit(number, schedule.gemm_count);
+  int a_tile = take_digit(number, schedule.band_tiles);
+  int steps = schedule.k_blocks;
+  if constexpr (!WGRAD) {
 #pragma unroll
     for (int axis = 2; axis >= 0; --axis) {
       const PhaseAxis& along = schedule.axes[axis];
@@ -60,28 +61,28 @@ DEVICE Tile find_tile(const Schedule& schedule, const Phases& phases, int number
       tile.result_offset += phase.result_offset;
       steps *= phase.taps;
     }
-    image += take_digit(number, schedule.runs) * schedule.run_tiles.value;
+    a_tile += take_digit(number, schedule.bands) * schedule.band_tiles.value;
   }
-  tile.matrix = (schedule.sharing == SHARE_IMAGE ? 2 * matrix + rank : matrix) * MatrixTile::EXTENT;
-  tile.image = (schedule.sharing == SHARE_MATRIX ? 2 * image + rank : image) * ImageTile::EXTENT;
+  tile.b_start = (schedule.multicast == MULTICAST_A ? 2 * b_tile + rank : b_tile) * BTile::EXTENT;
+  tile.a_start = (schedule.multicast == MULTICAST_B ? 2 * a_tile + rank : a_tile) * ATile::EXTENT;
   const int split = number, longer_splits = take_digit(steps, schedule.splits);
   tile.first_step = split * steps + min(split, longer_splits);
   tile.steps = steps + (split < longer_splits);
-  tile.result_offset += tile.bundle * schedule.bundle_stride + split * schedule.split_stride;
+  tile.result_offset += tile.gemm * schedule.gemm_stride + split * schedule.split_stride;
   return tile;
 }
 
-// A block of channels at one tap, or when reducing over pixels, a block of those.
+// A block of channels at one tap, or in WGRAD a block of pixels.
 struct Step {
-  int depth;
+  int k;  // its first channel or pixel
   int taps[3];  // counted within the phase
-  int tap, offset[3];
+  int tap, offset[3];  // in w, and within A's window
 
   static DEVICE Step first(const Schedule& schedule, const Tile& tile) {
-    Step step = {REDUCE ? tile.first_step * DEPTH : 0};
-    if (!REDUCE && tile.first_step && tile.steps) {
-      const u32 tap = u32(tile.first_step) / schedule.depth_blocks, line = tap / tile.taps[2];
-      step.depth = (tile.first_step - tap * schedule.depth_blocks) * DEPTH;
+    Step step = {WGRAD ? tile.first_step * TILE_K : 0};
+    if (!WGRAD && tile.first_step && tile.steps) {
+      const u32 tap = u32(tile.first_step) / schedule.k_blocks, line = tap / tile.taps[2];
+      step.k = (tile.first_step - tap * schedule.k_blocks) * TILE_K;
       step.taps[2] = tap - line * tile.taps[2];
       step.taps[0] = line / tile.taps[1];
       step.taps[1] = line - step.taps[0] * tile.taps[1];
@@ -95,14 +96,14 @@ struct Step {
 #pragma unroll
     for (int axis = 0; axis < 3; ++axis) {
       tap += taps[axis] * schedule.axes[axis].tap_step;
-      offset[axis] = tile.first_offset[axis] + taps[axis] * schedule.axes[axis].offset_step;
+      offset[axis] = tile.first_offset[axis] + taps[axis] * schedule.axes[axis].dilation;
     }
   }
 
   DEVICE void advance(const Schedule& schedule, const Tile& tile) {
-    depth += DEPTH;
-    if (REDUCE || depth < schedule.depth_blocks * DEPTH) return;
-    depth = 0;
+    k += TILE_K;
+    if (WGRAD || k < schedule.k_blocks * TILE_K) return;
+    k = 0;
     if (++taps[2] == tile.taps[2]) {
       taps[2] = 0;
       if (++taps[1] == tile.taps[1]) {

@@ -1,48 +1,50 @@
-// A warpgroup turns its sums into vectors of the result, through chunks of 64 rows by up to 64 columns
-// in shared memory. Memory is contiguous along the columns, or with ROWS_ARE_INNER along the rows.
+// Both main loops' epilogue. Accumulators are scattered over threads, so a warpgroup stages them in shared
+// memory, in chunks of 64 rows by up to 64 columns, and stores vectors from there. A chunk's lines run
+// the way that the result does.
 //
 // A residual is copied into the chunks while the main loop runs, and the results then take its place.
 #pragma once
-#include "target.cuh"
+#include "output.cuh"
 
-using Stored = Either<STORE_SUMS, Sum, Result>;  // a later pass finishes stored sums
-using StoredVector = Vector<Stored, VECTOR>;
+using Stored = Either<STORES_SUMS, Sum, Result>;
 
 constexpr int CHUNK_COLUMNS = TILE_N <= 32 ? TILE_N : 64;
-constexpr int COLUMN_CHUNKS = (TILE_N + CHUNK_COLUMNS - 1) / CHUNK_COLUMNS, CHUNKS = ROW_TILES * COLUMN_CHUNKS;
-constexpr int CHUNK_INNER = ROWS_ARE_INNER ? 64 : CHUNK_COLUMNS, CHUNK_LINES = ROWS_ARE_INNER ? CHUNK_COLUMNS : 64;
+constexpr int COLUMN_CHUNKS = (TILE_N + CHUNK_COLUMNS - 1) / CHUNK_COLUMNS, CHUNKS = ROW_BLOCKS * COLUMN_CHUNKS;
+constexpr int CHUNK_INNER = COLUMN_MAJOR ? 64 : CHUNK_COLUMNS, CHUNK_LINES = COLUMN_MAJOR ? CHUNK_COLUMNS : 64;
 // The padding spreads a warp's writes over the banks.
-constexpr int PITCH_BYTES = CHUNK_INNER * sizeof(Stored) + (sizeof(Stored) == 4 && !ROWS_ARE_INNER ? 32 : 16);
-constexpr int CHUNK_BYTES = CHUNK_LINES * PITCH_BYTES, STAGING_BYTES = STAGED_CHUNKS * CHUNK_BYTES;
-constexpr int TABLE_ENTRIES = GROUP_ROWS + COLUMN_CHUNKS * CHUNK_COLUMNS;
-constexpr int BIAS_ENTRIES = SWAPPED ? GROUP_ROWS : TILE_N;
-static_assert(TABLE_BYTES >= TABLE_ENTRIES * 8 + BIAS * BIAS_ENTRIES * 4, "as the host plans");
-static_assert(CHUNKS % STAGED_CHUNKS == 0 && (!RESIDUAL || STAGED_CHUNKS == CHUNKS), "as the host plans");
+constexpr int PITCH_BYTES = CHUNK_INNER * sizeof(Stored) + (sizeof(Stored) == 4 && !COLUMN_MAJOR ? 32 : 16);
+constexpr int CHUNK_BYTES = CHUNK_LINES * PITCH_BYTES, STAGED_CHUNKS = STAGING_BYTES / CHUNK_BYTES;
+constexpr int TABLE_ENTRIES = WARPGROUP_ROWS + COLUMN_CHUNKS * CHUNK_COLUMNS;
+constexpr int BIAS_ENTRIES = SWAP_AB ? WARPGROUP_ROWS : TILE_N;
+static_assert(TABLE_BYTES == TABLE_ENTRIES * 8 + BIAS * BIAS_ENTRIES * 4, "as the host plans");
+static_assert(STAGING_BYTES % CHUNK_BYTES == 0 && CHUNKS % STAGED_CHUNKS == 0, "likewise");
+static_assert(!RESIDUAL || STAGED_CHUNKS == CHUNKS, "a residual waits there whole");
 
-struct TileStore {
-  const Target& target;
+struct TileEpilogue {
+  const Output& output;
   i64* table;  // the rows' offsets, then the columns', then the biases
   char* staging;
   int barrier;  // of this warpgroup
   int first_row;
-  Result own_biases[(BIAS_ENTRIES + 127) / 128];  // on their way from memory
+  Result own_biases[(BIAS_ENTRIES + 127) / 128];  // loaded before the main loop and used after it, to hide the wait
 
   DEVICE void synchronise() const { sync_threads(barrier, 128); }
   DEVICE Sum* biases() const { return reinterpret_cast<Sum*>(table + TABLE_ENTRIES); }
 
   // Calls `load(staged, offset)` on this thread's vectors of a chunk, a batch at a time, and then
-  // `store(staged, offset, loaded)` on that batch.
-  template <int MOST_IN_BATCH, class Load, class Store>
+  // `store(staged, offset, loaded)` on that batch. So a batch's loads are in flight together.
+  template <int VECTOR, int MOST_IN_BATCH, class Load, class Store>
   DEVICE void move_chunk(u32 number, Load load, Store store) const {
+    using StoredVector = Vector<Stored, VECTOR>;
     constexpr int LANES = CHUNK_INNER / VECTOR, LINE_STEP = 128 / LANES, TURNS = CHUNK_LINES / LINE_STEP;
     constexpr int BATCH = TURNS < MOST_IN_BATCH ? TURNS : MOST_IN_BATCH;
-    const int row = number / COLUMN_CHUNKS * 64, column = GROUP_ROWS + number % COLUMN_CHUNKS * CHUNK_COLUMNS;
+    const int row = number / COLUMN_CHUNKS * 64, column = WARPGROUP_ROWS + number % COLUMN_CHUNKS * CHUNK_COLUMNS;
     const int inner = threadIdx.x % LANES * VECTOR;
-    const i64 inner_offset = table[(ROWS_ARE_INNER ? row : column) + inner];
+    const i64 inner_offset = table[(COLUMN_MAJOR ? row : column) + inner];
 #pragma unroll 1
     for (int turn = 0; turn < TURNS; turn += BATCH) {
       const int line = threadIdx.x % 128 / LANES + turn * LINE_STEP;
-      const i64* const lines = table + (ROWS_ARE_INNER ? column : row) + line;
+      const i64* const lines = table + (COLUMN_MAJOR ? column : row) + line;
       char* const first = staging + number % STAGED_CHUNKS * CHUNK_BYTES + line * PITCH_BYTES + inner * sizeof(Stored);
       const auto staged = [&](int i) { return reinterpret_cast<StoredVector*>(first + i * LINE_STEP * PITCH_BYTES); };
       i64 offsets[BATCH];
@@ -54,44 +56,47 @@ struct TileStore {
     }
   }
 
+  template <int VECTOR = STORE_VECTOR>
   DEVICE void fetch_residual(u32 number) const {
-    constexpr bool IS_ASYNC = sizeof(StoredVector) >= 4;
+    using StoredVector = Vector<Stored, VECTOR>;
+    constexpr bool IS_ASYNC = sizeof(StoredVector) >= 4;  // the least that cp.async copies
     const auto load = [&](StoredVector* staged, i64 offset) {
-      const auto* from = reinterpret_cast<const StoredVector*>(target.epilogue.residual + offset);
+      const auto* from = reinterpret_cast<const StoredVector*>(output.epilogue.residual + offset);
       if constexpr (IS_ASYNC) copy_async<sizeof(StoredVector)>(shared_address(staged), from, is_stored(offset));
       return !IS_ASYNC && is_stored(offset) ? *from : StoredVector{};
     };
-    move_chunk<IS_ASYNC ? 8 : 32>(number, load, [](StoredVector* staged, i64, const StoredVector& loaded) {
+    move_chunk<VECTOR, IS_ASYNC ? 8 : 32>(number, load, [](StoredVector* staged, i64, const StoredVector& loaded) {
       if (!IS_ASYNC) *staged = loaded;
     });
   }
 
-  DEVICE void drain(u32 number) const {
-    Stored* const result = reinterpret_cast<Stored*>(target.result);
+  template <int VECTOR = STORE_VECTOR>
+  DEVICE void store_chunk(u32 number) const {
+    using StoredVector = Vector<Stored, VECTOR>;
+    Stored* const result = reinterpret_cast<Stored*>(output.result);
     const auto store = [&](StoredVector*, i64 offset, const StoredVector& loaded) {
       if (is_stored(offset)) *reinterpret_cast<StoredVector*>(result + offset) = loaded;
     };
-    move_chunk<(VECTOR > 2 ? 4 : 8)>(number, [](StoredVector* staged, i64) { return *staged; }, store);
+    move_chunk<VECTOR, (VECTOR > 2 ? 4 : 8)>(number, [](StoredVector* staged, i64) { return *staged; }, store);
   }
 
-  // Comes before the main loop.
+  // Comes before the main loop, which then hides its loads.
   DEVICE void prepare(const Tile& tile) {
 #pragma unroll
     for (int i = 0; BIAS && 128 * i < BIAS_ENTRIES; ++i) {
-      const int channel = min(tile.matrix + (SWAPPED ? first_row : 0) + 128 * i + int(threadIdx.x % 128),
-                              target.matrix_limit - 1);
-      own_biases[i] = target.epilogue.bias[tile.bundle * target.matrix_limit + channel];
+      const int index = tile.b_start + (SWAP_AB ? first_row : 0) + 128 * i + int(threadIdx.x % 128);
+      own_biases[i] = output.epilogue.bias[result_channel(output, tile, index)];
     }
     synchronise();
 #pragma unroll
     for (int first = 0; first < TABLE_ENTRIES; first += 128) {
       const int entry = first + threadIdx.x % 128;
-      const bool is_row = entry < GROUP_ROWS;
-      const int index = is_row ? first_row + entry : entry - GROUP_ROWS;
+      const bool is_row = entry < WARPGROUP_ROWS;
+      const int index = is_row ? first_row + entry : entry - WARPGROUP_ROWS;
       if (entry < TABLE_ENTRIES)
-        table[entry] = entry >= GROUP_ROWS + TILE_N ? OUTSIDE
-                       : is_row != SWAPPED          ? image_offset(target, tile, tile.image + index)
-                                                    : matrix_offset(target, tile, tile.matrix + index);
+        table[entry] = entry >= WARPGROUP_ROWS + TILE_N ? OUTSIDE
+                       : is_row != SWAP_AB              ? a_offset(output, tile, tile.a_start + index)
+                                                        : b_offset(output, tile, tile.b_start + index);
     }
     if constexpr (RESIDUAL) {
       synchronise();
@@ -105,24 +110,24 @@ struct TileStore {
   static DEVICE int row_of(int element) { return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + (element & 2) * 4; }
   static DEVICE int column_of(int element) { return (element & 4) * 2 + threadIdx.x % 4 * 2 + element % 2; }
 
-  // The address that this lane gives to move the block from `column` of a chunk as 16-bit matrices.
+  // The address that this lane gives to ldmatrix or stmatrix, for the block at `column` of a chunk.
   static DEVICE u32 matrices_address(const char* chunk, int column) {
     const int lane = threadIdx.x % 32, row = threadIdx.x % 128 / 32 * 16 + (lane & 8);
     column += lane / 16 * 8;
-    const int line = (ROWS_ARE_INNER ? column : row) + lane % 8, inner = ROWS_ARE_INNER ? row : column;
+    const int line = (COLUMN_MAJOR ? column : row) + lane % 8, inner = COLUMN_MAJOR ? row : column;
     return shared_address(chunk) + line * PITCH_BYTES + inner * 2;
   }
 
   static DEVICE Sum* word_of(char* chunk, int column, int element) {
     const int row = row_of(element);
     column += column_of(element);
-    return reinterpret_cast<Sum*>(chunk + (ROWS_ARE_INNER ? column * PITCH_BYTES + row * 4 : row * PITCH_BYTES + column * 4));
+    return reinterpret_cast<Sum*>(chunk + (COLUMN_MAJOR ? column * PITCH_BYTES + row * 4 : row * PITCH_BYTES + column * 4));
   }
 
   template <class T>
   static DEVICE void add_block(char* chunk, int column, Sum (&values)[8]) {
     u32 pairs[4];
-    if constexpr (sizeof(T) == 2) load_matrices<ROWS_ARE_INNER>(pairs, matrices_address(chunk, column));
+    if constexpr (sizeof(T) == 2) load_matrices<COLUMN_MAJOR>(pairs, matrices_address(chunk, column));
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       if constexpr (sizeof(T) == 2) values[i] += widen(T{u16(pairs[i / 2] >> i % 2 * 16)});
@@ -136,15 +141,15 @@ struct TileStore {
       u32 pairs[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) pairs[i] = round_pair<T>(values[2 * i], values[2 * i + 1]);
-      store_matrices<ROWS_ARE_INNER>(matrices_address(chunk, column), pairs);
+      store_matrices<COLUMN_MAJOR>(matrices_address(chunk, column), pairs);
     } else {
-      constexpr int RUN = ROWS_ARE_INNER ? 1 : 2;
+      constexpr int RUN = COLUMN_MAJOR ? 1 : 2;
 #pragma unroll
       for (int i = 0; i < 8; i += RUN) store_narrowed<RUN>(word_of(chunk, column, i), values + i);
     }
   }
 
-  DEVICE void stage(int number, const Sums& sums) const {
+  DEVICE void stage_chunk(int number, const Accumulators& sums) const {
     const int row_tile = number / COLUMN_CHUNKS, first_column = number % COLUMN_CHUNKS * CHUNK_COLUMNS;
     char* const chunk = staging + number % STAGED_CHUNKS * CHUNK_BYTES;
 #pragma unroll
@@ -153,7 +158,7 @@ struct TileStore {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         values[i] = sums[row_tile][(first_column + column) / 2 + i];
-        if (BIAS) values[i] += biases()[SWAPPED ? 64 * row_tile + row_of(i) : first_column + column + column_of(i)];
+        if (BIAS) values[i] += biases()[SWAP_AB ? 64 * row_tile + row_of(i) : first_column + column + column_of(i)];
       }
       if (RESIDUAL) add_block<Stored>(chunk, column, values);
       activate<8>(ACTIVATION, values);
@@ -161,8 +166,9 @@ struct TileStore {
     }
   }
 
-  // Registers need constant indices, so only the staging is unrolled.
-  DEVICE void store(const Sums& sums) const {
+  // The outer loop stays rolled to keep the code small. Registers need constant indices, so the inner one
+  // spells out every chunk, and runs those of this round.
+  DEVICE void store(const Accumulators& sums) const {
 #pragma unroll
     for (int i = 0; BIAS && 128 * i < BIAS_ENTRIES; ++i)
       if (128 * i + threadIdx.x % 128 < BIAS_ENTRIES) biases()[128 * i + threadIdx.x % 128] = widen(own_biases[i]);
@@ -172,10 +178,10 @@ struct TileStore {
       if (first || BIAS || RESIDUAL) synchronise();
 #pragma unroll
       for (int number = 0; number < CHUNKS; ++number)
-        if (number / STAGED_CHUNKS * STAGED_CHUNKS == first) stage(number, sums);
+        if (number / STAGED_CHUNKS * STAGED_CHUNKS == first) stage_chunk(number, sums);
       synchronise();
 #pragma unroll(STAGED_CHUNKS < 2 ? 1 : 2)
-      for (u32 number = 0; number < STAGED_CHUNKS; ++number) drain(first + number);
+      for (u32 number = 0; number < STAGED_CHUNKS; ++number) store_chunk(first + number);
     }
   }
 };

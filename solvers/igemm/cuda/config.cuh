@@ -1,0 +1,76 @@
+// Every compile-time choice of the implicit GEMM. The host gives each as a macro CFG_NAME, and the types
+// come from DTYPE (element.cuh). docs/implicit-gemm.md follows one layer through all of this.
+//
+//   direction     A    B    K runs over        result
+//   fwd           x    w    taps and channels  y
+//   bwd-data      dy   w    taps and channels  dx
+//   bwd-weights   x    dy   pixels             dw
+#pragma once
+#include "element.cuh"
+
+#ifdef CFG_TILE_M  // Both main loops.
+constexpr bool WGRAD = CFG_WGRAD;            // backward-weights. The other two directions are the same code
+constexpr bool EXACT_FP32 = CFG_EXACT_FP32;  // 3xTF32: each operand is split into a high and a low TF32 part
+// A tile's rows and columns, as the tensor cores see them. A gives the rows, or with SWAP_AB the columns.
+// Rows come in blocks of 64 and columns of 16, so swapping suits a layer with few pixels.
+constexpr int TILE_M = CFG_TILE_M, TILE_N = CFG_TILE_N;
+constexpr bool SWAP_AB = CFG_SWAP_AB;
+constexpr int TILE_K_BYTES = CFG_TILE_K_BYTES;        // how much of K one step of the main loop takes
+constexpr int TILE_WARPGROUPS = CFG_TILE_WARPGROUPS;  // that divide a tile's rows among them
+// 0 for an operand that is K-major in shared memory. Otherwise it is MN-major, and each row of a swizzle
+// atom holds so many of its indices at one k.
+constexpr int A_ATOM_WIDTH = CFG_A_ATOM_WIDTH, B_ATOM_WIDTH = CFG_B_ATOM_WIDTH;
+// So many taps along the filter's width share one load of A, which has a halo of more pixels for them.
+// Each tap reads it TAP_DILATION pixels further on. They are 1 and 0 where every tap has a load of its own.
+constexpr int SHARED_TAPS = CFG_SHARED_TAPS, TAP_DILATION = CFG_TAP_DILATION;
+// Above 1, merged groups make B's tile block-diagonal, and only so many blocks are loaded and multiplied.
+constexpr int DIAGONAL_BLOCKS = CFG_DIAGONAL_BLOCKS;
+
+// Their epilogue.
+constexpr bool STORES_SUMS = CFG_STORES_SUMS;  // unrounded, into the workspace, for a second kernel to finish
+constexpr bool BIAS = CFG_BIAS, RESIDUAL = CFG_RESIDUAL;  // added here, so never with STORES_SUMS
+constexpr int ACTIVATION = CFG_ACTIVATION;                // an `Activation` of epilogue.cuh
+constexpr bool STORES_DIAGONAL = CFG_STORES_DIAGONAL;  // WGRAD of merged groups drops products across groups
+constexpr bool COLUMN_MAJOR = CFG_COLUMN_MAJOR;        // a tile's neighbouring rows are neighbours in memory
+constexpr int STORE_VECTOR = CFG_STORE_VECTOR;         // the elements in one store to global memory
+
+// Shared memory as the host has planned it. Static assertions hold these to the kernels' own layout.
+constexpr int STAGE_BYTES = CFG_STAGE_BYTES;  // one step's operands
+constexpr int TABLE_BYTES = CFG_TABLE_BYTES, STAGING_BYTES = CFG_STAGING_BYTES;  // one warpgroup's epilogue
+constexpr int FIXED_SHARED_BYTES = CFG_FIXED_SHARED_BYTES;  // all but the stages, or what exceeds them
+#endif
+
+#ifdef CFG_STAGES  // igemm_mma.cu. On Hopper these three are run-time arguments.
+constexpr int STAGES = CFG_STAGES;            // the steps that shared memory holds
+constexpr bool A_IM2COL = CFG_A_IM2COL;       // A is gathered through the filter's window, and is no plain matrix
+constexpr int IM2COL_RANK = CFG_IM2COL_RANK;  // the spatial axes that the gather checks: 2 or 3
+#endif
+
+#ifdef CFG_PINGPONG  // igemm_wgmma.cu
+constexpr bool PINGPONG = CFG_PINGPONG;  // two warpgroups take tiles in turn: one stores while the other multiplies
+// Planes that TMA cannot address are copied by cp.async, in words of 4 or 8 bytes (words.cuh).
+constexpr bool A_IN_WORDS = CFG_A_IN_WORDS, B_IN_WORDS = CFG_B_IN_WORDS;
+constexpr int WORD_BYTES = CFG_WORD_BYTES;
+constexpr bool ODD_PLANES = CFG_ODD_PLANES;  // those planes end in the middle of a word
+// The instruction's text spells these out, so they stay macros (ptx/wgmma.cuh).
+#define WGMMA_COLUMNS CFG_WGMMA_COLUMNS           // int: TILE_N / DIAGONAL_BLOCKS
+#define WGMMA_TRANSPOSE_A CFG_ROWS_MN_MAJOR       // bool: the operand that gives the rows is MN-major
+#define WGMMA_TRANSPOSE_B CFG_COLUMNS_MN_MAJOR    // bool: so is the one that gives the columns
+#endif
+
+#ifdef CFG_FIRST_VECTOR  // igemm_pack.cu, for each of its two jobs.
+constexpr int FIRST_VECTOR = CFG_FIRST_VECTOR, SECOND_VECTOR = CFG_SECOND_VECTOR;  // rows that one load spans
+constexpr bool FIRST_STACKS = CFG_FIRST_STACKS, SECOND_STACKS = CFG_SECOND_STACKS;  // it has a stem's `Stack`
+#endif
+
+#ifdef CFG_SPLIT_UNROLL  // igemm_reduce.cu
+constexpr int VECTOR = CFG_VECTOR;              // the neighbours in the result that one thread finishes
+constexpr bool CONTIGUOUS = CFG_CONTIGUOUS;     // they are neighbours in the partial sums too
+constexpr int SPLIT_UNROLL = CFG_SPLIT_UNROLL;  // the splits that a thread loads before it adds any
+constexpr bool CHANNELS_ARE_INNER = CFG_CHANNELS_ARE_INNER;  // each of the neighbours has a bias of its own
+#endif
+
+#ifdef CFG_FROM_SUMS  // igemm_interleave.cu
+constexpr int VECTOR = CFG_VECTOR;         // the pixels of dx in one store
+constexpr bool FROM_SUMS = CFG_FROM_SUMS;  // the phases hold unrounded sums, which still need their bias
+#endif

@@ -1,0 +1,50 @@
+// Where a tile's elements go. An element's offset is its row's plus its column's, which serves any layout.
+#pragma once
+#include "epilogue.cuh"
+#include "tile_scheduler.cuh"
+
+// A's index is four digits with a limit and a stride each: (image, depth, height, width), or in WGRAD the taps
+// and channels. `span` counts the lower three together, with any padding. B's index is the channel.
+struct Output {
+  char* result;
+  Epilogue epilogue;
+  Divisor span, radix_1, radix_2;
+  int top_limit, limits[3], b_channels;
+  i64 top_stride, strides[3], b_stride;
+  Divisor a_group, b_group;  // STORES_DIAGONAL: the channels of one group
+};
+
+// An element is stored if the high bits of its two offsets add up to zero. OUTSIDE never does. With
+// STORES_DIAGONAL, B adds its group's number there and A subtracts its own, so they cancel within a group.
+constexpr i64 OUTSIDE = 1ll << 61, GROUP_MARK = 1ll << 48;
+DEVICE bool is_stored(i64 offset) { return u64(offset) < GROUP_MARK; }
+
+DEVICE i64 a_offset(const Output& output, const Tile& tile, int index) {
+  int digits[3];
+  digits[0] = take_digit(index, output.span);
+  digits[2] = take_digit(digits[0], output.radix_2);
+  digits[1] = take_digit(digits[0], output.radix_1);
+  bool inside = index < output.top_limit;
+  i64 offset = index * output.top_stride;
+#pragma unroll
+  for (int i = 0; i < 3; ++i) {
+    inside &= digits[i] < output.limits[i] - tile.shortfall[i];
+    offset += digits[i] * output.strides[i];
+  }
+  if constexpr (STORES_DIAGONAL) {
+    const int group = divide(digits[0] * output.radix_2.value + digits[2], output.a_group);
+    offset -= group * (GROUP_MARK + output.a_group.value);
+  }
+  return inside ? offset : OUTSIDE;
+}
+
+DEVICE i64 b_offset(const Output& output, const Tile& tile, int index) {
+  const i64 mark = STORES_DIAGONAL ? divide(index, output.b_group) * GROUP_MARK : 0;
+  return index < output.b_channels ? tile.result_offset + index * output.b_stride + mark : OUTSIDE;
+}
+
+// The result's channel at an index of B, for its bias. Past the end it is the last one.
+DEVICE int result_channel(const Output& output, const Tile& tile, int index) {
+  const int channel = min(index, output.b_channels - 1);
+  return tile.gemm * output.b_channels + channel;
+}

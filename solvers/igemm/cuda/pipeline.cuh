@@ -1,0 +1,50 @@
+// What the Hopper kernel's producers and consumers share: its parameters, and the pipeline of stages.
+#pragma once
+#include "loads.cuh"
+#include "ptx/hopper.cuh"
+#include "tile_epilogue.cuh"
+#include "words.cuh"
+
+struct Params {
+  TensorMap a, b[2];
+  int stages;
+  int a_is_ready, b_is_ready;  // read in place, after a packing pass that has already waited for its writer
+  Planes a_planes, b_planes;
+  Schedule schedule;
+  Operands operands;
+  Output output;
+  Phases phases;
+};
+
+// The mbarriers follow the stages: two that order the turns of PINGPONG, then three for each stage.
+constexpr int MOST_STAGES = 16, BARRIER_BYTES = 8 * (2 + 3 * MOST_STAGES);
+
+// A place in the pipeline. The parity flips with each round, as that of the barriers does.
+struct Pipeline {
+  u32 start, stages, stage = 0, parity = 0;
+
+  DEVICE u32 tiles() const { return start + stage * STAGE_BYTES; }
+  DEVICE u32 turn_barrier(int side) const { return start + stages * STAGE_BYTES + 8 * side; }
+  DEVICE u32 full() const { return turn_barrier(2) + 3 * 8 * stage; }
+  DEVICE u32 empty() const { return full() + 8; }
+  DEVICE u32 landed() const { return full() + 16; }  // the copies in words have arrived, and await their fence
+
+  DEVICE void advance() {
+    if (++stage < stages) return;
+    stage = 0;
+    parity ^= 1;
+  }
+
+  DEVICE void skip(u32 steps) {
+    parity ^= (stage + steps) / stages % 2;
+    stage = (stage + steps) % stages;
+  }
+};
+
+// Moves on to this block's next tile, if it has one.
+DEVICE bool next_tile(const Params& p, int& number, Tile& tile) {
+  number += gridDim.x;
+  if (number >= p.schedule.tiles) return false;
+  tile = find_tile(p.schedule, p.phases, number);
+  return true;
+}
