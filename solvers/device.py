@@ -34,12 +34,25 @@ NAMED_DEVICES = {
     "a100": Device("NVIDIA A100-SXM4-80GB", 80, 108, 163 * 1024, 1.8e6, 2.8e8),
     "rtx4090": Device("NVIDIA GeForce RTX 4090", 89, 128, 99 * 1024, 0.9e6, 1.6e8),
     "rtx5090": Device("NVIDIA GeForce RTX 5090", 120, 170, 99 * 1024, 1.6e6, 2.1e8),
+    "v100": Device("Tesla V100-SXM2-16GB", 70, 80, 96 * 1024, 0.8e6, 1.1e8),
+    "t4": Device("Tesla T4", 75, 40, 64 * 1024, 0.28e6, 0.5e8),
+    "a10": Device("NVIDIA A10", 86, 72, 99 * 1024, 0.54e6, 1.1e8),
+    "a10g": Device("NVIDIA A10G", 86, 80, 99 * 1024, 0.54e6, 0.65e8),
+    "rtx3090": Device("NVIDIA GeForce RTX 3090", 86, 82, 99 * 1024, 0.84e6, 0.7e8),
+    "l4": Device("NVIDIA L4", 89, 58, 99 * 1024, 0.27e6, 1.0e8),
+    "l40s": Device("NVIDIA L40S", 89, 142, 99 * 1024, 0.78e6, 3.0e8),
+    "h200": Device("NVIDIA H200", 90, 132, 227 * 1024, 4.3e6, 8.0e8),
+    "b200": Device("NVIDIA B200", 100, 148, 227 * 1024, 7.0e6, 1.8e9),
 }
 
 
 def named_device(name: str) -> Device:
-    """The device with this short name or model name."""
+    """The device with this short name or model name, however it is spaced or capitalised."""
+
+    def plain(text: str) -> str:
+        return "".join(filter(str.isalnum, text.lower()))
+
     for short_name, device in NAMED_DEVICES.items():
-        if name.lower() in (short_name, device.name.lower()):
+        if plain(name) in (short_name, plain(device.name)):
             return device
     raise ValueError(f"unknown device {name!r}: choose from {', '.join(NAMED_DEVICES)}")
