@@ -36,6 +36,20 @@ def gpu_count() -> int:
 
 
 @cache
+def driver_version() -> tuple[int, int]:
+    """The newest CUDA that the driver runs, such as (12, 8)."""
+    from cuda.bindings import driver
+
+    version = checked(driver.cuDriverGetVersion())
+    return version // 1000, version % 1000 // 10
+
+
+def allows_early_launch(ordinal: int) -> bool:
+    """Whether a kernel may start before its predecessor ends. Graphs record that from CUDA 12.3 on."""
+    return probe_device(ordinal).compute_capability >= 90 and driver_version() >= (12, 3)
+
+
+@cache
 def probe_device(ordinal: int) -> Device:
     """Describe a visible GPU. This creates no context."""
     if not 0 <= ordinal < gpu_count():

@@ -86,13 +86,13 @@ def run_launch(
     params = Buffer("params", len(packed.data), 64, writable=False)
     params.bytes[:] = packed.data
     for offset, pointer in packed.pointers:
-        struct.pack_into("<Q", params.bytes, offset, address_of(pointer))
+        struct.pack_into("<Q", params.bytes.data, offset, address_of(pointer))
     encoded_maps = []
     for offset, tensor_map in packed.tensor_maps:
         for rule in tensor_maps.broken_rules(tensor_map, address_of(tensor_map.pointer)):
             refuse_if(f"the driver requires that {rule}: {tensor_map}")
         encoded_maps.append(tensor_maps.encode(tensor_map, address_of(tensor_map.pointer)))
-        struct.pack_into("<Q", params.bytes, offset, encoded_maps[-1].ctypes.data)
+        struct.pack_into("<Q", params.bytes.data, offset, encoded_maps[-1].ctypes.data)
 
     regions = np.array([buffer.region() for buffer in buffers.values()], np.int64)
     addresses = (kernel.entry, params.address, regions.ctypes.data)

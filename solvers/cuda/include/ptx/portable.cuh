@@ -1,4 +1,5 @@
 // Instructions that every GPU from sm_80 on has. All inline PTX lives in this folder.
+// Conversions and activations also have a form for older GPUs, which only run `direct`.
 #pragma once
 #include "types.cuh"
 
@@ -8,6 +9,7 @@ DEVICE float to_float(Half value) {
   return result;
 }
 
+#if __CUDA_ARCH__ >= 800
 // Rounds two values to nearest even. `low` lands in the lower half.
 template <class T>
 DEVICE u32 round_pair(float low, float high) {
@@ -27,6 +29,24 @@ DEVICE float at_most(float value, float most) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(most));
   return value;
 }
+#else
+template <class T>
+DEVICE u32 round_one(float value) {
+  if constexpr (is_same<T, Half>) {
+    u16 bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    return bits;
+  } else {  // just under half a step is added, and the last kept bit tips a tie to even
+    const u32 bits = __float_as_uint(value);
+    return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  }
+}
+
+template <class T>
+DEVICE u32 round_pair(float low, float high) { return round_one<T>(low) | round_one<T>(high) << 16; }
+DEVICE float at_least(float value, float least) { return value < least ? least : value; }
+DEVICE float at_most(float value, float most) { return value > most ? most : value; }
+#endif
 
 // Without the scaling that __expf and __fdividef do for the sake of subnormal numbers.
 DEVICE float sigmoid(float value) {
