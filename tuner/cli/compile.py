@@ -41,7 +41,7 @@ def compile(
     def build(kernel: Kernel) -> bool:
         is_new = not chosen.kernels.contains(kernel, target.architecture)
         chosen.kernels.cubin(kernel, target.architecture)  # also mends a damaged entry
-        if not chosen.kernels.contains(kernel, target.architecture):
+        if not os.path.exists(chosen.kernels.path(kernel, target.architecture)):
             raise OSError(f"cannot write the kernel cache, {chosen.cache_dir}")
         return is_new
 
