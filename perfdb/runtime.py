@@ -1,25 +1,28 @@
 """Records for a running job. Nothing here raises: an unusable file costs one warning."""
 
 import bisect
-import itertools
 import json
 import logging
+import mmap
 import os
+import re
+import sqlite3
+import threading
 import time
-from collections.abc import Callable, Iterator
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TypeVar
 
 from perfdb.database import Database
 from perfdb.entry import Entry, to_json
-from perfdb.snapshot import DatabaseError, Snapshot, reading
+from perfdb.snapshot import DatabaseError, Snapshot, connect, reading, stored_version
 from perfdb.text import line_start, parse_entries
 
 SHIPPED_FOLDER = Path(__file__).parent / "shipped"
 READ_WAIT_S = 0.1  # long enough for another process to commit one problem
 WRITE_WAIT_S = 2.0
-RETRY_AFTER_S = 10.0  # a locked file is left alone this long, so that every new shape does not wait again
+RETRY_AFTER_S = 10.0  # after waiting for a lock in vain, nobody waits again for this long
 
 Answer = TypeVar("Answer")
 _warned: set[Path] = set()
@@ -32,15 +35,44 @@ def _warn_once(error: DatabaseError) -> None:
         logging.getLogger("convtune").warning("convtune carries on without %s", error)
 
 
+_nothing = lru_cache(maxsize=16)(Entry)  # one miss asks about its key several times
+
+
+class _Probe:
+    """A connection that stays open, since opening one costs ten times as much as asking it about a key."""
+
+    def __init__(self, path: Path, *_owner_and_file_state: int) -> None:
+        self._connection = connect(path, lock_wait_s=0, check_same_thread=False)
+        # In WAL mode an idle connection holds a lock, which would keep a writer from ending that mode.
+        is_wal = self._connection.execute("PRAGMA journal_mode").fetchone() == ("wal",)
+        if is_wal or not stored_version(self._connection, path):
+            raise DatabaseError(path, "cannot be kept open")
+
+    def has(self, device: str, key: str) -> bool:
+        sql = "SELECT 1 FROM problems WHERE device = ? AND key = ?"
+        return bool(self._connection.execute(sql, (device, key)).fetchall())
+
+    def __del__(self) -> None:
+        if connection := vars(self).get("_connection"):
+            connection.close()
+
+
+_probe = lru_cache(maxsize=8)(_Probe)
+
+
 class UserRecords:
-    """The user's database. A lookup never creates or changes the file."""
+    """The user's database. A lookup never creates or changes the file.
+
+    `unanswered` counts the reads that gave nothing because the file was locked. Whatever was worked out
+    while it rose must not be remembered.
+    """
 
     def __init__(
         self, path: str | os.PathLike[str], warn_if_missing: bool = True, read_wait_s: float = READ_WAIT_S
     ) -> None:
         self.path, self._warn_if_missing = Path(path), warn_if_missing
-        self._read_after_s = self._write_after_s = 0.0
-        self._read_wait_s, self._is_prepared = read_wait_s, False
+        self._wait_after_s = self._write_after_s = 0.0
+        self._read_wait_s, self._is_prepared, self.unanswered = read_wait_s, False, 0
 
     def devices(self) -> list[str]:
         return self._ask(Snapshot.devices, [])
@@ -51,7 +83,9 @@ class UserRecords:
 
     def lookup(self, device: str, key: str, trials: bool = False) -> Entry:
         """A problem's records and searches. The entry is empty on a miss."""
-        return self._ask(lambda snapshot: snapshot.entry(device, key, trials), Entry(device, key))
+        if self._surely_lacks(device, key):
+            return _nothing(device, key)
+        return self._ask(lambda snapshot: snapshot.entry(device, key, trials), _nothing(device, key))
 
     def store(self, entry: Entry) -> bool:
         """Store a search that a call started, if that is possible."""
@@ -69,57 +103,87 @@ class UserRecords:
             return False
         return True
 
-    def _ask(self, question: Callable[[Snapshot], Answer], otherwise: Answer) -> Answer:
-        if time.monotonic() < self._read_after_s or not (self._warn_if_missing or os.path.exists(self.path)):
-            return otherwise
+    def _surely_lacks(self, device: str, key: str) -> bool:
+        """The quick way to a miss. Any trouble is left for `_ask` to wait out or report."""
         try:
-            with reading(self.path, self._read_wait_s) as snapshot:
+            file = os.stat(self.path)
+            owner = os.getpid(), threading.get_ident()
+            return not _probe(self.path, *owner, file.st_ino, file.st_ctime_ns).has(device, key)
+        except FileNotFoundError:
+            return not self._warn_if_missing
+        except (OSError, sqlite3.Error, UnicodeDecodeError):
+            return False
+
+    def _ask(self, question: Callable[[Snapshot], Answer], otherwise: Answer) -> Answer:
+        if not (self._warn_if_missing or os.path.exists(self.path)):
+            return otherwise
+        wait_s = self._read_wait_s if time.monotonic() >= self._wait_after_s else 0
+        try:
+            with reading(self.path, wait_s) as snapshot:
                 return question(snapshot)
         except DatabaseError as error:
-            if error.is_lock:
-                self._read_after_s = time.monotonic() + RETRY_AFTER_S
+            self.unanswered += error.is_lock
+            if error.is_lock and wait_s:
+                self._wait_after_s = time.monotonic() + RETRY_AFTER_S
             _warn_once(error)
             return otherwise
 
 
+def _first_line_from(text: mmap.mmap, start: bytes) -> int:
+    """The offset of the first line after the header that does not sort before `start`."""
+
+    def next_line(offset: int) -> bytes:
+        begin = text.find(b"\n", offset) + 1
+        return text[begin : begin + len(start)] or start
+
+    return text.find(b"\n", bisect.bisect_left(range(len(text) - 1), start, key=next_line)) + 1
+
+
 class ShippedRecords:
-    """The exported files in a folder. Their lines are sorted, so only the ones asked for are parsed."""
+    """The exported files in a folder. Their lines are sorted, so only the ones asked for are ever read."""
+
+    unanswered = 0
 
     def __init__(self, folder: Path = SHIPPED_FOLDER) -> None:
         self.path = folder
 
     def devices(self) -> list[str]:
-        return sorted(self._lines)
+        return sorted(self._files)
 
     def keys(self, device: str, prefix: str = "", limit: int | None = None) -> list[str]:
         """The keys that are stored for a device, sorted."""
-        start = line_start(device, "").removesuffix('",')
-        lines = self._starting_with(device, start + to_json(prefix)[1:-1])
-        keys = dict.fromkeys(line[len(start) : line.find('"', len(start))] for line in lines)
-        return list(keys)[:limit]
+        start = line_start(device, "").removesuffix('",') + to_json(prefix)[1:-1]
+        keys = re.findall(rb'","key":"([^"]*)', self._lines_starting(device, start))
+        return [key.decode("latin-1") for key in dict.fromkeys(keys)][:limit]
 
     def lookup(self, device: str, key: str) -> Entry:
         """A problem's records and searches. The entry is empty on a miss."""
         try:
-            return next(
-                parse_entries(self._starting_with(device, line_start(device, key))), Entry(device, key)
-            )
+            if lines := self._lines_starting(device, line_start(device, key)):
+                return next(parse_entries(lines.decode().splitlines()))
         except ValueError as error:
             _warn_once(DatabaseError(self.path, f"a damaged record for {key} ({error})"))
-            return Entry(device, key)
+        return _nothing(device, key)
 
-    def _starting_with(self, device: str, start: str) -> Iterator[str]:
-        lines = self._lines.get(device, [])
-        rest = map(lines.__getitem__, range(bisect.bisect_left(lines, start), len(lines)))
-        return itertools.takewhile(lambda line: line.startswith(start), rest)
+    def _lines_starting(self, device: str, start: str) -> bytes:
+        if not (text := self._files.get(device)):
+            return b""
+        wanted = start.encode()
+        begin = _first_line_from(text, wanted)
+        if text[begin : begin + len(wanted)] != wanted:
+            return b""
+        return text[begin : _first_line_from(text, wanted + b"\xff")]
 
     @cached_property
-    def _lines(self) -> dict[str, list[str]]:
+    def _files(self) -> dict[str, mmap.mmap]:
         by_device = {}
-        for path in self.path.glob("*.jsonl"):
+        for path in self.path.iterdir() if self.path.is_dir() else ():
             try:
-                _header, *lines = path.read_text(encoding="ascii").split("\n")[:-1]
-                by_device[json.loads(lines[0])["device"]] = lines
+                if path.suffix == ".jsonl":
+                    with path.open("rb") as file:
+                        text = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                    _header, first = text.readline(), text.readline()
+                    by_device[json.loads(first)["device"]] = text
             except (OSError, ValueError, LookupError) as error:
                 _warn_once(DatabaseError(path, str(error)))
         return by_device

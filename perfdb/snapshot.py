@@ -58,15 +58,20 @@ def _check_file(path: Path, may_be_missing: bool) -> None:
         raise DatabaseError(path, "file is not a database")
 
 
-@contextmanager
-def connected(path: Path, lock_wait_s: float, create: bool = False) -> Iterator[sqlite3.Connection]:
-    """A short-lived connection, so that none is ever shared by threads or inherited by a fork."""
+def connect(path: Path, lock_wait_s: float, create: bool = False, **options: Any) -> sqlite3.Connection:
     _check_file(path, create)
     # Not mode=ro, which could not roll back a killed writer's journal. rw still opens a read-only file.
     uri = f"{path.absolute().as_uri()}?mode={'rwc' if create else 'rw'}"
+    connection = sqlite3.connect(uri, uri=True, timeout=lock_wait_s, isolation_level=None, **options)
+    connection.set_authorizer(_deny_stored_code)
+    return connection
+
+
+@contextmanager
+def connected(path: Path, lock_wait_s: float, create: bool = False) -> Iterator[sqlite3.Connection]:
+    """A short-lived connection, so that no transaction is ever shared by threads or inherited by a fork."""
     try:
-        with closing(sqlite3.connect(uri, uri=True, timeout=lock_wait_s, isolation_level=None)) as connection:
-            connection.set_authorizer(_deny_stored_code)
+        with closing(connect(path, lock_wait_s, create)) as connection:
             yield connection
     except (sqlite3.Error, UnicodeDecodeError) as error:  # the latter when SQLite quotes a garbled schema
         raise DatabaseError(path, str(error)) from error

@@ -37,6 +37,8 @@ def layer_of(problem: tuner.Problem) -> Hashable:
 class Without:
     """A store that hides some layers."""
 
+    unanswered = 0
+
     def __init__(self, store: Store, problems: Iterable[tuner.Problem]) -> None:
         self._store, self._hidden = store, set(map(layer_of, problems))
 

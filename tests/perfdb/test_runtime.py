@@ -84,16 +84,25 @@ def test_a_path_that_is_no_file_is_refused(tmp_path, caplog, make):
         Database(tmp_path / "odd").prepare()
 
 
-def test_a_locked_file_is_left_alone_for_a_while_then_used_again(path, caplog, monkeypatch):
-    records = UserRecords(path)
+def test_a_locked_file_is_waited_for_once_and_used_as_soon_as_it_is_free(path, caplog, monkeypatch):
+    records, waits_s, reading = UserRecords(path), [], runtime.reading
+    monkeypatch.setattr(runtime, "reading", lambda path, s: waits_s.append(s) or reading(path, s))
     with closing(sqlite3.connect(path)) as holder:
         holder.execute("BEGIN EXCLUSIVE")
-        assert not records.lookup("cpu", KEY)
-    assert not records.lookup("cpu", KEY)
-    later_s = runtime.time.monotonic() + runtime.RETRY_AFTER_S
-    monkeypatch.setattr(runtime.time, "monotonic", lambda: later_s)
+        assert not records.lookup("cpu", KEY) and not records.lookup("cpu", KEY)
     assert times(records.lookup("cpu", KEY)) == [10]
+    assert (waits_s, records.unanswered) == ([runtime.READ_WAIT_S, 0, 0], 2)
     assert len(caplog.messages) == 1 and "locked" in caplog.text
+
+
+def test_a_miss_does_not_outlive_a_write_or_a_replaced_file(path, tmp_path):
+    records = UserRecords(path)
+    assert not records.lookup("cpu", "a") and not records.lookup("cpu", "b")
+    Database(path).store(searched(trial(), key="a"))
+    assert records.lookup("cpu", "a") and not records.lookup("cpu", "b")
+    Database(tmp_path / "other.db").store(searched(trial(), key="b"))
+    (tmp_path / "other.db").replace(path)
+    assert records.lookup("cpu", "b") and not records.lookup("cpu", "a")
 
 
 @pytest.mark.parametrize("read_only", ["file", "folder"])

@@ -32,6 +32,15 @@ class CannotMeasureError(RuntimeError):
     """The device could not be used, say for lack of memory. It says nothing about any candidate."""
 
 
+def child_environment() -> dict[str, str]:
+    """What a Python process that this one starts needs beside `os.environ`."""
+    return {
+        "PYTHONPATH": os.pathsep.join(filter(None, (_PACKAGES_FOLDER, *map(str, sys.path)))),
+        # BLAS threads spin as they wait: on a busy machine that makes times a hundred times too long.
+        "OPENBLAS_NUM_THREADS": os.environ.get("OPENBLAS_NUM_THREADS", "1"),
+    }
+
+
 class _Process:
     """`subprocess`, since fork breaks CUDA and multiprocessing would run an unguarded script again."""
 
@@ -97,11 +106,7 @@ class Worker:
             str(cache_dir),
             str(workers_on_machine),
         )
-        self._environment = {
-            "PYTHONPATH": os.pathsep.join(filter(None, (_PACKAGES_FOLDER, *map(str, sys.path))))
-        }
-        # BLAS threads spin as they wait: on a busy machine that makes times a hundred times too long.
-        self._environment["OPENBLAS_NUM_THREADS"] = os.environ.get("OPENBLAS_NUM_THREADS", "1")
+        self._environment = child_environment()
         self._process: _Process | None = None
         self._is_stopped = False
         self._numbers = itertools.count()

@@ -20,6 +20,8 @@ TIMING_MODES = ("hybrid", "search", "normal")
 # What this process has timed. It stands in for a database that cannot be written.
 _timed: Memo[list[Solution]] = Memo(8192)
 _timing = threading.Lock()
+# What was predicted while the database was locked. Calls come back for as long as it is.
+_provisional: Memo[list[Solution]] = Memo(2048)
 
 
 class NotTunedError(LookupError):
@@ -36,12 +38,18 @@ def _limits(settings: Settings) -> str:
     return f" with {given}" if given else ""
 
 
-def _choice(solutions: list[Solution]) -> Choice:
-    return Choice(solutions[0], solutions[1:])
+def _choice(solutions: list[Solution], is_final: bool = True) -> Choice:
+    return Choice(solutions[0], solutions[1:], is_final)
 
 
-def _predicted(problem: Problem, device: Device, settings: Settings, known: records.Known) -> Choice:
+def _predicted(
+    problem: Problem, device: Device, settings: Settings, known: records.Known, is_locked: bool
+) -> Choice:
     solutions = predict(problem, device, settings, known.unsafe)
+    if is_locked:
+        key = problem.key, device.name, settings
+        _provisional.remember(key, kept := _provisional.get(key) or list(solutions))
+        solutions = iter(kept)
     if best := next(solutions, None):
         return Choice(best, solutions)
     reasons = (
@@ -78,33 +86,40 @@ def _time(problem: Problem, device: Device, ordinal: int | None, settings: Setti
 def resolve(
     problem: Problem, device: Device, ordinal: int | None, settings: Settings, may_time: bool
 ) -> Choice:
+    """A choice that was made without a locked database is not final."""
     mode = settings.find_mode
     timed = _timed.get(_timed_key(problem, device, settings)) if mode in TIMING_MODES else None
     if timed and mode == "normal":
         return _choice(timed)
+    store = records.user_records(settings)
+    unanswered = store.unanswered
     known = records.known(problem, device, settings)
+    is_locked = store.unanswered != unanswered
     if mode == "db-only":
-        if not known.solutions:
-            raise NotTunedError(
-                f"the find mode is db-only, and there is no record of {problem} on {device.name}"
-                f"{_limits(settings)}: `convtune tune --misses` makes one"
-            )
-        return _choice(known.solutions)
+        if known.solutions:
+            return _choice(known.solutions, not is_locked)
+        if is_locked:
+            raise NotTunedError(f"cannot look {problem} up: the database {settings.db} stays locked")
+        raise NotTunedError(
+            f"the find mode is db-only, and there is no record of {problem} on {device.name}"
+            f"{_limits(settings)}: `convtune tune --misses` makes one"
+        )
     hits = ([] if known.is_overshadowed else known.solutions) or timed
     if hits and mode != "normal":
-        return _choice(hits)
-    choice = _choice(hits) if hits else _predicted(problem, device, settings, known)
+        return _choice(hits, not is_locked)
+    choice = _choice(hits) if hits else _predicted(problem, device, settings, known, is_locked)
     if mode in TIMING_MODES and may_time:
         timed = _time(problem, device, ordinal, settings)
         return _choice(timed) if timed else choice
-    return replace(choice, is_final=mode == "fast")
+    return replace(choice, is_final=mode == "fast" and store.unanswered == unanswered)
 
 
 def find(problem: Problem | str, device: Device | str | int | None = None) -> list[Solution]:
     """The solutions for a problem, best first. The first is what a call would run under the current settings.
 
     `device` is a name or a GPU's number: by default the caller's current GPU, or else the CPU.
-    A device that is not present cannot be timed, so a miss on it is predicted.
+    A device that is not present cannot be timed, so a miss on it is predicted. This never starts CUDA,
+    so the process may still fork.
     """
     from tuner.sweep.local import callers_ordinal, device_at, ordinals_named
 

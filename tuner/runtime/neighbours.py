@@ -2,9 +2,9 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property, lru_cache
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -13,15 +13,17 @@ from solvers.device import CPU, Device
 from solvers.problem import Problem
 from solvers.solver import Solver
 from tuner.runtime.defaults import with_defaults
+from tuner.runtime.memo import Memo
 
-MAX_INDEXED_KEYS = 10_000  # for each store, device, direction and type
 SIBLING_DISTANCE = 1.0
-_SIZES = re.compile(
-    r"-n(\d+)-c(\d+)-k(\d+)-g(\d+)-i([\dx]+)-f([\dx]+)-p([\dx]+)-s([\dx]+)-d([\dx]+)(.*)", re.ASCII
-)
+_PARTS = re.compile(r"-n(\d+)-(c\d+-k\d+-g\d+)-i([\dx]+)-(f.*)", re.ASCII)
+_WINDOW = re.compile(r"f([\dx]+)-p([\dx]+)-s([\dx]+)-d([\dx]+)(.*)", re.ASCII)
+Value = TypeVar("Value")
 
 
 class Store(Protocol):
+    unanswered: int
+
     def __hash__(self) -> int: ...
 
     def devices(self) -> list[str]: ...
@@ -67,61 +69,91 @@ class Neighbour:
 Neighbours = list[tuple[float, Neighbour]]  # with their distances, nearest first
 
 
-@lru_cache(maxsize=2048)
-def _position(key: str) -> list[float]:
-    """A point whose L1 distances say how differently two problems run. One unit is twice the channels.
+def _numbers(text: str) -> list[int]:
+    return [*map(int, text.split("x"))]
 
-    It is read from the key's text, as building a `Problem` for every stored key would stall the first call.
-    """
-    match = _SIZES.search(key)
-    if not match:
-        raise ValueError(f"{key!r} is not a key")
-    n, c, k, groups = map(int, match.groups()[:4])
-    sizes, taps, pad, stride, dilation = ([*map(int, text.split("x"))] for text in match.groups()[4:9])
-    pixels, suffixes, log = math.prod(sizes) / math.prod(stride), match[10], math.log2
-    return [
-        0.8 * log(n * pixels),
-        0.3 * log(pixels),
-        log(c / groups),
-        log(k / groups),
-        0.5 * log(groups),
-        0.8 * log(math.prod(taps)),
-        0.8 * log(math.prod(stride)),
-        0.2 * log(math.prod(dilation)),
-        0.3 * log(math.gcd(sizes[-1], 8)),
-        0.5 * log(math.gcd(c // groups, k // groups, 8)),
-        2.0 * (math.prod(taps) == 1 and not any(pad)),
+
+@lru_cache(maxsize=1024)
+def _channel_coordinates(text: str) -> tuple[float, ...]:
+    c, k, groups = (int(part[1:]) for part in text.split("-"))
+    return (
+        math.log2(c / groups),
+        math.log2(k / groups),
+        0.5 * math.log2(groups),
+        0.5 * math.log2(math.gcd(c // groups, k // groups, 8)),
         3.0 * (groups > 1),
         3.0 * (groups == c > 1),
-        5.0 * ("WC-n" in key),
+    )
+
+
+@lru_cache(maxsize=1024)
+def _window_coordinates(text: str) -> tuple[int, tuple[float, ...]]:
+    """Input pixels for each output pixel, and the coordinates of all that follows the input in a key."""
+    *per_axis, suffixes = _WINDOW.findall(text)[0]
+    taps, pad, stride, dilation = map(_numbers, per_axis)
+    return math.prod(stride), (
+        0.8 * math.log2(math.prod(taps)),
+        0.8 * math.log2(math.prod(stride)),
+        0.2 * math.log2(math.prod(dilation)),
+        2.0 * (math.prod(taps) == 1 and not any(pad)),
         3.0 * ("tf32" in suffixes),
         0.4 * ("residual" in suffixes),
         0.2 * ("bias" in suffixes),
         1.0 * ("align" in suffixes),
-    ]
+    )
 
 
-@lru_cache(maxsize=64)
+def _position(key: str) -> tuple[float, ...]:
+    """A point whose L1 distances say how differently two problems run. One unit is twice the channels.
+
+    It is read from the key's text, as building a `Problem` for every stored key would stall the first call.
+    Many keys share their channels or their window, so those parts are cached.
+    """
+    n, channels, image, window = _PARTS.findall(key)[0]
+    sizes, (step, window_coordinates) = _numbers(image), _window_coordinates(window)
+    pixels = math.prod(sizes) / step
+    return (
+        0.8 * math.log2(int(n) * pixels),
+        0.3 * math.log2(pixels),
+        0.3 * math.log2(math.gcd(sizes[-1], 8)),
+        5.0 * ("WC-n" in key),
+        *_channel_coordinates(channels),
+        *window_coordinates,
+    )
+
+
 def _index(
-    store: Store, device: Device, prefixes: tuple[str, ...], _epoch: object
+    store: Store, device: Device, prefixes: tuple[str, ...]
 ) -> tuple[list[tuple[str, str]], np.ndarray]:
-    """(device name, key) pairs, and their positions. The last coordinate marks another GPU's records."""
+    """(device name, key) pairs, and a column with each one's position. The last row marks another GPU."""
     names, positions = [], []
     for name in store.devices():
         if (name == CPU.name) == device.is_gpu:
             continue
-        for key in (key for prefix in prefixes for key in store.keys(name, prefix, MAX_INDEXED_KEYS)):
+        for key in (key for prefix in prefixes for key in store.keys(name, prefix)):
             try:
-                positions.append([*_position(key), SIBLING_DISTANCE * (name != device.name)])
-            except (ValueError, TypeError, ArithmeticError):
+                positions.append((*_position(key), SIBLING_DISTANCE * (name != device.name)))
+            except (ValueError, LookupError, ArithmeticError):
                 continue  # `convtune db check` reports it
             names.append((name, key))
-    return names, np.array(positions, dtype=np.float32)
+    return names, np.array(positions, dtype=np.float32).T.copy()
 
 
-@lru_cache(maxsize=1024)
-def _neighbour(store: Store, device: Device, device_name: str, key: str, _epoch: object) -> Neighbour:
+def _neighbour(store: Store, device: Device, device_name: str, key: str) -> Neighbour:
     return Neighbour(store.lookup(device_name, key), device)
+
+
+_memos: dict[object, Memo[Any]] = {_index: Memo(64), _neighbour: Memo(1024)}
+
+
+def _cached(read: Callable[..., Value], epoch: object, store: Store, *arguments: Any) -> Value:
+    """What a locked store gave is not kept."""
+    key, unanswered = (epoch, store, *arguments), store.unanswered
+    if (value := _memos[read].get(key)) is None:
+        value = read(store, *arguments)
+        if store.unanswered == unanswered:
+            _memos[read].remember(key, value)
+    return value
 
 
 def nearest(
@@ -130,13 +162,16 @@ def nearest(
     """A new `epoch` reads the stores again."""
     dtypes = ("fp16", "bf16") if problem.element_bytes == 2 else (problem.dtype,)
     prefixes = tuple(f"{problem.direction}-{dtype}-" for dtype in dtypes)
-    here = np.array([*_position(problem.key), 0], dtype=np.float32)
+    here = np.array([*_position(problem.key), 0], dtype=np.float32)[:, None]
     found: dict[tuple[str, str], tuple[float, Store]] = {}
     for store in stores:
-        names, positions = _index(store, device, prefixes, epoch)
+        names, positions = _cached(_index, epoch, store, device, prefixes)
         if names:
-            distances = np.abs(positions - here).sum(axis=1)
-            for row in np.argsort(distances, kind="stable")[:count]:
+            distances = np.abs(positions - here).sum(axis=0)
+            last = min(count, len(names)) - 1
+            for row in np.flatnonzero(distances <= np.partition(distances, last)[last]):
                 found.setdefault(names[row], (float(distances[row]), store))
     closest = sorted(found.items(), key=lambda item: item[1][0])[:count]
-    return [(distance, _neighbour(store, device, *name, epoch)) for name, (distance, store) in closest]
+    return [
+        (distance, _cached(_neighbour, epoch, store, device, *name)) for name, (distance, store) in closest
+    ]

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from perfdb import UNSAFE_OUTCOMES, Entry, Record, ShippedRecords, UserRecords
+from perfdb.runtime import READ_WAIT_S
+from perfdb.snapshot import LOCK_WAIT_S
 from solvers import registry
 from solvers.device import NAMED_DEVICES, Device
 from solvers.problem import Problem
@@ -23,7 +25,9 @@ _user_records = lru_cache(maxsize=16)(UserRecords)
 def user_records(settings: Settings) -> UserRecords:
     """A missing file is worth a warning only if the user named it, and no search will create it."""
     expected = settings.db != default_db() and settings.find_mode in ("fast", "db-only")
-    return _user_records(settings.db, warn_if_missing=expected)
+    # db-only has no prediction to go on with, so it waits for a lock as long as tuning does.
+    wait_s = LOCK_WAIT_S if settings.find_mode == "db-only" else READ_WAIT_S
+    return _user_records(settings.db, warn_if_missing=expected, read_wait_s=wait_s)
 
 
 def ships_records_for(device: Device) -> bool:
@@ -42,7 +46,6 @@ class Known:
 def known(problem: Problem, device: Device, settings: Settings) -> Known:
     """The records that may serve a call. Only a complete search of the user's outranks a faster record."""
     user = user_records(settings).lookup(device.name, problem.key)
-    shipped = SHIPPED.lookup(device.name, problem.key)
     solvers = {solver.name: solver for solver in registry.select(settings.only_solver)}
 
     def is_current(record: Record) -> bool:
@@ -64,6 +67,7 @@ def known(problem: Problem, device: Device, settings: Settings) -> Known:
     outdated = solvers.keys() - {record.solver for record in user.records if is_current(record)}
     if own and user.complete and not any(record.solver in outdated for record in user.records):
         return Known(own, False, unsafe)
+    shipped = SHIPPED.lookup(device.name, problem.key)
     trials = user_records(settings).lookup(device.name, problem.key, trials=True).trials
     unsafe = frozenset(completed(trial).identity for trial in trials if trial.outcome in UNSAFE_OUTCOMES)
     solutions = sorted(own + usable(shipped, "shipped"), key=lambda solution: solution.time_us or 0)

@@ -5,33 +5,28 @@ import queue
 import threading
 from collections.abc import Generator, Iterator, Sequence
 
-from solvers.cuda.driver import gpu_count, probe_device
 from solvers.device import CPU, Device, named_device
 from tuner.measure.supervisor import Worker, borrowed_worker
 from tuner.search.job import SearchJob
 from tuner.search.request import Request
 from tuner.sweep import Backlog
+from tuner.sweep.gpus import current_ordinal, visible_gpus
 
 _POLL_S = 0.1
 
 
 def device_at(ordinal: int | None) -> Device:
-    return CPU if ordinal is None else probe_device(ordinal)
+    return CPU if ordinal is None else visible_gpus()[ordinal]
 
 
 def callers_ordinal() -> int | None:
     """The GPU that this thread has made current, or else the first, or else the CPU."""
-    if not gpu_count():
-        return None
-    from cuda.bindings import driver
-
-    status, handle = driver.cuCtxGetDevice()
-    return 0 if status else int(handle)
+    return current_ordinal() if visible_gpus() else None
 
 
 def ordinals_named(name: str | None) -> list[int | None]:
     """The devices to measure on: every GPU or else the CPU (None), one model's GPUs, or those numbered."""
-    gpus: list[int | None] = list(range(gpu_count()))
+    gpus: list[int | None] = list(range(len(visible_gpus())))
     if name is None:
         return gpus or [None]
     if name.lower() == CPU.name:
