@@ -71,7 +71,9 @@ def install(extras: set[str], lock_descriptor: int) -> None:
 
 
 def main() -> None:
-    extras = {*sys.argv[1:], *cuda_extras(driver_cuda_version())}
+    # The tests compile kernels. A CUDA extra brings the NVRTC that its driver can load the output of.
+    without_driver = {"nvrtc"} if "dev" in sys.argv else set()
+    extras = {*sys.argv[1:], *(cuda_extras(driver_cuda_version()) or without_driver)}
     if is_ready(extras):
         return
     if sys.version_info < (3, 11):  # noqa: UP036

@@ -50,6 +50,13 @@ def test_pip_runs_only_when_something_is_missing(script):
     assert script.steps == ["create", ".[cuda12,onnx]", ".[cuda12,dev,onnx]", ".[cuda12,onnx]"]
 
 
+def test_nvrtc_alone_is_installed_for_tests_on_a_machine_without_a_driver(script):
+    script.driver_cuda_version = lambda: 0
+    script.set_up("onnx")
+    script.set_up("dev")
+    assert script.steps == ["create", ".[onnx]", ".[dev,nvrtc]"]
+
+
 def test_an_interrupted_first_set_up_starts_again(script):
     def interrupted(command, **options):
         raise KeyboardInterrupt
