@@ -2,6 +2,8 @@
 
 import json
 import os
+import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,9 +13,8 @@ import pytest
 from solvers import Problem, registry
 from solvers.device import CPU
 from solvers.plugins import ENTRY_POINT_GROUP, with_plugins
-from tests.contract.covering import covering_cases
-from tests.emulator import H100, check
-from tuner.contract import check_solver
+from tests.emulator import needs_compiler
+from tuner.contract import Rule, check_rules, check_solver
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples" / "channel-scale"
@@ -51,12 +52,14 @@ def install(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLE)
     monkeypatch.syspath_prepend(tmp_path)
 
+    built_in = registry.select()  # listed before the entry point exists
+
     def offer(target):
         metadata = tmp_path / "variants-1.dist-info"
         metadata.mkdir()
         (metadata / "METADATA").write_text("Name: variants\nVersion: 1\n")
         (metadata / "entry_points.txt").write_text(f"[{ENTRY_POINT_GROUP}]\noffered = {target}\n")
-        return with_plugins(registry.select())
+        return with_plugins(built_in)
 
     return offer
 
@@ -78,11 +81,68 @@ def test_the_installed_example_is_tuned_and_its_record_is_found(tmp_path):
     assert convtune("find")["source"] == "predicted"  # without the plug-in its record is passed over
 
 
-def test_the_example_keeps_the_contract_on_the_cpu_and_in_the_emulator(install):
-    solver = install("channel_scale:ChannelScale")["channel-scale"]
-    assert check_solver(solver, problems=20) == 20
-    for case in covering_cases(solver, H100, 8, problems=10):
-        check(solver, case.problem, H100, case.config)
+@pytest.fixture
+def example_tests(tmp_path, monkeypatch):
+    """The example's own tests, on a copy of it in which one piece of text is replaced."""
+
+    def planted(right="", wrong=""):
+        package = shutil.copytree(EXAMPLE / "channel_scale", tmp_path / "channel_scale")
+        texts = {path: path.read_text() for path in (package / "__init__.py", package / "channel_scale.cu")}
+        assert any(right in text for text in texts.values())
+        for path, text in texts.items():
+            path.write_text(text.replace(right, wrong))
+        monkeypatch.syspath_prepend(tmp_path)
+        sys.modules.pop("channel_scale", None)
+        return runpy.run_path(EXAMPLE / "test_channel_scale.py")
+
+    yield planted
+    sys.modules.pop("channel_scale", None)
+
+
+@needs_compiler
+@pytest.mark.parametrize("test", ["test_on_the_cpu", "test_the_kernel", "test_the_rules"])
+def test_the_example_passes_its_own_tests(example_tests, test):
+    example_tests()[test]()
+
+
+@needs_compiler
+@pytest.mark.parametrize(
+    ("right", "wrong", "test", "complaint"),
+    [
+        (
+            "i >= p.elements",
+            "i > p.elements",
+            "kernel",
+            r"out-of-bounds.*\n.*channel_scale.cu:14",
+        ),
+        ("any(problem.pad) or ", "", "rules", "should refuse .*-p0x1-.* accepts it"),
+        (" or problem.has_epilogue", "", "kernel", "wrong result"),
+        (">= 2**31", ">= 2**40", "rules", "should refuse .* '32 bits', and accepts it"),
+        ("indexes in 32 bits", "too large", "rules", "and says 'too large'"),
+        ("u32 elements,", "this is not CUDA; u32 elements,", "kernel", r"g\+\+ refuses channel_scale"),
+        ('"element.cuh"', '"missing.cuh"', "kernel", "missing.cuh"),
+        ("struct Params", "#include <climits>\nstruct Params", "kernel", "does not compile for sm_90a"),
+        ('"channels": problem.c,', "", "kernel", "differ in {'channels'}"),
+        ("Pointer(name)", 'Pointer(name.replace("w", "workspace"))', "kernel", "out-of-bounds|misaligned"),
+        ("if not device.is_gpu:", "if True:", "kernel", "Launches on a GPU"),
+    ],
+)
+def test_the_example_s_tests_catch_a_planted_fault(example_tests, right, wrong, test, complaint):
+    with pytest.raises(AssertionError, match=complaint):
+        example_tests(right, wrong)[f"test_the_{test}"]()
+
+
+def test_a_rule_too_large_to_run_must_still_fit_the_kernel_s_params(example_tests):
+    solver = example_tests(">= 2**31", ">= 2**33")["ChannelScale"]()
+    keys = [KEY.replace("n2-", f"n{n}-") for n in (2**23, 2**24)]
+    with pytest.raises(AssertionError, match="do not fit struct Params"):
+        check_rules(solver, [Rule("32 bits", *keys)])
+
+
+def test_the_plug_in_page_shows_the_example_as_it_is():
+    page = (ROOT / "docs" / "plugins.md").read_text()
+    for name in ("channel_scale/__init__.py", "channel_scale/channel_scale.cu", "test_channel_scale.py"):
+        assert (EXAMPLE / name).read_text() in page
 
 
 @pytest.mark.parametrize(
@@ -112,11 +172,13 @@ def test_a_plug_in_that_raises_refuses_the_problem_and_warns_once(install, caplo
 def test_the_check_names_the_case_that_breaks_a_promise(install):
     solver = install("variants:Boastful")["channel-scale"]
     with pytest.raises(AssertionError, match=f"1 of 2 runs failed\nwrong: {KEY}-relu channel-scale"):
-        check_solver(solver, problems=[Problem.parse(KEY), Problem.parse(f"{KEY}-relu")])
+        check_solver(solver, problems=[Problem.parse(KEY), f"{KEY}-relu"])
 
 
 def test_the_check_does_not_pass_by_running_nothing():
     with pytest.raises(AssertionError, match="nothing to check"):
         check_solver(registry.all_solvers()["igemm-fwd"])
     with pytest.raises(AssertionError, match=r"refuses .* sm_80"):
-        check_solver(registry.all_solvers()["igemm-fwd"], problems=[Problem.parse(KEY)])
+        check_solver(registry.all_solvers()["igemm-fwd"], problems=KEY)
+    with pytest.raises(AssertionError, match="nothing to check"):
+        check_rules(registry.all_solvers()["igemm-fwd"], [])

@@ -1,10 +1,13 @@
-"""One row of a solver's rule table: the last problem that a rule accepts, and the first that it refuses."""
+"""A solver's rule table, which holds each condition of `is_applicable` to its exact edge."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from solvers.device import Device
 from solvers.problem import Problem
-from tests.emulator import H100, check
+from solvers.solver import Solver
+from tuner.contract.cases import as_problem
+from tuner.contract.emulator import check, emulated_device
 
 _MAX_EMULATED_FLOPS = 2 * 10**8
 _MAX_EMULATED_BYTES = 2**23
@@ -12,25 +15,27 @@ _MAX_EMULATED_BYTES = 2**23
 
 @dataclass(frozen=True)
 class Rule:
-    reason: str  # words that the refusal holds
-    accepted: str
-    refused: str
-    device: Device = H100
-    refused_device: Device | None = None
+    """The last problem that a condition accepts, and the first that it refuses."""
 
-    def __str__(self):
+    reason: str  # words that the refusal holds
+    accepted: Problem | str
+    refused: Problem | str
+    device: Device | str = "h100"
+    refused_device: Device | str | None = None  # for a condition on the device
+
+    def __str__(self) -> str:
         return self.reason
 
 
-def check_rule(solver, rule):
-    """The accepted problem is run too, unless it is too large to emulate."""
-    refusal = solver.is_applicable(Problem.parse(rule.refused), rule.refused_device or rule.device)
-    assert not refusal, f"{solver.name} accepts {rule.refused}"
-    assert rule.reason in refusal.reason
-    problem = Problem.parse(rule.accepted)
-    applicability = solver.is_applicable(problem, rule.device)
-    assert applicability, f"{solver.name} refuses {problem}: {applicability.reason}"
-    if problem.flops <= _MAX_EMULATED_FLOPS and problem.total_bytes <= _MAX_EMULATED_BYTES:
-        check(solver, problem, rule.device)
-    else:
-        assert solver.plan(problem, rule.device, solver.default_config(problem, rule.device)).steps
+def check_rules(solver: Solver, rules: Iterable[Rule]) -> None:
+    """Raise AssertionError at the first rule that is broken. Accepted problems are run, if they are small."""
+    if not (rules := list(rules)):
+        raise AssertionError("nothing to check: there are no rules")
+    for rule in rules:
+        refused, accepted = as_problem(rule.refused), as_problem(rule.accepted)
+        refusal = solver.is_applicable(refused, emulated_device(rule.refused_device or rule.device))
+        if refusal or rule.reason not in str(refusal.reason):
+            answer = "accepts it" if refusal else f"says {refusal.reason!r}"
+            raise AssertionError(f"{solver.name} should refuse {refused} with {rule.reason!r}, and {answer}")
+        is_small = accepted.flops <= _MAX_EMULATED_FLOPS and accepted.total_bytes <= _MAX_EMULATED_BYTES
+        check(solver, accepted, emulated_device(rule.device), plan_only=not is_small)

@@ -8,14 +8,14 @@ import pytest
 from solvers import Problem, registry
 from solvers.cpu.im2col import Im2colGemm
 from solvers.device import CPU
-from tests.contract.rules import Rule, check_rule
 from tests.emulator import H100, check, run_plan
+from tuner.contract import Rule, check_rules
 
 SMALL = "fwd-fp32-NCHW-n2-c3-k4-g1-i5x5-f3x3-p1x1-s1x1-d1x1"
 
 
 def test_im2col_runs_on_the_cpu_only():
-    check_rule(Im2colGemm(), Rule("CPU only", SMALL, SMALL, device=CPU, refused_device=H100))
+    check_rules(Im2colGemm(), [Rule("CPU only", SMALL, SMALL, device=CPU, refused_device=H100)])
 
 
 @pytest.mark.parametrize("direction", ["fwd", "bwd-data", "bwd-weights"])

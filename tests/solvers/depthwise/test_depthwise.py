@@ -8,8 +8,8 @@ from solvers.depthwise.solver import Depthwise
 from solvers.depthwise.tiling import MAX_SHARED_BYTES
 from solvers.device import CPU, NAMED_DEVICES
 from solvers.reference import compare, convolve, random_operands
-from tests.contract.rules import Rule, check_rule
 from tests.emulator import H100, check, run_plan
+from tuner.contract import Rule, check_rules
 
 SOLVER = Depthwise()
 
@@ -67,7 +67,7 @@ TILINGS = {
 
 @pytest.mark.parametrize("rule", RULES, ids=str)
 def test_rule(rule):
-    check_rule(SOLVER, rule)
+    check_rules(SOLVER, [rule])
 
 
 @pytest.mark.parametrize("direction", ["fwd", "bwd-data", "bwd-weights"])

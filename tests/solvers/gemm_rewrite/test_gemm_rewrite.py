@@ -8,8 +8,8 @@ from solvers.cuda.driver import current_gpu, probe_device
 from solvers.device import CPU
 from solvers.gemm_rewrite.cublas import CublasGemm
 from solvers.gemm_rewrite.solver import FIRST_CHOICE, GemmRewrite
-from tests.contract.rules import Rule, check_rule
 from tests.emulator import H100, check
+from tuner.contract import Rule, check_rules
 from tuner.measure import measure
 
 SOLVER = GemmRewrite()
@@ -80,7 +80,7 @@ EVERY_FORM = [
 
 @pytest.mark.parametrize("rule", RULES, ids=str)
 def test_rule(rule):
-    check_rule(SOLVER, rule)
+    check_rules(SOLVER, [rule])
 
 
 @pytest.mark.parametrize("text", EVERY_FORM)

@@ -4,8 +4,8 @@ import pytest
 
 from solvers.device import CPU
 from solvers.registry import all_solvers
-from tests.contract.rules import Rule, check_rule
 from tests.emulator import A100, H100, needs_compiler
+from tuner.contract import Rule, check_rules
 
 pytestmark = needs_compiler
 
@@ -78,4 +78,4 @@ RULES = {
 
 @pytest.mark.parametrize(("name", "rule"), [(name, rule) for name in RULES for rule in RULES[name]], ids=str)
 def test_rule(name, rule):
-    check_rule(all_solvers()[name], rule)
+    check_rules(all_solvers()[name], [rule])

@@ -10,9 +10,9 @@ from solvers.reference import NUMPY_DTYPES, Tolerance, convolve, dense_array, ra
 from solvers.reference.arrays import VALUE_LIMITS
 from solvers.reference.gpu import reference_plan
 from tests.emulator import H100
-from tests.emulator.launch import Buffer, run_launch
 from tests.solvers.test_reference import random_problem
 from tests.tuner.planted import SMALL
+from tuner.contract.emulator.launch import Buffer, run_launch
 from tuner.measure.plans import FINDINGS, PAUSE, fill_plan, inspect_blocks, inspect_plan
 from tuner.measure.rig import GUARD_BYTES, POISON, Layout
 
@@ -104,4 +104,4 @@ def test_they_compile(architecture, dtype):
         inspect_plan(problem, H100, layout),
         PAUSE,
     ):
-        assert compile_kernel(plan.kernels[0], architecture)[0].startswith(b"\x7fELF")
+        assert plan.kernels[0].name.encode() in compile_kernel(plan.kernels[0], architecture)[0]

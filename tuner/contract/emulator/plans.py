@@ -1,11 +1,13 @@
 """Runs a whole plan on poisoned buffers, and holds its result to the reference."""
 
+import struct
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
 
+from solvers.cuda.params import pack_params
 from solvers.device import Device, named_device
 from solvers.plan import HostCall, Launch, Plan
 from solvers.problem import ELEMENT_BYTES, Problem
@@ -16,9 +18,11 @@ from tuner.contract.emulator.launch import Buffer, EmulatorFault, run_launch
 _WORKSPACE_ALIGNMENT_BYTES = 256
 
 
-def emulated_device(name: str) -> Device:
-    """The named device with so few SMs that persistent blocks go round their loops on small problems too."""
-    device = named_device(name)
+def emulated_device(device: Device | str) -> Device:
+    """A named device gets so few SMs that persistent blocks go round their loops on small problems too."""
+    if isinstance(device, Device):
+        return device
+    device = named_device(device)
     return replace(device, sm_count=min(device.sm_count, 4))
 
 
@@ -72,21 +76,36 @@ def _operands_and_reference(problem: Problem) -> tuple[Mapping[str, np.ndarray],
 
 
 def check(
-    solver: Solver, problem: Problem, device: Device, config: Config | None = None, seed: int = 0
+    solver: Solver,
+    problem: Problem,
+    device: Device,
+    config: Config | None = None,
+    seed: int = 0,
+    plan_only: bool = False,
 ) -> None:
     """Fail unless the solver applies and this config, or else its default, gives the right result."""
-    applicability = solver.is_applicable(problem, device)
-    assert applicability, f"{solver.name} refuses {problem}: {applicability.reason}"
+    if not (applicability := solver.is_applicable(problem, device)):
+        raise AssertionError(f"{solver.name} refuses {problem}: {applicability.reason}")
     config = solver.default_config(problem, device) if config is None else config
     case = f"{solver.name} {dict(config)} on {problem} ({device.name}, seed {seed})"
-    assert solver.accepts(problem, device, config), f"the config is not valid: {case}"
+    if not solver.accepts(problem, device, config):
+        raise AssertionError(f"the config is not valid: {case}")
     plan = solver.plan(problem, device, config)
+    if not plan.steps or any(isinstance(step, HostCall) == device.is_gpu for step in plan.steps):
+        raise AssertionError(f"a plan needs steps, HostCalls on the CPU and Launches on a GPU: {case}")
+    if plan_only:
+        for launch in (step for step in plan.steps if isinstance(step, Launch)):
+            try:
+                pack_params(launch)
+            except (ValueError, struct.error) as error:
+                raise AssertionError(f"the values do not fit struct Params: {error}\n{case}") from None
+        return
 
     operands, exact = _operands_and_reference(problem)
     try:
         result = run_plan(plan, problem, device, operands, seed)
-    except EmulatorFault as fault:
-        raise EmulatorFault(f"{fault}\n{case}") from None
+    except (AssertionError, ValueError, OSError, struct.error) as fault:  # also a kernel that cannot be built
+        raise EmulatorFault(f"{fault}\n{case}") from fault
     if not (verdict := compare(problem, operands, result, exact)):
         distance = np.nan_to_num(np.abs(result.astype(np.float64) - exact), nan=np.finfo(float).max)
         worst = np.unravel_index(distance.argmax(), distance.shape)

@@ -16,6 +16,8 @@
 #include "primitives.h"
 
 extern const emulator::Index threadIdx, blockIdx, blockDim, gridDim;
+constexpr int warpSize = 32;
+using size_t = __SIZE_TYPE__;
 
 #define VECTOR_TYPES(name, T)                                              \
   struct alignas(2 * sizeof(T)) name##2 { T x, y; };                       \
@@ -88,4 +90,9 @@ inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, b
 inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
 inline bool isfinite(float value) { return __builtin_isfinite(value); }
 extern "C" float erff(float), fabsf(float), fmaf(float, float, float), fminf(float, float), fmaxf(float, float);
+extern "C" float sqrtf(float), expf(float), exp2f(float), logf(float), log2f(float), powf(float, float), tanhf(float),
+    sinf(float), cosf(float), floorf(float), ceilf(float), rintf(float), roundf(float), copysignf(float, float);
 extern "C" double exp(double), erf(double);
+inline float rsqrtf(float value) { return 1 / sqrtf(value); }
+inline float __expf(float value) { return expf(value); }
+inline float __fdividef(float a, float b) { return a / b; }
