@@ -9,10 +9,10 @@ import re
 import sqlite3
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from perfdb.database import Database
 from perfdb.entry import Entry, to_json
@@ -26,6 +26,14 @@ RETRY_AFTER_S = 10.0  # after waiting for a lock in vain, nobody waits again for
 
 Answer = TypeVar("Answer")
 _warned: set[Path] = set()
+
+
+class Timing(NamedTuple):
+    """As much of a record as a prediction needs."""
+
+    solver: str
+    config: Mapping[str, int]
+    time_us: float
 
 
 def _warn_once(error: DatabaseError) -> None:
@@ -86,6 +94,10 @@ class UserRecords:
         if self._surely_lacks(device, key):
             return _nothing(device, key)
         return self._ask(lambda snapshot: snapshot.entry(device, key, trials), _nothing(device, key))
+
+    def timings(self, device: str, key: str) -> list[Timing]:
+        """A problem's records, fastest first."""
+        return [Timing(each.solver, each.config, each.time_us) for each in self.lookup(device, key).records]
 
     def store(self, entry: Entry) -> bool:
         """Store a search that a call started, if that is possible."""
@@ -165,14 +177,24 @@ class ShippedRecords:
             _warn_once(DatabaseError(self.path, f"a damaged record for {key} ({error})"))
         return _nothing(device, key)
 
+    def timings(self, device: str, key: str) -> list[Timing]:
+        """A problem's records, fastest first. They skip validation, which is most of what a lookup costs."""
+        lines = self._lines_starting(device, line_start(device, key) + '"record"')
+        try:
+            rows = (line["record"] for line in json.loads(b"[%b]" % b",".join(lines.splitlines())))
+            timings = [Timing(row["solver"], row["config"], row["time_us"]) for row in rows]
+        except (ValueError, LookupError):
+            return []  # `lookup` warns of it
+        return sorted(timings, key=lambda timing: timing.time_us)
+
     def _lines_starting(self, device: str, start: str) -> bytes:
         if not (text := self._files.get(device)):
             return b""
         wanted = start.encode()
-        begin = _first_line_from(text, wanted)
-        if text[begin : begin + len(wanted)] != wanted:
-            return b""
-        return text[begin : _first_line_from(text, wanted + b"\xff")]
+        begin = end = _first_line_from(text, wanted)
+        while text[end : end + len(wanted)] == wanted:
+            end = text.find(b"\n", end) + 1 or len(text)
+        return text[begin:end]
 
     @cached_property
     def _files(self) -> dict[str, mmap.mmap]:

@@ -17,7 +17,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import tuner
-from perfdb import Entry
+from perfdb.runtime import Timing
 from scripts import networks
 from solvers.registry import all_solvers
 from tuner import settings
@@ -49,8 +49,8 @@ class Without:
         keys = self._store.keys(device, prefix, limit)
         return [key for key in keys if layer_of(tuner.Problem.from_key(key)) not in self._hidden]
 
-    def lookup(self, device: str, key: str) -> Entry:
-        return self._store.lookup(device, key)
+    def timings(self, device: str, key: str) -> list[Timing]:
+        return self._store.timings(device, key)
 
 
 def ratios(problems: list[tuner.Problem], sample: int | None) -> dict[tuner.Problem, float | None]:

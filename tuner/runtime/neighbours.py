@@ -8,11 +8,11 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from perfdb import Entry, Record
+from perfdb.runtime import Timing
 from solvers.device import CPU, Device
 from solvers.problem import Problem
+from solvers.registry import all_solvers
 from solvers.solver import Solver
-from tuner.runtime.defaults import with_defaults
 from tuner.runtime.memo import Memo
 
 SIBLING_DISTANCE = 1.0
@@ -30,19 +30,21 @@ class Store(Protocol):
 
     def keys(self, device: str, prefix: str = "", limit: int | None = None) -> list[str]: ...
 
-    def lookup(self, device: str, key: str) -> Entry: ...
+    def timings(self, device: str, key: str) -> list[Timing]: ...
 
 
 class Neighbour:
     """One stored problem's records. Outdated ones count too."""
 
-    def __init__(self, entry: Entry, device: Device) -> None:
-        self._key, self._device = entry.key, device
+    def __init__(self, key: str, timings: list[Timing], device: Device) -> None:
+        self._key, self._device = key, device
         self._log_errors: dict[str, float | None] = {}
         # By solver, fastest first. The slower ones only save workspace.
-        self.records: dict[str, list[Record]] = {}
-        for record in with_defaults(entry).records:
-            self.records.setdefault(record.solver, []).append(record)
+        self.records: dict[str, list[Timing]] = {}
+        for name, config, time_us in timings:
+            if solver := all_solvers().get(name):
+                completed = dict(sorted({**solver.defaults, **config}.items()))
+                self.records.setdefault(name, []).append(Timing(name, completed, time_us))
 
     @cached_property
     def _problem(self) -> Problem | None:
@@ -140,7 +142,7 @@ def _index(
 
 
 def _neighbour(store: Store, device: Device, device_name: str, key: str) -> Neighbour:
-    return Neighbour(store.lookup(device_name, key), device)
+    return Neighbour(key, store.timings(device_name, key), device)
 
 
 _memos: dict[object, Memo[Any]] = {_index: Memo(64), _neighbour: Memo(1024)}

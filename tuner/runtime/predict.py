@@ -1,6 +1,7 @@
 """Chooses for a problem that has no record, from its neighbours' records and the solvers' costs."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import cache
 from itertools import islice
 from operator import attrgetter
 
@@ -18,7 +19,8 @@ from tuner.settings import Settings
 NEIGHBOURS = 6
 MOST_BORROWED = 4  # configs of one solver that are scored while a call waits
 CLOSE_DISTANCE = 4.0  # beyond it, the cost ranking's own favourite is worth the time to find
-BEATEN_RATIO = 1.25  # a solver that every neighbour measured this much slower than another comes last
+ALIKE_DISTANCE = 1.0  # within it, what was measured best is trusted over what the cost model would change
+BEATEN_RATIO = 1.05  # a solver that every neighbour measured this much slower than another comes last
 COMPILED_MARGIN = 1.05  # a kernel this near the best is taken if that saves compiling
 
 _time_us = attrgetter("time_us")
@@ -44,18 +46,18 @@ def neighbour_configs(
     return [(candidate.solver, candidate.config) for candidate in candidates[:limit]]
 
 
-def _is_close(neighbours: Neighbours) -> bool:
-    return bool(neighbours) and neighbours[0][0] <= CLOSE_DISTANCE
+def _is_close(neighbours: Neighbours, distance: float = CLOSE_DISTANCE) -> bool:
+    return bool(neighbours) and neighbours[0][0] <= distance
 
 
-def _beaten(solvers: Sequence[Solver], neighbours: Neighbours) -> set[str]:
+def _beaten(neighbours: Neighbours, applies: Callable[[str], bool]) -> set[str]:
+    """The solvers that lost clearly wherever they were measured, to one that applies here."""
     measured, close = set[str](), set[str]()
     for _, neighbour in neighbours if _is_close(neighbours) else ():
-        times_us = {
-            each.name: found[0].time_us for each in solvers if (found := neighbour.records.get(each.name))
-        }
+        times_us = {name: found[0].time_us for name, found in neighbour.records.items()}
+        best_us = next((us for name, us in times_us.items() if applies(name)), 0)
         measured.update(times_us)
-        close.update(name for name, us in times_us.items() if us <= BEATEN_RATIO * min(times_us.values()))
+        close.update(name for name, us in times_us.items() if us <= BEATEN_RATIO * best_us)
     return measured - close
 
 
@@ -70,12 +72,17 @@ def predict(
 
     A call seldom takes more than the first, so the solvers that stand no chance are only scored on demand.
     """
-    solvers = registry.applicable(problem, device, settings.only_solver)
+    solvers = {solver.name: solver for solver in registry.select(settings.only_solver)}
     neighbours = _neighbours(problem, device, settings, stores, NEIGHBOURS)
+
+    @cache
+    def applies(name: str) -> bool:
+        return name in solvers and bool(solvers[name].is_applicable(problem, device))
+
     # The records that beat a solver may be ones that the limit or a failed trial rules out here.
-    beaten = set() if unsafe or settings.workspace_limit is not None else _beaten(solvers, neighbours)
+    beaten = set() if unsafe or settings.workspace_limit is not None else _beaten(neighbours, applies)
     for is_beaten in (False, True):
-        group = [solver for solver in solvers if (solver.name in beaten) == is_beaten]
+        group = [each for name, each in solvers.items() if (name in beaten) == is_beaten and applies(name)]
         yield from _ranked(problem, device, settings, unsafe, group, neighbours)
 
 
@@ -113,8 +120,9 @@ def _ranked(
     if not _is_close(neighbours) and leader.name not in defaulted:
         candidates += fallback(leader)
     favourite = min(candidates, key=_time_us)
-    if (adapted := estimator.adapted(favourite, is_allowed)) is not favourite:
-        candidates.append(adapted)
+    if leader.name in defaulted or not _is_close(neighbours, ALIKE_DISTANCE):
+        adapted = estimator.adapted(favourite, is_allowed)
+        candidates += [adapted] if adapted is not favourite else []
     candidates.sort(key=_time_us)
     solutions = list(map(solution, candidates))
     rivals = solutions[: sum(c.time_us <= COMPILED_MARGIN * candidates[0].time_us for c in candidates)]
