@@ -1,7 +1,6 @@
 """The find modes: what runs a problem, given what is stored."""
 
 import logging
-import threading
 from collections.abc import Hashable
 from dataclasses import replace
 
@@ -9,6 +8,7 @@ from solvers import registry
 from solvers.device import Device, named_device
 from solvers.problem import Problem
 from tuner import settings as settings_module
+from tuner.forks import fork_safe_lock
 from tuner.runtime import records
 from tuner.runtime.choice import Choice, Solution
 from tuner.runtime.memo import Memo
@@ -19,7 +19,7 @@ TIMING_MODES = ("hybrid", "search", "normal")
 
 # What this process has timed. It stands in for a database that cannot be written.
 _timed: Memo[list[Solution]] = Memo(8192)
-_timing = threading.Lock()
+_timing = fork_safe_lock()
 # What was predicted while the database was locked. Calls come back for as long as it is.
 _provisional: Memo[list[Solution]] = Memo(2048)
 

@@ -1,10 +1,12 @@
 """A cache whose hits cost one dictionary lookup."""
 
-import threading
 from collections.abc import Hashable
 from typing import TypeVar
 
+from tuner.forks import fork_safe_lock
+
 Value = TypeVar("Value")
+_writing = fork_safe_lock()
 
 
 class Memo(dict[Hashable, Value]):
@@ -13,10 +15,9 @@ class Memo(dict[Hashable, Value]):
     def __init__(self, capacity: int) -> None:
         super().__init__()
         self.capacity = capacity
-        self._lock = threading.Lock()
 
     def remember(self, key: Hashable, value: Value) -> None:
-        with self._lock:
+        with _writing:
             if len(self) >= self.capacity and key not in self:
                 del self[next(iter(self))]
             self[key] = value

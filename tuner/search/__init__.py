@@ -1,19 +1,19 @@
 """Searches that a program starts: by `tuner.tune`, or by a call in a find mode that times."""
 
 import sys
-import threading
 from collections.abc import Iterable
 
 from perfdb import Record
 from solvers.device import Device
 from solvers.problem import Problem
+from tuner.forks import fork_safe_lock
 from tuner.measure.supervisor import CannotMeasureError, borrowed_worker
 from tuner.runtime import records
 from tuner.search.job import DEFAULT_TRIALS
 from tuner.search.request import Effort, Request, Tuning
 
 HYBRID_TRIALS = 8
-_one_at_a_time = threading.Lock()  # searches side by side would disturb each other's times
+_one_at_a_time = fork_safe_lock()  # searches side by side would disturb each other's times
 
 
 def tune(

@@ -254,14 +254,15 @@ def test_a_beaten_solver_is_only_scored_when_the_better_one_cannot_be_loaded(shi
     assert [each.solver for each in tuner.find(SMALL, "cpu")] == list(times_us)
 
 
-def test_a_borrowed_config_moves_to_a_cheaper_one_next_to_it(ship):
-    solver, near = all_solvers()[MMA], layer(33)
+@pytest.mark.parametrize(("batch", "tile_n"), [(33, 16), (128, 32)])
+def test_a_borrowed_config_moves_to_a_cheaper_one_unless_its_problem_is_alike(ship, batch, tile_n):
+    solver, near = all_solvers()[MMA], layer(batch)
     narrow = {**solver.default_config(layer(), H100), "tile_n": 16}
     ship(entry(record(MMA, 10, near, H100, config=narrow), problem=near, device=H100))
     with tuner.options(only_solver=f"={MMA}"):
         chosen = tuner.find(layer(), "h100")[0].config
-    assert chosen["tile_n"] == 32
-    assert solver.cost_us(layer(), H100, chosen) < solver.cost_us(layer(), H100, narrow)
+    assert chosen["tile_n"] == tile_n
+    assert chosen == narrow or solver.cost_us(layer(), H100, chosen) < solver.cost_us(layer(), H100, narrow)
 
 
 def test_another_gpus_records_feed_prediction_but_never_hit(ship):
