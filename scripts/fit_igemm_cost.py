@@ -1,11 +1,13 @@
 #!/usr/bin/env python3
-"""Fit the implicit GEMM's cost model to a database's H100 trials, and write it into its source.
+"""Fit the implicit GEMM's cost model to a database's H100 trials, and write its constants to cost_fit.json.
+
+One command on an H100 makes the input: convtune tune resnet50 unet --db trials.db, with any workloads.
 
 Regret is how much slower a problem's cheapest trial was than its fastest.
 """
 
 import argparse
-import re
+import json
 import sys
 from pathlib import Path
 
@@ -60,26 +62,27 @@ def describe(problems: list[Timed], fit: cost.Fit) -> str:
     return f"mean regret {np.mean(regrets):.1%}, worst {max(regrets):.0%}, mean error {np.mean(errors):.1%}"
 
 
+def fit_of(values: list[float]) -> cost.Fit:
+    return cost.Fit(**dict(zip(vars(cost.FIT), values, strict=True)))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("database", type=Path)
-    problems, start = read_trials(parser.parse_args().database), np.log(cost.FIT)
+    problems, start = read_trials(parser.parse_args().database), np.log([*vars(cost.FIT).values()])
     print(
         f"{len(problems)} problems, {sum(map(len, problems))} trials. Before: {describe(problems, cost.FIT)}"
     )
 
     def objective(logs: np.ndarray) -> np.ndarray:
-        fit = cost.Fit(*np.exp(logs).tolist())
-        return np.concatenate([residuals(problems, fit), ANCHOR_WEIGHT * (logs - start)])
+        return np.concatenate(
+            [residuals(problems, fit_of(np.exp(logs).tolist())), ANCHOR_WEIGHT * (logs - start)]
+        )
 
     solution = least_squares(objective, start, loss="soft_l1", f_scale=0.05, max_nfev=12)
-    fit = cost.Fit(*(float(f"{value:.3g}") for value in np.exp(solution.x)))
+    fit = fit_of([float(f"{value:.3g}") for value in np.exp(solution.x)])
     print(f"After: {describe(problems, fit)}")
-    source = Path(cost.__file__)
-    text = source.read_text(encoding="utf-8")
-    for name, value in fit._asdict().items():
-        text = re.sub(rf"(?m)^(    {name}: float = )\S+", rf"\g<1>{value}", text)
-    source.write_text(text, encoding="utf-8")
+    cost.FIT_PATH.write_text(json.dumps(vars(fit), indent=2) + "\n", encoding="utf-8")
 
 
 if __name__ == "__main__":

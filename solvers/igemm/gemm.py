@@ -1,272 +1,210 @@
-"""A convolution lowered to a GEMM between an image and a matrix.
+"""A convolution lowered to a GEMM between A and B. cuda/config.cuh says which tensors those are.
 
-    direction     image   matrix   summed over        result
-    fwd           x       w        taps and channels  y
-    bwd-data      dy      w        taps and channels  dx, phase by phase
-    bwd-weights   x       dy       pixels             dw
-
-Narrow groups run several to a bundle, as one GEMM with block-diagonal weights.
+A grouped layer is several GEMMs. Narrow groups are merged, several to one GEMM with block-diagonal weights.
 """
 
 import math
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
+from typing import NamedTuple
 
 from solvers.igemm import operands
-from solvers.igemm.packing import Packer, PackJob, is_exact_fp32, piece
-from solvers.igemm.stems import Fold, fold_of, folded_image, folded_weights
-from solvers.igemm.tensors import Tensor
-from solvers.igemm.v4r1 import backward_walks, reads_dy_in_vectors
-from solvers.igemm.walks import Walk, forward_walks
+from solvers.igemm.axes import Axes, forward_axes, identity_axis
+from solvers.igemm.packing import Packer, PackJob
+from solvers.igemm.stems import Fold, fold_of, folded_weights, folded_x
+from solvers.igemm.tensors import Tensor, access
+from solvers.igemm.v4r1 import backward_axes, reads_dy_in_vectors
 from solvers.plan import round_up
 from solvers.problem import Problem
 
-MOST_BUNDLE_GROUPS = 64
-MOST_SHARED_TAPS, MOST_HALO_ROWS = 7, 32
+MOST_MERGED_GROUPS = 64
+MOST_SHARED_TAPS, MOST_HALO_ROWS = 7, 32  # which bound a stage's size
+MOST_ROW_PADDING = 1.06  # the work that wider stores are worth, as a factor
 
 
-@dataclass(frozen=True, eq=False)
-class Gemm:
+class Gemm(NamedTuple):
     problem: Problem
-    image: Tensor
-    matrix: Tensor
-    walks: tuple[Walk, ...]
-    bundle_groups: int
-    image_channels: int  # of one bundle, as are the matrix's
-    matrix_channels: int
-    slices: int  # of the depth and of the matrix's channels, of which only like ones meet
-    fold: Fold | None
-    width_taps: int  # that share one load of the image
-    grid: tuple[int, ...]  # the positions that are computed, which the width's halo adds to
+    is_wgrad: bool  # backward-weights, where K runs over pixels
+    a: Tensor
+    b: Tensor
+    axes: Axes
+    rank: int  # the axes in use
+    a_is_im2col: bool  # gathered through the filter's window, and no plain matrix
     packs: tuple[PackJob, ...]
+    packed_bytes: int
+    fold: Fold | None
+    merged_groups: int
+    a_channels: int  # of one GEMM, as are B's
+    b_channels: int
+    diagonal_blocks: int  # of B's tile, if only they are multiplied
+    taps: int  # of all phases
+    most_taps: int  # of one
+    phases: int
+    result_elements: int
+    result_is_channels_last: bool
+    word_bytes: int  # of the operands that are copied in words
+    pads_planes: bool  # to whole boxes, as TMA needs for planes in place
+    shared_taps: int  # along the width, that read one load of A
+    positions: tuple[int, ...]  # that are computed along each axis. Shared taps add a halo to the width
 
-    @cached_property
-    def reduces_pixels(self) -> bool:
-        return self.problem.direction == "bwd-weights"
+    @property
+    def gemm_count(self) -> int:
+        return self.problem.groups // self.merged_groups
 
-    @cached_property
-    def bundles(self) -> int:
-        return self.problem.groups // self.bundle_groups
+    @property
+    def plane(self) -> int:
+        return math.prod(self.positions)
 
-    @cached_property
-    def image_is_windowed(self) -> bool:
-        plain = all(walk.is_identity for walk in self.walks) and self.image.has_even_pixels
-        return not (self.image.planar or plain)
+    @property
+    def busy_phases(self) -> int:
+        return math.prod([len(axis.busy_phases) for axis in self.axes])
 
-    @cached_property
-    def matrix_is_windowed(self) -> bool:
-        """dy gets zeros in the halo's positions."""
-        return self.has_halo_columns and not self.matrix.planar
-
-    @cached_property
+    @property
     def has_halo_columns(self) -> bool:
-        """Whether the taps that share a load of the image are columns of the result."""
-        return self.reduces_pixels and self.width_taps > 1
+        """Whether the shared taps are columns of the result. dy then gets zeros in the halo's positions."""
+        return self.is_wgrad and self.shared_taps > 1
 
-    @cached_property
-    def word_bytes(self) -> int:
-        return self.image.word_bytes or self.matrix.word_bytes
+    @property
+    def b_axes(self) -> Axes:
+        """Those zeros come from gathering B by im2col too. Otherwise it has no axes."""
+        return tuple(map(identity_axis, self.b.sizes)) if self.has_halo_columns and not self.b.planar else ()
 
-    @cached_property
+    @property
     def has_odd_planes(self) -> bool:
         """Whether planes that are copied in words end within one."""
         return self.word_bytes > 0 and self.plane * self.problem.element_bytes % 4 > 0
 
-    @cached_property
-    def pads_planes(self) -> bool:
-        """Whether each image's pixels are padded to whole boxes, as TMA needs for planes in place."""
-        planar_dy = self.reduces_pixels and self.matrix.planar and not self.matrix.is_packed
-        return (self.image.planar or planar_dy) and not self.word_bytes
-
-    @cached_property
-    def window_rank(self) -> int:
-        unused = [walk.size == 1 and walk.is_identity for walk in self.walks[:2]]
-        return 1 if all(unused) else 2 if unused[0] else 3
-
-    @cached_property
-    def taps(self) -> int:
-        """Summed over the phases."""
-        return math.prod(sum(phase.taps for phase in walk.phases) for walk in self.walks)
-
-    @cached_property
-    def most_taps(self) -> int:
-        return math.prod(walk.most_taps for walk in self.walks)
-
-    @cached_property
-    def phases(self) -> int:
-        return math.prod(len(walk.phases) for walk in self.walks)
-
-    @cached_property
-    def busy_phases(self) -> int:
-        return math.prod(len(walk.busy_phases) for walk in self.walks)
-
-    @cached_property
-    def plane(self) -> int:
-        return math.prod(self.grid)
-
-    @cached_property
-    def packed_bytes(self) -> int:
-        return sum(job.size_bytes for job in self.packs)
-
-    @cached_property
-    def result_elements(self) -> int:
-        return self.problem.elements(self.problem.result)
-
-    @cached_property
-    def result_bytes(self) -> int:
-        return self.problem.size_bytes(self.problem.result)
-
-    @cached_property
-    def read_bytes(self) -> int:
-        """What the main loop reads, if it reads everything once."""
-        elements = sum(each.images * each.plane * each.channels for each in (self.image, self.matrix))
-        viewed_bytes = elements * self.problem.element_bytes + self.problem.residual * self.result_bytes
-        return min(viewed_bytes, self.problem.total_bytes - self.result_bytes)
-
-    @cached_property
-    def result_has_rows_of_channels(self) -> bool:
-        return self.problem.strides(self.problem.result)[1] == 1
-
-    @cached_property
+    @property
     def must_rearrange_weights(self) -> bool:
         """Whether dw is not the GEMM's result as it comes, so that a second pass picks it out."""
-        as_it_comes = self.result_has_rows_of_channels and not self.fold
-        return self.reduces_pixels and not as_it_comes
+        return self.is_wgrad and (self.fold is not None or not self.result_is_channels_last)
+
+    @property
+    def may_interleave(self) -> bool:
+        """Whether phases would scatter their stores, so that a second pass may do better."""
+        return self.phases > 1 and not self.result_is_channels_last
 
 
-def shared_taps(problem: Problem) -> int:
+def shareable_taps(problem: Problem) -> int:
     """How many taps along the width can read one run of pixels, each further along it."""
     taps = problem.filter[2]
-    fits = taps <= MOST_SHARED_TAPS and (taps - 1) * problem.dilation[2] <= MOST_HALO_ROWS
+    fits = 1 < taps <= MOST_SHARED_TAPS and (taps - 1) * problem.dilation[2] <= MOST_HALO_ROWS
     return taps if fits and problem.stride[2] == 1 and not fold_of(problem) else 1
 
 
-def _bundle_groups(problem: Problem, image_channels: int, matrix_channels: int, depth: int) -> int:
+@lru_cache(maxsize=256)
+def _merged_groups(groups: int, a_channels: int, b_channels: int, multiple: int, tile_k: int) -> int:
     def work_per_group(count: int) -> float:
-        ragged = (count * image_channels % piece(problem) > 0) + (
-            count * matrix_channels % piece(problem) > 0
-        )
-        work = round_up(count * image_channels, depth) * (64 + round_up(count * matrix_channels, 16))
+        """A step loads at least 64 rows of A, and an operand with ragged rows must be packed too."""
+        ragged = (count * a_channels % multiple > 0) + (count * b_channels % multiple > 0)
+        work = round_up(count * a_channels, tile_k) * (64 + round_up(count * b_channels, 16))
         return work * (1 + ragged) / count
 
-    counts = range(1, min(problem.groups, MOST_BUNDLE_GROUPS) + 1)
-    return min((count for count in counts if problem.groups % count == 0), key=work_per_group)
+    counts = range(1, min(groups, MOST_MERGED_GROUPS) + 1)
+    return min((count for count in counts if groups % count == 0), key=work_per_group)
 
 
-def _slices(problem: Problem, depth: int) -> int:
-    """Groups as narrow as one or two products need no zeros between them: each product adds to its own
-    channels. The image keeps its wide rows, which is what TMA is quick at."""
+def _diagonal_blocks(problem: Problem, tile_k: int) -> int:
+    """Groups as narrow as one or two MMAs (16 along K) need no zeros between them: each MMA adds to its own
+    channels. A keeps its wide rows, which is what TMA is quick at."""
     width = problem.c // problem.groups
-    is_square = problem.c == problem.k and problem.c % depth == 0 and depth % width == 0
-    has_windows = problem.taps > 1 and problem.direction != "bwd-weights"
-    return max(1, depth // max(width, 16)) if is_square and has_windows and problem.element_bytes == 2 else 1
+    is_square = problem.c == problem.k and problem.c % tile_k == 0 and tile_k % width == 0
+    has_taps = problem.taps > 1 and problem.direction != "bwd-weights"
+    return max(1, tile_k // max(width, 16)) if is_square and has_taps and problem.element_bytes == 2 else 1
 
 
-def _halo_width(problem: Problem, walk: Walk) -> int:
-    """The positions in a row once its halo is among them. Those past the true ones are dropped."""
+def _halo_positions(problem: Problem, axes: Axes, b: Tensor) -> tuple[int, ...]:
+    """The positions once each row has its halo among them. Those past the true ones are dropped."""
+    axis = axes[2]
+    width = axis.positions + axis.reach
     # What the last positions read past a row's end may be the next row's padding.
-    padding = max(0, -walk.lower)
-    width = walk.positions + walk.reach
-    width = min(width, max(walk.positions, walk.size - walk.lower, width - padding))
-    if problem.direction == "bwd-weights" or problem.channels_last:
-        return width
-    # A planar result is stored in vectors that may not cross a row's end.
-    wider = (round_up(width, vector) for vector in (8, 4, 2) if walk.positions % vector == 0)
-    return next((padded for padded in wider if padded <= 1.06 * width), width)
+    width = min(width, max(axis.positions, axis.size - axis.lower, width - max(0, -axis.lower)))
+    if problem.direction != "bwd-weights" and not problem.channels_last:
+        # Channels first is stored in vectors that may not cross a row's end.
+        wider = (round_up(width, vector) for vector in (8, 4, 2) if axis.positions % vector == 0)
+        width = next((padded for padded in wider if padded <= MOST_ROW_PADDING * width), width)
+    word = max(1, b.word_bytes // problem.element_bytes)
+    return axes[0].positions, axes[1].positions, round_up(width, word)
 
 
-def _skipping(image: Tensor, walks: tuple[Walk, ...]) -> tuple[Tensor, tuple[Walk, ...]]:
-    """Leave the pixels that a strided one-tap axis never reads out of the view."""
-    sizes, strides, new_walks = list(image.sizes), list(image.strides), list(walks)
-    for axis, walk in enumerate(walks):
-        if walk.only_skips:
-            sizes[axis], strides[axis] = walk.positions, strides[axis] * walk.step
-            new_walks[axis] = Walk.identity(walk.positions)
-    return replace(image, sizes=tuple(sizes), strides=tuple(strides)), tuple(new_walks)
-
-
-def _in_words(
-    problem: Problem, image: Tensor | None, dy: Tensor | None, shares_taps: bool
-) -> tuple[int, int]:
-    """The words that the image and dy can be copied in, of those two that may be read as planes."""
-    image_bytes = operands.word_bytes(problem, image, image.plane) if image else 0
-    if not dy or is_exact_fp32(problem):
-        return image_bytes, 0
-    dy_bytes = operands.word_bytes(problem, dy, dy.sizes[2] if shares_taps else dy.plane)
-    # Odd planes are padded, which a window or a packed operand would not follow.
-    is_odd = dy.plane * problem.element_bytes % 4 > 0
-    return (image_bytes, dy_bytes) if not is_odd or (image_bytes and dy_bytes) else (0, 0)
-
-
-@lru_cache(maxsize=64)
-def _image_in_place(problem: Problem, bundles: int) -> tuple[Tensor, tuple[Walk, ...], bool]:
-    """The image, the walks over it, and whether they allow reading it as planes."""
+def _a_in_place(problem: Problem, gemm_count: int) -> tuple[Tensor, Axes, bool]:
+    """A, its axes, and whether they allow reading it as planes."""
     if problem.direction == "bwd-data":
-        image, walks = Tensor.of(problem, "y", bundles), backward_walks(problem)
-        may_be_planar = reads_dy_in_vectors(problem)
-    else:
-        image, walks = _skipping(Tensor.of(problem, "x", bundles), forward_walks(problem))
-        may_be_planar = all(walk.is_identity for walk in walks)
-    return image, walks, may_be_planar and problem.dtype != "int8"  # which tensor cores cannot transpose
+        return Tensor.of(problem, "y", gemm_count), backward_axes(problem), reads_dy_in_vectors(problem)
+    x, axes = Tensor.of(problem, "x", gemm_count), list(forward_axes(problem))
+    for index, axis in enumerate(axes):
+        is_pointwise = axis.lower == axis.reach == 0 and (axis.positions - 1) * axis.stride < axis.size
+        if is_pointwise and not axis.is_identity:  # the view leaves out the pixels that the stride skips
+            sizes, strides = list(x.sizes), list(x.strides)
+            sizes[index], strides[index] = axis.positions, strides[index] * axis.stride
+            x = x._replace(sizes=tuple(sizes), strides=tuple(strides))
+            axes[index] = identity_axis(axis.positions)
+    return x, tuple(axes), all([axis.is_identity for axis in axes])
 
 
-# It has no defaults, since the cache would take a call without them for another one.
 @lru_cache(maxsize=256)
-def lower(problem: Problem, depth_bytes: int, shares_taps: bool, copies_words: bool, may_slice: bool) -> Gemm:
-    backward, fold = problem.direction == "bwd-data", fold_of(problem)
-    group_c, group_k = problem.c // problem.groups, problem.k // problem.groups
-    image_channels, matrix_channels = (group_k, group_c) if backward else (group_c, group_k)
-    depth = depth_bytes // problem.element_bytes
-    slices = _slices(problem, depth) if may_slice else 1
-    bundle_groups = (
-        depth // group_c if slices > 1 else _bundle_groups(problem, image_channels, matrix_channels, depth)
-    )
-    bundles, packer = problem.groups // bundle_groups, Packer(problem)
-    image, walks, may_be_planar = _image_in_place(problem, bundles)
-    dy = Tensor.of(problem, "y", bundles) if problem.direction == "bwd-weights" else None
-    width_taps = shared_taps(problem) if shares_taps else 1
-    image_words = dy_words = 0
-    if copies_words:
-        image_words, dy_words = _in_words(problem, image if may_be_planar else None, dy, width_taps > 1)
+def _lower(problem: Problem, tile_k: int, wgrad_taps: int, in_words: bool, blocks: int) -> Gemm:
+    is_wgrad, fold, groups = problem.direction == "bwd-weights", fold_of(problem), problem.groups
+    group_c, group_k = problem.c // groups, problem.k // groups
+    a_channels, b_channels = (group_k, group_c) if problem.direction == "bwd-data" else (group_c, group_k)
+    cheapest = _merged_groups(groups, a_channels, b_channels, access(problem), tile_k)
+    merged = tile_k // group_c if blocks > 1 else cheapest
+    a, axes, may_be_planar = _a_in_place(problem, groups // merged)
+    may_be_planar &= problem.element_bytes > 1  # tensor cores cannot transpose 8-bit values
+    dy = Tensor.of(problem, "y", groups // merged) if is_wgrad else None
+    packer, a_words, dy_words = Packer(problem), 0, 0
+    if in_words:
+        a_words, dy_words = operands.words_bytes(problem, a if may_be_planar else None, dy, wgrad_taps > 1)
 
     if fold:
-        image, walks = folded_image(packer, image, walks, fold)
-        image_channels = fold.channels
+        (a, axes), a_channels = folded_x(packer, a, axes, fold), fold.channels
     else:
         # Words do not pad planes as TMA does, so the two cannot both read planes.
-        image = operands.activation(packer, image, may_be_planar and not dy_words, image_words)
+        a = operands.activation(packer, a, may_be_planar and not dy_words, a_words)
     if dy:
-        matrix = operands.gradient(packer, dy, width_taps == 1 and not image_words, dy_words)
+        b = operands.gradient(packer, dy, wgrad_taps == 1 and not a_words, dy_words)
+    elif fold:
+        b = folded_weights(packer, fold)
     else:
-        matrix = (
-            folded_weights(packer, fold)
-            if fold
-            else operands.weights(packer, bundle_groups // slices, depth // slices)
-        )
-        matrix = replace(
-            matrix,
-            bundle_channels=matrix.bundle_channels * slices,
-            bundle_pixels=matrix.bundle_pixels * slices,
-        )
-    width = walks[2].positions
-    if width_taps > 1:
-        width = round_up(_halo_width(problem, walks[2]), max(1, matrix.word_bytes // problem.element_bytes))
+        b = operands.weights(packer, merged // blocks, tile_k // blocks)
+    if blocks > 1:
+        b = b._replace(gemm_channels=b.gemm_channels * blocks, gemm_pixels=b.gemm_pixels * blocks)
+    depth, height, width = axes
+    positions, word_bytes = (depth.positions, height.positions, width.positions), a.word_bytes or b.word_bytes
+    is_plain = a.planar or (all([axis.is_identity for axis in axes]) and len(a.batch_modes) == 1)
+    unused = [axis.size == 1 and axis.is_identity for axis in (depth, height)]
     return Gemm(
         problem=problem,
-        image=image,
-        matrix=matrix,
-        walks=walks,
-        bundle_groups=bundle_groups,
-        image_channels=image_channels * bundle_groups,
-        matrix_channels=matrix_channels * bundle_groups,
-        slices=slices,
-        fold=fold,
-        width_taps=width_taps,
-        grid=(walks[0].positions, walks[1].positions, width),
+        is_wgrad=is_wgrad,
+        a=a,
+        b=b,
+        axes=axes,
+        rank=1 if all(unused) else 2 if unused[0] else 3,
+        a_is_im2col=not is_plain,
         packs=tuple(packer.jobs),
+        packed_bytes=packer.size_bytes,
+        fold=fold,
+        merged_groups=merged,
+        a_channels=a_channels * merged,
+        b_channels=b_channels * merged,
+        diagonal_blocks=blocks,
+        taps=depth.taps * height.taps * width.taps,
+        most_taps=depth.most_taps * height.most_taps * width.most_taps,
+        phases=len(depth.phases) * len(height.phases) * len(width.phases),
+        result_elements=problem.elements(problem.result),
+        result_is_channels_last=problem.strides(problem.result)[1] == 1,
+        word_bytes=word_bytes,
+        pads_planes=(a.planar or (is_wgrad and b.planar and not b.is_packed)) and not word_bytes,
+        shared_taps=wgrad_taps,
+        positions=_halo_positions(problem, axes, b) if wgrad_taps > 1 else positions,
     )
 
 
-def lower_plainly(problem: Problem, depth_bytes: int) -> Gemm:
-    """With no shared taps, words or slices."""
-    return lower(problem, depth_bytes, False, False, False)
+def lower(problem: Problem, k_bytes: int, shares_taps: int = 0, words: int = 0, diagonal: int = 0) -> Gemm:
+    """A choice that changes no operand stays out of the cache's key, so that a new shape is lowered once."""
+    tile_k = k_bytes // problem.element_bytes if problem.groups > 1 else 1
+    taps = shareable_taps(problem) if shares_taps else 1
+    blocks = _diagonal_blocks(problem, tile_k) if diagonal and problem.groups > 1 else 1
+    gemm = _lower(problem, tile_k, taps if problem.direction == "bwd-weights" else 1, words > 0, blocks)
+    if taps == gemm.shared_taps:
+        return gemm
+    return gemm._replace(shared_taps=taps, positions=_halo_positions(problem, gemm.axes, gemm.b))

@@ -1,31 +1,30 @@
-"""Copies of operands that tiles cannot be loaded from as they lie."""
+"""Copies of operands that tiles cannot be loaded from as they lie. igemm_pack.cu makes them."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from typing import NamedTuple
 
-from solvers.igemm.tensors import PIECE_BYTES, Digit, Tensor, vector_width
+from solvers.igemm.tensors import Mode, Tensor, access, vector_width
 from solvers.plan import Pointer, round_up
 from solvers.problem import Problem
 
+MOST_PADDING = 1.35  # that is accepted to fill a tile, as a factor on the work
 
-@dataclass(frozen=True)
-class Columns:
-    """A packed row: segments of `pitch`, which hold zeros but for `width` of so many."""
 
-    width: int
-    stride: int
-    pitch: int
+class Columns(NamedTuple):
+    """A packed row has segments. Each is so many elements of the source, padded with zeros to its pitch."""
+
+    segment_width: int
+    column_stride: int
+    segment_pitch: int
     segments: int = 1
     segment_stride: int = 0
-    first_segment: int = 0
+    first_segment: int = 0  # those before it hold zeros
 
 
-@dataclass(frozen=True)
-class Stack:
-    """A segment holds several of the source's `lines`, each `width` wide. The j-th of every `rows` rows
-    starts at line j * step + first_line."""
+class Stack(NamedTuple):
+    """A stem's segment stacks `width` channels from each of several of the source's `lines`. Of every `rows`
+    packed rows, the j-th starts at line j * step + first_line."""
 
     rows: int
     width: int
@@ -35,80 +34,33 @@ class Stack:
     first_line: int = 0
 
 
-@dataclass(frozen=True)
-class PackJob:
-    """One operand's way into dense rows. See `Job` in igemm_pack.cu."""
+class PackJob(NamedTuple):
+    """One operand's way into dense rows of `pitch` elements."""
 
-    problem: Problem
     source: Pointer
-    offset_bytes: int
-    row_digits: Sequence[Digit]
+    row_modes: Sequence[Mode]
     columns: Columns
-    is_matrix: bool = False  # an fp32 matrix is rounded or split here, and an image in the main loop
-    diagonal: tuple[int, int] = (1, 1)
-    least_pitch: int = 0
-    stack: Stack | None = None
+    stack: Stack | None
+    is_b: bool  # an fp32 B is rounded or split here, and A in the main loop
+    diagonal: tuple[int, int]  # the rows of each block of a block-diagonal matrix, and how many blocks
+    rows: int
+    pitch: int
+    vector: int  # the neighbouring rows that one load spans
+    pointer: Pointer
+    low_pointer: Pointer | None
+    size_bytes: int
 
-    @cached_property
-    def rows(self) -> int:
-        return math.prod(radix for radix, _ in self.row_digits)
-
-    @cached_property
-    def pitch(self) -> int:
-        return round_up(self.least_pitch or self.columns.segments * self.columns.pitch, piece(self.problem))
-
-    @cached_property
-    def vector(self) -> int:
-        if self.stack:
-            return 1
-        columns = self.columns
-        strides = [(columns.width, columns.stride), (columns.segments, columns.segment_stride)]
-        widest = min(8, self.problem.alignment_bytes // self.problem.element_bytes)
-        widest = math.gcd(widest, *(stride for count, stride in strides if count > 1))
-        diagonal_rows, diagonal_segments = self.diagonal
-        return vector_width(self.row_digits, math.gcd(widest, diagonal_rows if diagonal_segments > 1 else 0))
-
-    @property
-    def part_bytes(self) -> int:
-        return round_up(self.rows * self.pitch * self.problem.element_bytes, 256)
-
-    @property
-    def pointer(self) -> Pointer:
-        return Pointer("workspace", self.offset_bytes)
-
-    @property
-    def low_pointer(self) -> Pointer | None:
-        is_split = self.is_matrix and is_exact_fp32(self.problem)
-        return Pointer("workspace", self.offset_bytes + self.part_bytes) if is_split else None
-
-    @cached_property
-    def size_bytes(self) -> int:
-        return self.part_bytes * (2 if self.low_pointer else 1)
-
-    def as_weights(self, taps: int, bundle_channels: int, taps_first: bool) -> Tensor:
+    def as_weights(self, taps: int, gemm_channels: int, taps_first: bool) -> Tensor:
         channels = self.rows // taps
-        return Tensor(
-            self.pointer,
-            images=taps,
-            channels=channels,
-            sizes=(1, 1, self.pitch),
-            image_stride=self.pitch * (1 if taps_first else channels),
-            channel_stride=self.pitch * (taps if taps_first else 1),
-            strides=(0, 0, 1),
-            bundle_channels=bundle_channels,
-            planar=True,
-            low_pointer=self.low_pointer,
-        )
-
-
-def piece(problem: Problem) -> int:
-    return PIECE_BYTES // problem.element_bytes
+        strides = (self.pitch, self.pitch * taps) if taps_first else (self.pitch * channels, self.pitch)
+        layout = (taps, channels, (1, 1, self.pitch), *strides, (0, 0, 1), gemm_channels)
+        return Tensor(self.pointer, *layout, planar=True, low_pointer=self.low_pointer)
 
 
 def padded_channels(problem: Problem, channels: int) -> int:
-    """Enough to fill a tile's rows: TMA takes several times as long over a row that it fills up itself."""
-    generous = round_up(channels, 4 * piece(problem))
-    return generous if generous <= 1.35 * channels else round_up(channels, 2 * piece(problem))
+    """To 64 or 32 bytes, a tile's row: TMA takes several times as long over a row that it fills up itself."""
+    generous = round_up(channels, 4 * access(problem))
+    return generous if generous <= MOST_PADDING * channels else round_up(channels, 2 * access(problem))
 
 
 def is_exact_fp32(problem: Problem) -> bool:
@@ -116,60 +68,70 @@ def is_exact_fp32(problem: Problem) -> bool:
 
 
 class Packer:
-    """Collects a GEMM's packing jobs. Each method gives the tensor that its job will leave."""
+    """Collects a GEMM's packing jobs. Each method but `add` gives the tensor that its job will leave."""
 
     def __init__(self, problem: Problem) -> None:
-        self.problem = problem
+        self.problem, self.size_bytes = problem, 0
         self.jobs: list[PackJob] = []
 
-    def add(self, source: Pointer, rows: Sequence[Digit], columns: Columns, **more: object) -> PackJob:
-        offset_bytes = sum(job.size_bytes for job in self.jobs)
-        self.jobs.append(PackJob(self.problem, source, offset_bytes, rows, columns, **more))  # type: ignore[arg-type]
+    def add(
+        self,
+        source: Pointer,
+        modes: Sequence[Mode],
+        columns: Columns,
+        least_pitch: int = 0,
+        stack: Stack | None = None,
+        is_b: bool = False,
+        diagonal: tuple[int, int] = (1, 1),
+    ) -> PackJob:
+        problem, start_bytes = self.problem, self.size_bytes
+        rows = math.prod([size for size, _ in modes])
+        pitch = round_up(least_pitch or columns.segments * columns.segment_pitch, access(problem))
+        widest = math.gcd(
+            1 if stack else min(8, problem.alignment_bytes // problem.element_bytes),
+            columns.column_stride if columns.segment_width > 1 else 0,
+            columns.segment_stride if columns.segments > 1 else 0,
+            diagonal[0] if diagonal[1] > 1 else 0,
+        )
+        part_bytes = round_up(rows * pitch * problem.element_bytes, 256)  # as the workspace is aligned
+        low = Pointer("workspace", start_bytes + part_bytes) if is_b and is_exact_fp32(problem) else None
+        self.size_bytes += part_bytes * (2 if low else 1)
+        place = Pointer("workspace", start_bytes), low, self.size_bytes - start_bytes
+        shape = rows, pitch, vector_width(modes, widest)
+        self.jobs.append(PackJob(source, modes, columns, stack, is_b, diagonal, *shape, *place))
         return self.jobs[-1]
 
     def channels_last(self, source: Tensor) -> Tensor:
-        """Rows of channels, with each bundle padded to whole pieces."""
-        width, bundles = source.bundle_channels, source.channels // source.bundle_channels
-        is_read_once = self.problem.taps == 1
-        pitch = round_up(width, piece(self.problem)) if is_read_once else padded_channels(self.problem, width)
-        columns = Columns(width, source.channel_stride, pitch, bundles, width * source.channel_stride)
-        job = self.add(source.pointer, [*source.pixel_digits, (source.images, source.image_stride)], columns)
+        """Rows of channels, with each GEMM's padded to whole accesses."""
+        problem, width = self.problem, source.gemm_channels
+        pitch = round_up(width, access(problem)) if problem.taps == 1 else padded_channels(problem, width)
+        stride = source.channel_stride
+        columns = Columns(width, stride, pitch, source.channels // width, width * stride)
+        job = self.add(source.pointer, source.batch_modes, columns)
         _, height, row = source.sizes
         strides = (height * row * job.pitch, row * job.pitch, job.pitch)
         image_stride = source.plane * job.pitch
         return Tensor(job.pointer, source.images, job.pitch, source.sizes, image_stride, 1, strides, pitch)
 
     def planes(self, source: Tensor) -> Tensor:
-        """One row of all pixels for each channel. This is how an fp32 matrix is reduced over pixels."""
-        ((plane, stride),) = source.pixel_digits
+        """One row of all pixels for each channel, which makes dy K-major in backward-weights."""
+        ((plane, stride),) = source.pixel_modes
         columns = Columns(plane, stride, plane, source.images, source.image_stride)
-        job = self.add(source.pointer, [(source.channels, source.channel_stride)], columns, is_matrix=True)
-        return replace(
-            source,
-            pointer=job.pointer,
-            low_pointer=job.low_pointer,
-            sizes=(1, 1, plane),
-            strides=(0, 0, 1),
-            image_stride=plane,
-            channel_stride=job.pitch,
-            planar=True,
-        )
+        job = self.add(source.pointer, [(source.channels, source.channel_stride)], columns, is_b=True)
+        layout = (source.channels, (1, 1, plane), plane, job.pitch, (0, 0, 1), source.gemm_channels)
+        return Tensor(job.pointer, source.images, *layout, planar=True, low_pointer=job.low_pointer)
 
-    def weights(self, bundle_groups: int) -> Tensor:
-        """Rows of the reduced channels. A bundle's groups lie along the diagonal of one dense block."""
+    def weights(self, merged_groups: int) -> Tensor:
+        """Rows along K. Merged groups lie along the diagonal of one dense block."""
         problem = self.problem
         k_stride, c_stride, _, _, tap_stride = problem.strides("w")
-        k_digit, c_digit = (problem.k // problem.groups, k_stride), (problem.c // problem.groups, c_stride)
-        made, reduced = (k_digit, c_digit) if problem.direction == "fwd" else (c_digit, k_digit)
-        channels, taps = [made, (problem.groups, math.prod(k_digit))], (problem.taps, tap_stride)
+        k_mode, c_mode = (problem.k // problem.groups, k_stride), (problem.c // problem.groups, c_stride)
+        made, summed = (k_mode, c_mode) if problem.direction == "fwd" else (c_mode, k_mode)
+        channels, taps = [made, (problem.groups, math.prod(k_mode))], problem.taps
         # The rows keep the source's order, so that neighbouring threads read neighbours.
         taps_first = tap_stride <= made[1]
-        job = self.add(
-            Pointer("w"),
-            [taps, *channels] if taps_first else [*channels, taps],
-            Columns(*reduced, reduced[0]),
-            is_matrix=True,
-            diagonal=(made[0] * (problem.taps if taps_first else 1), bundle_groups),
-            least_pitch=padded_channels(problem, bundle_groups * reduced[0]),
-        )
-        return job.as_weights(problem.taps, made[0] * bundle_groups, taps_first)
+        rows = [(taps, tap_stride), *channels] if taps_first else [*channels, (taps, tap_stride)]
+        pitch = padded_channels(problem, merged_groups * summed[0])
+        diagonal = (made[0] * (taps if taps_first else 1), merged_groups)
+        job = self.add(Pointer("w"), rows, Columns(*summed, summed[0]), pitch, is_b=True, diagonal=diagonal)
+        return job.as_weights(taps, made[0] * merged_groups, taps_first)

@@ -1,38 +1,44 @@
 """The launches before and after the main loop: packing, adding splits, and interleaving phases."""
 
 import math
-from dataclasses import asdict
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from solvers.igemm.gemm import Gemm
-from solvers.igemm.packing import PackJob, piece
-from solvers.igemm.targets import Target, weights_digits
-from solvers.igemm.tensors import digits_param, merged, vector_width
+from solvers.igemm.output import Output, output_pointer, weights_modes
+from solvers.igemm.packing import PackJob
+from solvers.igemm.tensors import access, coalesce, modes_param, vector_width
 from solvers.igemm.tiling import Tiling
 from solvers.plan import Kernel, Launch, Pointer, ceil_div, element_constants, epilogue_params
 from solvers.problem import ELEMENT_BYTES, Problem
 
-SOURCES = Path(__file__).parent / "cuda"
 THREADS = 256
 MOST_PHASES = 72  # over the three axes together, which is what the kernels' tables hold
 MOST_THREAD_BYTES = 128  # of interleaved planes
 SM_THREADS = 1024  # that hide memory's latency
 
+Items = tuple[tuple[str, int], ...]
+
+
+@lru_cache(maxsize=1024)
+def _kernel(name: str, constants: Items, choices: Items) -> Kernel:
+    macros = {f"cfg_{choice}": value for choice, value in choices}
+    return Kernel.of(Path(__file__).parent / "cuda" / f"igemm_{name}.cu", **dict(constants), **macros)
+
 
 def kernel_of(name: str, problem: Problem, **choices: int) -> Kernel:
     """config.cuh declares and explains every choice."""
-    macros = {f"cfg_{choice}": value for choice, value in choices.items()}
-    return Kernel.of(SOURCES / f"igemm_{name}.cu", **element_constants(problem), **macros)
+    return _kernel(name, tuple(element_constants(problem).items()), tuple(choices.items()))
 
 
-def _job_param(job: PackJob) -> dict[str, Any]:
-    columns, pieces = job.columns, job.pitch // piece(job.problem)
+def _job_param(job: PackJob, access_width: int) -> dict[str, Any]:
+    columns, accesses = job.columns, job.pitch // access_width
     # A warp's lanes are shared between a run along the source's rows and one along the target's.
-    transposes = not job.stack and columns.stride > 1 and columns.width > piece(job.problem)
-    is_wide = job.vector == 8 or (job.vector == 1 and merged(job.row_digits)[0][1] == 1)
-    lanes_log2 = min((pieces - 1).bit_length(), 1 + is_wide if transposes else 5)
-    column_blocks = ceil_div(pieces, 1 << lanes_log2)
+    transposes = not job.stack and columns.column_stride > 1 and columns.segment_width > access_width
+    is_wide = job.vector == 8 or (job.vector == 1 and coalesce(job.row_modes)[0][1] == 1)
+    lanes_log2 = min((accesses - 1).bit_length(), 1 + is_wide if transposes else 5)
+    column_blocks = ceil_div(accesses, 1 << lanes_log2)
     return {
         "source": job.source,
         "target": job.pointer,
@@ -41,16 +47,11 @@ def _job_param(job: PackJob) -> dict[str, Any]:
         "rows": job.rows,
         "columns": job.pitch,
         "column_lanes_log2": lanes_log2,
-        "round_to_tf32": job.is_matrix,
+        "round_to_tf32": job.is_b,
         "column_blocks": column_blocks,
-        "segment_pitch": columns.pitch,
-        "segment_width": columns.width,
-        "first_segment": columns.first_segment,
-        "segments": columns.segments,
-        "segment_stride": columns.segment_stride,
-        "column_stride": columns.stride,
-        "row_modes": digits_param(job.row_digits),
-        "stack": job.stack and asdict(job.stack),
+        **columns._asdict(),
+        "row_modes": modes_param(job.row_modes),
+        "stack": job.stack and job.stack._asdict(),
         "diagonal_rows": job.diagonal[0],
         "diagonal_segments": job.diagonal[1],
     }
@@ -59,97 +60,70 @@ def _job_param(job: PackJob) -> dict[str, Any]:
 def pack_launch(gemm: Gemm) -> Launch:
     # The smaller job goes first, so that it does not trail behind.
     packs = sorted(gemm.packs, key=lambda job: job.size_bytes)
-    jobs = list(map(_job_param, packs))
-    kernel = kernel_of(
-        "pack",
-        gemm.problem,
-        first_vector=packs[0].vector,
-        second_vector=packs[-1].vector,
-        first_stacks=bool(packs[0].stack),
-        second_stacks=bool(packs[-1].stack),
-    )
-    return Launch(kernel, (sum(job["blocks"] for job in jobs), 1, 1), THREADS, {"jobs": [None, *jobs][-2:]})
+    jobs = [_job_param(job, access(gemm.problem)) for job in packs]
+    choices = {"first_vector": packs[0].vector, "first_stacks": bool(packs[0].stack)}
+    choices |= {"second_vector": packs[-1].vector, "second_stacks": bool(packs[-1].stack)}
+    kernel = kernel_of("pack", gemm.problem, **choices)
+    return Launch(kernel, (sum([job["blocks"] for job in jobs]), 1, 1), THREADS, {"jobs": [None, *jobs][-2:]})
 
 
 def _result_vector(problem: Problem) -> int:
     return max(1, problem.alignment_bytes // ELEMENT_BYTES[problem.result_dtype])
 
 
-def reduce_launch(tiling: Tiling, target: Target) -> Launch:
-    gemm, problem = tiling.gemm, tiling.gemm.problem
-    elements, channels = problem.elements(problem.result), problem.shape(problem.result)[1]
-    channel_stride = problem.strides(problem.result)[1]
-    source = weights_digits(tiling, target) if gemm.reduces_pixels else [(elements, 1)]
+def reduce_launch(tiling: Tiling, output: Output) -> Launch:
+    problem, elements, splits = tiling.gemm.problem, tiling.gemm.result_elements, tiling.grid.splits
+    channels, channel_stride = problem.shape(problem.result)[1], problem.strides(problem.result)[1]
+    source = weights_modes(tiling, output) if tiling.gemm.is_wgrad else [(elements, 1)]
     vector = math.gcd(elements, 4, _result_vector(problem))
     is_contiguous = vector_width(source, vector) == vector
     if problem.bias:
         vector = math.gcd(vector, channels if channel_stride == 1 else channel_stride)
-    # Threads share a vector's splits until there are enough of them to hide memory's latency.
-    wanted_lanes = min(
-        16, ceil_div(tiling.splits, 4), ceil_div(SM_THREADS * tiling.device.sm_count, elements // vector)
-    )
-    lanes_log2 = (wanted_lanes - 1).bit_length()
-    kernel = kernel_of(
-        "reduce",
-        problem,
-        vector=vector,
-        contiguous=is_contiguous,
-        split_unroll=4 if tiling.splits > 2 << lanes_log2 else 2,
-        channels_are_inner=problem.bias and channel_stride == 1,
-    )
+    # Threads share a vector's splits, at least four each, until there are enough to hide memory's latency.
+    filling_lanes = ceil_div(SM_THREADS * tiling.device.sm_count, elements // vector)
+    lanes_log2 = (min(16, ceil_div(splits, 4), filling_lanes) - 1).bit_length()
+    choices = {"contiguous": is_contiguous, "channels_are_inner": problem.bias and channel_stride == 1}
+    unroll = 4 if splits > 2 << lanes_log2 else 2
+    kernel = kernel_of("reduce", problem, vector=vector, split_unroll=unroll, **choices)
     params = {
-        "partials": target.pointer,
+        "partials": output_pointer(tiling),
         "result": Pointer(problem.result),
         "epilogue": epilogue_params(problem),
         "elements": elements,
-        "splits": tiling.splits,
+        "splits": splits,
         "lanes_log2": lanes_log2,
-        "split_stride": target.split_stride,
-        "source": digits_param(source),
+        "split_stride": output.split_stride,
+        "source": modes_param(source),
         "channel_stride": channel_stride,
         "channels": channels,
     }
     return Launch(kernel, (ceil_div(elements // vector, THREADS >> lanes_log2), 1, 1), THREADS, params)
 
 
-def interleave_launch(tiling: Tiling, target: Target) -> Launch:
-    gemm, problem = tiling.gemm, tiling.gemm.problem
+def interleave_launch(tiling: Tiling, output: Output) -> Launch:
+    problem = tiling.gemm.problem
     plane, planes = math.prod(problem.input), problem.n * problem.c
     vector = math.gcd(plane, _result_vector(problem))
     filling_step = min(planes, SM_THREADS * tiling.device.sm_count * vector // plane)
     plane_step = max(filling_step, ceil_div(planes * vector * problem.element_bytes, MOST_THREAD_BYTES), 1)
-    position_strides = [stride for _, _, stride in reversed(target.image_digits[:3])]
     axes: list[dict[str, int]] = []
-    phase_offsets: list[int] = []
-    for walk, size, starts, stride in zip(
-        gemm.walks, problem.input, target.phases, position_strides, strict=True
-    ):
-        axes.append(
-            {
-                "size": size,
-                "stride": walk.spread,
-                "first_phase": len(phase_offsets),
-                "position_stride": stride,
-            }
-        )
-        phase_offsets += [starts.get(phase, -1) for phase in walk.phases]
-    kernel = kernel_of(
-        "interleave",
-        problem,
-        vector=vector,
-        from_sums=tiling.stores_sums,
-    )
+    offsets: list[int] = []
+    for index, axis in enumerate(tiling.gemm.axes):
+        place = {"first_phase": len(offsets), "position_stride": output.a_digits[2 - index][2]}
+        axes.append({"size": problem.input[index], "stride": axis.phase_stride, **place})
+        offsets += [output.phases[index].get(phase, -1) for phase in axis.phases]
+    kernel = kernel_of("interleave", problem, vector=vector, from_sums=tiling.epilogue.stores_sums)
     params = {
-        "phases": target.pointer,
+        "phases": output_pointer(tiling),
         "result": Pointer("x"),
         "epilogue": epilogue_params(problem),
         "planes": planes,
         "plane_step": plane_step,
-        "phase_plane_elements": target.matrix_stride,
+        "phase_plane_elements": output.b_stride,
         "plane_vectors": plane // vector,
         "channels": problem.c,
         "axes": axes,
-        "phase_offsets": phase_offsets,
+        "phase_offsets": offsets,
     }
     blocks = ceil_div(plane // vector * plane_step, THREADS)
     return Launch(kernel, (blocks, 1, 1), THREADS, params, shared_bytes=4 * MOST_PHASES)

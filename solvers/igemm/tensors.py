@@ -2,23 +2,25 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from functools import cached_property
+from typing import NamedTuple
 
 from solvers.plan import Pointer
 from solvers.problem import Problem
 
-PIECE_BYTES = 16  # what TMA and cp.async need every row to start at a multiple of
+ACCESS_BYTES = 16  # of one load. TMA and cp.async need every row to start at a multiple of it
 
-Digit = tuple[int, int]  # a radix, and a stride in elements
+Mode = tuple[int, int]  # as in CuTe: a size, and a stride in elements. Lists of them run fastest first
 
 
-@dataclass(frozen=True)
-class Tensor:
+def access(problem: Problem) -> int:
+    return ACCESS_BYTES // problem.element_bytes
+
+
+class Tensor(NamedTuple):
     """Images of pixels with channels. Strides are in elements.
 
-    The weights fit too: their images are the taps, their pixels the reduced channels, and their
-    channels the result's.
+    The weights fit too: their images are the taps, their pixels run along K, and their channels are the
+    result's.
     """
 
     pointer: Pointer
@@ -28,25 +30,17 @@ class Tensor:
     image_stride: int
     channel_stride: int
     strides: tuple[int, ...]
-    bundle_channels: int  # from one bundle of groups to the next
-    bundle_pixels: int = 0  # the same for weights whose groups follow each other along the depth
+    gemm_channels: int  # from one GEMM of a grouped layer to the next
+    gemm_pixels: int = 0  # the same, for weights whose groups follow each other along K
     planar: bool = False  # loaded in runs of pixels, not of channels
     word_bytes: int = 0  # where those runs are copied in words, not loaded by TMA
     low_pointer: Pointer | None = None  # to the low parts of exact fp32
 
     @classmethod
-    def of(cls, problem: Problem, name: str, bundles: int) -> "Tensor":
-        (images, channels, *sizes), strides = problem.shape(name), problem.strides(name)
-        return cls(
-            Pointer(name),
-            images,
-            channels,
-            tuple(sizes),
-            strides[0],
-            strides[1],
-            strides[2:],
-            channels // bundles,
-        )
+    def of(cls, problem: Problem, name: str, gemm_count: int) -> "Tensor":
+        shape, strides = problem.shape(name), problem.strides(name)
+        layout = shape[0], shape[1], shape[2:], strides[0], strides[1], strides[2:]
+        return cls(Pointer(name), *layout, shape[1] // gemm_count)
 
     @property
     def is_packed(self) -> bool:
@@ -56,55 +50,54 @@ class Tensor:
     def plane(self) -> int:
         return math.prod(self.sizes)
 
-    @cached_property
-    def pixel_digits(self) -> list[Digit]:
-        return merged(zip(self.sizes[::-1], self.strides[::-1], strict=True))
+    @property
+    def pixel_modes(self) -> list[Mode]:
+        (depth, height, width), strides = self.sizes, self.strides
+        return coalesce(((width, strides[2]), (height, strides[1]), (depth, strides[0])))
 
     @property
-    def has_even_pixels(self) -> bool:
-        """Whether one stride leads through all pixels of all images."""
-        return len(merged([*self.pixel_digits, (self.images, self.image_stride)])) == 1
+    def batch_modes(self) -> list[Mode]:
+        """Through all pixels of all images."""
+        return coalesce([*self.pixel_modes, (self.images, self.image_stride)])
 
-    def has_rows_of_channels(self, piece: int) -> bool:
-        """Whether channels are contiguous, and every pixel's bundles start at a multiple of `piece`."""
-        starts = [*self.pixel_digits, (self.images, self.image_stride)]
-        starts.append((self.channels // (self.bundle_channels or self.channels), self.bundle_channels))
-        return _has_rows((self.channels, self.channel_stride), starts, piece)
+    def has_rows_of_channels(self, multiple: int) -> bool:
+        """Whether channels are contiguous, and each pixel of each GEMM starts at such a multiple."""
+        if self.channel_stride != 1 or self.channels % multiple:
+            return False
+        gemms = (self.channels // (self.gemm_channels or self.channels), self.gemm_channels)
+        return _are_aligned([*self.batch_modes, gemms], multiple)
 
-    def has_rows_of_pixels(self, piece: int) -> bool:
-        """Whether planes are contiguous, and each starts at a multiple of `piece`."""
+    def has_rows_of_pixels(self, multiple: int) -> bool:
+        """Whether planes are contiguous, and each starts at such a multiple."""
         starts = [(self.channels, self.channel_stride), (self.images, self.image_stride)]
-        return len(self.pixel_digits) == 1 and _has_rows(self.pixel_digits[0], starts, piece)
-
-    def as_planes(self) -> "Tensor":
-        return replace(self, planar=True)
+        plane = self.plane
+        return plane % multiple == 0 and self.pixel_modes == [(plane, 1)] and _are_aligned(starts, multiple)
 
 
-def _has_rows(row: Digit, starts: Iterable[Digit], piece: int) -> bool:
-    is_whole = row[1] == 1 and row[0] % piece == 0
-    return is_whole and all(radix == 1 or stride % piece == 0 for radix, stride in starts)
+def _are_aligned(modes: Iterable[Mode], multiple: int) -> bool:
+    return not any([size > 1 and stride % multiple for size, stride in modes])
 
 
-def merged(digits: Iterable[Digit]) -> list[Digit]:
-    """The fewest digits that give the same offsets, fastest first."""
-    result: list[Digit] = []
-    for radix, stride in digits:
-        if radix == 1:
+def coalesce(modes: Iterable[Mode]) -> list[Mode]:
+    """The fewest modes that give the same offsets."""
+    result: list[Mode] = []
+    for size, stride in modes:
+        if size == 1:
             continue
-        if result and stride == math.prod(result[-1]):
-            result[-1] = (result[-1][0] * radix, result[-1][1])
+        if result and stride == result[-1][0] * result[-1][1]:
+            result[-1] = (result[-1][0] * size, result[-1][1])
         else:
-            result.append((radix, stride))
+            result.append((size, stride))
     return result or [(1, 0)]
 
 
-def vector_width(digits: Iterable[Digit], widest: int) -> int:
+def vector_width(modes: Iterable[Mode], widest: int) -> int:
     """How many neighbouring indices always make one aligned vector."""
-    (radix, stride), *slower = merged(digits)
-    return math.gcd(widest, radix, *(stride for _, stride in slower)) if stride == 1 else 1
+    (size, stride), *slower = coalesce(modes)
+    return math.gcd(widest, size, *[stride for _, stride in slower]) if stride == 1 else 1
 
 
-def digits_param(digits: Iterable[Digit]) -> dict[str, object]:
-    """The `Digits` of digits.cuh."""
-    radices, strides = zip(*merged(digits), strict=True)
-    return {"count": len(radices), "sizes": radices[:-1], "strides": strides}
+def modes_param(modes: Iterable[Mode]) -> dict[str, object]:
+    """The `Modes` of modes.cuh."""
+    sizes, strides = zip(*coalesce(modes), strict=True)
+    return {"count": len(sizes), "sizes": sizes[:-1], "strides": strides}

@@ -6,16 +6,19 @@ element of dx is in exactly one phase. A phase without taps still runs, and writ
 """
 
 import math
+from functools import lru_cache
 
-from solvers.igemm.walks import Phase, Walk
+from solvers.igemm.axes import Axes, Axis, Phase
 from solvers.plan import ceil_div
 from solvers.problem import Problem
 
 
-def _backward_walk(x_size: int, y_size: int, filter_size: int, pad: int, stride: int, dilation: int) -> Walk:
+@lru_cache(maxsize=256)
+def _backward_axis(x_size: int, y_size: int, filter_size: int, pad: int, stride: int, dilation: int) -> Axis:
     common = math.gcd(stride, dilation)
-    y_tilda = stride // common  # the distance between one phase's taps
-    least_taps = {(tap * dilation - pad) % stride: tap for tap in range(min(y_tilda, filter_size))}
+    # Between one phase's taps: in the filter (MIOpen's YTilda), and in dy.
+    tap_step, dy_step = stride // common, dilation // common
+    least_taps = {(tap * dilation - pad) % stride: tap for tap in range(min(tap_step, filter_size))}
     phases = []
     for residue in range(min(stride, x_size)):
         positions = ceil_div(x_size - residue, stride)
@@ -23,18 +26,22 @@ def _backward_walk(x_size: int, y_size: int, filter_size: int, pad: int, stride:
             phases.append(Phase(residue, positions, 0, 0, 0))
             continue
         least_tap = least_taps[residue]
-        y_dot_slice = ceil_div(filter_size - least_tap, y_tilda)
+        taps = ceil_div(filter_size - least_tap, tap_step)  # MIOpen's YDotSlice
         # The taps are taken from the last to the first, so that the offsets into dy grow.
-        last_tap = least_tap + (y_dot_slice - 1) * y_tilda
+        last_tap = least_tap + (taps - 1) * tap_step
         first_offset = (residue + pad - last_tap * dilation) // stride
-        phases.append(Phase(residue, positions, y_dot_slice, last_tap, first_offset))
-    return Walk(y_size, tuple(phases), spread=stride, offset_step=dilation // common, tap_step=-y_tilda)
+        phases.append(Phase(residue, positions, taps, last_tap, first_offset))
+    busy, counts = tuple([phase for phase in phases if phase.taps]), [phase.taps for phase in phases]
+    lower = min([phase.first_offset for phase in busy], default=0)
+    reach = max([phase.first_offset + (phase.taps - 1) * dy_step for phase in busy], default=0) - lower
+    summary = (phases[0].positions, busy, sum(counts), max(counts), lower, reach)
+    return Axis(y_size, tuple(phases), 1, dy_step, stride, -tap_step, *summary)
 
 
-def backward_walks(problem: Problem) -> tuple[Walk, ...]:
+def backward_axes(problem: Problem) -> Axes:
     """Over dy, with each phase's pixels of dx as the positions."""
     geometry = (problem.filter, problem.pad, problem.stride, problem.dilation)
-    return tuple(map(_backward_walk, problem.input, problem.output, *geometry))
+    return tuple(map(_backward_axis, problem.input, problem.output, *geometry))
 
 
 def reads_dy_in_vectors(problem: Problem) -> bool:

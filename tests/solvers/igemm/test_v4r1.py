@@ -2,8 +2,8 @@ import itertools
 
 import pytest
 
-from solvers.igemm.gemm import lower_plainly
-from solvers.igemm.v4r1 import backward_walks
+from solvers.igemm.gemm import lower
+from solvers.igemm.v4r1 import backward_axes
 from solvers.problem import Problem
 from solvers.registry import select
 from tests.emulator import H100, check, needs_compiler
@@ -23,16 +23,16 @@ def test_the_phases_hold_every_product_once_and_every_pixel_once():
             continue
         axes = {"input": size, "filter": taps, "pad": pad, "stride": stride, "dilation": dilation}
         problem = Problem(direction="bwd-data", n=1, c=1, k=1, **{name: (v,) for name, v in axes.items()})
-        walk, outputs = backward_walks(problem)[2], range(problem.output[2])
+        axis, outputs = backward_axes(problem)[2], range(problem.output[2])
         expected = [(o * stride + t * dilation - pad, o, t) for o in outputs for t in range(taps)]
         pixels, products = [], []
-        for phase in walk.phases:
+        for phase in axis.phases:
             for position in range(phase.positions):
-                pixels.append(phase.residue + position * walk.spread)
+                pixels.append(phase.residue + position * axis.phase_stride)
                 for j in range(phase.taps):
-                    o = position + phase.first_offset + j * walk.offset_step
+                    o = position + phase.first_offset + j * axis.dilation
                     if o in outputs:
-                        products.append((pixels[-1], o, phase.first_tap + j * walk.tap_step))
+                        products.append((pixels[-1], o, phase.first_tap + j * axis.tap_step))
         assert sorted(pixels) == list(range(size)), problem
         assert sorted(products) == sorted(each for each in expected if 0 <= each[0] < size), problem
 
@@ -60,7 +60,7 @@ def test_a_padded_1x1_filter_is_accepted_and_right(solver):
 )
 def test_dy_is_read_in_vectors_where_it_is_unpadded_and_aligned(key, in_place):
     problem = Problem.parse(key)
-    image = lower_plainly(problem, 128).image
-    assert (image.planar and image.pointer.buffer == "y") == in_place
+    a = lower(problem, 128).a
+    assert (a.planar and a.pointer.buffer == "y") == in_place
     for solver in V4R1:
         check(solver, problem, H100)

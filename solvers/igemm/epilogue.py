@@ -1,0 +1,67 @@
+"""What becomes of a tile's sums, and its shared memory, whose sizes cuda/tile_epilogue.cuh asserts."""
+
+import math
+from typing import NamedTuple
+
+from solvers.igemm.gemm import Gemm
+from solvers.igemm.tiles import MOST_INDICES, Misfit, Tile
+from solvers.plan import ceil_div, epilogue_params, round_up
+from solvers.problem import Problem
+
+SMALL_STAGING_BYTES = 12 * 1024  # up to which two chunks are staged at once. More would cost a stage
+
+
+class Epilogue(NamedTuple):
+    reduces: bool  # a second pass adds the splits, or rearranges dw
+    interleaves: bool  # a second pass interleaves the phases
+    stores_sums: bool  # unrounded, for that pass to finish
+    is_fused: bool  # the main loop's kernel applies the bias, the residual and the activation
+    stages_residual: bool
+    stored_bytes: int  # of one element
+    a_is_inner: bool  # A's neighbouring indices are neighbours in the output
+    chunks: int  # of a warpgroup's rows
+    staged_chunks: int  # at once
+    staging_bytes: int  # of one warpgroup, as is the table
+    table_bytes: int
+
+    @property
+    def has_second_pass(self) -> bool:
+        return self.reduces or self.interleaves
+
+
+def epilogue_of(gemm: Gemm, tile: Tile, splits: int, interleaves: bool) -> Epilogue:
+    problem, reduces = gemm.problem, splits > 1 or gemm.must_rearrange_weights
+    if interleaves and (reduces or not gemm.may_interleave):
+        raise Misfit("only the unsplit phases of a channels-first dx are interleaved")
+    phase_elements = gemm.phases * problem.n * problem.c * round_up(gemm.plane, 8) if interleaves else 0
+    if max(phase_elements, reduces * gemm.result_elements) > MOST_INDICES:
+        raise Misfit("the second pass counts in 32 bits")
+    stores_sums = reduces or (interleaves and problem.has_epilogue)
+    is_fused = problem.has_epilogue and not stores_sums
+    stages_residual = is_fused and problem.residual
+    stored_bytes = 4 if stores_sums or problem.element_bytes != 2 else 2
+    a_is_inner = gemm.is_wgrad or not gemm.result_is_channels_last
+    column_major, columns = a_is_inner != tile.swap_ab, tile.n if tile.n <= 32 else 64
+    lines, inner = (columns, 64) if column_major else (64, columns)
+    chunk_bytes = lines * (inner * stored_bytes + (32 if stored_bytes == 4 and not column_major else 16))
+    chunks = staged = tile.row_blocks * ceil_div(tile.n, columns)
+    if not stages_residual:
+        staged = math.gcd(chunks, 2 if 2 * chunk_bytes <= SMALL_STAGING_BYTES else 1)
+    rows = 64 * tile.row_blocks
+    table_bytes = 8 * (rows + round_up(tile.n, columns))  # an offset for each row and column
+    if is_fused and problem.bias:
+        table_bytes += 4 * (rows if tile.swap_ab else tile.n)
+    work = reduces, interleaves, stores_sums, is_fused, stages_residual
+    return Epilogue(*work, stored_bytes, a_is_inner, chunks, staged, staged * chunk_bytes, table_bytes)
+
+
+def epilogue_choices(problem: Problem, tile: Tile, epilogue: Epilogue) -> dict[str, int]:
+    return {
+        "stores_sums": epilogue.stores_sums,
+        "bias": epilogue.is_fused and problem.bias,
+        "residual": epilogue.stages_residual,
+        "activation": epilogue.is_fused and epilogue_params(problem)["activation"],
+        "column_major": epilogue.a_is_inner != tile.swap_ab,
+        "table_bytes": epilogue.table_bytes,
+        "staging_bytes": epilogue.staging_bytes,
+    }

@@ -1,0 +1,155 @@
+"""The Hopper main loop, igemm_wgmma.cu: TMA and wgmma, persistent and warp-specialised."""
+
+from typing import Any, ClassVar
+
+from solvers.device import Device
+from solvers.igemm.epilogue import epilogue_of
+from solvers.igemm.gemm import Gemm, lower
+from solvers.igemm.main_loop import PARAMETERS, MainLoop, View, operands_param, views
+from solvers.igemm.passes import kernel_of
+from solvers.igemm.tensors import Tensor
+from solvers.igemm.tiles import Misfit, Tile, tile_of
+from solvers.igemm.tiling import MULTICAST_A, MULTICAST_B, Pipeline, Tiling, grid_of
+from solvers.plan import Launch, TensorMap, ceil_div
+from solvers.problem import Problem
+from solvers.solver import Config
+
+ALONE, TWO_BLOCKS, PINGPONG = range(3)  # the values of the parameter `overlap`
+MOST_TMA_STRIDE = 8
+TMA_OFFSET_BITS = {1: 16, 2: 8, 3: 5}  # of corners and offsets, by the number of spatial axes
+MOST_STAGES = 16
+BARRIER_BYTES = 8 * (2 + 3 * MOST_STAGES)  # as in pipeline.cuh
+RESERVED_SHARED_BYTES = 1024  # that the driver keeps for each block
+
+
+def _warpgroups(gemm: Gemm, tile: Tile, pingpong: bool) -> int:
+    """Of a block: the consumers, a producer, and another that copies words."""
+    return (2 if pingpong else tile.warpgroups) + 1 + bool(gemm.word_bytes)
+
+
+def _check_words(gemm: Gemm, tile: Tile, config: Config) -> None:
+    if not gemm.word_bytes:
+        raise Misfit("no operand has planes to copy in words")
+    if (tile.k_bytes if gemm.is_wgrad else tile.a.extent * gemm.problem.element_bytes) % 128:
+        raise Misfit("a warp copies words in rows of 128 bytes")
+    multicast = {MULTICAST_A: gemm.a, MULTICAST_B: gemm.b}.get(config["sharing"])
+    if config["overlap"] == TWO_BLOCKS or (multicast and multicast.word_bytes):
+        raise Misfit("words need the SM's registers for one block, and cannot be multicast")
+
+
+def _check_registers(gemm: Gemm, tile: Tile, overlap: int) -> None:
+    if tile.warpgroups > 1 and overlap != ALONE:
+        raise Misfit("an SM has registers for two consumer warpgroups")
+    # A consumer has 224 registers in a block of three warpgroups, and otherwise 200. Addresses take 32 to 40.
+    # fp32 also holds fragments of A, and exact fp32 a second set of accumulators.
+    has_224 = _warpgroups(gemm, tile, overlap == PINGPONG) == 3
+    most = 128 // tile.b_parts if gemm.problem.dtype == "fp32" else 192 if has_224 else 160
+    # ptxas also wants one wgmma to fit the registers that a thread starts with, which are then only 128.
+    if tile.accumulators > most or (tile.n > 192 and not has_224):
+        raise Misfit("the accumulators do not fit in registers")
+
+
+def _tensor_maps(gemm: Gemm, view: View | None, box: tuple[int, int]) -> list[Any]:
+    if not view:
+        return [None]
+    element_bytes, used = gemm.problem.element_bytes, (2, 1, 0)[: view.rank]
+    layout = element_bytes, view.sizes, tuple([stride * element_bytes for stride in view.strides[1:]])
+    lower_corner = tuple([view.axes[i].lower for i in used])
+    upper_corner = tuple([view.axes[i].upper(gemm.positions[i]) for i in used])
+    im2col = lower_corner, upper_corner, tuple([view.axes[i].stride for i in used])
+    return [TensorMap(start, *layout, box if used else (*box, 1), *im2col) for start in view.pointers]
+
+
+def _planes_param(tiling: Tiling, tensor: Tensor) -> dict[str, Any] | None:
+    """The `Planes` of words.cuh. A plane is one line, unless the halo pads each of its rows."""
+    if not tensor.word_bytes:
+        return None
+    plane, has_halo = tensor.plane, tiling.gemm.has_halo_columns
+    line, padded = (tensor.sizes[2], tiling.gemm.positions[2]) if has_halo else (plane, tiling.grid.plane)
+    sizes = {"images": tensor.images, "channels": tensor.channels, "plane": plane, "lines": plane // line}
+    return {"start": tensor.pointer, "line": line, "padded_line": padded, **sizes}
+
+
+class WgmmaLoop(MainLoop):
+    suffix, pipelining = "-wgmma", "overlap"
+    parameters: ClassVar = {
+        **PARAMETERS,
+        "tile_n": (16, 32, 48, 64, 96, 128, 160, 192, 256),
+        "overlap": (ALONE, TWO_BLOCKS, PINGPONG),
+        "sharing": (0, MULTICAST_A, MULTICAST_B),
+        "word_stages": (0, 3, 4, 6, 8),
+    }
+    likely_tiles: ClassVar = [
+        *((64, tile_n, 1, ALONE) for tile_n in (16, 32, 64, 96, 192)),
+        *((64, tile_n, 1, PINGPONG) for tile_n in (128, 256)),
+        *((128, tile_n, 1, PINGPONG) for tile_n in (16, 64, 128, 192)),
+        *((128, tile_n, 2, ALONE) for tile_n in (64, 96, 128, 192)),
+        (256, 32, 2, ALONE),
+    ]
+
+    def device_refusal(self, device: Device) -> str | None:
+        return None if device.compute_capability == 90 else "needs Hopper's wgmma and TMA (sm_90)"
+
+    def lower(self, problem: Problem, config: Config) -> Gemm:
+        choices = config["shares_taps"], config["word_stages"]
+        return lower(problem, config["depth_bytes"], *choices, diagonal=not config["swapped"])
+
+    def load_refusal(self, gemm: Gemm) -> str | None:
+        bits, gathered = TMA_OFFSET_BITS[gemm.rank], gemm.axes * gemm.a_is_im2col + gemm.b_axes
+        for axis, positions in zip(gathered, gemm.positions * 2, strict=False):
+            if axis.stride > MOST_TMA_STRIDE:
+                return f"TMA takes strides up to {MOST_TMA_STRIDE}, not {axis.stride}"
+            half, upper = 1 << bits - 1, axis.upper(positions)
+            if axis.reach >= 2 * half or not (-half <= axis.lower < half and -half <= upper < half):
+                return f"the padding or the filter's span is beyond TMA's {bits} bits for {gemm.rank} axes"
+        return None
+
+    def tiling(self, gemm: Gemm, device: Device, config: Config) -> Tiling:
+        tile, overlap, multicast = tile_of(gemm, config), config["overlap"], config["sharing"]
+        _check_registers(gemm, tile, overlap)
+        if config["word_stages"]:
+            _check_words(gemm, tile, config)
+        if gemm.diagonal_blocks > 1 and multicast == MULTICAST_A:
+            raise Misfit("a block-diagonal tile has no neighbour with the same A")
+        blocks_per_sm, pingpong = 2 if overlap == TWO_BLOCKS else 1, overlap == PINGPONG
+        grid = grid_of(gemm, tile, config, device.sm_count * blocks_per_sm, multicast)
+        epilogue = epilogue_of(gemm, tile, grid.splits, bool(config["interleave"]))
+        consumers = 2 if pingpong else tile.warpgroups
+        fixed_bytes = BARRIER_BYTES + consumers * (epilogue.table_bytes + epilogue.staging_bytes)
+        budget_bytes = (device.shared_bytes - (blocks_per_sm - 1) * RESERVED_SHARED_BYTES) // blocks_per_sm
+        fitting_stages = (budget_bytes - fixed_bytes) // tile.stage_bytes
+        # Stages that would never fill are left to the next kernel, which can then start beside this one.
+        block_steps = ceil_div(grid.tiles, grid.slots) * ceil_div(grid.most_steps, grid.splits)
+        stages = config["word_stages"] or max(2, min(MOST_STAGES, block_steps, fitting_stages))
+        if stages > fitting_stages:
+            raise Misfit("the stages do not fit in shared memory")
+        pipeline = Pipeline(stages, stages * tile.stage_bytes + fixed_bytes, blocks_per_sm, True, pingpong)
+        return Tiling(gemm, device, tile, grid, epilogue, pipeline)
+
+    def launch(self, tiling: Tiling, choices: dict[str, int], params: dict[str, Any]) -> Launch:
+        gemm, _, tile, grid, _, pipeline = tiling
+        a, b = views(tiling, gemm.rank)
+        rows, columns = (tile.b, tile.a) if tile.swap_ab else (tile.a, tile.b)
+        choices |= {
+            "pingpong": pipeline.pingpong,
+            "a_in_words": gemm.a.word_bytes > 0,
+            "b_in_words": gemm.b.word_bytes > 0,
+            "word_bytes": gemm.word_bytes or 4,
+            "odd_planes": gemm.has_odd_planes,
+            "wgmma_columns": tile.n // gemm.diagonal_blocks,
+            "rows_mn_major": rows.atom_width > 0,
+            "columns_mn_major": columns.atom_width > 0,
+        }
+        params |= {
+            "a": _tensor_maps(gemm, a, tile.a.box)[0],
+            "b": _tensor_maps(gemm, b, tile.b.box),
+            "stages": pipeline.stages,
+            "a_is_ready": bool(gemm.packs) and not gemm.a.is_packed,
+            "b_is_ready": bool(gemm.packs) and not gemm.b.is_packed,
+            "a_planes": _planes_param(tiling, gemm.a),
+            "b_planes": _planes_param(tiling, gemm.b),
+            "operands": operands_param(tiling, a, b),
+        }
+        kernel, blocks = kernel_of("wgmma", gemm.problem, **choices), min(grid.tiles, grid.slots)
+        threads, cluster = 128 * _warpgroups(gemm, tile, pipeline.pingpong), 2 if grid.multicast else 1
+        return Launch(kernel, (blocks, 1, 1), threads, params, pipeline.shared_bytes, cluster)
