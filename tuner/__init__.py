@@ -12,6 +12,8 @@ from tuner.settings import configure, options
 if TYPE_CHECKING:
     from tuner.search import tune
 
+__version__ = "0.1.0"
+
 __all__ = [
     "NotTunedError",
     "Problem",

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+import tuner
 from tuner.cli.common import EXIT_BAD_INPUT, EXIT_FAILED, say
 from tuner.workloads import LimitError
 
@@ -23,6 +24,7 @@ COMMANDS = (
     "compare",
     "report",
     "db",
+    "doctor",
 )
 # The extra that brings each optional module.
 _EXTRAS = {
@@ -36,9 +38,7 @@ _EXTRAS = {
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
-
-        print(f"convtune {version('convtune')}")
+        print(f"convtune {tuner.__version__}")
         raise typer.Exit
 
 
