@@ -9,6 +9,7 @@ from solvers.plan import (
     Pointer,
     TensorMap,
     element_constants,
+    epilogue_constants,
     epilogue_params,
 )
 from solvers.problem import Problem
@@ -28,6 +29,7 @@ __all__ = [
     "Solver",
     "TensorMap",
     "element_constants",
+    "epilogue_constants",
     "epilogue_params",
     "refuse",
 ]

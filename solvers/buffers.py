@@ -22,10 +22,10 @@ _ROWS: dict[str, Operand | None] = {
     "x": Operand("x", "dtype"),
     "w": Operand("w", "dtype"),
     "y": Operand("y", "result_dtype"),
-    "bias": Operand("channels", "result_dtype", is_optional=True),
+    "bias": Operand("channels", "bias_dtype", is_optional=True),
     "residual": Operand("result", "result_dtype", is_optional=True),
     "workspace": None,  # 256-byte aligned, and holds anything at the start
-    "scale": None,
+    "scale": Operand("channels", "scale_dtype", is_optional=True),
     # What solvers.norm makes a scale and a bias from.
     "norm_weight": None,
     "norm_bias": None,

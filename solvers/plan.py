@@ -108,15 +108,49 @@ class Plan:
 
 def element_constants(problem: Problem) -> dict[str, int]:
     """The macros that element.cuh needs."""
-    return {"dtype": TYPES[problem.dtype].code}
+    dtypes = {"dtype": problem.dtype, "out_dtype": problem.out_dtype}
+    return {macro: TYPES[dtype].code for macro, dtype in dtypes.items() if dtype}
+
+
+def activation_code(problem: Problem) -> int:
+    """The `Activation` of epilogue.cuh."""
+    return (None, *ACTIVATIONS).index(problem.activation)
+
+
+def has_channel_terms(problem: Problem) -> bool:
+    """Whether kernels take scale and bias as fp32 `ChannelTerms`, and not the bias in the result's type."""
+    return problem.scale or (problem.bias and problem.out_dtype is not None)
+
+
+def epilogue_constants(problem: Problem) -> dict[str, int]:
+    """The macros of epilogue.cuh. Most epilogues need none, and so share their binaries."""
+    is_compiled_in = problem.activation in ACTIVATIONS[ACTIVATIONS.index("gelu") + 1 :]
+    macros = {
+        "epilogue_scales": has_channel_terms(problem),
+        "epilogue_activation": is_compiled_in and activation_code(problem),
+    }
+    return {name: value for name, value in macros.items() if value}
+
+
+def per_channel(buffer: str, dtype: str | None) -> dict[str, Pointer | None] | None:
+    """The `PerChannel` of channel_terms.cuh. A buffer without a type is absent."""
+    fp32, half = (Pointer(buffer), None) if dtype == "fp32" else (None, Pointer(buffer))
+    return {"fp32": fp32, "half": half} if dtype else None
 
 
 def epilogue_params(problem: Problem) -> dict[str, Any]:
     """The `Epilogue` of epilogue.cuh."""
+    channels = None
+    if has_channel_terms(problem):
+        channels = dict.fromkeys(("scale", "bias", "mean", "variance", "norm_bias", "epsilon"))
+        for name in channels.keys() & problem.inputs:
+            channels[name] = per_channel(name, problem.operand_dtype(name))
     return {
-        "bias": Pointer("bias") if problem.bias else None,
+        "bias": Pointer("bias") if problem.bias and not channels else None,
         "residual": Pointer("residual") if problem.residual else None,
-        "activation": (None, *ACTIVATIONS).index(problem.activation),
+        "activation": activation_code(problem),
+        "negative_slope": Scalar("negative_slope") if problem.activation == "leaky_relu" else None,
+        "channels": channels,
     }
 
 

@@ -15,7 +15,7 @@ from solvers.dtypes import DTYPES as DTYPES
 from solvers.dtypes import ELEMENT_BYTES as ELEMENT_BYTES
 from solvers.dtypes import TYPES
 
-ACTIVATIONS = ("relu", "relu6", "silu", "gelu")
+ACTIVATIONS = ("relu", "relu6", "silu", "gelu", "hardswish", "leaky_relu", "gelu_tanh")
 MAX_SIZE = 2**31 - 1
 MAX_ELEMENTS = 2**40
 FULL_ALIGNMENT_BYTES = 16
@@ -27,7 +27,8 @@ _KEY = re.compile(
     rf"-i(?P<input>{_AXES})-f(?P<filter>{_AXES})-p(?P<pad>{_AXES})-s(?P<stride>{_AXES})"
     rf"-d(?P<dilation>{_AXES})(?:-o(?P<output>{_AXES}))?"
     rf"{''.join(f'(?P<{name}>-{name})?' for name in OPTIONAL_OPERANDS)}"
-    rf"(?:-(?P<activation>{'|'.join(ACTIVATIONS)}))?(?P<tf32>-tf32)?(?P<deterministic>-deterministic)?"
+    rf"(?:-(?P<activation>{'|'.join(ACTIVATIONS)}))?(?:-out(?P<out_dtype>{'|'.join(DTYPES)}))?"
+    r"(?P<tf32>-tf32)?(?P<deterministic>-deterministic)?"
     r"(?:-align(?P<alignment_bytes>\d{1,2}))?",
     re.ASCII,
 )
@@ -68,6 +69,8 @@ class Problem:
     Per-axis fields are given with one to three entries, and stored as (depth, height, width).
     `pad` is the padding before each axis. The padding after it follows from `output`, which is
     only given where the two ends differ. Equal convolutions make equal problems.
+    The result is activation(conv * scale + bias + residual). Only the 8-bit types have an `out_dtype`:
+    fp32 by default, but int8 with no scale then keeps its exact int32 sums.
     To change the geometry with `dataclasses.replace`, pass `output=()` too.
     """
 
@@ -86,13 +89,16 @@ class Problem:
     output: tuple[int, ...] = ()
     bias: bool = False
     residual: bool = False
+    scale: bool = False
     activation: str | None = None
+    out_dtype: str | None = None
     tf32: bool = False
     deterministic: bool = False
     alignment_bytes: int = FULL_ALIGNMENT_BYTES
 
     def __post_init__(self) -> None:
         self._check_kind()
+        self._settle_epilogue()
         self._settle_channels()
         self._settle_axes()
         for name in ("x", "w", "y"):
@@ -116,17 +122,31 @@ class Problem:
                 raise ValueError(f"{name} must be one of {allowed}, not {getattr(self, name)!r}")
         if self.is_quantised and self.direction != "fwd":
             raise ValueError(f"{self.dtype} is forward only, and this is {self.direction}")
-        if self.dtype == "int8" and self.activation in ("silu", "gelu"):
-            raise ValueError(f"activation {self.activation!r} has no integer meaning, and this is int8")
-        if self.direction != "fwd" and (self.residual or self.activation):
-            raise ValueError(f"residual and activation are forward only, and this is {self.direction}")
-        if self.direction == "bwd-weights" and self.bias:
-            raise ValueError("bias has no meaning in bwd-weights")
         self._set(alignment_bytes=whole_number("alignment_bytes", self.alignment_bytes, 1))
         if self.alignment_bytes not in (1, 2, 4, 8, 16) or self.alignment_bytes < self.element_bytes:
             raise ValueError(
                 f"alignment_bytes must be a power of two from {self.element_bytes} to 16 for {self.dtype},"
                 f" not {self.alignment_bytes!r}"
+            )
+
+    def _settle_epilogue(self) -> None:
+        if self.direction == "bwd-weights":
+            for name in (*OPTIONAL_OPERANDS, "activation"):
+                if getattr(self, name):
+                    raise ValueError(f"{name} has no meaning in bwd-weights")
+        allowed: tuple[str, ...] = (self.dtype,)
+        if self.is_quantised:
+            is_exact = TYPES[self.dtype].is_integer and not self.scale
+            allowed = (*["int32"] * is_exact, "fp32", "fp16", "bf16", self.dtype)
+        if self.out_dtype not in (None, *allowed):
+            kind = f"{self.dtype} with a scale" if self.scale else self.dtype
+            raise ValueError(f"out_dtype must be {' or '.join(allowed)} for {kind}, not {self.out_dtype!r}")
+        result_dtype = self.out_dtype or allowed[0]
+        self._set(out_dtype=result_dtype if self.is_quantised and result_dtype != "int32" else None)
+        if result_dtype == "int32" and self.activation not in (None, "relu", "relu6"):
+            raise ValueError(
+                f"activation {self.activation!r} has no integer meaning, and this is int8"
+                " with neither a scale nor an out_dtype"
             )
 
     def _settle_channels(self) -> None:
@@ -172,6 +192,10 @@ class Problem:
     def _symmetric_output(self) -> tuple[int, ...]:
         return tuple(map(output_size, self.input, self.filter, self.pad, self.stride, self.dilation))
 
+    @property
+    def is_padded_unevenly(self) -> bool:
+        return self.output != self._symmetric_output
+
     @classmethod
     def parse(cls, text: str) -> "Problem":
         """Read a key, or a MIOpenDriver or test_conv2d line that names one direction."""
@@ -207,13 +231,14 @@ class Problem:
     def key(self) -> str:
         """The name that records are stored under. It may only ever grow by optional suffixes."""
         axes = {"i": self.input, "f": self.filter, "p": self.pad, "s": self.stride, "d": self.dilation}
-        if self.output != self._symmetric_output:
+        if self.is_padded_unevenly:
             axes["o"] = self.output
         parts = [
             f"{self.direction}-{self.dtype}-{self.layout}-n{self.n}-c{self.c}-k{self.k}-g{self.groups}",
             *(letter + _joined(sizes[-self.rank :]) for letter, sizes in axes.items()),
             *(name for name in OPTIONAL_OPERANDS if getattr(self, name)),
             self.activation,
+            self.out_dtype and f"out{self.out_dtype}",
             self.tf32 and "tf32",
             self.deterministic and "deterministic",
             self.alignment_bytes < FULL_ALIGNMENT_BYTES and f"align{self.alignment_bytes}",
@@ -246,7 +271,7 @@ class Problem:
 
     @property
     def has_epilogue(self) -> bool:
-        return len(self.inputs) > 2 or self.activation is not None
+        return len(self.inputs) > 2 or self.activation is not None or self.out_dtype is not None
 
     @property
     def is_quantised(self) -> bool:
@@ -258,8 +283,16 @@ class Problem:
 
     @property
     def result_dtype(self) -> str:
-        """The type of the result, the bias and the residual."""
-        return TYPES[self.dtype].sum_dtype if self.is_quantised else self.dtype
+        """The type of the result and the residual."""
+        return self.out_dtype or (TYPES[self.dtype].sum_dtype if self.is_quantised else self.dtype)
+
+    @property
+    def bias_dtype(self) -> str:
+        return "fp32" if self.out_dtype else self.result_dtype
+
+    @property
+    def scale_dtype(self) -> str:
+        return "fp32"
 
     @property
     def taps(self) -> int:

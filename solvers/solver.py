@@ -2,7 +2,7 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -41,6 +41,8 @@ class Solver(ABC):
     # For each parameter that was added later, the value that behaves as the solver did without it.
     # Older records get these, and so keep serving.
     defaults: ClassVar[Mapping[str, int]] = {}
+    # Those of `features.LATER_FEATURES` that it computes or refuses. A plug-in never sees the others.
+    understands: ClassVar[Collection[str]] = ()
 
     @abstractmethod
     def is_applicable(self, problem: Problem, device: Device) -> Applicability:

@@ -18,7 +18,7 @@ from solvers.commands.layers import (
     settle_layout,
 )
 
-BASES = {"conv": "fp32", "convfp16": "fp16", "convbfp16": "bf16", "convint8": "int8"}
+BASES = {"conv": "fp32", "convfp16": "fp16", "convbfp16": "bf16", "convint8": "int8", "convfp8": "fp8"}
 # The driver's flags that define the problem, as (short, long, default).
 _DRIVER_FLAGS = (
     ("-n", "--batchsize", 100), ("-c", "--in_channels", 3), ("-k", "--out_channels", 32),

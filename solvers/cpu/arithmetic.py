@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from solvers.plan import HostCall, Plan
+from solvers.dtypes import TYPES, DType
+from solvers.plan import SCALARS, HostCall, Plan
 from solvers.problem import Problem
 
 Arrays = Mapping[str, np.ndarray]
@@ -19,7 +20,9 @@ _ERFC_FIT = (
 def sum_type(problem: Problem) -> type[np.floating]:
     """float64 keeps int8 sums exact at BLAS speed, and long sums at fp32 accuracy."""
     terms = problem.flops // (2 * problem.elements(problem.result))
-    return np.float64 if problem.dtype == "int8" or problem.taps > 256 or terms > 2**15 else np.float32
+    return (
+        np.float64 if TYPES[problem.dtype].is_integer or problem.taps > 256 or terms > 2**15 else np.float32
+    )
 
 
 def _gelu(values: np.ndarray) -> np.ndarray:
@@ -29,13 +32,31 @@ def _gelu(values: np.ndarray) -> np.ndarray:
     return values * np.where(values < 0, tail, 1 - tail)
 
 
-_ACTIVATIONS: dict[str | None, Callable[[np.ndarray], np.ndarray]] = {
-    None: lambda values: values,
-    "relu": lambda values: np.maximum(values, 0),
-    "relu6": lambda values: np.clip(values, 0, 6),
-    "silu": lambda values: values / (1 + np.exp(-values)),
-    "gelu": _gelu,
-}
+def _activated(activation: str | None, values: np.ndarray, negative_slope: float) -> np.ndarray:
+    match activation:
+        case "relu":
+            return np.maximum(values, 0)
+        case "relu6":
+            return np.clip(values, 0, 6)
+        case "silu":
+            return values / (1 + np.exp(-values))
+        case "gelu":
+            return _gelu(values)
+        case "hardswish":
+            return values * np.clip(values / 6 + 0.5, 0, 1)
+        case "leaky_relu":
+            return np.where(values > 0, values, values * negative_slope)
+        case "gelu_tanh":
+            return values / (1 + np.exp(-1.5957691216 * values * (1 + 0.044715 * values * values)))
+    return values
+
+
+def _saturated(values: np.ndarray, dtype: DType) -> np.ndarray:
+    """Ready to be cast. NumPy would truncate to an integer, and overflow to NaN in fp8."""
+    if not dtype.saturates_at:
+        return values
+    values = np.clip(values, *dtype.saturates_at)
+    return np.rint(np.nan_to_num(values)) if dtype.is_integer else values
 
 
 def host_plan(problem: Problem, convolve: Callable[[Arrays], np.ndarray]) -> Plan:
@@ -45,12 +66,17 @@ def host_plan(problem: Problem, convolve: Callable[[Arrays], np.ndarray]) -> Pla
         # Overflow and NaN pass in silence, as they do on a GPU.
         with np.errstate(all="ignore"):
             sums = convolve(arrays)
-            if problem.dtype == "int8":
+            if TYPES[problem.dtype].is_integer:
                 sums = sums.astype(np.int64).astype(np.int32)
+                sums = sums.astype(np.float32) if problem.out_dtype else sums
+            if problem.scale:
+                sums *= arrays["scale"].reshape(-1, 1, 1, 1)
             if problem.bias:
                 sums += arrays["bias"].astype(sums.dtype).reshape(-1, 1, 1, 1)
             if problem.residual:
                 sums += arrays["residual"].astype(sums.dtype, copy=False)
-            arrays[problem.result][...] = _ACTIVATIONS[problem.activation](sums)
+            negative_slope = float(arrays.get("negative_slope", SCALARS["negative_slope"]))
+            values = _activated(problem.activation, sums, negative_slope)
+            arrays[problem.result][...] = _saturated(values, TYPES[problem.result_dtype])
 
     return Plan((HostCall(run),))

@@ -11,6 +11,7 @@ import numpy as np
 from solvers.cpu.arithmetic import Arrays, host_plan
 from solvers.cpu.windows import grouped_operands, multiply, tap_windows, ungrouped_result
 from solvers.device import Device
+from solvers.features import LATER_FEATURES
 from solvers.plan import Plan, ceil_div
 from solvers.problem import Problem
 from solvers.solver import APPLICABLE, Applicability, Config, Solver, refuse
@@ -57,6 +58,7 @@ class Im2colGemm(Solver):
     """Gathers the patches of a block of pixels, so that one GEMM sums over all channels and taps."""
 
     name = "im2col-gemm"
+    understands = LATER_FEATURES
     parameters: ClassVar[Mapping[str, tuple[int, ...]]] = {"block_kib": (256, 1024, 4096, 16384)}
 
     def is_applicable(self, problem: Problem, device: Device) -> Applicability:

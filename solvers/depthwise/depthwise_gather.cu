@@ -18,6 +18,7 @@ struct Params {
   Epilogue epilogue;
   Tiling tiling;
   Filters filters;
+  int terms_start_bytes;
 };
 
 constexpr int SUMS = RESULT_WIDTH * LANE_CHANNELS;
@@ -56,6 +57,18 @@ DEVICE void stage_filters(const Params& p, int first_channel) {
         if (row < filters.rows) to[row * filters.row_step + tap * tap_step(filters)] = widen(read[i][tap]);
     }
   }
+}
+
+// The tile's channels' scales and shifts wait in shared memory, where they cost the sums no registers.
+DEVICE ChannelTerms* staged_terms(const Params& p) {
+  return reinterpret_cast<ChannelTerms*>(shared_memory() + p.terms_start_bytes);
+}
+
+// From the last thread backwards, as the first ones have filters to stage.
+DEVICE void stage_terms(const Params& p, int first_channel) {
+#pragma unroll 1
+  for (int i = blockDim.x - 1 - threadIdx.x; i < int(p.filters.channels.value); i += blockDim.x)
+    staged_terms(p)[i] = channel_terms(p.epilogue.channels, min(first_channel + i, p.tiling.axes[1].size - 1));
 }
 
 using FilterRow = Sum[TAPS][LANE_CHANNELS];
@@ -111,20 +124,29 @@ DEVICE void sum_line(Sum (&sums)[SUMS], const Params& p, const Line& line, Sourc
 }
 
 // `offset` is the strip's in the result, and `columns` of it are inside.
-DEVICE void store_strip(const Params& p, Sum (&sums)[SUMS], i64 offset, int staged_bytes, int columns) {
+DEVICE void store_strip(const Params& p, const Sum (&sums)[SUMS], int in_tile, i64 offset, int staged_bytes,
+                        int columns) {
   constexpr int PIECE = RESULT_CHUNK * LANE_CHANNELS;
+  Unrounded values[SUMS];
+#pragma unroll
+  for (int i = 0; i < SUMS; ++i) values[i] = sums[i];
+  if constexpr (EPILOGUE_SCALES) {
+    const auto terms = load_vector<ChannelTerms, LANE_CHANNELS>(staged_terms(p) + in_tile);
+#pragma unroll
+    for (int i = 0; i < SUMS; ++i) values[i] = terms.values[i % LANE_CHANNELS].applied_to(values[i]);
+  }
   const int step = CHANNELS_LAST ? p.tiling.result.global_strides[4] : RESULT_CHUNK;
   if (FUSED && p.epilogue.residual) {
 #pragma unroll
     for (int i = 0; i < SUMS / PIECE; ++i)
       if (i * RESULT_CHUNK < columns)
-        add_vector(sums + i * PIECE, load_vector<Result, PIECE>(p.epilogue.residual + offset + i * step));
+        add_vector(values + i * PIECE, load_vector<Result, PIECE>(p.epilogue.residual + offset + i * step));
   }
-  if (FUSED) activate<SUMS>(p.epilogue.activation, sums);
+  if (FUSED) activate<SUMS>(p.epilogue.activation, p.epilogue.negative_slope, values);
   Result* to = STAGED ? reinterpret_cast<Result*>(shared_memory() + staged_bytes) : p.result + offset;
 #pragma unroll
   for (int i = 0; i < SUMS / PIECE; ++i)
-    if (i * RESULT_CHUNK < columns) store_narrowed<PIECE>(to + i * step, sums + i * PIECE);
+    if (i * RESULT_CHUNK < columns) store_narrowed<PIECE>(to + i * step, values + i * PIECE);
 }
 
 extern "C" __global__ void __launch_bounds__(256, 2) depthwise_gather(const __grid_constant__ Params p) {
@@ -140,13 +162,15 @@ extern "C" __global__ void __launch_bounds__(256, 2) depthwise_gather(const __gr
   commit_copies();
   fill_line_table(tiling, origins, source, result);
   stage_filters(p, origins.result[1]);
+  if (EPILOGUE_SCALES) stage_terms(p, origins.result[1]);
 
   const Role role(tiling);
   const int in_tile = role.channel_lane * LANE_CHANNELS, channel = origins.result[1] + in_tile;
   const int first_source = divide(channel, tiling.results_per_group) * tiling.sources_per_group;
   const int filter_bytes = filters.start_bytes + in_tile * filters.channel_step * int(sizeof(Sum));
-  Sum biases[LANE_CHANNELS] = {};
-  if (FUSED && channel < tiling.axes[1].size) add_bias<LANE_CHANNELS, CHANNELS_LAST>(p.epilogue, channel, biases);
+  Sum biases[LANE_CHANNELS] = {};  // the sums start from these, unless they are to be scaled
+  if (FUSED && !EPILOGUE_SCALES && channel < tiling.axes[1].size)
+    scale_and_add_bias<LANE_CHANNELS, CHANNELS_LAST>(p.epilogue, channel, biases);
   await_copies<0>();
   __syncthreads();
 
@@ -167,8 +191,8 @@ extern "C" __global__ void __launch_bounds__(256, 2) depthwise_gather(const __gr
       const auto store_row = [&](int row) {
         if (RAGGED_ROWS && row >= line.result_rows()) return;
         const int row_bytes = line.result_bytes + row * tiling.result.shared_strides[3] * int(sizeof(Result));
-        store_strip(p, sums[row], offset + (line.result_offset + row * strides[3]), staged_bytes + row_bytes,
-                    RAGGED ? tiling.axes[4].size - column : RESULT_WIDTH);
+        store_strip(p, sums[row], in_tile, offset + (line.result_offset + row * strides[3]),
+                    staged_bytes + row_bytes, RAGGED ? tiling.axes[4].size - column : RESULT_WIDTH);
       };
 #if BAND > 1
       FilterRow weights[TAPS];

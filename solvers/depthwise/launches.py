@@ -100,6 +100,7 @@ def _gather_params(asked: Problem, tiling: Tiling) -> dict[str, object]:
         "weights": Pointer("w", first_tap * problem.element_bytes),
         "result": Pointer(roles.result),
         "epilogue": epilogue_params(problem),
+        "terms_start_bytes": tiling.terms_start_bytes,
         "filters": {
             "strides": strides,
             "channels": channels,

@@ -12,6 +12,7 @@ from solvers.depthwise.strip import Strip, can_band, most_channels, strip_of
 from solvers.depthwise.tiling import MAX_SHARED_BYTES, MAX_TILE_SPAN, Tiling, tiling_of
 from solvers.device import Device
 from solvers.direct.roles import Roles
+from solvers.features import LATER_FEATURES
 from solvers.plan import Plan
 from solvers.problem import MAX_SIZE, Problem
 from solvers.solver import APPLICABLE, Applicability, Config, Solver, refuse
@@ -73,6 +74,7 @@ class Depthwise(Solver):
     tile of about `tile_kib`. Backward-weights is split to fill the GPU `waves` times."""
 
     name = "depthwise"
+    understands = LATER_FEATURES
     parameters: ClassVar[Mapping[str, tuple[int, ...]]] = {
         "columns": _COLUMNS,
         "band": _BANDS,

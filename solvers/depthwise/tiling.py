@@ -8,7 +8,7 @@ from typing import Any
 
 from solvers.depthwise.box import Box
 from solvers.depthwise.strip import Strip, balanced
-from solvers.plan import ceil_div, round_up
+from solvers.plan import ceil_div, has_channel_terms, round_up
 from solvers.problem import ELEMENT_BYTES, MAX_SIZE
 
 IMAGE, CHANNEL, DEPTH, HEIGHT, WIDTH = range(5)
@@ -16,6 +16,7 @@ IMAGE, CHANNEL, DEPTH, HEIGHT, WIDTH = range(5)
 MAX_TILE_SPAN = MAX_SIZE - 2**16
 MAX_SHARED_BYTES = 96 * 1024  # every GPU from sm_80 on gives a block this much
 _LINE_BYTES = 16
+_TERMS_BYTES = 8  # `ChannelTerms`
 _CACHE_LINE_BYTES = 128
 
 
@@ -51,7 +52,8 @@ class Tiling:
         self.members = balanced(self.strips * self.line_lanes, most_members)
         self.threads = round_up(self.channel_lanes * strip.teams * self.members, 32)
 
-        # In shared memory: the line table, the source's box, perhaps the result's, and the filters.
+        # In shared memory: the line table, the source's box, perhaps the result's, the filters, and perhaps
+        # the channels' terms. Those are outside the budget, so that a scale leaves a config's tiles alone.
         self.source = Box(problem, roles.source, self._source_extents(self.extents))
         self.result = Box(problem, roles.result, self.extents)
         self.holds_result = strip.staged or self.sums_weights
@@ -60,10 +62,11 @@ class Tiling:
             self.source.shared_bytes, _CACHE_LINE_BYTES
         )
         self.filter_start_bytes = self._result_start_bytes + self.holds_result * self.result.shared_bytes
-        self.shared_bytes = max(
-            self.filter_start_bytes + self.extents[CHANNEL] * self._channel_filter_bytes,
-            self.sums_weights * 4 * strip.sums * (self.threads + 1),
-        )
+        end_bytes = self.filter_start_bytes + self.extents[CHANNEL] * self._channel_filter_bytes
+        self.terms_start_bytes = round_up(end_bytes, 16)
+        if has_channel_terms(problem):
+            end_bytes = self.terms_start_bytes + _TERMS_BYTES * self.extents[CHANNEL]
+        self.shared_bytes = max(end_bytes, self.sums_weights * 4 * strip.sums * (self.threads + 1))
 
     def _source_extents(self, extents: Sequence[int]) -> list[int]:
         """The most of the source that a tile needs, wherever it lies."""

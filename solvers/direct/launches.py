@@ -8,7 +8,17 @@ from typing import Any
 from solvers.device import Device
 from solvers.direct.partials import gradient_params, plan_with_sum, summing_cost_us
 from solvers.direct.roles import Roles, vector_elements
-from solvers.plan import Kernel, Launch, Plan, Pointer, ceil_div, element_constants, epilogue_params, round_up
+from solvers.plan import (
+    Kernel,
+    Launch,
+    Plan,
+    Pointer,
+    ceil_div,
+    element_constants,
+    epilogue_constants,
+    epilogue_params,
+    round_up,
+)
 from solvers.problem import MAX_SIZE, Problem
 from solvers.solver import Config
 
@@ -96,6 +106,7 @@ class Gather:
         kernel = Kernel.of(
             _FOLDER / "direct_gather.cu",
             **element_constants(problem),
+            **epilogue_constants(problem),
             backward=roles.backward,
             results=self.results,
             sources=self.sources,

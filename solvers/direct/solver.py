@@ -9,6 +9,7 @@ from solvers.cpu.direct import by_taps_cost_us, convolve_by_taps
 from solvers.device import Device
 from solvers.direct.launches import Gather, WeightGradient
 from solvers.direct.roles import Roles
+from solvers.features import LATER_FEATURES
 from solvers.plan import Plan
 from solvers.problem import Problem
 from solvers.solver import APPLICABLE, Applicability, Config, Solver
@@ -22,6 +23,7 @@ class Direct(Solver):
     """A thread holds up to `channels` channels of the result, and `lanes` threads share each sum."""
 
     name = "direct"
+    understands = LATER_FEATURES
     parameters: ClassVar[Mapping[str, tuple[int, ...]]] = {"channels": (1, 4, 8), "lanes": (1, 8, 32)}
 
     def is_applicable(self, problem: Problem, device: Device) -> Applicability:

@@ -10,6 +10,7 @@ from solvers.cpu.arithmetic import host_plan
 from solvers.cpu.gemm import convolve_as_gemm
 from solvers.device import Device
 from solvers.direct.partials import partial_bytes, plan_with_sum, summing_cost_us
+from solvers.features import LATER_FEATURES
 from solvers.gemm_rewrite.cublas import ATTRIBUTES, CublasGemm
 from solvers.gemm_rewrite.gemm import Gemm, as_gemm, rows_are_channels
 from solvers.plan import Plan, Pointer, ceil_div, round_up
@@ -45,6 +46,8 @@ def _library_rules(problem: Problem) -> Applicability:
     gemm = _gpu_gemm(problem)
     if problem.activation not in (None, "relu"):
         return refuse(f"cuBLASLt has no epilogue that computes our {problem.activation}")
+    if problem.scale:
+        return refuse("cuBLASLt has no epilogue that makes a scale from a norm's tensors")
     if problem.bias and not rows_are_channels(problem):
         return refuse("cuBLASLt's bias needs channels last")
     if problem.has_epilogue and min(gemm.a.rows, gemm.a.columns, gemm.b.columns) == 1:
@@ -84,6 +87,7 @@ class GemmRewrite(Solver):
     """A config is a cuBLASLt algorithm's attributes, and the workspace that it was offered with."""
 
     name = "gemm-rewrite"
+    understands = LATER_FEATURES
     parameters: ClassVar[Mapping[str, tuple[int, ...]]] = {
         **dict.fromkeys(ATTRIBUTES, tuple(range(-8, 1024))),
         "workspace_mib": (0, 1, 32),
@@ -98,7 +102,9 @@ class GemmRewrite(Solver):
             return refuse("needs no padding")
         if problem.groups > 1:
             return refuse("needs one group")
-        if problem.dtype == "int8" and problem.has_epilogue:
+        if problem.dtype == "fp8":
+            return refuse("the library's fp8 sums are not held to our tolerance")
+        if problem.is_quantised and problem.has_epilogue:
             return refuse("pointwise work is never folded into a quantised GEMM")
         return _library_rules(problem) if device.is_gpu else APPLICABLE
 

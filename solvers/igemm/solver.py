@@ -4,6 +4,7 @@ from functools import lru_cache
 from typing import ClassVar
 
 from solvers.device import Device
+from solvers.features import later_features
 from solvers.igemm.cost import cost_us
 from solvers.igemm.gemm import lower, shareable_taps
 from solvers.igemm.main_loop import MainLoop
@@ -44,6 +45,8 @@ class ImplicitGemm(Solver):
     def is_applicable(self, problem: Problem, device: Device) -> Applicability:
         if problem.direction != self.direction:
             return refuse(f"computes {self.direction}, not {problem.direction}")
+        if features := later_features(problem):
+            return refuse(f"has no {min(features)}")
         if reason := self.loop.device_refusal(device):
             return refuse(reason)
         if self.direction == "bwd-data" and sum(map(min, problem.stride, problem.input)) > MOST_PHASES:

@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from solvers.dtypes import TYPES
+from solvers.plan import SCALARS
 from solvers.problem import Problem
 
 NUMPY_DTYPES: dict[str, np.dtype] = {
@@ -17,15 +18,38 @@ NUMPY_DTYPES: dict[str, np.dtype] = {
 }
 CHUNK_ELEMENTS = 2**22
 # Test values are uniform in [-LIMIT, LIMIT). The bound of int32 is near the size of a sum of int8 products.
-VALUE_LIMITS = {"fp32": 1, "fp16": 1, "bf16": 1, "int8": 128, "int32": 2**15}
+_VALUE_LIMITS = {"int8": 128, "int32": 2**15}
 
 _erf = np.vectorize(math.erf, otypes=[np.float64])
 _ACTIVATIONS = {
-    "relu": lambda values: np.maximum(values, 0),
-    "relu6": lambda values: np.clip(values, 0, 6),
-    "silu": lambda values: values * np.exp(-np.logaddexp(0, -values)),
-    "gelu": lambda values: values * (1 + _erf(values / math.sqrt(2))) / 2,
+    "relu": lambda x, _: np.maximum(x, 0),
+    "relu6": lambda x, _: np.clip(x, 0, 6),
+    "silu": lambda x, _: x * np.exp(-np.logaddexp(0, -x)),
+    "gelu": lambda x, _: x * (1 + _erf(x / math.sqrt(2))) / 2,
+    "hardswish": lambda x, _: x * np.clip(x + 3, 0, 6) / 6,
+    "leaky_relu": lambda x, negative_slope: np.where(x < 0, x * negative_slope, x),
+    "gelu_tanh": lambda x, _: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
 }
+
+
+def longest_sum(problem: Problem) -> int:
+    """The most products that meet in one result."""
+    if problem.direction == "bwd-weights":
+        return problem.n * math.prod(map(min, problem.output, problem.input))
+    if problem.direction == "fwd":
+        return problem.c // problem.groups * math.prod(map(min, problem.filter, problem.input))
+    axes = zip(problem.filter, problem.stride, problem.dilation, problem.output, strict=True)
+    return problem.k // problem.groups * math.prod(min(o, -(-f * math.gcd(s, d) // s)) for f, s, d, o in axes)
+
+
+def value_limit(problem: Problem, operand: str) -> float:
+    """Test values are uniform in [-limit, limit), so that a quantised result seldom saturates."""
+    if operand == "scale" and problem.is_quantised:
+        typical_sum = value_limit(problem, "x") ** 2 / 3 * math.sqrt(longest_sum(problem))
+        return _VALUE_LIMITS.get(problem.result_dtype, 4) / 2 / typical_sum
+    if operand in ("x", "w") and problem.dtype == "int8" and problem.out_dtype and not problem.scale:
+        return 2
+    return _VALUE_LIMITS.get(problem.operand_dtype(operand), 1)
 
 
 def dense_array(problem: Problem, operand: str, buffer: Any = None) -> np.ndarray:
@@ -40,18 +64,21 @@ def random_operands(problem: Problem, seed: int = 0) -> dict[str, np.ndarray]:
     generator = np.random.default_rng(seed)
     operands = {}
     for name in problem.inputs:
-        dtype = problem.operand_dtype(name)
+        dtype, limit = problem.operand_dtype(name), value_limit(problem, name)
         values = np.empty(problem.elements(name), NUMPY_DTYPES[dtype])
         for start in range(0, values.size, CHUNK_ELEMENTS):
             chunk = values[start : start + CHUNK_ELEMENTS]
-            drawn = generator.uniform(-VALUE_LIMITS[dtype], VALUE_LIMITS[dtype], chunk.size)
+            drawn = generator.uniform(-limit, limit, chunk.size)
             chunk[:] = np.floor(drawn) if TYPES[dtype].is_integer else drawn
         operands[name] = dense_array(problem, name, values.view(np.uint8))
     return operands
 
 
 def convolve(problem: Problem, operands: Mapping[str, Any]) -> Any:
-    """The result in float64, for NumPy or CuPy operands of any strides. For int8 it is exact."""
+    """The result in float64, for NumPy or CuPy operands of any strides. For int8 sums it is exact.
+
+    An 8-bit result is saturated, and not rounded. `negative_slope` may be among the operands.
+    """
     for name in problem.inputs:
         if operands[name].shape != problem.shape(name):
             raise ValueError(f"{name} must have the shape {problem.shape(name)}, not {operands[name].shape}")
@@ -61,13 +88,18 @@ def convolve(problem: Problem, operands: Mapping[str, Any]) -> Any:
         return convolve_cupy(problem, operands)
     result = np.zeros(problem.shape(problem.result))
     _sum_products(problem, {**operands, problem.result: result})
+    if problem.scale:
+        result *= operands["scale"].astype(np.float64).reshape(-1, 1, 1, 1)
     if problem.bias:
         result += operands["bias"].astype(np.float64).reshape(-1, 1, 1, 1)
+    negative_slope = float(np.float32(operands.get("negative_slope", SCALARS["negative_slope"])))
     for image in range(problem.n if problem.residual or problem.activation else 0):
         if problem.residual:
             result[image] += operands["residual"][image].astype(np.float64)
         if problem.activation:
-            result[image] = _ACTIVATIONS[problem.activation](result[image])
+            result[image] = _ACTIVATIONS[problem.activation](result[image], negative_slope)
+    if ends := TYPES[problem.result_dtype].saturates_at:
+        np.clip(result, *ends, out=result)
     return result
 
 

@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from solvers.buffers import OPERANDS
+from solvers.buffers import OPERANDS, OPTIONAL_OPERANDS, in_order
 from solvers.cuda.compiler import KernelCache
-from solvers.plan import BUFFERS, Kernel, Launch, Plan, Pointer, ceil_div
-from solvers.problem import ACTIVATIONS, DTYPES, Problem
+from solvers.dtypes import TYPES
+from solvers.plan import SCALARS, Kernel, Launch, Plan, Pointer, Scalar, activation_code, ceil_div
+from solvers.problem import Problem
 
 _SOURCE = Path(__file__).with_name("reference.cu")
 _COLUMNS = 8
@@ -20,7 +21,7 @@ _THREADS_TO_FILL_A_GPU = 2**17
 def reference_plan(
     problem: Problem, *, compact: bool = False, strides: Mapping[str, Sequence[int]] | None = None
 ) -> Plan:
-    """Writes the result as float64, or with `compact` rounds it once to float32 (int32 for int8).
+    """Writes the result as float64, or with `compact` rounds it once to float32 (or holds an int32 one).
 
     `strides` names the operands that are not dense.
     """
@@ -65,8 +66,7 @@ def reference_plan(
     params = {
         "image": Pointer(image),
         "filter": Pointer(weights),
-        "bias": Pointer("bias") if problem.bias else None,
-        "residual": Pointer("residual") if problem.residual else None,
+        **{name: Pointer(name) if name in problem.inputs else None for name in OPTIONAL_OPERANDS},
         "result": Pointer(problem.result),
         "image_strides": image_strides,
         "filter_strides": operand(weights, weights_axis),
@@ -75,6 +75,7 @@ def reference_plan(
         **digits,
         "items": items,
         "bias_stride": all_strides["bias"][0],
+        "scale_stride": all_strides["scale"][0],
         "columns": columns,
         "terms": terms,
         "image_sizes": problem.shape(image)[2:],
@@ -85,12 +86,16 @@ def reference_plan(
         "dilation": dilation,
         "tap_step": tap_step,
         "transposed": problem.direction == "bwd-data",
-        "activation": (None, *ACTIVATIONS).index(problem.activation),
+        "activation": activation_code(problem),
+        "bias_dtype": TYPES[problem.bias_dtype].code,
+        "result_dtype": TYPES[problem.result_dtype].code,
+        "negative_slope": Scalar("negative_slope"),
+        "result_range": TYPES[problem.result_dtype].saturates_at or (-math.inf, math.inf),
         "compact": compact,
         "lanes": lanes,
         "lanes_first": not problem.channels_last,
     }
-    kernel = Kernel.of(_SOURCE, dtype=DTYPES.index(problem.dtype))
+    kernel = Kernel.of(_SOURCE, dtype=TYPES[problem.dtype].code)
     grid = (ceil_div(items * lanes, _THREADS), 1, 1)
     return Plan((Launch(kernel, grid, _THREADS, params, shared_bytes=_THREADS * _COLUMNS * 8),))
 
@@ -105,7 +110,8 @@ def convolve_cupy(problem: Problem, operands: Mapping[str, Any]) -> Any:
     with gpu, tempfile.TemporaryDirectory() as folder:
         arrays[problem.result] = cupy.empty(problem.shape(problem.result), cupy.float64)
         strides = {name: [step // array.itemsize for step in array.strides] for name, array in arrays.items()}
-        run = Executable(reference_plan(problem, strides=strides), gpu.id, KernelCache(Path(folder)))
-        addresses = tuple(arrays[name].data.ptr if name in arrays else 0 for name in BUFFERS)
+        scalars = {name: operands[name] for name in SCALARS if name in operands}
+        run = Executable(reference_plan(problem, strides=strides), gpu.id, KernelCache(Path(folder)), scalars)
+        addresses = in_order({name: array.data.ptr for name, array in arrays.items()})
         run(addresses, cupy.cuda.get_current_stream().ptr)
     return arrays[problem.result]

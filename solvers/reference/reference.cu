@@ -20,22 +20,30 @@ struct Params {
   const char* filter;
   const char* bias;
   const char* residual;
+  const char* scale;
   char* result;
   Operand image_strides, filter_strides, result_strides, residual_strides;  // results: `term` is the column
   Digit group, row, column_block, position;
-  i64 items, bias_stride;
+  i64 items, bias_stride, scale_stride;
   int columns, terms;
   int image_sizes[3], filter_sizes[3], result_sizes[3], pad[3], stride[3], dilation[3], tap_step[3];
-  int transposed, activation, compact, lanes, lanes_first;
+  int transposed, activation, compact, lanes, lanes_first, bias_dtype, result_dtype;
+  float negative_slope, result_range[2];
 };
 
-template <bool IS_SUM>
-DEVICE double read(const char* tensor, i64 index) {
-  if constexpr (DTYPE == 0) return reinterpret_cast<const float*>(tensor)[index];
-  else if constexpr (DTYPE == 1) return to_float(reinterpret_cast<const Half*>(tensor)[index]);
-  else if constexpr (DTYPE == 2) return __uint_as_float(u32(reinterpret_cast<const u16*>(tensor)[index]) << 16);
-  else if constexpr (IS_SUM) return reinterpret_cast<const int*>(tensor)[index];
-  else return reinterpret_cast<const i8*>(tensor)[index];
+enum { FP32, FP16, BF16, INT8, INT32, FP8 };  // the codes of solvers/dtypes.py
+
+DEVICE double read(int dtype, const char* tensor, i64 index) {
+  switch (dtype) {
+    case FP32: return reinterpret_cast<const float*>(tensor)[index];
+    case FP16: return to_float(reinterpret_cast<const Half*>(tensor)[index]);
+    case BF16: return __uint_as_float(u32(reinterpret_cast<const u16*>(tensor)[index]) << 16);
+    case INT8: return reinterpret_cast<const i8*>(tensor)[index];
+    case INT32: return reinterpret_cast<const int*>(tensor)[index];
+    case FP8: return to_float(reinterpret_cast<const Float8*>(tensor)[index]);
+  }
+  __trap();
+  return 0;
 }
 
 DEVICE i64 digit(i64 item, const Digit& of) { return item / of.step % of.count; }
@@ -45,11 +53,14 @@ DEVICE i64 offset(const Operand& strides, i64 group, i64 line, i64 term, const i
          at[1] * strides.axes[1] + at[2] * strides.axes[2];
 }
 
-DEVICE double activated(int activation, double value) {
+DEVICE double activated(int activation, double negative_slope, double value) {
   if (activation == 1) return value < 0 ? 0 : value;
   if (activation == 2) return value < 0 ? 0 : value > 6 ? 6 : value;
   if (activation == 3) return value / (1 + exp(-value));
   if (activation == 4) return value * (1 + erf(value * 0.7071067811865476)) / 2;
+  if (activation == 5) return value < -3 ? 0 * value : value > 3 ? value : value * (value + 3) / 6;
+  if (activation == 6) return value < 0 ? value * negative_slope : value;
+  if (activation == 7) return value * (1 + tanh(0.7978845608028654 * (value + 0.044715 * value * value * value))) / 2;
   return value;
 }
 
@@ -95,10 +106,10 @@ extern "C" __global__ void __launch_bounds__(512) reference(const __grid_constan
     i64 image = offset(p.image_strides, group, row, 0, at), filter = offset(p.filter_strides, group, column, 0, tap);
 #pragma unroll 2
     for (int term = 0; term < p.terms; ++term) {
-      const double value = read<false>(p.image, image);
+      const double value = read(DTYPE, p.image, image);
 #pragma unroll
       for (int i = 0; i < COLUMNS; ++i)
-        if (i < columns) sums[i] += value * read<false>(p.filter, filter + i * p.filter_strides.line);
+        if (i < columns) sums[i] += value * read(DTYPE, p.filter, filter + i * p.filter_strides.line);
       image += p.image_strides.term;
       filter += p.filter_strides.term;
     }
@@ -112,12 +123,15 @@ extern "C" __global__ void __launch_bounds__(512) reference(const __grid_constan
   for (int i = lane; i < columns; i += p.lanes) {
     double sum = 0;
     for (int other = 0; other < p.lanes; ++other) sum += shares[i * blockDim.x + threadIdx.x + (other - lane) * lane_step];
-    if (p.bias) sum += read<true>(p.bias, (group * p.columns + column + i) * p.bias_stride);
-    if (p.residual) sum += read<true>(p.residual, offset(p.residual_strides, group, row, column + i, position));
-    sum = activated(p.activation, sum);
+    const i64 channel = group * p.columns + column + i;
+    if (p.scale) sum *= read(FP32, p.scale, channel * p.scale_stride);
+    if (p.bias) sum += read(p.bias_dtype, p.bias, channel * p.bias_stride);
+    if (p.residual) sum += read(p.result_dtype, p.residual, offset(p.residual_strides, group, row, column + i, position));
+    sum = activated(p.activation, p.negative_slope, sum);
+    sum = sum < p.result_range[0] ? p.result_range[0] : sum > p.result_range[1] ? p.result_range[1] : sum;
     const i64 to = offset(p.result_strides, group, row, column + i, position);
     if (!p.compact) reinterpret_cast<double*>(p.result)[to] = sum;
-    else if (DTYPE == 3) reinterpret_cast<int*>(p.result)[to] = int(i64(sum));
+    else if (p.result_dtype == INT32) reinterpret_cast<int*>(p.result)[to] = int(i64(sum));
     else reinterpret_cast<float*>(p.result)[to] = sum;
   }
 }

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from solvers.problem import Problem
-from solvers.reference.arrays import CHUNK_ELEMENTS, VALUE_LIMITS
+from solvers.reference.arrays import CHUNK_ELEMENTS, longest_sum, value_limit
 
 # The relative L2 error, and what one element may be off by as a share of a typical sum.
 _LIMITS = {
@@ -17,7 +17,10 @@ _LIMITS = {
     "fp16": (1e-3, 4e-3),
     "bf16": (4e-3, 8e-3),
     "int8": (0.0, 0.0),
+    "fp8": (1e-3, 1.6e-2),  # its tensor cores keep 13 bits of a running sum's fraction
 }
+# The most that rounding to an 8-bit result moves a value: as a share of it, and at any size.
+_HALF_STEPS = {"int8": (0.0, 0.5), "fp8": (2**-4, 2**-10)}
 # A handful of sums may all cancel by chance, so no norm counts as less than this many typical sums.
 _LEAST_NORM_SUMS = 4
 
@@ -41,26 +44,37 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Tolerance:
-    """An element passes if |result - exact| <= relative * |exact| + absolute."""
+    """An element passes if its distance from the exact value is at most relative * |exact| + absolute.
+
+    An 8-bit result's rounding would hide all other errors, so half a step does not count as distance.
+    """
 
     norm: float
     relative: float
     absolute: float
     least_norm: float
+    relative_half_step: float = 0.0
+    least_half_step: float = 0.0
 
     @classmethod
     def of(cls, problem: Problem, operands: Mapping[str, np.ndarray] | None = None) -> "Tolerance":
         """The rule for these operands, or else for the test values of `random_operands`."""
         mean_squares = {
-            name: _mean_square(operands[name])
-            if operands
-            else VALUE_LIMITS[problem.operand_dtype(name)] ** 2 / 3
+            name: _mean_square(operands[name]) if operands else value_limit(problem, name) ** 2 / 3
             for name in problem.inputs
+            if name != "scale"
         }
+        largest_scale = 1.0
+        if problem.scale:
+            largest_scale = float(abs(operands["scale"]).max()) if operands else value_limit(problem, "scale")
         first, second, *added = mean_squares.values()
-        typical_sum = math.sqrt(first * second * _longest_sum(problem) + sum(added))
+        typical_sum = math.sqrt(first * second * longest_sum(problem) * largest_scale**2 + sum(added))
         norm, share = _LIMITS["tf32" if problem.tf32 else problem.dtype]
-        return cls(norm, 2 * norm, share * typical_sum, _LEAST_NORM_SUMS * typical_sum)
+        half_steps = _HALF_STEPS.get(problem.result_dtype, ())
+        if problem.out_dtype:  # the epilogue runs in fp32, and its result may be rounded to 16 bits
+            result_norm, result_share = _LIMITS["fp32" if half_steps else problem.out_dtype]
+            norm, share = norm + result_norm, share + result_share
+        return cls(norm, 2 * norm, share * typical_sum, _LEAST_NORM_SUMS * typical_sum, *half_steps)
 
     def judge(self, squared_error: float, squared_exact: float, bad_elements: int) -> Comparison:
         """The verdict, from sums over the whole result."""
@@ -74,7 +88,8 @@ class Tolerance:
         squared_error, squared_exact, bad_elements = 0.0, 0.0, 0
         with np.errstate(invalid="ignore", over="ignore"):
             for values, wanted in _chunks(result, exact):
-                distance = np.abs(values - wanted)
+                half_step = np.maximum(self.relative_half_step * np.abs(wanted), self.least_half_step)
+                distance = np.maximum(np.abs(values - wanted) - half_step, 0)
                 squared_error += float(distance @ distance)
                 squared_exact += float(wanted @ wanted)
                 bad_elements += int(np.sum(~(distance <= self.relative * np.abs(wanted) + self.absolute)))
@@ -89,15 +104,6 @@ def compare(problem: Problem, operands: Mapping[str, Any], result: Any, exact: A
 
     tolerance = Tolerance.of(problem, {name: on_host(operands[name]) for name in problem.inputs})
     return tolerance.compare(on_host(result), on_host(exact))
-
-
-def _longest_sum(problem: Problem) -> int:
-    if problem.direction == "bwd-weights":
-        return problem.n * math.prod(map(min, problem.output, problem.input))
-    if problem.direction == "fwd":
-        return problem.c // problem.groups * math.prod(map(min, problem.filter, problem.input))
-    axes = zip(problem.filter, problem.stride, problem.dilation, problem.output, strict=True)
-    return problem.k // problem.groups * math.prod(min(o, -(-f * math.gcd(s, d) // s)) for f, s, d, o in axes)
 
 
 def _chunks(*arrays: np.ndarray) -> Iterator[Any]:

@@ -39,6 +39,13 @@ class Raising(ChannelScale):
     def cost_us(self, problem, device, config):
         raise KeyError("tile")
 
+class Careless(ChannelScale):
+    def is_applicable(self, problem, device):
+        return APPLICABLE
+
+class Scaling(Careless):
+    understands = ("scale",)
+
 class Boastful(ChannelScale):
     def is_applicable(self, problem, device):
         return APPLICABLE if problem.has_epilogue else super().is_applicable(problem, device)
@@ -167,6 +174,31 @@ def test_a_plug_in_that_raises_refuses_the_problem_and_warns_once(install, caplo
     for _ in range(2):
         assert "KeyError('tile')" in solver.is_applicable(Problem.parse(KEY), CPU).reason
     assert len(caplog.messages) == 1
+
+
+@pytest.mark.parametrize(
+    ("key", "feature"),
+    [
+        (f"{KEY}-scale", "scale"),
+        (f"{KEY}-bias-hardswish", "hardswish"),
+        (f"{KEY}-leaky_relu", "leaky_relu"),
+        (f"{KEY}-gelu_tanh", "gelu_tanh"),
+        (KEY.replace("fwd", "bwd-data") + "-relu", "transposed_epilogue"),
+        (KEY.replace("fwd", "bwd-data") + "-residual", "transposed_epilogue"),
+        (KEY.replace("fp32", "fp8"), "fp8"),
+        (KEY.replace("fp32", "int8") + "-outint8", "out_dtype"),
+    ],
+)
+def test_a_plug_in_is_not_offered_what_it_could_not_know_to_refuse(install, key, feature):
+    solver = install("variants:Careless")["channel-scale"]
+    assert solver.is_applicable(Problem.parse(f"{KEY}-bias-residual-gelu"), CPU)
+    assert feature in solver.is_applicable(Problem.parse(key), CPU).reason
+
+
+def test_a_plug_in_is_offered_what_it_understands(install):
+    solver = install("variants:Scaling")["channel-scale"]
+    assert solver.is_applicable(Problem.parse(f"{KEY}-bias-scale"), CPU)
+    assert not solver.is_applicable(Problem.parse(f"{KEY}-scale-hardswish"), CPU)
 
 
 def test_the_check_names_the_case_that_breaks_a_promise(install):

@@ -95,7 +95,7 @@ def test_directions(text, directions):
         ("MIOpenDriver conv", "no shape flag"),
         ("conv -F 1 -t 1", "no shape flag"),
         (f"MIOpenDriver convbf16 {SHAPE}", "convbfp16"),
-        (f"convfp8 {SHAPE}", "convfp8"),
+        (f"convbfp8 {SHAPE}", "convbfp8"),
         (f"MIOpenDriver {SHAPE}", "first word"),
         (f"MIOpenDriver pool {SHAPE}", "not a problem key or one convolution command"),
         (f"{LINE} -h 14", "unknown flag '-h'"),

@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 
+from solvers.dtypes import TYPES
 from solvers.problem import ACTIVATIONS, DIRECTIONS, DTYPES, Problem
 from solvers.reference import NUMPY_DTYPES, arrays, compare, convolve, random_operands
 
@@ -17,8 +18,12 @@ def random_problem(seed):
         return tuple(draw.randint(low, high) for _ in range(rank))
 
     dtype = draw.choice(DTYPES)
-    direction = "fwd" if dtype == "int8" else draw.choice(DIRECTIONS)
-    forward = direction == "fwd"
+    is_quantised = TYPES[dtype].is_quantised
+    direction = "fwd" if is_quantised else draw.choice(DIRECTIONS)
+    fused = direction != "bwd-weights"
+    scale = fused and draw.random() < 0.5
+    out_dtype = draw.choice([None, "bf16", dtype]) if is_quantised else None
+    is_integer = dtype == "int8" and not (scale or out_dtype)
     return Problem(
         direction=direction,
         dtype=dtype,
@@ -33,9 +38,11 @@ def random_problem(seed):
         stride=axes(1, 4),
         dilation=axes(1, 2),
         output=axes(1, 4),
-        bias=direction != "bwd-weights" and draw.random() < 0.5,
-        residual=forward and draw.random() < 0.5,
-        activation=draw.choice([None, *ACTIVATIONS[: 2 if dtype == "int8" else 4]]) if forward else None,
+        bias=fused and draw.random() < 0.5,
+        residual=fused and draw.random() < 0.5,
+        scale=scale,
+        activation=draw.choice([None, *ACTIVATIONS[: 2 if is_integer else None]]) if fused else None,
+        out_dtype=out_dtype,
     )
 
 
@@ -51,11 +58,20 @@ def by_pytorch(problem, operands):
     result = y[..., *map(slice, problem.output)]
     if problem.direction != "fwd":
         (result,) = torch.autograd.grad(result, tensors[problem.result], tensors["y"])
+    if problem.scale:
+        result = result * tensors["scale"].reshape(-1, 1, 1, 1)
     if problem.bias:
         result = result + tensors["bias"].reshape(-1, 1, 1, 1)
     if problem.residual:
         result = result + tensors["residual"]
-    return (getattr(functions, problem.activation)(result) if problem.activation else result).detach().numpy()
+    if problem.activation == "gelu_tanh":
+        result = functions.gelu(result, approximate="tanh")
+    elif problem.activation == "leaky_relu":
+        result = functions.leaky_relu(result, float(np.float32(0.01)))
+    elif problem.activation:
+        result = getattr(functions, problem.activation)(result)
+    ends = {"int8": (-128, 127), "fp8": (-448, 448)}.get(problem.result_dtype, (-math.inf, math.inf))
+    return result.clamp(*ends).detach().numpy()
 
 
 @pytest.mark.parametrize("chunk_elements", [2**22, 40])
@@ -76,7 +92,8 @@ def test_a_sum_worked_out_on_paper():
 def rounded(problem):
     operands = random_operands(problem)
     exact = convolve(problem, operands)
-    return operands, exact.astype(NUMPY_DTYPES[problem.result_dtype]), exact
+    whole = np.rint(exact) if TYPES[problem.result_dtype].is_integer else exact
+    return operands, whole.astype(NUMPY_DTYPES[problem.result_dtype]), exact
 
 
 def test_a_result_that_was_rounded_once_passes():

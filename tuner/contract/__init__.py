@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from solvers.cuda.compiler import CompileError, nvrtc_version
 from solvers.cuda.driver import probe_device
 from solvers.device import CPU, Device
+from solvers.plugins import offer
 from solvers.problem import Problem
 from solvers.solver import Solver
 from tuner import settings
@@ -40,7 +41,7 @@ def check_solver(
         problems = itertools.islice(applicable_problems(solver, device, seed), problems)
     cases: list[Case] = []
     for problem in map(as_problem, [problems] if isinstance(problems, Problem | str) else problems):
-        if not (applicability := solver.is_applicable(problem, device)):
+        if not (applicability := offer(solver, problem, device)):
             raise AssertionError(f"{solver.name} refuses {problem}: {applicability.reason}")
         cases += sampled_cases(solver, problem, device, configs_per_problem, seed)
     if not cases:

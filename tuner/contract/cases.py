@@ -6,6 +6,8 @@ from random import Random
 from typing import Any, NamedTuple
 
 from solvers.device import Device
+from solvers.dtypes import TYPES
+from solvers.plugins import offer
 from solvers.problem import ACTIVATIONS, DIRECTIONS, ELEMENT_BYTES, Problem, output_size
 from solvers.solver import Config, Solver
 
@@ -106,17 +108,23 @@ def _geometry(chance: Random) -> dict[str, Any]:
 
 def _kind(chance: Random) -> dict[str, Any]:
     pick = chance.choice
-    dtype = pick(("fp32", "fp16", "fp16", "fp32", "fp16", "bf16", "bf16", "int8"))
-    direction = "fwd" if dtype == "int8" else pick(DIRECTIONS)
-    fused = direction == "fwd" and pick((False, True))
+    dtype = pick(("fp32", "fp16", "fp16", "fp32", "fp16", "bf16", "bf16", "int8", "int8", "fp8"))
+    is_quantised = TYPES[dtype].is_quantised
+    direction = "fwd" if is_quantised else pick(DIRECTIONS)
+    fused = direction != "bwd-weights" and pick((False, True))
+    scale = fused and pick((False, True))
+    out_dtype = pick((None, None, "fp32", "fp16", "bf16", dtype, dtype)) if is_quantised else None
+    is_integer = dtype == "int8" and not (scale or out_dtype)
     offsets_bytes = [size for size in (1, 2, 4, 8) if size >= ELEMENT_BYTES[dtype]]
     return {
         "direction": direction,
         "dtype": dtype,
         "channels_last": pick((False, True)),
-        "bias": (fused or direction == "bwd-data") and pick((False, True)),
+        "bias": fused and pick((False, True)),
         "residual": fused and pick((False, True)),
-        "activation": pick((None, *ACTIVATIONS[: 2 if dtype == "int8" else None])) if fused else None,
+        "scale": scale,
+        "activation": pick((None, None, *ACTIVATIONS[: 2 if is_integer else None])) if fused else None,
+        "out_dtype": out_dtype,
         "tf32": pick((False, False, True)),
         "deterministic": pick((False, False, False, True)),
         "alignment_bytes": pick((offsets_bytes[0], *offsets_bytes)) if chance.randrange(5) == 4 else 16,
@@ -158,7 +166,7 @@ def applicable_problems(
     chance, refusals = Random(f"{solver.name} {seed}"), 0
     while refusals < _REFUSALS_IN_A_ROW:
         problem, refusals = random_problem(chance, max_elements), refusals + 1
-        if solver.is_applicable(problem, device):
+        if offer(solver, problem, device):
             refusals = 0
             yield problem
 

@@ -4,9 +4,22 @@
 struct Params {
   char* operand;
   i64 elements, set_bytes;
-  int seed, is_result_type;
+  int seed, dtype;
   float limit;
 };
+
+// A problem's operands have up to three types. Choosing at run time lets one binary fill them all.
+template <int CODE = 0>
+DEVICE void store_as(int dtype, char* operand, i64 index, int random, float limit) {
+  using T = typename DType<CODE>::Held;
+  if (dtype == CODE) {
+    T& to = reinterpret_cast<T*>(operand)[index];
+    if constexpr (is_same<typename DType<CODE>::Sum, int>) to = i64(random) * int(limit) >> 31;
+    else to = narrow<T>(random * limit / 2147483648.0f);
+  } else if constexpr (CODE + 1 < DTYPE_COUNT) {
+    store_as<CODE + 1>(dtype, operand, index, random, limit);
+  }
+}
 
 extern "C" __global__ void __launch_bounds__(256) fill(const __grid_constant__ Params p) {
   await_predecessor();
@@ -16,9 +29,6 @@ extern "C" __global__ void __launch_bounds__(256) fill(const __grid_constant__ P
     u64 bits = (u64(i) + (u64(p.seed) << 40)) * 0x9e3779b97f4a7c15ull;
     bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9ull;
     bits = (bits ^ bits >> 27) * 0x94d049bb133111ebull;
-    const int whole = int(bits >> 32);
-    const Sum value = is_same<Sum, int> ? Sum(i64(whole) * int(p.limit) >> 31) : Sum(whole * p.limit / 2147483648.0f);
-    if (p.is_result_type) reinterpret_cast<Result*>(operand)[i] = narrow<Result>(value);
-    else reinterpret_cast<Element*>(operand)[i] = narrow<Element>(value);
+    store_as(p.dtype, operand, i, int(bits >> 32), p.limit);
   }
 }

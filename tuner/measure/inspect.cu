@@ -3,13 +3,13 @@
 
 struct Params {
   const Result* result;
-  const Sum* exact;
+  const Unrounded* exact;
   const u64* inputs;
   const i8* guards[4];
   char* findings;  // one Findings for each block
   i64 elements, input_words;
   int guard_bytes, poison;
-  float relative, absolute;
+  float relative, absolute, relative_half_step, least_half_step;  // of the `Tolerance`
 };
 
 struct Findings {
@@ -27,8 +27,10 @@ extern "C" __global__ void __launch_bounds__(512) inspect(const __grid_constant_
   float squared_error = 0, squared_exact = 0;
 #pragma unroll 4
   for (i64 i = first; i < p.elements; i += step) {
-    const Sum value = widen(p.result[i]), exact = p.exact[i];
-    const float distance = is_same<Sum, int> ? fabsf(float(i64(value) - i64(exact))) : fabsf(value - exact);
+    const Unrounded value = widen(p.result[i]), exact = p.exact[i];
+    const float difference = is_same<Unrounded, int> ? float(i64(value) - i64(exact)) : value - exact;
+    const float half_step = fmaxf(p.relative_half_step * fabsf(exact), p.least_half_step);
+    const float distance = at_least(fabsf(difference) - half_step, 0.0f);
     squared_error += distance * distance;
     squared_exact += float(exact) * float(exact);
     mine.bad_elements += !(distance <= p.relative * fabsf(exact) + p.absolute);

@@ -5,10 +5,11 @@ from pathlib import Path
 import numpy as np
 
 from solvers.device import Device
+from solvers.dtypes import TYPES
 from solvers.plan import Kernel, Launch, Plan, Pointer, ceil_div, element_constants
 from solvers.problem import Problem
 from solvers.reference import Tolerance
-from solvers.reference.arrays import VALUE_LIMITS
+from solvers.reference.arrays import value_limit
 from tuner.measure.rig import GUARD_BYTES, POISON, Layout
 
 _FOLDER = Path(__file__).parent
@@ -24,7 +25,7 @@ PAUSE = Plan((Launch(Kernel.of(_FOLDER / "pause.cu"), (1, 1, 1), 32, {"cycles": 
 
 def fill_plan(problem: Problem, device: Device, layout: Layout, sets: int) -> Plan:
     """Run it with the first set's addresses."""
-    kernel = Kernel.of(_FOLDER / "fill.cu", **element_constants(problem))
+    kernel = Kernel.of(_FOLDER / "fill.cu", dtype=0, dtype_count=len(TYPES))
     launches = []
     for seed, name in enumerate(problem.inputs, 1):
         params = {
@@ -32,8 +33,8 @@ def fill_plan(problem: Problem, device: Device, layout: Layout, sets: int) -> Pl
             "elements": problem.elements(name),
             "set_bytes": layout.size_bytes,
             "seed": seed,
-            "is_result_type": name not in ("x", "w"),
-            "limit": VALUE_LIMITS[problem.operand_dtype(name)],
+            "dtype": TYPES[problem.operand_dtype(name)].code,
+            "limit": value_limit(problem, name),
         }
         blocks = min(ceil_div(problem.elements(name), _FILL_THREADS), ceil_div(16 * device.sm_count, sets))
         launches.append(Launch(kernel, (blocks, sets, 1), _FILL_THREADS, params))
@@ -62,8 +63,10 @@ def inspect_plan(problem: Problem, device: Device, layout: Layout) -> Plan:
         "input_words": layout.inputs_bytes // 8,
         "guard_bytes": GUARD_BYTES,
         "poison": POISON,
-        "relative": tolerance.relative,
-        "absolute": tolerance.absolute,
+        **{
+            name: getattr(tolerance, name)
+            for name in ("relative", "absolute", "relative_half_step", "least_half_step")
+        },
     }
     kernel = Kernel.of(_FOLDER / "inspect.cu", **element_constants(problem))
     grid = (inspect_blocks(problem, device), 1, 1)

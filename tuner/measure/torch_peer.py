@@ -8,11 +8,11 @@ from functools import partial
 
 import torch
 
-from solvers.problem import Problem, output_size
+from solvers.dtypes import TYPES
+from solvers.problem import Problem
 from tuner.measure.cpu import elapsed_us
 from tuner.measure.rig import set_count
 
-_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _ROUNDS = 5
 _LEAST_CALLS = 8
 
@@ -20,11 +20,11 @@ _LEAST_CALLS = 8
 def _operands(problem: Problem, device: str) -> dict[str, torch.Tensor]:
     """The backward pass wants all of x, w and y, though it only looks at the result's shape."""
     formats = {4: torch.channels_last, 5: torch.channels_last_3d} if problem.channels_last else {}
-    tensors = {}
+    tensors, dtype = {}, getattr(torch, TYPES[problem.dtype].library_name)
     for name in {*problem.inputs, problem.result}:
         shape = problem.shape(name)[:2] + problem.shape(name)[2:][-problem.rank :]
         layout = formats.get(len(shape), torch.contiguous_format)
-        tensor = torch.empty(shape, dtype=_DTYPES[problem.dtype], device=device, memory_format=layout)
+        tensor = torch.empty(shape, dtype=dtype, device=device, memory_format=layout)
         tensors[name] = tensor.uniform_(-1, 1)
     return tensors
 
@@ -34,14 +34,22 @@ def _call(problem: Problem, tensors: dict[str, torch.Tensor]) -> torch.Tensor:
     x, w, y, bias = tensors["x"], tensors["w"], tensors["y"], tensors.get("bias")
     axes = (list(sizes[-problem.rank :]) for sizes in (problem.stride, problem.pad, problem.dilation))
     geometry = (*axes, False, [0] * problem.rank, problem.groups)
+    per_channel = (-1, *[1] * problem.rank)
     if problem.direction == "fwd":
-        result = torch.ops.aten.convolution(x, w, bias, *geometry)
-        if problem.residual:
-            result.add_(tensors["residual"])
-        return getattr(torch.nn.functional, problem.activation)(result) if problem.activation else result
-    wanted = [problem.result == "x", problem.result == "w", False]
-    result = torch.ops.aten.convolution_backward(y, x, w, None, *geometry, wanted)[wanted.index(True)]
-    return result if bias is None else result.add_(bias.view(-1, *[1] * problem.rank))
+        result = torch.ops.aten.convolution(x, w, None if problem.scale else bias, *geometry)
+    else:
+        wanted = [problem.result == "x", problem.result == "w", False]
+        result = torch.ops.aten.convolution_backward(y, x, w, None, *geometry, wanted)[wanted.index(True)]
+    if problem.scale:  # one pass, as a batch norm is
+        scale = tensors["scale"].view(per_channel)
+        result = result * scale if bias is None else torch.addcmul(bias.view(per_channel), result, scale)
+    elif bias is not None and problem.direction != "fwd":
+        result.add_(bias.view(per_channel))
+    if problem.residual:
+        result.add_(tensors["residual"])
+    if problem.activation == "gelu_tanh":
+        return torch.nn.functional.gelu(result, approximate="tanh")
+    return getattr(torch.nn.functional, problem.activation)(result) if problem.activation else result
 
 
 def _graph_us(calls: Sequence[Callable[[], torch.Tensor]]) -> float:
@@ -67,8 +75,7 @@ def _graph_us(calls: Sequence[Callable[[], torch.Tensor]]) -> float:
 
 
 def time_torch_here(problem: Problem, ordinal: int | None) -> float | None:
-    symmetric = map(output_size, problem.input, problem.filter, problem.pad, problem.stride, problem.dilation)
-    if problem.dtype not in _DTYPES or problem.output != tuple(symmetric):
+    if problem.is_quantised or problem.is_padded_unevenly:
         return None
     if ordinal is None:
         call = partial(_call, problem, _operands(problem, "cpu"))

@@ -8,6 +8,7 @@ from perfdb.runtime import READ_WAIT_S
 from perfdb.snapshot import LOCK_WAIT_S
 from solvers import registry
 from solvers.device import NAMED_DEVICES, Device
+from solvers.features import stand_ins
 from solvers.problem import Problem
 from tuner.runtime.choice import Solution
 from tuner.runtime.defaults import completed, with_defaults
@@ -15,6 +16,7 @@ from tuner.settings import Settings, default_db
 
 SHIPPED = ShippedRecords()
 # A record this much slower than an outdated one only won because its rival changed version.
+# The same goes for a stand-in's record whose rival cannot run this problem.
 OVERSHADOWED_RATIO = 1.5
 
 
@@ -44,8 +46,17 @@ class Known:
 
 
 def known(problem: Problem, device: Device, settings: Settings) -> Known:
-    """The records that may serve a call. Only a complete search of the user's outranks a faster record."""
-    user = user_records(settings).lookup(device.name, problem.key)
+    """The records that may serve a call: the problem's own, or else those of its nearest stand-in."""
+    own = _known_by(problem.key, problem, device, settings)
+    for stand_in in () if own.solutions or own.unsafe else stand_ins(problem):
+        if (borrowed := _known_by(stand_in.key, problem, device, settings)).solutions:
+            return borrowed
+    return own
+
+
+def _known_by(key: str, problem: Problem, device: Device, settings: Settings) -> Known:
+    """Only a complete search of the user's outranks a faster record."""
+    user = user_records(settings).lookup(device.name, key)
     solvers = {solver.name: solver for solver in registry.select(settings.only_solver)}
 
     def is_current(record: Record) -> bool:
@@ -65,15 +76,18 @@ def known(problem: Problem, device: Device, settings: Settings) -> Known:
     unsafe: frozenset[tuple[object, ...]] = frozenset()
     own = usable(user, "user")
     outdated = solvers.keys() - {record.solver for record in user.records if is_current(record)}
-    if own and user.complete and not any(record.solver in outdated for record in user.records):
+    is_own_key = key == problem.key
+    if own and user.complete and is_own_key and not any(record.solver in outdated for record in user.records):
         return Known(own, False, unsafe)
-    shipped = SHIPPED.lookup(device.name, problem.key)
-    trials = user_records(settings).lookup(device.name, problem.key, trials=True).trials
+    shipped = SHIPPED.lookup(device.name, key)
+    trials = user_records(settings).lookup(device.name, key, trials=True).trials
     unsafe = frozenset(completed(trial).identity for trial in trials if trial.outcome in UNSAFE_OUTCOMES)
     solutions = sorted(own + usable(shipped, "shipped"), key=lambda solution: solution.time_us or 0)
     outdated -= {solution.solver for solution in solutions}
     lost_us = [
-        r.time_us for r in user.records + shipped.records if r.solver in outdated and not is_current(r)
+        r.time_us
+        for r in user.records + shipped.records
+        if (r.solver in outdated and not is_current(r)) or (r.solver in solvers and not is_own_key)
     ]
     best_us = solutions[0].time_us if solutions else None
     return Known(solutions, bool(best_us and lost_us and best_us > OVERSHADOWED_RATIO * min(lost_us)), unsafe)

@@ -111,7 +111,7 @@ class Request:
 
     @property
     def _wants_torch(self) -> bool:
-        return self.effort.with_torch and self.problem.dtype != "int8"
+        return self.effort.with_torch and not self.problem.is_quantised
 
     def is_met_by(self, entry: Entry) -> bool:
         effort = self.effort

@@ -9,6 +9,7 @@ using i64 = long long;
 
 struct Half { u16 bits; };
 struct BFloat16 { u16 bits; };
+struct Float8 { unsigned char bits; };  // e4m3
 struct alignas(64) TensorMap { u64 opaque[16]; };
 
 // COUNT neighbours, moved by one instruction where they are at most 16 bytes.

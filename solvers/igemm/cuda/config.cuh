@@ -28,6 +28,7 @@ constexpr int DIAGONAL_BLOCKS = CFG_DIAGONAL_BLOCKS;
 
 // Their epilogue.
 constexpr bool STORES_SUMS = CFG_STORES_SUMS;  // unrounded, into the workspace, for a second kernel to finish
+// With EPILOGUE_SCALES (epilogue.cuh) the bias is part of the channels' terms, and BIAS is false.
 constexpr bool BIAS = CFG_BIAS, RESIDUAL = CFG_RESIDUAL;  // added here, so never with STORES_SUMS
 constexpr int ACTIVATION = CFG_ACTIVATION;                // an `Activation` of epilogue.cuh
 constexpr bool STORES_DIAGONAL = CFG_STORES_DIAGONAL;  // WGRAD of merged groups drops products across groups
@@ -72,5 +73,5 @@ constexpr bool CHANNELS_ARE_INNER = CFG_CHANNELS_ARE_INNER;  // each of the neig
 
 #ifdef CFG_FROM_SUMS  // igemm_interleave.cu
 constexpr int VECTOR = CFG_VECTOR;         // the pixels of dx in one store
-constexpr bool FROM_SUMS = CFG_FROM_SUMS;  // the phases hold unrounded sums, which still need their bias
+constexpr bool FROM_SUMS = CFG_FROM_SUMS;  // the phases hold unrounded sums, which still need their epilogue
 #endif

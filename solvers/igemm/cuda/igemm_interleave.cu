@@ -28,8 +28,8 @@ constexpr int MOST_PHASES = sizeof(Params::phase_offsets) / sizeof(int);
 template <class T>
 DEVICE void finish(const Params& p, Result* to, T (&values)[VECTOR], int plane) {
   if constexpr (FROM_SUMS) {
-    add_bias<VECTOR, false>(p.epilogue, take_digit(plane, p.channels), values);
-    store_narrowed<VECTOR>(to, values);
+    const int channel = take_digit(plane, p.channels);
+    store_result<VECTOR, false>(p.epilogue, p.result, to - p.result, channel, values);
   } else {
     Vector<T, VECTOR> vector;
 #pragma unroll

@@ -150,6 +150,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) igemm_mma(const __grid_con
   Accumulators sums = {};
 #pragma unroll 1
   for (int number = 0; number < STAGES - 1; ++number) load_step(p, pipeline, tile, step, number);
+  epilogue.load_terms(tile);
 #pragma unroll 1
   for (u32 number = 0; number < tile.steps; ++number) {
     await_copies<STAGES - 2>();

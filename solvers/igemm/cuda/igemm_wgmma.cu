@@ -116,6 +116,7 @@ DEVICE void consume(const Params& p, Pipeline pipeline, Tile tile, int consumer)
       pipeline.skip(tile.steps);
     } else {
       epilogue.prepare(tile);
+      epilogue.load_terms(tile);
       Accumulators sums = {};
       pin_all(sums);
       // Waits for the other side's main loop. Turn 0 asks for the parity that a new barrier passes at once.

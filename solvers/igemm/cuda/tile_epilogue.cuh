@@ -7,6 +7,7 @@
 #include "output.cuh"
 
 using Stored = Either<STORES_SUMS, Sum, Result>;
+using Staged = Either<STORES_SUMS, Sum, Unrounded>;  // in registers, on its way to a chunk
 
 constexpr int CHUNK_COLUMNS = TILE_N <= 32 ? TILE_N : 64;
 constexpr int COLUMN_CHUNKS = (TILE_N + CHUNK_COLUMNS - 1) / CHUNK_COLUMNS, CHUNKS = ROW_BLOCKS * COLUMN_CHUNKS;
@@ -16,20 +17,22 @@ constexpr int PITCH_BYTES = CHUNK_INNER * sizeof(Stored) + (sizeof(Stored) == 4 
 constexpr int CHUNK_BYTES = CHUNK_LINES * PITCH_BYTES, STAGED_CHUNKS = STAGING_BYTES / CHUNK_BYTES;
 constexpr int TABLE_ENTRIES = WARPGROUP_ROWS + COLUMN_CHUNKS * CHUNK_COLUMNS;
 constexpr int BIAS_ENTRIES = SWAP_AB ? WARPGROUP_ROWS : TILE_N;
-static_assert(TABLE_BYTES == TABLE_ENTRIES * 8 + BIAS * BIAS_ENTRIES * 4, "as the host plans");
+static_assert(TABLE_BYTES == TABLE_ENTRIES * 8 + (EPILOGUE_SCALES ? 8 : BIAS * 4) * BIAS_ENTRIES, "as the host plans");
 static_assert(STAGING_BYTES % CHUNK_BYTES == 0 && CHUNKS % STAGED_CHUNKS == 0, "likewise");
 static_assert(!RESIDUAL || STAGED_CHUNKS == CHUNKS, "a residual waits there whole");
 
 struct TileEpilogue {
   const Output& output;
-  i64* table;  // the rows' offsets, then the columns', then the biases
+  i64* table;  // the rows' offsets, then the columns', then the biases or the channels' terms
   char* staging;
   int barrier;  // of this warpgroup
   int first_row;
   Result own_biases[(BIAS_ENTRIES + 127) / 128];  // loaded before the main loop and used after it, to hide the wait
+  int terms_channel = -1;  // the first whose terms are in the table
 
   DEVICE void synchronise() const { sync_threads(barrier, 128); }
   DEVICE Sum* biases() const { return reinterpret_cast<Sum*>(table + TABLE_ENTRIES); }
+  DEVICE ChannelTerms* terms() const { return reinterpret_cast<ChannelTerms*>(table + TABLE_ENTRIES); }
 
   // Calls `load(staged, offset)` on this thread's vectors of a chunk, a batch at a time, and then
   // `store(staged, offset, loaded)` on that batch. So a batch's loads are in flight together.
@@ -106,6 +109,22 @@ struct TileEpilogue {
     }
   }
 
+  // Comes after `prepare`, while the first operands are on their way. A norm has too many values to carry
+  // through the main loop as a bias is, so this waits for them. A block's next tile often has the same channels.
+  DEVICE void load_terms(const Tile& tile) {
+    if constexpr (EPILOGUE_SCALES) {
+      const int start = tile.b_start + (SWAP_AB ? first_row : 0), first_channel = result_channel(output, tile, start);
+      if (first_channel == terms_channel) return;
+      terms_channel = first_channel;
+#pragma unroll
+      for (int first = 0; first < BIAS_ENTRIES; first += 128) {
+        const int entry = min(first + int(threadIdx.x % 128), BIAS_ENTRIES - 1);
+        const ChannelTerms loaded = channel_terms(output.epilogue.channels, result_channel(output, tile, start + entry));
+        if (first + threadIdx.x % 128 < BIAS_ENTRIES) terms()[entry] = loaded;
+      }
+    }
+  }
+
   // A thread's eight elements of its warp's 16 x 16 block: four pairs along a row.
   static DEVICE int row_of(int element) { return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + (element & 2) * 4; }
   static DEVICE int column_of(int element) { return (element & 4) * 2 + threadIdx.x % 4 * 2 + element % 2; }
@@ -118,25 +137,27 @@ struct TileEpilogue {
     return shared_address(chunk) + line * PITCH_BYTES + inner * 2;
   }
 
-  static DEVICE Sum* word_of(char* chunk, int column, int element) {
+  static DEVICE Stored* place_of(char* chunk, int column, int element) {
+    constexpr int BYTES = sizeof(Stored);
     const int row = row_of(element);
     column += column_of(element);
-    return reinterpret_cast<Sum*>(chunk + (COLUMN_MAJOR ? column * PITCH_BYTES + row * 4 : row * PITCH_BYTES + column * 4));
+    return reinterpret_cast<Stored*>(
+        chunk + (COLUMN_MAJOR ? column * PITCH_BYTES + row * BYTES : row * PITCH_BYTES + column * BYTES));
   }
 
   template <class T>
-  static DEVICE void add_block(char* chunk, int column, Sum (&values)[8]) {
+  static DEVICE void add_block(char* chunk, int column, Staged (&values)[8]) {
     u32 pairs[4];
     if constexpr (sizeof(T) == 2) load_matrices<COLUMN_MAJOR>(pairs, matrices_address(chunk, column));
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       if constexpr (sizeof(T) == 2) values[i] += widen(T{u16(pairs[i / 2] >> i % 2 * 16)});
-      else values[i] += *word_of(chunk, column, i);
+      else values[i] += widen(*place_of(chunk, column, i));
     }
   }
 
   template <class T>
-  static DEVICE void write_block(char* chunk, int column, const Sum (&values)[8]) {
+  static DEVICE void write_block(char* chunk, int column, const Staged (&values)[8]) {
     if constexpr (sizeof(T) == 2) {
       u32 pairs[4];
 #pragma unroll
@@ -145,7 +166,7 @@ struct TileEpilogue {
     } else {
       constexpr int RUN = COLUMN_MAJOR ? 1 : 2;
 #pragma unroll
-      for (int i = 0; i < 8; i += RUN) store_narrowed<RUN>(word_of(chunk, column, i), values + i);
+      for (int i = 0; i < 8; i += RUN) store_narrowed<RUN>(place_of(chunk, column, i), values + i);
     }
   }
 
@@ -154,14 +175,20 @@ struct TileEpilogue {
     char* const chunk = staging + number % STAGED_CHUNKS * CHUNK_BYTES;
 #pragma unroll
     for (int column = 0; column < CHUNK_COLUMNS && first_column + column < TILE_N; column += 16) {
-      Sum values[8];
+      Staged values[8];
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         values[i] = sums[row_tile][(first_column + column) / 2 + i];
-        if (BIAS) values[i] += biases()[SWAP_AB ? 64 * row_tile + row_of(i) : first_column + column + column_of(i)];
+        const int channel = SWAP_AB ? 64 * row_tile + row_of(i) : first_column + column + column_of(i);
+        if (BIAS) values[i] += biases()[channel];
+        if (EPILOGUE_SCALES) {
+          constexpr int RUN = SWAP_AB ? 1 : 2;  // the channels in one load
+          const auto run = load_vector<ChannelTerms, RUN>(terms() + (channel - i % RUN));
+          values[i] = run.values[i % RUN].applied_to(values[i]);
+        }
       }
       if (RESIDUAL) add_block<Stored>(chunk, column, values);
-      activate<8>(ACTIVATION, values);
+      activate<8>(ACTIVATION, output.epilogue.negative_slope, values);
       write_block<Stored>(chunk, column, values);
     }
   }
@@ -175,7 +202,7 @@ struct TileEpilogue {
     if (RESIDUAL) await_copies<0>();
 #pragma unroll 1
     for (u32 first = 0; first < CHUNKS; first += STAGED_CHUNKS) {
-      if (first || BIAS || RESIDUAL) synchronise();
+      if (first || BIAS || EPILOGUE_SCALES || RESIDUAL) synchronise();
 #pragma unroll
       for (int number = 0; number < CHUNKS; ++number)
         if (number / STAGED_CHUNKS * STAGED_CHUNKS == first) stage_chunk(number, sums);

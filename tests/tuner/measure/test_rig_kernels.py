@@ -7,7 +7,7 @@ import pytest
 
 from solvers.cuda.compiler import compile_kernel
 from solvers.reference import NUMPY_DTYPES, Tolerance, convolve, dense_array, random_operands
-from solvers.reference.arrays import VALUE_LIMITS
+from solvers.reference.arrays import value_limit
 from solvers.reference.gpu import reference_plan
 from tests.emulator import H100
 from tests.solvers.test_reference import random_problem
@@ -31,7 +31,7 @@ def holding(name, array):
 @pytest.mark.parametrize("compact", [False, True])
 def test_the_reference_kernel_agrees_with_the_reference_on_arrays(compact):
     for problem in map(random_problem, range(10 if compact else 40)):
-        operands, wide = random_operands(problem), "i4" if problem.dtype == "int8" else "f4"
+        operands, wide = random_operands(problem), "i4" if problem.result_dtype == "int32" else "f4"
         exact = convolve(problem, operands).astype(wide if compact else "f8")
         buffers = {name: holding(name, array) for name, array in operands.items()}
         result = buffers[problem.result] = Buffer("result", exact.nbytes, 16, writable=True)
@@ -55,7 +55,7 @@ def test_every_set_is_filled_with_the_values_that_the_tolerance_expects(dtype):
     assert memory.written.sum() == 2 * sum(map(problem.size_bytes, problem.inputs))
     for name in problem.inputs:
         values = dense_array(problem, name, first[layout.offsets_bytes[name] :]).astype(float)
-        values /= VALUE_LIMITS[problem.operand_dtype(name)]
+        values /= value_limit(problem, name)
         assert (values.mean(), values.var()) == pytest.approx((0, 1 / 3), abs=0.07)
 
 

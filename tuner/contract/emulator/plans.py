@@ -4,12 +4,14 @@ import struct
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
 from solvers.cuda.params import pack_params
 from solvers.device import Device, named_device
-from solvers.plan import HostCall, Launch, Plan
+from solvers.norm import NORM_BUFFERS
+from solvers.plan import SCALARS, HostCall, Launch, Plan
 from solvers.problem import ELEMENT_BYTES, Problem
 from solvers.reference import compare, convolve, dense_array, random_operands
 from solvers.solver import Config, Solver
@@ -36,13 +38,20 @@ def _describe(wrong: np.ndarray) -> str:
 def run_plan(
     plan: Plan, problem: Problem, device: Device, operands: Mapping[str, np.ndarray], seed: int = 0
 ) -> np.ndarray:
-    """The result of a plan. The seed decides the order of blocks, warps and lanes."""
+    """The result of a plan. The seed decides the order of blocks, warps and lanes.
+
+    The operands may also hold scalars, and the buffers of a plan from `with_norm`.
+    """
+    scalars: dict[str, Any] = {name: operands[name] for name in SCALARS if name in operands}
     buffers = {}
     for name in (*problem.inputs, problem.result):
         alignment_bytes = max(problem.alignment_bytes, ELEMENT_BYTES[problem.operand_dtype(name)])
         buffers[name] = Buffer(name, problem.size_bytes(name), alignment_bytes, name == problem.result)
     arrays = {name: dense_array(problem, name, buffer.bytes) for name, buffer in buffers.items()}
-    for name in problem.inputs:
+    for name in NORM_BUFFERS & operands.keys() if "mean" in operands else ():
+        buffers[name] = Buffer(name, operands[name].nbytes, operands[name].itemsize, False)
+        arrays[name] = buffers[name].bytes.view(operands[name].dtype)
+    for name in arrays.keys() & operands.keys() - {problem.result}:
         arrays[name][...] = operands[name]
         arrays[name].flags.writeable = False
     if plan.workspace_bytes:
@@ -51,9 +60,9 @@ def run_plan(
 
     for step in plan.steps:
         if isinstance(step, Launch):
-            run_launch(step, buffers, device, seed)
+            run_launch(step, buffers, device, seed, scalars)
         elif isinstance(step, HostCall):
-            step.run(arrays)
+            step.run(arrays | scalars)
         else:
             from tuner.contract.emulator.cublas import run_gemm
 

@@ -1,7 +1,7 @@
 // Instructions that every GPU from sm_80 on has. All inline PTX lives in this folder.
 // Conversions and activations also have a form for older GPUs, which only run `direct`.
 #pragma once
-#include "types.cuh"
+#include "e4m3.cuh"
 
 DEVICE float to_float(Half value) {
   float result;
@@ -47,6 +47,36 @@ DEVICE u32 round_pair(float low, float high) { return round_one<T>(low) | round_
 DEVICE float at_least(float value, float least) { return value < least ? least : value; }
 DEVICE float at_most(float value, float most) { return value > most ? most : value; }
 #endif
+
+DEVICE float to_float(Float8 value) {
+#if __CUDA_ARCH__ >= 890
+  u32 halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(u16(value.bits)));
+  return to_float(Half{u16(halves)});
+#else
+  return decode_e4m3(value.bits);
+#endif
+}
+
+// Rounds two values to nearest even, saturated, as Float8 or i8. `low` lands in the lower byte.
+// NaN stays NaN in fp8, and becomes 0 in int8.
+template <class T>
+DEVICE u16 round_bytes(float low, float high) {
+  if constexpr (is_same<T, i8>) {
+    u32 pair;
+    asm("{.reg .s32 low, high; cvt.rni.s32.f32 low, %1; cvt.rni.s32.f32 high, %2;"
+        " cvt.pack.sat.s8.s32.b32 %0, high, low, 0;}" : "=r"(pair) : "f"(low), "f"(high));
+    return pair;
+  } else {
+#if __CUDA_ARCH__ >= 890
+    u16 pair;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));
+    return pair;
+#else
+    return encode_e4m3(low) | encode_e4m3(high) << 8;
+#endif
+  }
+}
 
 // Without the scaling that __expf and __fdividef do for the sake of subnormal numbers.
 DEVICE float sigmoid(float value) {
@@ -127,7 +157,7 @@ DEVICE void store_matrices(u32 row_address, const u32 (&from)[4]) {
 #endif
 }
 
-// sum (16 x 8) += a (16 x 32 bytes) * b (32 bytes x 8). T is Half, BFloat16, i8, or float for TF32.
+// sum (16 x 8) += a (16 x 32 bytes) * b (32 bytes x 8). T is Half, BFloat16, i8, Float8 (from sm_89 on), or float for TF32.
 template <class T, class Sum>
 DEVICE void mma(Sum* sum, const u32 (&a)[4], u32 b0, u32 b1) {
 #define MMA(shape_and_types, kind)                                                                      \
@@ -138,6 +168,7 @@ DEVICE void mma(Sum* sum, const u32 (&a)[4], u32 b0, u32 b1) {
   if constexpr (is_same<T, Half>) MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
   else if constexpr (is_same<T, BFloat16>) MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
   else if constexpr (is_same<T, float>) MMA("m16n8k8.row.col.f32.tf32.tf32.f32", "+f");
+  else if constexpr (is_same<T, Float8>) MMA("m16n8k32.row.col.f32.e4m3.e4m3.f32", "+f");
   else MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
 #undef MMA
 }

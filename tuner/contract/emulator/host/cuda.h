@@ -92,7 +92,8 @@ inline bool isfinite(float value) { return __builtin_isfinite(value); }
 extern "C" float erff(float), fabsf(float), fmaf(float, float, float), fminf(float, float), fmaxf(float, float);
 extern "C" float sqrtf(float), expf(float), exp2f(float), logf(float), log2f(float), powf(float, float), tanhf(float),
     sinf(float), cosf(float), floorf(float), ceilf(float), rintf(float), roundf(float), copysignf(float, float);
-extern "C" double exp(double), erf(double);
+extern "C" double exp(double), erf(double), tanh(double);
 inline float rsqrtf(float value) { return 1 / sqrtf(value); }
+inline float __saturatef(float value) { return value > 1 ? 1 : value > 0 ? value : 0; }
 inline float __expf(float value) { return expf(value); }
 inline float __fdividef(float a, float b) { return a / b; }

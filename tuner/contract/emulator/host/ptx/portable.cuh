@@ -1,6 +1,6 @@
 // The host's version of the header of this name.
 #pragma once
-#include "types.cuh"
+#include "e4m3.cuh"
 
 template <class T>
 constexpr emulator::Operand EMULATED_OPERAND = is_same<T, Half>       ? emulator::FP16
@@ -16,6 +16,17 @@ template <class T>
 DEVICE u32 round_pair(float low, float high) {
   constexpr auto type = EMULATED_OPERAND<T>;
   return emulator::round_to_16_bits(type, low) | emulator::round_to_16_bits(type, high) << 16;
+}
+
+DEVICE float to_float(Float8 value) { return decode_e4m3(value.bits); }
+
+template <class T>
+DEVICE u16 round_bytes(float low, float high) {
+  const auto byte = [](float value) -> u32 {
+    if constexpr (is_same<T, Float8>) return encode_e4m3(value);
+    else return value != value ? 0 : int(__builtin_rintf(fminf(fmaxf(value, -128), 127))) & 255;
+  };
+  return byte(low) | byte(high) << 8;
 }
 
 DEVICE float at_least(float value, float least) { return value < least ? least : value; }
