@@ -93,7 +93,7 @@ def test_the_inspection_finds_what_the_comparison_on_arrays_finds(dtype):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "dtype"), [("sm_75", "sm_80", "int8"), ("sm_90a", "bf16"), ("sm_120", "fp32")]
+    ("architecture", "dtype"), [("sm_75", "fp16"), ("sm_80", "int8"), ("sm_90a", "bf16"), ("sm_120", "fp32")]
 )
 def test_they_compile(architecture, dtype):
     problem = dataclasses.replace(SMALL, dtype=dtype)
