@@ -1,5 +1,6 @@
 """A database for tuning and upkeep: it waits for locks, and raises `DatabaseError` when it cannot go on."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -83,12 +84,25 @@ class Database:
             with reading(self.path, self.lock_wait_s) as snapshot:
                 if damage := snapshot.damage():
                     raise DatabaseError(self.path, f"corrupt: {damage}")
+                is_wal = snapshot.connection.execute("PRAGMA journal_mode").fetchone() == ("wal",)
+            if is_wal:
+                self._leave_wal_mode()
         with self.writing() as transaction:
             transaction.connection.commit()
             # Only a real write shows that the tables are there and that a journal can be made.
             transaction.connection.execute("BEGIN IMMEDIATE")
             transaction.put(Entry("probe", "probe"))
             transaction.connection.rollback()
+
+    def _leave_wal_mode(self) -> None:
+        """Another program may have turned it on. It stays in the file, and fails on network file systems."""
+        try:
+            with connected(self.path, lock_wait_s=0) as connection:
+                connection.execute("PRAGMA journal_mode = DELETE")
+        except DatabaseError as error:
+            logging.getLogger("convtune").warning(
+                "%s, so it stays in WAL mode, which is unsafe on a network file system", error
+            )
 
     def read(self, device: str, key: str, trials: bool = True) -> Entry:
         """What is stored for a problem, which may be nothing."""

@@ -5,7 +5,8 @@ import itertools
 import json
 import pickle
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -25,20 +26,31 @@ class MergeCounts(NamedTuple):
     changed: int
 
 
+@contextmanager
+def naming_failures(place: object) -> Iterator[None]:
+    """A write that fails, as on a full disk, does not say where it went."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and not error.filename:
+            error.filename = str(place)
+        raise
+
+
 def export_lines(database: Database, device: str | None = None, records_only: bool = False) -> Iterator[str]:
     yield HEADER
     for entry in database.entries(device, trials=not records_only):
         yield from entry_lines(replace(entry, records=best_records(entry.records)) if records_only else entry)
 
 
-def is_sqlite(file: io.BufferedReader) -> bool:
+def is_sqlite(file: io.BufferedReader | io.BufferedRandom) -> bool:
     return file.peek(len(_SQLITE_MAGIC)).startswith(_SQLITE_MAGIC)
 
 
 def read_source(path: Path) -> Iterator[Entry]:
     """The entries of a database or an export. Raises ValueError if any of it cannot be read."""
     try:
-        with path.open("rb") as file:
+        with naming_failures(path), path.open("rb") as file:
             if not file.peek(1):
                 raise ValueError("the file is empty")
             if not is_sqlite(file):
@@ -65,11 +77,11 @@ def _batches(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
     yield batch
 
 
-def merge(database: Database, sources: Iterable[Path]) -> MergeCounts:
+def merge(database: Database, sources: Iterable[Path], wanted: Callable[[Entry], bool] = bool) -> MergeCounts:
     """Add all that the sources know. They are read to the end first, so a bad one changes nothing."""
     read, changed = set(), set()
-    with tempfile.TemporaryFile() as staged:
-        for batch in _batches(itertools.chain.from_iterable(map(read_source, sources))):
+    with naming_failures(tempfile.gettempdir()), tempfile.TemporaryFile() as staged:
+        for batch in _batches(filter(wanted, itertools.chain.from_iterable(map(read_source, sources)))):
             pickle.dump(batch, staged)
         end = staged.tell()
         staged.seek(0)

@@ -16,6 +16,7 @@ from typing import NamedTuple, TypeVar
 
 from perfdb.database import Database
 from perfdb.entry import Entry, to_json
+from perfdb.forks import holding_off_forks
 from perfdb.snapshot import DatabaseError, Snapshot, connect, reading, stored_version
 from perfdb.text import line_start, parse_entries
 
@@ -120,7 +121,8 @@ class UserRecords:
         try:
             file = os.stat(self.path)
             owner = os.getpid(), threading.get_ident()
-            return not _probe(self.path, *owner, file.st_ino, file.st_ctime_ns).has(device, key)
+            with holding_off_forks():
+                return not _probe(self.path, *owner, file.st_ino, file.st_ctime_ns).has(device, key)
         except FileNotFoundError:
             return not self._warn_if_missing
         except (OSError, sqlite3.Error, UnicodeDecodeError):

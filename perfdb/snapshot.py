@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from perfdb.entry import ROW_TYPES, Entry, Record, Search, Trial
+from perfdb.forks import holding_off_forks
 from perfdb.schema import APPLICATION_ID, SCHEMA_VERSION
 
 COLUMNS = {table: tuple(field.name for field in fields(row_type)) for table, row_type in ROW_TYPES.items()}
@@ -69,9 +70,9 @@ def connect(path: Path, lock_wait_s: float, create: bool = False, **options: Any
 
 @contextmanager
 def connected(path: Path, lock_wait_s: float, create: bool = False) -> Iterator[sqlite3.Connection]:
-    """A short-lived connection, so that no transaction is ever shared by threads or inherited by a fork."""
+    """A short-lived connection, so that no transaction is ever shared by threads."""
     try:
-        with closing(connect(path, lock_wait_s, create)) as connection:
+        with holding_off_forks(), closing(connect(path, lock_wait_s, create)) as connection:
             yield connection
     except (sqlite3.Error, UnicodeDecodeError) as error:  # the latter when SQLite quotes a garbled schema
         raise DatabaseError(path, str(error)) from error

@@ -16,7 +16,7 @@ FOREIGN = ("unknown", "newer")
 
 class Finding(NamedTuple):
     kind: str  # "corrupt", or one of STALE or FOREIGN
-    subject: str  # a solver's name, or the fault
+    subject: str  # a solver's name, a key, or the fault
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Installed:
 
     versions: Mapping[str, int]
     accepts: Callable[[Entry, Record], bool]
+    knows_key: Callable[[str], bool] = bool
 
     def finding(self, solver: str, version: int) -> Finding | None:
         if solver not in self.versions:
@@ -64,6 +65,9 @@ def _sift(
             return True
         found[finding] += 1
         return False
+
+    if not installed.knows_key(key) and not passes(Finding("unknown", key)):
+        return blank, found
 
     def sifted(row: Record | Search | Trial) -> Record | Search | Trial | None:
         if isinstance(row, Search):

@@ -26,7 +26,7 @@ from perfdb.runtime import SHIPPED_FOLDER
 from scripts import networks
 from scripts.spread import spread
 from solvers.device import NAMED_DEVICES
-from tuner.cli.db import write_whole
+from tuner.cli.output import write_whole
 from tuner.search.job import DEFAULT_TRIALS
 from tuner.search.request import Effort, Tuning
 from tuner.sweep import sweep

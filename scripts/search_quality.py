@@ -30,7 +30,8 @@ from solvers.cuda.driver import probe_device
 from solvers.device import named_device
 from solvers.problem import Problem
 from tuner import settings
-from tuner.measure.job import Candidate, Identity, ListJob
+from tuner.measure.fixed_jobs import ListJob
+from tuner.measure.job import Candidate, Identity
 from tuner.measure.supervisor import borrowed_worker
 from tuner.search.explorer import HOPELESS_COST_RATIO, Explorer
 from tuner.search.job import FIRST_UNHURRIED_TRIALS

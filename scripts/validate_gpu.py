@@ -31,7 +31,8 @@ from tests.contract.paths import PATHS, path_cases
 from tests.contract.reported import HUGE, REPORTED
 from tuner import settings
 from tuner.contract.cases import SMALL_ELEMENTS, Case, applicable_problems, sampled_cases
-from tuner.measure.job import Candidate, ListJob
+from tuner.measure.fixed_jobs import ListJob
+from tuner.measure.job import Candidate
 from tuner.measure.rig import Layout
 from tuner.measure.supervisor import borrowed_worker
 from tuner.search import tune

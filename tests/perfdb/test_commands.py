@@ -6,6 +6,7 @@ import subprocess
 import sys
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -38,7 +39,7 @@ def tuned(user_db):
 def test_merge_ignores_order_and_repetition(convtune, tmp_path, monkeypatch):
     monkeypatch.setattr(exchange, "ROWS_PER_TRANSACTION", 4)
     sources = [
-        stored(tmp_path / "a.db", searched(real("direct", 9)), searched(trial(), key="only in a")),
+        stored(tmp_path / "a.db", searched(real("direct", 9)), searched(trial(), key=KEY + "-bias")),
         stored(tmp_path / "b.db", searched(real("direct", 7), real("im2col-gemm", 8))),
         stored(tmp_path / "c.db", searched(real("direct", 1, versions_ahead=-1))),
     ]
@@ -193,3 +194,53 @@ def test_stats_count_by_device_and_an_outdated_record_wins_nothing(convtune, tun
 def test_a_missing_database_is_bad_input_and_is_not_created(convtune, user_db, command):
     outcome = convtune("db", command)
     assert (outcome.status, user_db.exists()) == (2, False) and str(user_db) in outcome.err
+
+
+@pytest.mark.parametrize("key", ["no key", KEY.replace("-g1-", "-g7-"), KEY.replace("-n1-", "-n01-")])
+def test_a_key_that_no_call_can_have_is_named_and_not_merged(convtune, tmp_path, user_db, key):
+    source = stored(tmp_path / "a.db", searched(real("direct", 9)), searched(real("direct", 9), key=key))
+    result = convtune("db", "merge", source)
+    assert (result.status, key in result.err) == (2, True)
+    assert [entry.key for entry in Database(user_db).entries()] == [KEY]
+    assert convtune("db", "check", "--db", source, "--json").rows == [
+        {"kind": "unknown", "subject": key, "rows": 1}
+    ]
+    convtune("db", "prune", "--db", source)
+    assert len(list(Database(source).entries())) == 2
+    convtune("db", "prune", "--unknown", "--db", source)
+    assert [entry.key for entry in Database(source).entries()] == [KEY]
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664])
+def test_a_replaced_file_keeps_its_mode(convtune, tuned, tmp_path, mode):
+    (output := tmp_path / "records.jsonl").touch()
+    output.chmod(mode)
+    assert convtune("db", "export", "-o", output).status == 0
+    assert (output.stat().st_mode & 0o777, output.read_text()) == (mode, convtune("db", "export").out)
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [("report", "plot.png"), ("report", "a.PDF"), ("db export", "a.jsonl.gz"), ("db export", "a.csv")],
+)
+def test_a_name_that_promises_another_format_is_refused(convtune, tuned, tmp_path, command, name):
+    result = convtune(*command.split(), "-o", tmp_path / name)
+    assert (result.status, name in result.err, (tmp_path / name).exists()) == (2, True, False)
+
+
+def test_a_full_disk_is_reported_with_its_path(convtune, tuned, tmp_path, monkeypatch):
+    assert "/dev/full" in convtune("db", "export", "-o", "/dev/full").err
+    monkeypatch.setattr(exchange.tempfile, "TemporaryFile", partial(open, "/dev/full", "w+b"))
+    result = convtune("db", "merge", tuned, "--db", tmp_path / "copy.db")
+    assert (result.status, exchange.tempfile.gettempdir() in result.err) == (1, True)
+
+
+def test_a_writer_ends_wal_mode_or_says_that_it_cannot(tuned, caplog):
+    with closing(sqlite3.connect(tuned)) as other:
+        other.execute("PRAGMA journal_mode = WAL")
+        other.execute("SELECT * FROM problems").fetchall()
+        Database(tuned).prepare()
+    assert "stays in WAL mode" in caplog.text
+    Database(tuned).prepare()
+    with closing(sqlite3.connect(tuned)) as other:
+        assert other.execute("PRAGMA journal_mode").fetchone() == ("delete",)

@@ -14,6 +14,7 @@ import typer
 
 from solvers.cuda.driver import gpu_count, probe_device
 from solvers.device import CPU, NAMED_DEVICES, Device, named_device
+from tuner.cli.output import print_lines
 from tuner.workloads import Workload, read_workload, suite_names
 
 EXIT_FAILED = 1
@@ -132,7 +133,7 @@ def say(message: str) -> None:
 def print_json(row: Mapping[str, Any]) -> None:
     """Print one row at once. JSON has no NaN or infinity, so those become null."""
     finite = {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in row.items()}
-    print(json.dumps(finite), flush=True)
+    print_lines([json.dumps(finite)])
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Sequence[str] = ()) -> None:
@@ -142,5 +143,4 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], right: 
     aligners = [str.rjust if name in right else str.ljust for name in header]
     for line in lines:
         cells = (align(cell, width) for align, cell, width in zip(aligners, line, widths, strict=True))
-        print("  ".join(cells).rstrip())
-    sys.stdout.flush()
+        print_lines(["  ".join(cells).rstrip()])

@@ -1,9 +1,6 @@
 """`convtune db`: upkeep of the database."""
 
-import sys
-import tempfile
 from collections import Counter
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
@@ -14,7 +11,8 @@ from solvers.device import named_device
 from solvers.problem import Problem
 from solvers.registry import all_solvers
 from tuner import settings
-from tuner.cli.common import EXIT_FAILED, DbOption, JsonOption, print_json, print_table, say
+from tuner.cli.common import EXIT_BAD_INPUT, EXIT_FAILED, DbOption, JsonOption, print_json, print_table, say
+from tuner.cli.output import check_name, print_lines, write_whole
 from tuner.runtime.defaults import completed
 
 db = typer.Typer(help="Summarise, check, merge, export or prune the database.", rich_markup_mode=None)
@@ -25,7 +23,7 @@ _ADVICE = {
     "invalid": "the solver refuses these configs; `convtune db prune` drops them",
     "outdated": "tune again, then `convtune db prune` drops them",
     "newer": "upgrade the solver, or drop them with `convtune db prune --unknown`",
-    "unknown": "install the solver, or drop them with `convtune db prune --unknown`",
+    "unknown": "install what knows them, or drop them with `convtune db prune --unknown`",
 }
 
 
@@ -57,23 +55,17 @@ def stored_device_name(database: Database, name: str) -> str:
     return name
 
 
-def write_whole(path: Path, lines: Iterable[str]) -> None:
-    """Replace a file only once all of its text is ready, and never replace a database."""
-    if path.exists() and not path.is_file():  # a pipe or a terminal
-        with path.open("w", encoding="utf-8") as stream:
-            stream.writelines(f"{line}\n" for line in lines)
-        return
-    if path.exists():
-        with path.open("rb") as file:
-            if exchange.is_sqlite(file):
-                raise ValueError(f"{path} is a database: choose another name for the output")
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".convtune-") as folder:
-        draft = Path(folder) / path.name
-        with draft.open("w", encoding="utf-8", newline="\n") as text:
-            text.writelines(f"{line}\n" for line in lines)
-        draft.replace(path)
+def _key_fault(key: str) -> str | None:
+    """Why no call of this version would ever ask for the key."""
+    try:
+        proper = Problem.from_key(key).key
+    except ValueError as error:
+        return str(error)
+    return None if proper == key else f"that problem's key is {proper}"
+
+
+def _installed() -> upkeep.Installed:
+    return upkeep.Installed(solver_versions(), _accepts, lambda key: not _key_fault(key))
 
 
 def _accepts(entry: Entry, record: Record) -> bool:
@@ -125,7 +117,7 @@ def stats(path: DbOption = None, as_json: JsonOption = False) -> None:
 def check(path: DbOption = None, as_json: JsonOption = False) -> None:
     """Look for corruption, outdated records and unknown solvers. Any finding gives exit status 1."""
     database = existing_database(path)
-    findings = upkeep.check(database, upkeep.Installed(solver_versions(), _accepts))
+    findings = upkeep.check(database, _installed())
     _print_findings(findings, as_json)
     for kind in sorted({finding.kind for finding in findings}):
         say(f"{kind}: {_ADVICE[kind]}")
@@ -139,12 +131,15 @@ def check(path: DbOption = None, as_json: JsonOption = False) -> None:
 def prune(
     path: DbOption = None,
     unknown: Annotated[
-        bool, typer.Option("--unknown", help="Also drop the rows of unknown solvers and of newer versions.")
+        bool,
+        typer.Option(
+            "--unknown", help="Also drop the rows of unknown solvers and keys, and of newer versions."
+        ),
     ] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Drop outdated, invalid and damaged rows."""
-    dropped = upkeep.prune(existing_database(path), upkeep.Installed(solver_versions(), _accepts), unknown)
+    dropped = upkeep.prune(existing_database(path), _installed(), unknown)
     _print_findings(dropped, as_json)
     if not as_json:
         print(f"dropped {dropped.total()} row(s)")
@@ -161,11 +156,23 @@ def merge(
 ) -> None:
     """Add other databases or exports to this one. Their order makes no difference."""
     database = named_database(path)
-    counts = exchange.merge(database, [Path("/dev/stdin") if str(each) == "-" else each for each in sources])
+    faults: dict[str, str] = {}
+
+    def is_wanted(entry: Entry) -> bool:
+        if fault := _key_fault(entry.key):
+            faults[entry.key] = fault
+        return not fault
+
+    paths = [Path("/dev/stdin") if str(each) == "-" else each for each in sources]
+    counts = exchange.merge(database, paths, is_wanted)
     if as_json:
         print_json(counts._asdict())
     else:
         print(f"{database.path}: {counts.read} problem(s) read, {counts.changed} added or changed")
+    if faults:
+        key, fault = next(iter(faults.items()))
+        say(f"error: left out {len(faults)} key(s) that this convtune cannot read, such as {key}: {fault}")
+        raise typer.Exit(EXIT_BAD_INPUT)
 
 
 @db.command()
@@ -186,6 +193,7 @@ def export(
     database = existing_database(path)
     lines = exchange.export_lines(database, device and stored_device_name(database, device), records_only)
     if output is None or str(output) == "-":
-        sys.stdout.writelines(f"{line}\n" for line in lines)
+        print_lines(lines)
     else:
+        check_name(output, "JSON Lines", ("application/json",))
         write_whole(output, lines)

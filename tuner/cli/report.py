@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 from tuner.cli.common import DbOption, JsonOption, print_json
-from tuner.cli.db import existing_database, named_database, solver_versions, stored_device_name, write_whole
+from tuner.cli.db import existing_database, named_database, solver_versions, stored_device_name
+from tuner.cli.output import check_name, write_whole
 from tuner.reports.digest import digest_entries, digest_rows
 from tuner.reports.rows import read_rows
 
@@ -30,6 +31,7 @@ def report(
     """Write one self-contained HTML page about the database and, if given, a benchmark."""
     from tuner.reports import page, plots
 
+    check_name(output, "an HTML page or an SVG plot", ("text/html", "image/svg+xml"))
     if bench and output.resolve() == bench.resolve():
         raise ValueError(f"{output} is the benchmark file: choose another name for the output")
     digests = digest_rows(read_rows(bench)) if bench else []

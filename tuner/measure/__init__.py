@@ -8,7 +8,8 @@ from perfdb import Trial
 from solvers.problem import Problem
 from solvers.solver import Config, Solver
 from tuner import settings
-from tuner.measure.job import Candidate, ListJob, TorchJob
+from tuner.measure.fixed_jobs import ListJob, TorchJob
+from tuner.measure.job import Candidate
 from tuner.measure.supervisor import borrowed_worker
 
 

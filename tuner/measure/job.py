@@ -4,14 +4,11 @@ from collections.abc import Generator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from perfdb import Trial
 from solvers.problem import Problem
 from solvers.solver import Config, Solver
-
-if TYPE_CHECKING:
-    from tuner.measure.bench import Bench
 
 HANG_TIMEOUT_S = 10.0
 
@@ -42,7 +39,10 @@ class Candidate:
 
 @dataclass(kw_only=True, eq=False)
 class Job:
-    """All the work on one problem. The supervisor fills in the fields that follow `time_limit_s`."""
+    """All the work on one problem. The supervisor fills in the fields that follow `time_limit_s`.
+
+    Each kind of job adds `steps(bench) -> Steps`, which runs in the worker and returns the result.
+    """
 
     problem: Problem
     timed: bool = True
@@ -53,40 +53,3 @@ class Job:
     setbacks: int = 0  # workers lost while no candidate was running
     result: Any = None
     failure: str | None = None  # why there is no result
-
-    def steps(self, bench: "Bench") -> Steps:
-        """Runs in the worker, and returns the result."""
-        raise NotImplementedError
-
-
-@dataclass(kw_only=True, eq=False)
-class ListJob(Job):
-    """Tries given candidates. Unless `thorough`, they are only timed as a search first times them."""
-
-    candidates: list[Candidate]
-    thorough: bool = True
-
-    def steps(self, bench: "Bench") -> Steps:
-        for candidate in self.candidates:
-            bench.compiling(candidate)
-        for candidate in self.candidates:
-            if candidate.identity not in self.trials:
-                while awaited := bench.compiling(candidate):
-                    yield awaited
-                if bench.trial(candidate).time_us and self.thorough:
-                    bench.race([candidate])
-
-    def in_order(self) -> list[Trial]:
-        """A trial for every candidate, even where the problem itself could not be set up."""
-        detail = self.failure or ""
-        outcome = "out-of-memory" if detail.startswith("MemoryError") else "fault"
-        return [
-            self.trials.get(each.identity) or each.trial(outcome, detail=detail) for each in self.candidates
-        ]
-
-
-@dataclass(kw_only=True, eq=False)
-class TorchJob(Job):
-    def steps(self, bench: "Bench") -> Steps:
-        yield from ()
-        return bench.torch_us()

@@ -12,12 +12,14 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from perfdb import Trial
+from tuner.forks import fork_safe_lock
 from tuner.measure.job import Job
 
 AnyJob = TypeVar("AnyJob", bound=Job)
@@ -26,6 +28,12 @@ _PACKAGES_FOLDER = str(Path(__file__).parents[2])
 _TICK_S = 0.1
 _MAX_SETBACKS = 1
 _MAX_FALSE_STARTS = 3
+# Signals that running code brings on itself. Any other comes from outside, and says nothing about a config.
+_FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTRAP)
+
+_live: "weakref.WeakSet[_Process]" = weakref.WeakSet()
+# A fork waits for it: a child made while a worker starts would hold its pipes open, unknown to `_live`.
+_starting = threading.Lock()
 
 
 class CannotMeasureError(RuntimeError):
@@ -45,13 +53,15 @@ class _Process:
     """`subprocess`, since fork breaks CUDA and multiprocessing would run an unguarded script again."""
 
     def __init__(self, arguments: tuple[str, ...], environment: dict[str, str]) -> None:
-        self._popen = subprocess.Popen(
-            [sys.executable, "-P", "-m", "tuner.measure.worker", *arguments],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=os.environ | environment,
-            start_new_session=True,  # Ctrl-C is for the supervisor
-        )
+        with _starting:
+            self._popen = subprocess.Popen(
+                [sys.executable, "-P", "-m", "tuner.measure.worker", *arguments],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                env=os.environ | environment,
+                start_new_session=True,  # Ctrl-C is for the supervisor
+            )
+            _live.add(self)
         self.wants_job = False
         self._messages: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
@@ -64,7 +74,11 @@ class _Process:
         self._popen.kill()
         status = self._popen.wait()
         cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        self._messages.put(("died", f"the worker died: {cause}"))
+        if status == -signal.SIGKILL:  # which little but the system's out-of-memory killer sends unasked
+            kind = "out-of-memory"
+        else:
+            kind = "interrupted" if status < 0 and -status not in _FAULTS else "fault"
+        self._messages.put((kind, f"the worker died: {cause}"))
 
     def send(self, message: Any) -> None:
         assert self._popen.stdin
@@ -77,7 +91,17 @@ class _Process:
         for _ in itertools.takewhile(lambda tick: tick * _TICK_S < timeout_s, itertools.count()):
             with contextlib.suppress(queue.Empty):
                 return self._messages.get(timeout=_TICK_S)
-        return ("silent", f"no answer in {timeout_s:.3g} s")
+        with contextlib.suppress(ChildProcessError):
+            if os.waitid(os.P_PID, self._popen.pid, os.WSTOPPED | os.WNOHANG):
+                return ("interrupted", "the worker was suspended")
+        return ("hang", f"no answer in {timeout_s:.3g} s")
+
+    def disown(self) -> None:
+        """For a forked child. The worker leaves when its stdin closes, which this copy must not prevent."""
+        assert self._popen.stdin
+        if not self._popen.stdin.closed:
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), self._popen.stdin.fileno(), inheritable=False)
 
     def kill(self) -> None:
         assert self._popen.stdin
@@ -171,13 +195,10 @@ class Worker:
 
 
 def _blame(job: Job, watch: _Watch, kind: str, detail: str) -> None:
-    if kind == "silent" and watch.is_cutoff:
+    if kind == "hang" and watch.is_cutoff:
         return
-    if watch.suspect:
-        # Nothing but the system's out-of-memory killer sends SIGKILL unasked.
-        killed = detail.endswith(signal.strsignal(9) or "Killed")
-        outcome = "hang" if kind == "silent" else "out-of-memory" if killed else "fault"
-        job.trials[watch.suspect.identity] = replace(watch.suspect, outcome=outcome, detail=detail)
+    if watch.suspect and kind != "interrupted":
+        job.trials[watch.suspect.identity] = replace(watch.suspect, outcome=kind, detail=detail)
         return
     job.setbacks += 1
     if job.setbacks > _MAX_SETBACKS:
@@ -185,7 +206,7 @@ def _blame(job: Job, watch: _Watch, kind: str, detail: str) -> None:
 
 
 _idle: list[Worker] = []
-_idle_lock = threading.Lock()
+_idle_lock = fork_safe_lock()
 
 
 @contextlib.contextmanager
@@ -212,5 +233,13 @@ def stop_idle_workers() -> None:
             _idle.pop().stop()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_idle.clear)
+def _leave_workers_to_parent() -> None:
+    _starting.release()
+    _idle.clear()
+    for process in _live:
+        process.disown()
+
+
+os.register_at_fork(
+    before=_starting.acquire, after_in_parent=_starting.release, after_in_child=_leave_workers_to_parent
+)

@@ -14,6 +14,7 @@ import math
 import os
 import pickle
 import queue
+import signal
 import sys
 import threading
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -146,6 +147,7 @@ class _Scheduler:
 
 
 def main(device: str, cache_dir: str, workers_on_machine: str) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # so that the supervisor sees a signal, and not a crash
     channel = _Channel()
     try:
         compiler = BackgroundCompiler(Path(cache_dir), int(workers_on_machine))

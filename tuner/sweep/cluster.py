@@ -84,6 +84,8 @@ class _Dispatcher:
             future, _ = self._tasks[address]
             if future.done() or address not in present:
                 yield from self._collect(address)
+        # A worker that comes back at its old address is a new one, perhaps with another device.
+        self._devices = {address: each for address, each in self._devices.items() if address in present}
         for address in present - self._tasks.keys():
             self._assign(address)
         if self._tasks:
@@ -93,10 +95,10 @@ class _Dispatcher:
             self._wait_for_workers(present)
 
     def _wait_for_workers(self, present: set[str]) -> None:
-        """An empty cluster is waited for without end, since its jobs may still be in a queue."""
+        """The first worker is waited for without end, since its job may still be in a queue."""
         if present and not self._has_started:
             raise RuntimeError(f"no worker of the cluster can tune on {self._device_name or 'its device'}")
-        if present and time.monotonic() - self._busy_at_s > ORPHAN_WAIT_S:
+        if self._has_started and time.monotonic() - self._busy_at_s > ORPHAN_WAIT_S:
             raise RuntimeError(f"no worker is left for {', '.join(sorted(self._unfinished_models))}")
         time.sleep(_POLL_S)
 

@@ -1,0 +1,59 @@
+"""Writes a command's text to stdout or to a file."""
+
+import contextlib
+import mimetypes
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from perfdb.exchange import is_sqlite, naming_failures
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    with naming_failures("stdout"):
+        sys.stdout.writelines(f"{line}\n" for line in lines)
+        sys.stdout.flush()
+
+
+def check_name(path: Path, contents: str, media_types: Collection[str]) -> None:
+    """Refuse a name that promises another format."""
+    media_type, compression = mimetypes.MimeTypes().guess_type(path.name)
+    if compression or media_type not in (None, "text/plain", *media_types):
+        raise ValueError(
+            f"the output is {contents}, and not a {path.suffix} file: choose another name than {path}"
+        )
+
+
+def write_whole(path: Path, lines: Iterable[str]) -> None:
+    """Replace a file only once all of its text is ready, and never replace a database."""
+    with naming_failures(path):
+        if path.exists() and not path.is_file():  # a pipe or a terminal
+            return _write(path, lines)
+        if path.exists():
+            with path.open("r+b") as file:  # for writing, so that a read-only file is refused
+                if is_sqlite(file):
+                    raise ValueError(f"{path} is a database: choose another name for the output")
+        target = path.resolve()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".convtune-") as folder:
+            draft = Path(folder) / target.name
+            _write(draft, lines)
+            if target.exists():
+                _copy_permissions(target, draft)
+            draft.replace(target)
+
+
+def _write(path: Path, lines: Iterable[str]) -> None:
+    with path.open("w", encoding="utf-8", newline="\n") as text:
+        text.writelines(f"{line}\n" for line in lines)
+
+
+def _copy_permissions(source: Path, target: Path) -> None:
+    status = source.stat()
+    with contextlib.suppress(OSError):  # only root may give a file away, so the group goes first
+        os.chown(target, -1, status.st_gid)
+        os.chown(target, status.st_uid, -1)
+    shutil.copymode(source, target)
