@@ -24,6 +24,7 @@ import tuner
 from perfdb import Database, exchange
 from perfdb.runtime import SHIPPED_FOLDER
 from scripts import networks
+from scripts.benchmark_quantised import DTYPES, quantised, wide_layers
 from scripts.spread import spread
 from solvers.device import NAMED_DEVICES
 from tuner.cli.output import write_whole
@@ -37,13 +38,14 @@ SPREAD_PROBLEMS = 600
 
 
 def suite_problems(names: list[str]) -> Iterator[tuner.Problem]:
-    """As they stand, with TF32, and ResNet-50's forward layers with a whole epilogue."""
+    """As they stand, with TF32, in 8 bits if wide, and ResNet-50's forward layers with a whole epilogue."""
     for name in names:
         for problem in read_workload([name]).problems:
             yield problem
             yield replace(problem, tf32=True)
             if name.startswith("resnet50-n") and problem.direction == "fwd":
                 yield replace(problem, bias=True, residual=True, activation="relu")
+        yield from (quantised(layer, dtype) for layer in wide_layers([name]) for dtype in DTYPES)
 
 
 def main(words: list[str] | None = None) -> int:

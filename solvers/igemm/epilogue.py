@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from solvers.igemm.gemm import Gemm
 from solvers.igemm.tiles import MOST_INDICES, Misfit, Tile
-from solvers.plan import ceil_div, epilogue_params, round_up
-from solvers.problem import Problem
+from solvers.plan import activation_code, ceil_div, has_channel_terms, round_up
+from solvers.problem import ELEMENT_BYTES, Problem
 
 SMALL_STAGING_BYTES = 12 * 1024  # up to which two chunks are staged at once. More would cost a stage
 
@@ -15,7 +15,7 @@ class Epilogue(NamedTuple):
     reduces: bool  # a second pass adds the splits, or rearranges dw
     interleaves: bool  # a second pass interleaves the phases
     stores_sums: bool  # unrounded, for that pass to finish
-    is_fused: bool  # the main loop's kernel applies the bias, the residual and the activation
+    is_fused: bool  # the main loop's kernel applies scale, bias, residual and activation
     stages_residual: bool
     stored_bytes: int  # of one element
     a_is_inner: bool  # A's neighbouring indices are neighbours in the output
@@ -39,7 +39,7 @@ def epilogue_of(gemm: Gemm, tile: Tile, splits: int, interleaves: bool) -> Epilo
     stores_sums = reduces or (interleaves and problem.has_epilogue)
     is_fused = problem.has_epilogue and not stores_sums
     stages_residual = is_fused and problem.residual
-    stored_bytes = 4 if stores_sums or problem.element_bytes != 2 else 2
+    stored_bytes = 4 if stores_sums else ELEMENT_BYTES[problem.result_dtype]
     a_is_inner = gemm.is_wgrad or not gemm.result_is_channels_last
     column_major, columns = a_is_inner != tile.swap_ab, tile.n if tile.n <= 32 else 64
     lines, inner = (columns, 64) if column_major else (64, columns)
@@ -49,8 +49,9 @@ def epilogue_of(gemm: Gemm, tile: Tile, splits: int, interleaves: bool) -> Epilo
         staged = math.gcd(chunks, 2 if 2 * chunk_bytes <= SMALL_STAGING_BYTES else 1)
     rows = 64 * tile.row_blocks
     table_bytes = 8 * (rows + round_up(tile.n, columns))  # an offset for each row and column
-    if is_fused and problem.bias:
-        table_bytes += 4 * (rows if tile.swap_ab else tile.n)
+    if is_fused:
+        channel_bytes = 8 if has_channel_terms(problem) else 4 * problem.bias
+        table_bytes += channel_bytes * (rows if tile.swap_ab else tile.n)
     work = reduces, interleaves, stores_sums, is_fused, stages_residual
     return Epilogue(*work, stored_bytes, a_is_inner, chunks, staged, staged * chunk_bytes, table_bytes)
 
@@ -58,9 +59,9 @@ def epilogue_of(gemm: Gemm, tile: Tile, splits: int, interleaves: bool) -> Epilo
 def epilogue_choices(problem: Problem, tile: Tile, epilogue: Epilogue) -> dict[str, int]:
     return {
         "stores_sums": epilogue.stores_sums,
-        "bias": epilogue.is_fused and problem.bias,
+        "bias": epilogue.is_fused and problem.bias and not has_channel_terms(problem),
         "residual": epilogue.stages_residual,
-        "activation": epilogue.is_fused and epilogue_params(problem)["activation"],
+        "activation": epilogue.is_fused and activation_code(problem),
         "column_major": epilogue.a_is_inner != tile.swap_ab,
         "table_bytes": epilogue.table_bytes,
         "staging_bytes": epilogue.staging_bytes,

@@ -35,6 +35,7 @@ class MainLoop(ABC):
     pipelining: ClassVar[str]  # the parameter that says how its loads, MMAs and stores overlap
     # (tile_m, tile_n, warpgroups, and that parameter), among which there is nearly always a good one.
     likely_tiles: ClassVar[list[tuple[int, int, int, int]]]
+    likely_fp8_tiles: ClassVar[list[tuple[int, int, int, int]]] = []  # besides those
 
     @abstractmethod
     def device_refusal(self, device: Device) -> str | None: ...

@@ -13,7 +13,7 @@ from solvers.plan import Launch
 from solvers.problem import Problem
 from solvers.solver import Config
 
-# Half of a thread's 255 registers. Exact fp32 keeps two sets, and with half as many two blocks fit on an SM.
+# Half of a thread's 255 registers. Exact fp32 and fp8 keep two sets. With half as many, two blocks fit an SM.
 MOST_ACCUMULATORS = 128
 
 
@@ -38,7 +38,8 @@ class MmaLoop(MainLoop):
 
     def tiling(self, gemm: Gemm, device: Device, config: Config) -> Tiling:
         tile = tile_of(gemm, config)
-        if tile.accumulators * tile.b_parts > MOST_ACCUMULATORS:
+        sets = 2 if gemm.problem.dtype == "fp8" else tile.b_parts
+        if tile.accumulators * sets > MOST_ACCUMULATORS:
             raise Misfit("the accumulators do not fit in registers")
         blocks_per_sm = 2 if 2 * tile.accumulators <= MOST_ACCUMULATORS else 1
         grid = grid_of(gemm, tile, config, device.sm_count * blocks_per_sm)
@@ -56,5 +57,8 @@ class MmaLoop(MainLoop):
         gemm, pipeline, (a, b) = tiling.gemm, tiling.pipeline, views(tiling, rank=3)
         choices |= {"stages": pipeline.stages, "a_im2col": gemm.a_is_im2col, "im2col_rank": max(2, gemm.rank)}
         params |= {"a": _views_param(a)[0], "b": _views_param(b), "operands": operands_param(tiling, a, b)}
-        kernel, threads = kernel_of("mma", gemm.problem, **choices), 128 * tiling.tile.warpgroups
+        kernel, threads = (
+            kernel_of("mma", gemm.problem, tiling.epilogue.is_fused, **choices),
+            128 * tiling.tile.warpgroups,
+        )
         return Launch(kernel, (tiling.grid.tiles, 1, 1), threads, params, pipeline.shared_bytes)

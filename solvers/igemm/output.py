@@ -103,6 +103,7 @@ def store_vector(tiling: Tiling, output: Output) -> int:
     alignment_bytes = ACCESS_BYTES if epilogue.has_second_pass else gemm.problem.alignment_bytes
     # The vector must divide all of these.
     multiples = [max(1, alignment_bytes // epilogue.stored_bytes)]
+    multiples.append(8 if tiling.tile.n == 16 else 16)  # a chunk has a vector for each of 128 threads
     multiples += [offset for axis in output.phases for offset in axis.values()]
     a, b = [(limit, stride) for _, limit, stride in output.a_digits], [(gemm.b_channels, output.b_stride)]
     inner, outer = (a, b) if epilogue.a_is_inner else (b, a)

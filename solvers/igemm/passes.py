@@ -10,7 +10,15 @@ from solvers.igemm.output import Output, output_pointer, weights_modes
 from solvers.igemm.packing import PackJob
 from solvers.igemm.tensors import access, coalesce, modes_param, vector_width
 from solvers.igemm.tiling import Tiling
-from solvers.plan import Kernel, Launch, Pointer, ceil_div, element_constants, epilogue_params
+from solvers.plan import (
+    Kernel,
+    Launch,
+    Pointer,
+    ceil_div,
+    element_constants,
+    epilogue_constants,
+    epilogue_params,
+)
 from solvers.problem import ELEMENT_BYTES, Problem
 
 THREADS = 256
@@ -27,9 +35,10 @@ def _kernel(name: str, constants: Items, choices: Items) -> Kernel:
     return Kernel.of(Path(__file__).parent / "cuda" / f"igemm_{name}.cu", **dict(constants), **macros)
 
 
-def kernel_of(name: str, problem: Problem, **choices: int) -> Kernel:
-    """config.cuh declares and explains every choice."""
-    return _kernel(name, tuple(element_constants(problem).items()), tuple(choices.items()))
+def kernel_of(name: str, problem: Problem, finishes: bool, /, **choices: int) -> Kernel:
+    """config.cuh declares and explains every choice. One kernel of a plan `finishes` the sums."""
+    constants = element_constants(problem) | (epilogue_constants(problem) if finishes else {})
+    return _kernel(name, tuple(constants.items()), tuple(choices.items()))
 
 
 def _job_param(job: PackJob, access_width: int) -> dict[str, Any]:
@@ -63,7 +72,7 @@ def pack_launch(gemm: Gemm) -> Launch:
     jobs = [_job_param(job, access(gemm.problem)) for job in packs]
     choices = {"first_vector": packs[0].vector, "first_stacks": bool(packs[0].stack)}
     choices |= {"second_vector": packs[-1].vector, "second_stacks": bool(packs[-1].stack)}
-    kernel = kernel_of("pack", gemm.problem, **choices)
+    kernel = kernel_of("pack", gemm.problem, False, **choices)
     return Launch(kernel, (sum([job["blocks"] for job in jobs]), 1, 1), THREADS, {"jobs": [None, *jobs][-2:]})
 
 
@@ -77,14 +86,15 @@ def reduce_launch(tiling: Tiling, output: Output) -> Launch:
     source = weights_modes(tiling, output) if tiling.gemm.is_wgrad else [(elements, 1)]
     vector = math.gcd(elements, 4, _result_vector(problem))
     is_contiguous = vector_width(source, vector) == vector
-    if problem.bias:
+    is_per_channel = problem.bias or problem.scale
+    if is_per_channel:
         vector = math.gcd(vector, channels if channel_stride == 1 else channel_stride)
     # Threads share a vector's splits, at least four each, until there are enough to hide memory's latency.
     filling_lanes = ceil_div(SM_THREADS * tiling.device.sm_count, elements // vector)
     lanes_log2 = (min(16, ceil_div(splits, 4), filling_lanes) - 1).bit_length()
-    choices = {"contiguous": is_contiguous, "channels_are_inner": problem.bias and channel_stride == 1}
+    choices = {"contiguous": is_contiguous, "channels_are_inner": is_per_channel and channel_stride == 1}
     unroll = 4 if splits > 2 << lanes_log2 else 2
-    kernel = kernel_of("reduce", problem, vector=vector, split_unroll=unroll, **choices)
+    kernel = kernel_of("reduce", problem, True, vector=vector, split_unroll=unroll, **choices)
     params = {
         "partials": output_pointer(tiling),
         "result": Pointer(problem.result),
@@ -112,7 +122,11 @@ def interleave_launch(tiling: Tiling, output: Output) -> Launch:
         place = {"first_phase": len(offsets), "position_stride": output.a_digits[2 - index][2]}
         axes.append({"size": problem.input[index], "stride": axis.phase_stride, **place})
         offsets += [output.phases[index].get(phase, -1) for phase in axis.phases]
-    kernel = kernel_of("interleave", problem, vector=vector, from_sums=tiling.epilogue.stores_sums)
+    choices = {
+        "from_sums": tiling.epilogue.stores_sums,
+        "bias_only": not (problem.residual or problem.activation),
+    }
+    kernel = kernel_of("interleave", problem, True, vector=vector, **choices)
     params = {
         "phases": output_pointer(tiling),
         "result": Pointer("x"),

@@ -4,7 +4,7 @@ from functools import lru_cache
 from typing import ClassVar
 
 from solvers.device import Device
-from solvers.features import later_features
+from solvers.features import LATER_FEATURES
 from solvers.igemm.cost import cost_us
 from solvers.igemm.gemm import lower, shareable_taps
 from solvers.igemm.main_loop import MainLoop
@@ -37,6 +37,7 @@ def _tiling(loop: MainLoop, problem: Problem, device: Device, items: tuple[tuple
 class ImplicitGemm(Solver):
     loop: ClassVar[MainLoop] = MmaLoop()
     parameters = loop.parameters
+    understands = LATER_FEATURES
 
     def __init__(self, direction: str) -> None:
         self.direction = direction
@@ -45,10 +46,10 @@ class ImplicitGemm(Solver):
     def is_applicable(self, problem: Problem, device: Device) -> Applicability:
         if problem.direction != self.direction:
             return refuse(f"computes {self.direction}, not {problem.direction}")
-        if features := later_features(problem):
-            return refuse(f"has no {min(features)}")
         if reason := self.loop.device_refusal(device):
             return refuse(reason)
+        if problem.dtype == "fp8" and device.compute_capability < 89:
+            return refuse("fp8 needs the tensor cores of sm_89 or later")
         if self.direction == "bwd-data" and sum(map(min, problem.stride, problem.input)) > MOST_PHASES:
             return refuse(f"the strides add up to more than {MOST_PHASES} phases")
         gemm = lower(problem, self.parameters["depth_bytes"][-1])

@@ -80,7 +80,7 @@ def likely_configs(loop: MainLoop, problem: Problem, device: Device) -> Iterator
     few = {name: (0, 4) if name == "word_stages" else values for name, values in loop.parameters.items()}
     for form, gemm in _lowerings(loop, problem, few):
         shapes = _tile_shapes(loop, gemm, form["swapped"])
-        for m, n, warpgroups, style in loop.likely_tiles:
+        for m, n, warpgroups, style in loop.likely_tiles + loop.likely_fp8_tiles * (problem.dtype == "fp8"):
             for fill_percent in (100, 0) if (m, n) in shapes else ():
                 config = {**form, "tile_m": m, "tile_n": n, "warpgroups": warpgroups, loop.pipelining: style}
                 config |= {"interleave": int(gemm.may_interleave), "split_fill_percent": fill_percent}

@@ -37,6 +37,11 @@ def _check_words(gemm: Gemm, tile: Tile, config: Config) -> None:
         raise Misfit("words need the SM's registers for one block, and cannot be multicast")
 
 
+def _wgmma_columns(gemm: Gemm, tile: Tile) -> int:
+    """fp8 takes the widest tile in halves, to leave registers for its partial sums."""
+    return tile.n // (2 if gemm.problem.dtype == "fp8" and tile.n > 192 else gemm.diagonal_blocks)
+
+
 def _check_registers(gemm: Gemm, tile: Tile, overlap: int) -> None:
     if tile.warpgroups > 1 and overlap != ALONE:
         raise Misfit("an SM has registers for two consumer warpgroups")
@@ -44,6 +49,8 @@ def _check_registers(gemm: Gemm, tile: Tile, overlap: int) -> None:
     # fp32 also holds fragments of A, and exact fp32 a second set of accumulators.
     has_224 = _warpgroups(gemm, tile, overlap == PINGPONG) == 3
     most = 128 // tile.b_parts if gemm.problem.dtype == "fp32" else 192 if has_224 else 160
+    if gemm.problem.dtype == "fp8":  # one instruction's partial sums wait beside the totals
+        most -= _wgmma_columns(gemm, tile) // 2
     # ptxas also wants one wgmma to fit the registers that a thread starts with, which are then only 128.
     if tile.accumulators > most or (tile.n > 192 and not has_224):
         raise Misfit("the accumulators do not fit in registers")
@@ -86,6 +93,8 @@ class WgmmaLoop(MainLoop):
         *((128, tile_n, 2, ALONE) for tile_n in (64, 96, 128, 192)),
         (256, 32, 2, ALONE),
     ]
+    # One warpgroup promotes its partial sums while the other has the tensor cores.
+    likely_fp8_tiles: ClassVar = [(256, 128, 2, ALONE), (128, 256, 2, ALONE), (64, 128, 1, TWO_BLOCKS)]
 
     def device_refusal(self, device: Device) -> str | None:
         return None if device.compute_capability == 90 else "needs Hopper's wgmma and TMA (sm_90)"
@@ -136,7 +145,7 @@ class WgmmaLoop(MainLoop):
             "b_in_words": gemm.b.word_bytes > 0,
             "word_bytes": gemm.word_bytes or 4,
             "odd_planes": gemm.has_odd_planes,
-            "wgmma_columns": tile.n // gemm.diagonal_blocks,
+            "wgmma_columns": _wgmma_columns(gemm, tile),
             "rows_mn_major": rows.atom_width > 0,
             "columns_mn_major": columns.atom_width > 0,
         }
@@ -150,6 +159,9 @@ class WgmmaLoop(MainLoop):
             "b_planes": _planes_param(tiling, gemm.b),
             "operands": operands_param(tiling, a, b),
         }
-        kernel, blocks = kernel_of("wgmma", gemm.problem, **choices), min(grid.tiles, grid.slots)
+        kernel, blocks = (
+            kernel_of("wgmma", gemm.problem, tiling.epilogue.is_fused, **choices),
+            min(grid.tiles, grid.slots),
+        )
         threads, cluster = 128 * _warpgroups(gemm, tile, pipeline.pingpong), 2 if grid.multicast else 1
         return Launch(kernel, (blocks, 1, 1), threads, params, pipeline.shared_bytes, cluster)

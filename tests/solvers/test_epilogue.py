@@ -5,12 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from solvers import Problem, registry
-from solvers.device import CPU
+from solvers import Plan, Problem
 from solvers.norm import with_norm
 from solvers.reference import NUMPY_DTYPES, compare, convolve, random_operands
-from tests.emulator import H100
-from tuner.contract.emulator.plans import run_plan
+from tests.solvers.runs import RUNNERS, results
 
 LAYERS = {
     "pointwise": "fwd-fp16-NHWC-n2-c32-k40-g1-i7x9-f1x1-p0x0-s1x1-d1x1-bias-residual-scale-leaky_relu",
@@ -19,12 +17,6 @@ LAYERS = {
     "transposed": "bwd-data-fp16-NCHW-n2-c4-k24-g1-i12x16-f4x4-p1x1-s2x2-d1x1-bias-residual-scale-gelu_tanh",
     "long sums": "fwd-bf16-NHWC-n1-c512-k24-g1-i4x4-f3x3-p1x1-s1x1-d1x1-bias-scale",
 }
-
-
-def plans(problem):
-    for device in (CPU, H100):
-        for solver in registry.applicable(problem, device):
-            yield solver.name, device, solver.plan(problem, device, solver.default_config(problem, device))
 
 
 def folded(norm):
@@ -37,8 +29,9 @@ def folded(norm):
     }
 
 
+@pytest.mark.parametrize("runner", RUNNERS)
 @pytest.mark.parametrize("layer", LAYERS)
-def test_a_norm_is_applied_from_its_own_tensors(layer):
+def test_a_norm_is_applied_from_its_own_tensors(runner, layer):
     problem = Problem.parse(LAYERS[layer])
     channels, generator = problem.shape("bias"), np.random.default_rng(0)
     operands = random_operands(replace(problem, scale=False, bias=False)) | {"negative_slope": 0.3}
@@ -59,20 +52,17 @@ def test_a_norm_is_applied_from_its_own_tensors(layer):
         } | {"epsilon": 0.25}
         equivalent = operands | folded(norm)
         exact = convolve(problem, equivalent)
-        for name, device, plan in plans(problem):
-            normed = with_norm(plan, problem, dtypes)
-            assert normed.kernels == plan.kernels
-            result = run_plan(normed, problem, device, operands | norm)
+        for name, result in results(runner, problem, operands | norm, dtypes):
             assert (verdict := compare(problem, equivalent, result, exact)), f"{name} {dtypes}: {verdict}"
 
 
-def test_the_shift_is_not_rounded_to_16_bits():
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_the_shift_is_not_rounded_to_16_bits(runner):
     problem = Problem.parse("fwd-bf16-NHWC-n1-c16-k16-g16-i4x4-f1x1-p0x0-s1x1-d1x1-bias-scale")
     operands = {"x": np.full(problem.shape("x"), 1000), "w": np.ones(problem.shape("w")), "epsilon": 0}
     operands |= {"mean": np.full(16, 999.25, np.float32), "variance": np.ones(16, np.float32)}
-    for name, device, plan in plans(problem):
-        normed = with_norm(plan, problem, {"mean": "fp32", "variance": "fp32"})
-        assert (run_plan(normed, problem, device, operands) == 0.75).all(), name
+    for name, result in results(runner, problem, operands, {"mean": "fp32", "variance": "fp32"}):
+        assert (result == 0.75).all(), name
 
 
 @pytest.mark.parametrize(
@@ -87,4 +77,4 @@ def test_the_shift_is_not_rounded_to_16_bits():
 def test_a_norm_that_does_not_fit_is_refused(fields, dtypes, cause):
     problem = replace(Problem.parse(LAYERS["pointwise"]), **fields)
     with pytest.raises((ValueError, TypeError), match=cause):
-        with_norm(next(plans(problem))[2], problem, dtypes)
+        with_norm(Plan(()), problem, dtypes)

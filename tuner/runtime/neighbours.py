@@ -1,5 +1,6 @@
 """The stored problems that are most like a given one."""
 
+import itertools
 import math
 import re
 from collections.abc import Callable, Iterable
@@ -16,6 +17,16 @@ from solvers.solver import Solver
 from tuner.runtime.memo import Memo
 
 SIBLING_DISTANCE = 1.0
+_HALVES = ("fp16", "bf16")
+# For each type, those whose records it borrows, and how far off they count. Few 8-bit problems are ever
+# tuned, and a 16-bit one's tile is a better start than none.
+_LENDERS: dict[str, dict[tuple[str, ...], float]] = {
+    "fp32": {("fp32",): 0},
+    "fp16": {_HALVES: 0},
+    "bf16": {_HALVES: 0},
+    "int8": {("int8",): 0, _HALVES: 4.1},
+    "fp8": {("fp8",): 0, _HALVES: 4.1},
+}
 _PARTS = re.compile(r"-n(\d+)-(c\d+-k\d+-g\d+)-i([\dx]+)-(f.*)", re.ASCII)
 _WINDOW = re.compile(r"f([\dx]+)-p([\dx]+)-s([\dx]+)-d([\dx]+)(.*)", re.ASCII)
 Value = TypeVar("Value")
@@ -102,6 +113,7 @@ def _window_coordinates(text: str) -> tuple[int, tuple[float, ...]]:
         0.4 * ("residual" in suffixes),
         0.2 * ("bias" in suffixes),
         1.0 * ("align" in suffixes),
+        1.0 * ("outint8" in suffixes or "outfp8" in suffixes),
     )
 
 
@@ -162,14 +174,13 @@ def nearest(
     problem: Problem, device: Device, stores: Iterable[Store], count: int, epoch: object
 ) -> Neighbours:
     """A new `epoch` reads the stores again."""
-    dtypes = ("fp16", "bf16") if problem.element_bytes == 2 else (problem.dtype,)
-    prefixes = tuple(f"{problem.direction}-{dtype}-" for dtype in dtypes)
     here = np.array([*_position(problem.key), 0], dtype=np.float32)[:, None]
     found: dict[tuple[str, str], tuple[float, Store]] = {}
-    for store in stores:
+    for store, (dtypes, type_distance) in itertools.product(stores, _LENDERS[problem.dtype].items()):
+        prefixes = tuple(f"{problem.direction}-{dtype}-" for dtype in dtypes)
         names, positions = _cached(_index, epoch, store, device, prefixes)
         if names:
-            distances = np.abs(positions - here).sum(axis=0)
+            distances = np.abs(positions - here).sum(axis=0) + type_distance
             last = min(count, len(names)) - 1
             for row in np.flatnonzero(distances <= np.partition(distances, last)[last]):
                 found.setdefault(names[row], (float(distances[row]), store))

@@ -54,7 +54,7 @@ constexpr bool A_IN_WORDS = CFG_A_IN_WORDS, B_IN_WORDS = CFG_B_IN_WORDS;
 constexpr int WORD_BYTES = CFG_WORD_BYTES;
 constexpr bool ODD_PLANES = CFG_ODD_PLANES;  // those planes end in the middle of a word
 // The instruction's text spells these out, so they stay macros (ptx/wgmma.cuh).
-#define WGMMA_COLUMNS CFG_WGMMA_COLUMNS           // int: TILE_N / DIAGONAL_BLOCKS
+#define WGMMA_COLUMNS CFG_WGMMA_COLUMNS           // int: TILE_N / DIAGONAL_BLOCKS, or half of a wide fp8 tile
 #define WGMMA_TRANSPOSE_A CFG_ROWS_MN_MAJOR       // bool: the operand that gives the rows is MN-major
 #define WGMMA_TRANSPOSE_B CFG_COLUMNS_MN_MAJOR    // bool: so is the one that gives the columns
 #endif
@@ -74,4 +74,5 @@ constexpr bool CHANNELS_ARE_INNER = CFG_CHANNELS_ARE_INNER;  // each of the neig
 #ifdef CFG_FROM_SUMS  // igemm_interleave.cu
 constexpr int VECTOR = CFG_VECTOR;         // the pixels of dx in one store
 constexpr bool FROM_SUMS = CFG_FROM_SUMS;  // the phases hold unrounded sums, which still need their epilogue
+constexpr bool BIAS_ONLY = CFG_BIAS_ONLY;  // it has no residual or activation, whose code would cost registers
 #endif

@@ -29,7 +29,12 @@ template <class T>
 DEVICE void finish(const Params& p, Result* to, T (&values)[VECTOR], int plane) {
   if constexpr (FROM_SUMS) {
     const int channel = take_digit(plane, p.channels);
-    store_result<VECTOR, false>(p.epilogue, p.result, to - p.result, channel, values);
+    if constexpr (BIAS_ONLY) {
+      scale_and_add_bias<VECTOR, false>(p.epilogue, channel, values);
+      store_narrowed<VECTOR>(to, values);
+    } else {
+      store_result<VECTOR, false>(p.epilogue, p.result, to - p.result, channel, values);
+    }
   } else {
     Vector<T, VECTOR> vector;
 #pragma unroll

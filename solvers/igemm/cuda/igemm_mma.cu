@@ -158,10 +158,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) igemm_mma(const __grid_con
     load_step(p, pipeline, tile, step, number + STAGES - 1);
 #pragma unroll
     for (int tap = 0; tap < STEP_TAPS; ++tap) {
-      // Tensor cores truncate as they add, so exact fp32 starts afresh for each tap, and adds that to the total.
+      // Tensor cores truncate as they add, so exact fp32 and fp8 start afresh for each tap, and add that to the total.
+      constexpr bool PROMOTES = EXACT_FP32 || is_same<Element, Float8>;
       Accumulators fresh = {};
-      multiply_tap(EXACT_FP32 ? fresh : sums, pipeline + number % STAGES * STAGE_BYTES, tap, warp_row);
-      if (EXACT_FP32) add_sums(sums, fresh);
+      multiply_tap(PROMOTES ? fresh : sums, pipeline + number % STAGES * STAGE_BYTES, tap, warp_row);
+      if (PROMOTES) add_sums(sums, fresh);
     }
   }
   await_copies<0>();

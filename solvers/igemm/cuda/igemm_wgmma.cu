@@ -91,6 +91,36 @@ DEVICE void multiply_fp32(Total& sums, u32 stage, int first_row) {
   }
 }
 
+// fp8 tensor cores keep only 13 bits of a running sum's fraction, and truncate. So each tap, of at most 128
+// terms, is summed afresh and then promoted: added to the fp32 total. That goes one instruction's rows and
+// columns at a time, as there are no registers for a second copy of the whole tile.
+template <class T>
+DEVICE void multiply_fp8(Accumulators& sums, u32 stage, int first_row) {
+  const u64 rows = descriptor<RowTile>(stage + RowTile::offset_bytes(first_row, 0));
+  const u64 columns = descriptor<ColumnTile>(stage);
+#pragma unroll
+  for (int tap = 0; tap < STEP_TAPS; ++tap)
+#pragma unroll
+    for (int t = 0; t < ROW_BLOCKS; ++t)
+#pragma unroll
+      for (int column = 0; column < TILE_N; column += WGMMA_COLUMNS) {
+        Sum fresh[WGMMA_COLUMNS / 2];
+        begin_products();
+#pragma unroll
+        for (int k = 0; k < TILE_K; k += MMA_K)
+          wgmma<T>(fresh, moved(rows, rows_start(tap) + RowTile::offset_bytes(64 * t, k)),
+                   moved(columns, columns_start(tap, 0) + ColumnTile::offset_bytes(column, k)), k > 0);
+        commit_products();
+        await_products<0>();
+#pragma unroll
+        for (int i = 0; i < WGMMA_COLUMNS / 2; ++i) {
+          pin(fresh[i]);
+          sums[t][column / 2 + i] += fresh[i];
+          pin(sums[t][column / 2 + i]);  // or the addition may be put off, and hold `fresh` alive
+        }
+      }
+}
+
 // Gives a stage back. In a cluster, every warp tells both blocks, since either may load into it.
 DEVICE void release(u32 empty, bool clustered) {
   const int lane = threadIdx.x % 32;
@@ -128,6 +158,9 @@ DEVICE void consume(const Params& p, Pipeline pipeline, Tile tile, int consumer)
         if constexpr (is_same<T, float>) {
           multiply_fp32(reinterpret_cast<T(&)[ROW_BLOCKS][TILE_N / 2]>(sums), pipeline.tiles(), first_row);
           __syncwarp();  // an arrival only orders its own lane's reads
+          release(pipeline.empty(), p.schedule.multicast);
+        } else if constexpr (is_same<T, Float8>) {
+          multiply_fp8<T>(sums, pipeline.tiles(), first_row);
           release(pipeline.empty(), p.schedule.multicast);
         } else {
           multiply_shared<T>(sums, pipeline.tiles(), first_row);

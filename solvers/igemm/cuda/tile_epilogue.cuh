@@ -163,6 +163,12 @@ struct TileEpilogue {
 #pragma unroll
       for (int i = 0; i < 4; ++i) pairs[i] = round_pair<T>(values[2 * i], values[2 * i + 1]);
       store_matrices<COLUMN_MAJOR>(matrices_address(chunk, column), pairs);
+    } else if constexpr (sizeof(T) == 1 && COLUMN_MAJOR) {  // a pair is rounded by one instruction
+#pragma unroll
+      for (int i = 0; i < 8; i += 2) {
+        const u32 pair = round_bytes<T>(values[i], values[i + 1]);
+        *place_of(chunk, column, i) = from_bits<T>(pair), *place_of(chunk, column, i + 1) = from_bits<T>(pair >> 8);
+      }
     } else {
       constexpr int RUN = COLUMN_MAJOR ? 1 : 2;
 #pragma unroll

@@ -4,7 +4,7 @@
 namespace emulator {
 
 struct Index { unsigned x, y, z; };
-enum Operand { FP16, BF16, TF32, INT8 };
+enum Operand { FP16, BF16, TF32, INT8, FP8 };
 
 // threads.cpp
 [[noreturn]] void fault(const char* format, ...) __attribute__((format(printf, 1, 2)));

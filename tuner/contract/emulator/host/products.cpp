@@ -1,4 +1,5 @@
 // Number formats, ldmatrix and the tensor cores. A wgmma reads shared memory only when it is waited for.
+#include <algorithm>
 #include <bit>
 #include <cmath>
 
@@ -52,8 +53,38 @@ void multiply_as(const Depth* a, const Depth* b, int columns, void* const* sums)
   }
 }
 
+// fp8 products and the old sum are aligned to the largest exponent among them, where each keeps 13 bits of
+// fraction, as does their sum. A product's exponent is its factors' added, without normalising.
+void multiply_fp8(const Depth* a, const Depth* b, int columns, void* const* sums) {
+  struct Line { float values[32], powers[32]; };
+  const auto decoded = [](const Depth& depth) {
+    Line line;
+    for (int k = 0; k < 32; ++k) {
+      const uint32_t bits = uint8_t(depth.bytes[k]), exponent = std::max(bits >> 3 & 15, 1u);
+      line.values[k] = (bits & 127) == 127 ? NAN : 256 * widen_half((bits & 128) << 8 | (bits & 127) << 7);
+      line.powers[k] = bits & 127 ? std::bit_cast<float>((120 + exponent) << 23) : 0;
+    }
+    return line;
+  };
+  const auto masked = [](float value, uint32_t mask) { return std::bit_cast<float>(std::bit_cast<uint32_t>(value) & mask); };
+  Line rows[16];
+  for (int row = 0; row < 16; ++row) rows[row] = decoded(a[row]);
+  for (int column = 0; column < columns; ++column) {
+    const Line right = decoded(b[column]);
+    for (int row = 0; row < 16; ++row) {
+      float& sum = static_cast<float*>(sums[row % 8 * 4 + column % 8 / 2])[column / 8 * 4 + row / 8 * 2 + column % 2];
+      float largest = std::max(masked(sum, 0x7f800000), 0x1p-20f);
+      for (int k = 0; k < 32; ++k) largest = std::max(largest, rows[row].powers[k] * right.powers[k]);
+      const float per_step = 0x1p13f / largest;
+      float steps = __builtin_truncf(sum * per_step);
+      for (int k = 0; k < 32; ++k) steps += __builtin_truncf(rows[row].values[k] * right.values[k] * per_step);
+      sum = masked(steps / per_step, ~0u << 10);
+    }
+  }
+}
+
 constexpr decltype(&multiply_as<FP16>) multiply[] = {multiply_as<FP16>, multiply_as<BF16>, multiply_as<TF32>,
-                                                     multiply_as<INT8>};
+                                                     multiply_as<INT8>, multiply_fp8};
 
 void place_fragment(Depth* a, int lane, const unsigned* words) {
   for (int i = 0; i < 4; ++i) a[lane / 4 + i % 2 * 8].words[i / 2 * 4 + lane % 4] = words[i];

@@ -6,6 +6,7 @@ template <class T>
 constexpr emulator::Operand EMULATED_OPERAND = is_same<T, Half>       ? emulator::FP16
                                                : is_same<T, BFloat16> ? emulator::BF16
                                                : is_same<T, float>    ? emulator::TF32
+                                               : is_same<T, Float8>   ? emulator::FP8
                                                                       : emulator::INT8;
 
 using emulator::await_predecessor, emulator::commit_copies, emulator::shared_address, emulator::shared_memory;

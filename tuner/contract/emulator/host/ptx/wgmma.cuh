@@ -1,6 +1,6 @@
 // The host's version of the header of this name.
 #pragma once
-#include "types.cuh"
+#include "ptx/portable.cuh"
 
 using emulator::commit_products;
 
@@ -14,11 +14,10 @@ DEVICE void pin(int&) {}
 DEVICE void pin(u32&) {}
 
 template <class T, class Sum>
-DEVICE void wgmma(Sum* sum, u64 a, u64 b) {
+DEVICE void wgmma(Sum* sum, u64 a, u64 b, u32 keep = 1) {
   constexpr bool half = sizeof(T) == 2;
-  constexpr auto type = is_same<T, Half> ? emulator::FP16 : half ? emulator::BF16 : emulator::INT8;
-  emulator::wgmma({type, WGMMA_COLUMNS, half && WGMMA_TRANSPOSE_A, half && WGMMA_TRANSPOSE_B, true, a, b}, sum,
-                  nullptr);
+  emulator::wgmma({EMULATED_OPERAND<T>, WGMMA_COLUMNS, half && WGMMA_TRANSPOSE_A, half && WGMMA_TRANSPOSE_B,
+                   keep != 0, a, b}, sum, nullptr);
 }
 
 DEVICE void wgmma_tf32(float (&sum)[WGMMA_COLUMNS / 2], const u32 (&fragment)[4], u64 b, u32 keep) {
