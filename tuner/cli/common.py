@@ -5,6 +5,7 @@ import functools
 import inspect
 import json
 import math
+import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -36,6 +37,20 @@ Tf32Option = Annotated[bool, typer.Option("--tf32", help="Let fp32 problems use 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON Lines, and nothing else, on stdout.")]
 
 
+def _parsed_shapes(texts: Sequence[str]) -> dict[str, list[int]]:
+    shapes: dict[str, list[int]] = {}
+    for text in texts:
+        name, _, sizes = text.rpartition("=")
+        words = re.split("[xX\u00d7,]", sizes.strip("[]() "))
+        if not name or not all(re.fullmatch(r"[1-9][0-9]{0,8}", word.strip()) for word in words):
+            raise ValueError(
+                f"--shape must be an input's name and sizes, as in input=1x3x224x224, not {text!r}"
+            )
+        if shapes.setdefault(name, shape := list(map(int, words))) != shape:
+            raise ValueError(f"--shape gives {name!r} two shapes")
+    return shapes
+
+
 def _load_workload(
     own_options: Mapping[str, Any],
     sources: Annotated[
@@ -53,13 +68,19 @@ def _load_workload(
     batch: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="The batch of ONNX models that leave it open.")
     ] = None,
+    shapes: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--shape", metavar="NAME=1x3x224x224", help="An ONNX input's sizes; once for each input."
+        ),
+    ] = None,
 ) -> Workload:
     missed = own_options.get("misses", False)
     if not sources and not missed:
         raise ValueError(
             f"give a WORKLOAD: a file, a key, a driver line or one of {', '.join(suite_names())}"
         )
-    workload = read_workload(sources or [], batch=batch)
+    workload = read_workload(sources or [], batch=batch, shapes=_parsed_shapes(shapes or []))
     if missed:
         from tuner.runtime import misses
 

@@ -1,4 +1,4 @@
-"""Reads workloads: driver lines and logs, find-db files, keys, CSV, JSON Lines and ONNX models."""
+"""Reads workloads: driver lines and logs, find-db files, keys, CSV, JSON, profiler traces and ONNX models."""
 
 from tuner.workloads.sources import read_workload, suite_names
 from tuner.workloads.workload import LimitError, Workload

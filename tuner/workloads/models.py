@@ -1,8 +1,7 @@
 """The convolutions of an ONNX model."""
 
-import itertools
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import onnx
@@ -12,6 +11,7 @@ from google.protobuf.message import DecodeError
 from solvers.commands.layers import same_padding
 from solvers.problem import Problem
 from solvers.reading import Reading
+from tuner.workloads.onnx_shapes import ShapeWalk, Tensor, Tensors, declared
 from tuner.workloads.workload import Workload
 
 # Each operator's inputs that hold the weights and the bias.
@@ -19,84 +19,134 @@ _OPERATORS = {"Conv": (1, 2), "ConvTranspose": (1, 2), "ConvInteger": (1, None),
 _TYPES = onnx.TensorProto
 _DTYPES: dict[int, str] = {
     _TYPES.FLOAT: "fp32", _TYPES.FLOAT16: "fp16", _TYPES.BFLOAT16: "bf16",
-    _TYPES.INT8: "int8", _TYPES.UINT8: "int8",
+    _TYPES.INT8: "int8", _TYPES.UINT8: "int8", _TYPES.FLOAT8E4M3FN: "fp8",
 }  # fmt: skip
-
-# A tensor's element type, and its sizes. An open size is its symbol.
-_Tensors = dict[str, tuple[int, list[int | str]]]
+_UINT8_NOTE = "uint8 is taken as int8"
 
 
-def read_model(workload: Workload, path: Path, batch: int | None) -> None:
+def read_model(
+    workload: Workload, name: str, data: bytes, batch: int | None, shapes: Mapping[str, Sequence[int]]
+) -> list[str]:
+    """Returns the names of the model's inputs."""
     try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
+        model = onnx.load_model_from_string(data)
         if model.functions:
             model = onnx.inliner.inline_local_functions(model)
-        if not _close_batch(model.graph, batch) and batch:
-            workload.add(str(path), [], ["the model's batch is fixed, so --batch changes nothing"])
-        model = onnx.shape_inference.infer_shapes(model, data_prop=True)
-    except (
-        DecodeError,
-        RuntimeError,
-        onnx.shape_inference.InferenceError,
-        onnx.checker.ValidationError,
-    ) as error:
+    except (DecodeError, RuntimeError, onnx.checker.ValidationError) as error:
         raise ValueError(f"not a readable ONNX model: {error}") from None
-    for number, (node, tensors) in enumerate(_nodes(model.graph, {}), 1):
-        place = f"{path}: node {node.name or number!r:.100}"
+    stored = {tensor.name for tensor in model.graph.initializer}
+    inputs = {value.name: value.type for value in model.graph.input if value.name not in stored}
+    tensors, symbols, used_batch = _sized_inputs(inputs, batch, shapes)
+    if batch and not used_batch:
+        workload.add(name, [], ["the model's batch is fixed, so --batch changes nothing"])
+    for number, (node, graph) in enumerate(ShapeWalk(model, symbols).nodes(model.graph, tensors), 1):
+        place = f"{name}: node {node.name or number!r:.100}"
         try:
             if node.op_type in _OPERATORS and node.domain in ("", "ai.onnx"):
-                workload.add(place, *_read_node(node, tensors))
+                workload.add(place, *_quantised(_read_node(node, tensors), node, graph, tensors))
+                if graph is not model.graph:
+                    workload.add(
+                        place, [], ["a layer in a branch or a loop counts once, with its first sizes"]
+                    )
             elif "Conv" in node.op_type.replace("Convert", ""):
                 raise ValueError(f"the operator {node.domain or 'ai.onnx'}.{node.op_type} is not supported")
         except ValueError as error:
             workload.reject(place, error)
+    return list(inputs)
 
 
-def _close_batch(graph: onnx.GraphProto, batch: int | None) -> bool:
-    """Give every input whose first size is open the batch. False if there is none."""
-    shapes = [value.type.tensor_type.shape.dim for value in graph.input]
-    open_sizes = [dims[0] for dims in shapes if dims and dims[0].dim_value < 1]
-    if open_sizes and not batch:
-        raise ValueError("the model leaves its batch open: choose one with --batch")
-    symbols = {dim.dim_param for dim in open_sizes} - {""}
-    values = itertools.chain(graph.input, graph.value_info, graph.output)
-    dims = [dim for value in values for dim in value.type.tensor_type.shape.dim]
-    for dim in [*open_sizes, *(dim for dim in dims if dim.dim_param in symbols)]:
-        dim.dim_value = batch or 0
-    for dim in dims:
-        if dim.dim_value < 0:  # some exporters' mark for an open size, which would contradict the batch
-            dim.Clear()
-    return bool(open_sizes)
+def _sized_inputs(
+    inputs: Mapping[str, onnx.TypeProto], batch: int | None, shapes: Mapping[str, Sequence[int]]
+) -> tuple[Tensors, dict[str, int], bool]:
+    """The inputs under --shape and --batch, the values of their symbols, and whether --batch was needed."""
+    tensors, symbols, used_batch = {}, dict[str, int](), False
+    for name in sorted(inputs, key=lambda name: name not in shapes):  # a shape may settle others' symbols
+        tensor = declared(inputs[name], symbols)
+        sizes: Sequence[int | str] | None = tensor.sizes
+        if name in shapes:
+            sizes = shapes[name]
+            own = sizes if tensor.sizes is None else tensor.sizes
+            if len(own) != len(sizes) or any(
+                isinstance(a, int) and a != b for a, b in zip(own, sizes, strict=True)
+            ):
+                raise ValueError(
+                    f"--shape gives {name!r} the sizes {list(sizes)}, but the model has {list(own)}"
+                )
+        elif sizes and isinstance(sizes[0], str):
+            if not batch:
+                raise ValueError(
+                    f"the input {name!r} is {list(sizes)}: give its sizes with --batch or --shape"
+                )
+            sizes, used_batch = (batch, *sizes[1:]), True
+        for symbol, size in zip(tensor.sizes or (), sizes or (), strict=False):
+            if isinstance(symbol, str) and symbol != "?" and isinstance(size, int):
+                symbols[symbol] = size
+        tensors[name] = replace(tensor, sizes=None if sizes is None else tuple(sizes))
+    return tensors, symbols, used_batch
 
 
-def _nodes(graph: onnx.GraphProto, outer: _Tensors) -> Iterator[tuple[onnx.NodeProto, _Tensors]]:
-    """Every node, also inside branches and loops, with the tensors that it can see."""
-    tensors = dict(outer)
-    for value in itertools.chain(graph.input, graph.value_info, graph.output):
-        kind = value.type.tensor_type
-        tensors[value.name] = (
-            kind.elem_type,
-            [dim.dim_value or dim.dim_param or "?" for dim in kind.shape.dim],
+def _input(node: onnx.NodeProto, index: int, tensors: Tensors) -> Tensor:
+    return tensors.get("".join(node.input[index : index + 1]), Tensor())
+
+
+def _operand(node: onnx.NodeProto, index: int, tensors: Tensors) -> tuple[int, tuple[int, ...]]:
+    tensor = _input(node, index, tensors)
+    if tensor.shape and len(tensor.shape) >= 3:
+        return tensor.element_type, tensor.shape
+    name, origin = "".join(node.input[index : index + 1]), tensor
+    for _ in tensors:  # back to where the sizes were lost. A broken graph may run in a circle
+        inputs = (
+            tensors.get(each, Tensor()) for each in (origin.producer.input if origin.producer else ()) if each
         )
-    for tensor in graph.initializer:
-        tensors[tensor.name] = tensor.data_type, list(tensor.dims)
-    for node in graph.node:
-        yield node, tensors
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _nodes(attribute.g, tensors)
+        if not (earlier := next((each for each in inputs if each.shape is None), None)):
+            break
+        origin = earlier
+    advice = (
+        f"it depends on a {origin.producer.op_type} node"
+        if origin.producer
+        else "give the input's with --shape"
+    )
+    raise ValueError(f"the shape of {name!r:.100} is {list(tensor.sizes or ()) or 'unknown'}: {advice}")
 
 
-def _operand(node: onnx.NodeProto, index: int, tensors: _Tensors) -> tuple[int, list[int]]:
-    name = "".join(node.input[index : index + 1])
-    element_type, sizes = tensors.get(name, (0, []))
-    known = [size for size in sizes if isinstance(size, int)]
-    if len(known) != len(sizes) or len(sizes) < 3:
-        raise ValueError(f"the shape of {name!r:.100} is {sizes or 'unknown'}: export with fixed sizes")
-    return element_type, known
+def _quantised(problem: Problem, node: onnx.NodeProto, graph: onnx.GraphProto, tensors: Tensors) -> Reading:
+    """The 8-bit problem that a node stands for, alone or between DequantizeLinear and QuantizeLinear."""
+    if problem.is_quantised:
+        notes = [_UINT8_NOTE] * (_input(node, 0, tensors).element_type == _TYPES.UINT8)
+        scaled = node.op_type == "QLinearConv"
+        return Reading([replace(problem, scale=True, out_dtype="int8") if scaled else problem], notes)
+    producers = (_input(node, index, tensors).producer for index in (0, 1))
+    stored = [
+        _input(each, 0, tensors).element_type
+        for each in producers
+        if each and each.op_type == "DequantizeLinear"
+    ]
+    dtypes = {_DTYPES.get(each) for each in stored}
+    if len(stored) < 2 or dtypes not in ({"int8"}, {"fp8"}) or problem.direction != "fwd":
+        note = (
+            "a quantised layer stays in floating point unless it is a Conv with x and w both int8 or both fp8"
+        )
+        return Reading([problem], [note] * bool(stored))
+    dtype, activation, user = _DTYPES[stored[0]], None, _only_user(node, graph)
+    if user and user.op_type == "Relu":
+        activation, user = "relu", _only_user(user, graph)
+    if user and user.op_type == "QuantizeLinear":
+        result: dict[str, Any] = {"out_dtype": dtype, "activation": activation}
+    else:
+        result = {"out_dtype": problem.dtype}
+    return Reading(
+        [replace(problem, dtype=dtype, scale=True, **result)], [_UINT8_NOTE] * (_TYPES.UINT8 in stored)
+    )
 
 
-def _read_node(node: onnx.NodeProto, tensors: _Tensors) -> Reading:
+def _only_user(node: onnx.NodeProto, graph: onnx.GraphProto) -> onnx.NodeProto | None:
+    """The node that takes this one's result, if nothing else needs it."""
+    result = "".join(node.output[:1])
+    users = [each for each in graph.node if result in each.input]
+    return users[0] if len(users) == 1 and all(each.name != result for each in graph.output) else None
+
+
+def _read_node(node: onnx.NodeProto, tensors: Tensors) -> Problem:
     weights_index, bias_index = _OPERATORS[node.op_type]
     element_type, (n, channels, *sizes) = _operand(node, 0, tensors)
     _, (outer, inner, *taps) = _operand(node, weights_index, tensors)
@@ -116,7 +166,7 @@ def _read_node(node: onnx.NodeProto, tensors: _Tensors) -> Reading:
     pad, produced = (_transposed_geometry if transposed else _geometry)(given, sizes, spans, stride)
     if min(produced) < 1:
         raise ValueError(f"the output would have the size {produced}")
-    problem = Problem(
+    return Problem(
         direction="bwd-data" if transposed else "fwd",
         dtype=_DTYPES[element_type],
         n=n,
@@ -131,7 +181,6 @@ def _read_node(node: onnx.NodeProto, tensors: _Tensors) -> Reading:
         dilation=tuple(dilation),
         bias=bias_index is not None and any(node.input[bias_index : bias_index + 1]),
     )
-    return Reading([problem], ["uint8 is taken as int8"] if element_type == _TYPES.UINT8 else [])
 
 
 def _integers(given: dict[str, Any], name: str, count: int, least: int) -> list[int]:

@@ -5,13 +5,15 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
+from solvers.commands import starts_command
 from solvers.commands.layers import settle_layout
 from solvers.problem import DIRECTIONS, Problem, output_size
 from solvers.reading import Reading, convolution_problems, parse_command
 
+KEY = re.compile(rf"(?i:(?<![-\w])(?:{'|'.join(DIRECTIONS)})-)(?=[-\w]{{0,40}}-[nN]\d|fp\d|bf\d|int8)[-\w]*")
 _SCALARS = ("direction", "dtype", "layout", "n", "c", "k", "groups")
 _AXES = ("input", "filter", "pad", "stride", "dilation", "output")
-_SWITCHES = ("bias", "residual", "tf32", "deterministic")
+_SWITCHES = ("bias", "residual", "scale", "tf32", "deterministic")
 _REQUIRED = ("n", "c", "k", "input", "filter")
 _AXIS_DEFAULTS = {"input": None, "filter": None, "pad": 0, "stride": 1, "dilation": 1, "output_pad": 0}
 
@@ -42,7 +44,7 @@ _FIELD_NAMES = {
     "stride_h": "u",
     "stride_w": "v",
     "transposed": "transpose mode",
-    **dict.fromkeys((*_SWITCHES, "activation", "alignment_bytes"), ""),
+    **dict.fromkeys((*_SWITCHES, "activation", "out_dtype", "alignment_bytes"), ""),
 }
 _FIELDS = {
     name.replace("_", "") + suffix: field + (f"_{suffix[0]}" if suffix else "")
@@ -61,7 +63,13 @@ _WORDS: dict[str, dict[Any, str]] = {
         "bwd-data": "backwarddata dgrad b",
         "bwd-weights": "backwardweights bwdweight wgrad wrw w",
     },
-    "dtype": {"fp32": "float32 float", "fp16": "float16 half", "bf16": "bfloat16 bfp16", "int8": ""},
+    "dtype": {
+        "fp32": "float32 float",
+        "fp16": "float16 half",
+        "bf16": "bfloat16 bfp16",
+        "int8": "",
+        "fp8": "float8 e4m3 float8e4m3fn",
+    },
     "switch": {True: "1 yes y trans", False: "0 no n conv"},
 }
 
@@ -72,7 +80,10 @@ def problem_record(problem: Problem, count: int) -> dict[str, Any]:
         "count": count,
         **{name: getattr(problem, name) for name in _SCALARS},
         **{name: list(getattr(problem, name)[-problem.rank :]) for name in _AXES},
-        **{name: getattr(problem, name) for name in (*_SWITCHES, "activation", "alignment_bytes")},
+        **{
+            name: getattr(problem, name)
+            for name in (*_SWITCHES, "activation", "out_dtype", "alignment_bytes")
+        },
     }
 
 
@@ -88,6 +99,18 @@ def names_key(name: str) -> bool:
 def describes_shape(names: Iterable[str]) -> bool:
     """Whether three of these names are fields of a shape."""
     return sum(_FIELDS.get(name, "").split("_")[0] in _REQUIRED for name in set(map(_plain, names))) >= 3
+
+
+def holds_problem(text: str) -> bool:
+    return bool(KEY.search(text) or starts_command(text))
+
+
+def is_record(value: object) -> bool:
+    """Whether a JSON value is meant as a problem."""
+    if not isinstance(value, dict):
+        return False
+    keys = [str(value[name]) for name in value if names_key(name)]
+    return describes_shape(value) or any(KEY.match(key) or starts_command(key) for key in keys)
 
 
 @lru_cache(maxsize=64)
@@ -151,6 +174,7 @@ def _described(row: Mapping[str, Any]) -> Reading:
         dtype=_word("dtype", row.get("dtype", "fp32"), "dtype"),
         channels_last=channels_last,
         activation=None if activation == "none" else activation,
+        out_dtype=_word("out_dtype", row["out_dtype"], "dtype") if "out_dtype" in row else None,
         **{
             name: _number(name, row[name])
             for name in row.keys() & {"n", "c", "k", "groups", "alignment_bytes"}

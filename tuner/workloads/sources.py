@@ -1,45 +1,80 @@
 """Finds what a WORKLOAD argument names, and hands it to its reader."""
 
+import bz2
 import difflib
+import gzip
 import io
 import json
+import lzma
 import os
+import re
 import sys
-from collections.abc import Iterable
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from solvers.commands import starts_command
 from solvers.problem import DIRECTIONS, Problem
+from tuner.workloads.documents import DOCUMENT_START, read_document
 from tuner.workloads.find_db import FIND_DB_KEY
-from tuner.workloads.text import read_text
+from tuner.workloads.text import as_typed, read_text
 from tuner.workloads.workload import Workload
 
 _SUITES = Path(__file__).with_name("suites")
-_FORMATS = "driver lines, find-db records, keys, JSON Lines, CSV with named columns, or an .onnx model"
+_FORMATS = (
+    "driver lines, find-db records, keys, JSON, CSV with named columns, a profiler trace or an .onnx model"
+)
+_HEAD_BYTES = 4096
+_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+}
+_OTHER_FILES = {
+    rb"PK\x03\x04": "a zip archive, a workbook or a checkpoint: unpack it, or save it as CSV or ONNX",
+    rb"\x28\xb5\x2f\xfd": "compressed with zstd: unpack it first",
+    rb"(?s:.{257})ustar *\0": "a tar archive: unpack it first",
+    rb"SQLite format 3\0": "an SQLite database: pass the output of `convtune db export`, or a text find-db",
+}
 
 
 def suite_names() -> list[str]:
     return sorted(path.stem for path in _SUITES.glob("*.txt"))
 
 
-def read_workload(sources: Iterable[str], *, batch: int | None = None) -> Workload:
+def read_workload(
+    sources: Iterable[str], *, batch: int | None = None, shapes: Mapping[str, Sequence[int]] | None = None
+) -> Workload:
     """Read files, "-", suites' names, keys and driver lines. What cannot be read goes into `errors`.
 
-    Raises LimitError for input past a limit.
+    `batch` and `shapes` size the inputs of ONNX models. Raises LimitError for input past a limit.
     """
+    model_inputs: list[str] = []
+
+    def read_onnx(name: str, data: bytes) -> None:
+        from tuner.workloads.models import read_model
+
+        model_inputs.extend(read_model(workload, name, data, batch, shapes or {}))
+
     workload, empty = Workload(), []
     for source in sources:
         name = "<stdin>" if source == "-" else source
         found, errors = workload.counts.total(), len(workload.errors)
         try:
-            _read_source(workload, source, name, batch)
+            _read_source(workload, source, name, read_onnx)
         except OSError as error:
-            workload.reject(name, error.strerror)
+            workload.reject(name, error.strerror or error)
+        except (EOFError, zlib.error, lzma.LZMAError) as error:
+            workload.reject(name, f"the compressed data is damaged: {error}")
         except ValueError as error:
             workload.reject(name[:200], error)
         if (found, errors) == (workload.counts.total(), len(workload.errors)):
             empty.append(name)
+    if (unknown := (shapes or {}).keys() - model_inputs) and (model_inputs or not workload.errors):
+        workload.reject(
+            "--shape", f"no ONNX input is called {min(unknown)!r}: there are {model_inputs or 'none'}"
+        )
     if not workload.counts:
         for name in empty:
             workload.reject(name[:200], f"no convolutions found: expected {_FORMATS}")
@@ -48,34 +83,46 @@ def read_workload(sources: Iterable[str], *, batch: int | None = None) -> Worklo
     return workload
 
 
-def _read_source(workload: Workload, source: str, name: str, batch: int | None) -> None:
+def _read_source(workload: Workload, source: str, name: str, read_onnx: Callable[[str, bytes], None]) -> None:
+    is_onnx = re.search(r"(?i)\.onnx(\.(gz|bz2|xz))?$", source)
     if source == "-":
-        _read_bytes(workload, name, sys.stdin.buffer)
+        _read_bytes(workload, name, _decompressed(sys.stdin.buffer))
     elif source in suite_names():
         if os.path.isfile(source):
             workload.add(source, [], [f"this is the built-in suite; the file is ./{source}"])
         with (_SUITES / f"{source}.txt").open("rb") as stream:
             _read_bytes(workload, name, stream)
-    elif source.lower().endswith(".onnx"):
-        from tuner.workloads.models import read_model
-
-        read_model(workload, Path(source), batch)
-    elif os.path.lexists(source):
-        with open(source, "rb") as stream:
-            _read_bytes(workload, name, stream)
-    elif starts_command(source) or FIND_DB_KEY.match(source) or source.startswith("{"):
-        read_text(workload, "<argument>", io.StringIO(source, newline=None))
-    elif source.strip().startswith(DIRECTIONS) and "." not in source:
-        workload.add(name, [Problem.from_key(source.strip())])
+    elif is_onnx or os.path.lexists(source):
+        with open(source, "rb") as file, _decompressed(file) as stream:
+            if is_onnx:
+                read_onnx(name, stream.read())
+            else:
+                _read_bytes(workload, name, stream)
+    elif starts_command(text := as_typed(source)) or FIND_DB_KEY.match(text) or text.startswith("{"):
+        read_text(workload, "<argument>", io.StringIO(text, newline=None))
+    elif text.strip().startswith(DIRECTIONS) and "." not in text:
+        workload.add(name, [Problem.from_key(text.strip())])
     else:
         raise ValueError(f"no such file, suite, key or driver line{_hint(source)}")
 
 
+def _decompressed(stream: Any) -> Any:
+    head = stream.peek(_HEAD_BYTES)
+    return next(
+        (opened(stream) for magic, opened in _DECOMPRESSORS.items() if head.startswith(magic)), stream
+    )
+
+
 def _read_bytes(workload: Workload, name: str, stream: Any) -> None:
-    encoding = json.detect_encoding(stream.peek(4)[:4])  # by the byte-order mark; PowerShell writes UTF-16
+    head = stream.peek(_HEAD_BYTES)
+    for start, kind in _OTHER_FILES.items():
+        if re.match(start, head):
+            raise ValueError(f"this is {kind}")
+    encoding = json.detect_encoding(head[:4])  # by the byte-order mark; PowerShell writes UTF-16
+    read = read_document if DOCUMENT_START.match(head.decode(encoding, errors="replace")) else read_text
     text = io.TextIOWrapper(stream, encoding, errors="replace")
     try:
-        read_text(workload, name, text)
+        read(workload, name, text)
     finally:
         text.detach()
 

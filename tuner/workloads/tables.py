@@ -2,11 +2,12 @@
 
 import csv
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 
 from solvers.reading import Reading
-from tuner.workloads.records import describes_shape, field_names, names_key, read_record
+from tuner.workloads.find_db import FIND_DB_KEY
+from tuner.workloads.records import describes_shape, field_names, holds_problem, names_key, read_record
 from tuner.workloads.workload import Workload
 
 _LABELS = ("", "name", "layer", "model", "note", "notes", "comment")
@@ -22,6 +23,29 @@ def find_header(line: str) -> tuple[str, list[str]] | None:
             if describes_shape(names) or any(map(names_key, names)):
                 return delimiter, names
     return None
+
+
+def heads_table(header: tuple[str, list[str]], below: Sequence[str]) -> bool:
+    """Prose with commas may look like a header. It is one if a row fits it, or no log follows."""
+    delimiter, names = header
+
+    def fits(line: str) -> bool:
+        cells = next(
+            csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True), []
+        )
+        has_key = any(
+            names_key(name) and holds_problem(cell) for name, cell in zip(names, cells, strict=False)
+        )
+        has_sizes = describes_shape(
+            name for name, cell in zip(names, cells, strict=False) if cell[:1].isdigit()
+        )
+        return (has_key and len(cells) == len(names)) or has_sizes
+
+    return any(map(fits, below)) or (describes_shape(names) and not any(map(_looks_like_layer, below)))
+
+
+def _looks_like_layer(line: str) -> bool:
+    return holds_problem(line) or bool(FIND_DB_KEY.search(line))
 
 
 def read_table(
@@ -53,7 +77,11 @@ def read_table(
         try:
             row = [cell.strip() for cell in next(rows)]
             used = tuple(cell for cell, field in zip(row, fields, strict=False) if field)
-            if row == names or not any(cell.strip("-:") for cell in used) or _is_comment(row):
+            if row == names or _is_comment(row):
+                continue
+            if not any(cell.strip("-:") for cell in used):
+                if any(map(_looks_like_layer, row)):
+                    raise ValueError("this layer is in none of the columns that the table's header names")
                 continue
             if any(row[len(names) :]) or any(fields[len(row) :]):
                 raise ValueError(f"the row has {len(row)} cells, and the header {len(names)}")

@@ -1,25 +1,38 @@
 """Text in which each line is a command, a key, a JSON record, a find-db record or noise."""
 
 import io
+import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 
 from solvers.commands import Command, find_commands, starts_command, tail_flags
-from solvers.problem import DIRECTIONS, Problem
+from solvers.problem import Problem
 from solvers.reading import Reading, read_command
 from tuner.workloads.find_db import FIND_DB_KEY, read_find_db_key
-from tuner.workloads.records import describes_shape, field_names, names_key, read_record
-from tuner.workloads.tables import find_header, read_table
+from tuner.workloads.records import KEY, describes_shape, field_names, is_record, read_record
+from tuner.workloads.tables import find_header, heads_table, read_table
 from tuner.workloads.workload import LimitError, Workload
 
 MAX_LINE_CHARACTERS = 1_000_000
-_HEADER_LINES = 100  # how far down a table's header may be
+_HEADER_LINES = 100  # how far down a table's header may be, and its first row below that
 
-_KEY = re.compile(rf"(?i:(?<![-\w])(?:{'|'.join(DIRECTIONS)})-)(?=[-\w]{{0,40}}-[nN]\d|fp\d|bf\d|int8)[-\w]*")
-_INVISIBLE = re.compile(r"\x1b\[[\d;?]*[A-Za-z]|[\ufeff\u200b\0]")
+_INVISIBLE = re.compile(r"\x1b\[[\d;?]*[A-Za-z]|[\ufeff\u200b-\u200f\u202a-\u202e\u2060\xad\0]")
+_DASH = "[\u2010-\u2015\u2043\u2212\u2e3a\u2e3b\ufe58\ufe63\uff0d]"
+# A word processor makes one dash of the two before a long flag. A dash in another encoding decodes as U+FFFD.
+_LONG_FLAG_DASH = re.compile(rf"(?<!\S)(?:{_DASH}|\ufffd)(?=[a-z]\w)")
+_OTHER_DASH = re.compile(rf"{_DASH}|(?<!\S)\ufffd(?=\S(?!\S))")
+_STRAIGHT_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 _CONTINUED = ("\\", " ^", " `")  # in a POSIX shell, cmd and PowerShell
+
+
+def as_typed(line: str) -> str:
+    """Undo what terminals and word processors do to text."""
+    if not line.isascii():
+        line = _OTHER_DASH.sub("-", _LONG_FLAG_DASH.sub("--", line))
+        line = line.translate(_STRAIGHT_QUOTES) if starts_command(line) and '"' not in line else line
+    return line if line[:-1].isprintable() else _INVISIBLE.sub("", line)
 
 
 def _lines(stream: io.TextIOBase, name: str) -> Iterator[str]:
@@ -27,7 +40,7 @@ def _lines(stream: io.TextIOBase, name: str) -> Iterator[str]:
     while line := stream.readline(MAX_LINE_CHARACTERS + 2):
         number += 1
         _check_length(line.removesuffix("\n"), name, number)
-        yield line if line[:-1].isprintable() else _INVISIBLE.sub("", line)
+        yield as_typed(line)
 
 
 def _check_length(line: str, name: str, number: int) -> None:
@@ -74,25 +87,30 @@ class _TextReader:
 
     def read(self, stream: io.TextIOBase) -> None:
         lines = _lines(stream, self.name)
+        head = list(itertools.islice(lines, 2 * _HEADER_LINES))
+        lines = itertools.chain(head, lines)
         begun = False  # a table's header comes before anything else that is known
         for number, line in _statements(lines, self.name):
-            place = f"{self.name}:{number}"
-            try:
-                known = (
-                    self._take_json(place, line)
-                    or self._take_commands(place, line)
-                    or self._take_keys(place, line)
-                )
-            except ValueError as error:
-                self.workload.reject(place, error)
-                continue
-            begun = begun or known or number > _HEADER_LINES
-            if not begun and not line.startswith("# ") and (header := find_header(line)):
+            begun = self.take(f"{self.name}:{number}", line) or begun or number > _HEADER_LINES
+            header = None if begun or line.startswith("# ") else find_header(line)
+            if header and heads_table(header, head[number:]):
                 read_table(self.workload, self.name, number, header, lines)
                 return
-        self._release()
+        self.release()
 
-    def _release(self) -> None:
+    def take(self, place: str, line: str) -> bool:
+        """False for noise, and for a line that is reported."""
+        try:
+            return (
+                self._take_json(place, line)
+                or self._take_commands(place, line)
+                or self._take_keys(place, line)
+            )
+        except ValueError as error:
+            self.workload.reject(place, error)
+            return False
+
+    def release(self) -> None:
         if not self.held:
             return
         (place, command), self.held = self.held, None
@@ -107,7 +125,7 @@ class _TextReader:
     def _take_json(self, place: str, line: str) -> bool:
         records = self.read_json(line) if line.startswith(("{", "[{")) else []
         for reading, count in records:
-            self._release()
+            self.release()
             self.workload.add(place, *reading, count)
         return bool(records)
 
@@ -115,12 +133,12 @@ class _TextReader:
         commands = list(find_commands(line))
         if not commands and (flags := tail_flags(line)):
             return self._take_tail(flags)
-        self._release()
-        if line[0] == "#" and (commands or _KEY.search(line)):
+        self.release()
+        if line[0] == "#" and (commands or KEY.search(line)):
             self.workload.skipped["commented out"] += 1
             return True
         for command in commands:
-            self._release()
+            self.release()
             self.held = place, command
         return bool(commands)
 
@@ -132,7 +150,7 @@ class _TextReader:
             self.held = None
             self.workload.reject(place, "the command goes on in the next line: end this one with a backslash")
             return True
-        self._release()
+        self.release()
         if len(flags) > 2:
             raise ValueError("these flags have no command before them, such as 'MIOpenDriver conv'")
         return False
@@ -140,7 +158,7 @@ class _TextReader:
     def _take_keys(self, place: str, line: str) -> bool:
         if line[0] == "#":
             return False
-        if keys := _KEY.findall(line):
+        if keys := KEY.findall(line):
             if line.startswith('"key":'):
                 raise ValueError("JSON must hold one object a line: rewrite it with `jq -c`")
             self.workload.add(place, list(map(self.read_key, keys)))
@@ -155,19 +173,22 @@ def _read_json(line: str) -> list[tuple[Reading, int]]:
     try:
         parsed = json.loads(line.removesuffix(","))
     except (ValueError, RecursionError) as error:
-        if _KEY.search(line) or describes_shape(re.findall(r"(\w+)\W*:", line[:1000])):
+        if KEY.search(line) or describes_shape(re.findall(r"(\w+)\W*:", line[:1000])):
             raise ValueError(f"not valid JSON: {error}") from None
         return []
-    records = filter(_is_record, parsed if isinstance(parsed, list) else [parsed])
+    holders = parsed.values() if isinstance(parsed, dict) and not is_record(parsed) else [parsed]
+    listed = [each for holder in holders if isinstance(holder, list) for each in holder]
+    records = filter(is_record, [parsed, *listed])
     return [read_record(field_names(tuple(record)), record.values()) for record in records]
-
-
-def _is_record(value: object) -> bool:
-    if not isinstance(value, dict):
-        return False
-    keys = [str(value[name]) for name in value if names_key(name)]
-    return describes_shape(value) or any(_KEY.match(key) or starts_command(key) for key in keys)
 
 
 def read_text(workload: Workload, name: str, stream: io.TextIOBase) -> None:
     _TextReader(workload, name).read(stream)
+
+
+def read_statements(workload: Workload, name: str, statements: Iterable[tuple[str, str]]) -> None:
+    """Read whole lines, each given with its place."""
+    reader = _TextReader(workload, name)
+    for place, line in statements:
+        reader.take(place, as_typed(line))
+        reader.release()

@@ -81,10 +81,11 @@ def test_bad_input_gives_status_2_and_its_cause(convtune, arguments, words):
     assert words in outcome.err
 
 
-def test_a_missing_library_names_its_extra(convtune, monkeypatch):
+def test_a_missing_library_names_its_extra(convtune, monkeypatch, tmp_path):
+    (tmp_path / "net.onnx").touch()
     monkeypatch.setitem(sys.modules, "onnx", None)
     monkeypatch.delitem(sys.modules, "tuner.workloads.models", raising=False)
-    outcome = convtune("problems", "net.onnx")
+    outcome = convtune("problems", tmp_path / "net.onnx")
     assert outcome.status == 1
     assert "install convtune's onnx extra" in outcome.err
 
@@ -120,3 +121,9 @@ def test_stdin_is_read_and_a_closed_pipe_is_quiet(pytestconfig):
         assert process.stdout.readline().startswith("count")
         process.stdout.close()
         assert process.stderr.read() == ""
+
+
+@pytest.mark.parametrize("shape", ["1x3x8x8", "x=", "x=1x0x8", "x=1xNx8", "x=1x3x8x8"])
+def test_a_shape_that_is_malformed_or_for_no_input_is_refused(convtune, shape):
+    outcome = convtune("problems", "demo", "--shape", shape)
+    assert (outcome.status, "--shape" in outcome.err) == (2, True)

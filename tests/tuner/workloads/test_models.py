@@ -1,3 +1,7 @@
+import io
+import re
+
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -122,3 +126,137 @@ def test_what_cannot_be_read_is_named(read, content, words):
     counts, workload = read(content, "bad.onnx")
     assert not counts
     assert words in workload.errors[0]
+
+
+def test_shape_gives_an_open_input_its_sizes(convtune, tmp_path):
+    (path := tmp_path / "net.onnx").write_bytes(one_node(["n", 4, "height", -1]))
+    (row,) = convtune("problems", path, "--shape", "x=2x4x9x7", "--json").rows
+    assert row["key"] == "fwd-fp32-NCHW-n2-c4-k4-g1-i9x7-f3x3-p0x0-s1x1-d1x1"
+    for wrong, words in (
+        ("x=2x5x9x7", "but the model has"),
+        ("x=2x4x9", "but the model has"),
+        ("y=1", "'x'"),
+    ):
+        outcome = convtune("problems", path, "--shape", wrong)
+        assert (outcome.status, words in outcome.err) == (2, True)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("open_axes", [{}, {0: "n", 2: "h", 3: "w"}], ids=["fixed", "open"])
+def test_sizes_that_an_export_computes_are_followed(read, open_axes):
+    torch = pytest.importorskip("torch")
+
+    class Winding(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = torch.nn.ModuleList(torch.nn.Conv2d(c, 8, 1, bias=False) for c in (3, 4, 8, 6))
+
+        def forward(self, x):
+            x = self.layers[0](torch.nn.functional.pad(x, (0, 1, 0, 3)))
+            x = self.layers[1](x.chunk(2, dim=1)[1][:, :, : x.shape[2] // 2])
+            x = self.layers[2](torch.nn.functional.interpolate(x, scale_factor=2))
+            return self.layers[3](x[:, :1].expand(-1, 6, -1, -1).flatten(2).reshape(-1, 6, 2, x.shape[3]))
+
+    file, x = io.BytesIO(), torch.zeros(1, 3, 7, 4)
+    torch.onnx.export(Winding(), (x,), file, input_names=["x"], dynamic_axes={"x": open_axes}, dynamo=False)
+    workload = read(file.getvalue(), "net.onnx", shapes={"x": x.shape})[1]
+    found = {(each.n, each.c, *each.input[1:]) for each in workload.problems}
+    assert (found, workload.errors) == ({(1, 3, 10, 5), (1, 4, 5, 5), (1, 8, 10, 10), (5, 6, 2, 10)}, [])
+
+
+def node(operator, inputs, output, **attributes):
+    return helper.make_node(operator, inputs.split(), output.split(), **attributes)
+
+
+def tails(read, nodes, element_type=TYPES.FLOAT, x_shape=(1, 4, 8, 8), **weights):
+    """The type and the suffixes of each problem, in the model's order."""
+    weights = {"s": np.array(0.1, np.float32), "z": np.array(0, np.int8), "w": ones(4, 4, 1, 1), **weights}
+    layers = model(nodes, x_shape, element_type, **weights)
+    layers.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    counts, workload = read(layers.SerializeToString(), "net.onnx")
+    assert not workload.errors
+    return [re.sub(r"-NCHW.*-g1|-f1x1.*-d1x1", "", key) for key in counts], " ".join(workload.notes)
+
+
+def rounded(name):
+    return [
+        node("QuantizeLinear", f"{name} s z", f"{name}8"),
+        node("DequantizeLinear", f"{name}8 s z", f"{name}q"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("after", "zero", "expected"),
+    [
+        ([], np.int8, "fwd-int8-i8x8-scale-outfp32"),
+        (rounded("a"), np.uint8, "fwd-int8-i8x8-scale-outint8"),
+        ([node("Relu", "a", "r"), *rounded("r")], np.int8, "fwd-int8-i8x8-scale-relu-outint8"),
+        ([node("Add", "a a", "r"), *rounded("r")], np.int8, "fwd-int8-i8x8-scale-outfp32"),
+        (rounded("a"), ml_dtypes.float8_e4m3fn, "fwd-fp8-i8x8-scale-outfp8"),
+        (rounded("a"), np.int16, "fwd-fp32-i8x8"),
+    ],
+)
+def test_a_qdq_layer_is_the_8_bit_problem_that_it_stands_for(read, after, zero, expected):
+    nodes = [*rounded("x"), *rounded("w"), node("Conv", "xq wq", "a"), *after]
+    (found,), notes = tails(read, nodes, z=np.array(0, zero))
+    assert found == expected
+    assert ("floating point" in notes) == (zero is np.int16)
+
+
+def test_onnx_runtimes_quantised_operators_pass_their_sizes_on(read):
+    def layer(x, y):
+        return node("QLinearConv", f"{x} s z w s z s z", y)
+
+    nodes = [
+        layer("x", "a"),
+        node("QLinearAdd", "a s z x s z s z", "b", domain="com.microsoft"),
+        node("QLinearConcat", "s z b s z b s z", "c", domain="com.microsoft", axis=2),
+        layer("c", "d"),
+        node("QLinearGlobalAveragePool", "d s z s z", "e", domain="com.microsoft", channels_last=0),
+        layer("e", "y"),
+    ]
+    found, _ = tails(read, nodes, TYPES.INT8, w=ones(4, 4, 1, 1, dtype=np.int8))
+    assert found == [f"fwd-int8-i{size}-scale-outint8" for size in ("8x8", "16x8", "1x1")]
+
+
+def body(nodes, inputs, outputs):
+    ends = (list(map(helper.make_empty_tensor_value_info, names.split())) for names in (inputs, outputs))
+    return helper.make_graph(nodes, "body", *ends)
+
+
+def halved(source, result):
+    return node("MaxPool", source, result, kernel_shape=[2, 2], strides=[2, 2])
+
+
+@pytest.mark.parametrize(
+    ("control", "sizes"),
+    [
+        (
+            node(
+                "If", "yes", "a",
+                then_branch=body([halved("x", "t")], "", "t"),
+                else_branch=body([node("Conv", "x w", "e")], "", "e"),
+            ),
+            ["4x4"],
+        ),
+        (
+            node(
+                "If", "unknown", "a",
+                then_branch=body([halved("x", "t")], "", "t"),
+                else_branch=body([node("Conv", "x w", "c"), halved("c", "e")], "", "e"),
+            ),
+            ["8x8", "4x4"],
+        ),
+        (node("Loop", "three yes x", "a", body=body([node("Conv", "v w", "c")], "i go v", "go c")), ["8x8"]),
+    ],
+    ids=["constant-if", "if", "loop"],
+)  # fmt: skip
+def test_sizes_pass_into_and_out_of_subgraphs(read, control, sizes):
+    found, _ = tails(read, [control, node("Conv", "a w", "y")], yes=np.array(True), three=np.array(3))
+    assert found == [f"fwd-fp32-i{size}" for size in sizes]
+
+
+def test_the_node_that_loses_the_sizes_is_named(read):
+    nodes = [node("Mystery", "x", "a", domain="own"), node("Relu", "a", "b"), node("Conv", "b w", "y")]
+    _, workload = read(model(nodes, [1, 4, 8, 8], w=ones(4, 4, 1, 1)).SerializeToString(), "net.onnx")
+    assert "depends on a Mystery node" in workload.errors[0]

@@ -1,0 +1,76 @@
+"""The same two layers, as people paste, pack and print them."""
+
+import bz2
+import gzip
+import io
+import json
+import lzma
+import tarfile
+
+import pytest
+
+from tuner.workloads import read_workload
+
+LINES = [
+    "conv -n 2 -c 8 -H 14 -W 14 -k 16 -y 3 -x 3 -F 1",
+    "conv --batchsize 4 -c 6 -H 9 -W 9 -k 12 -y 1 -x 1 -F 1",
+]
+KEYS = [
+    "fwd-fp32-NCHW-n2-c8-k16-g1-i14x14-f3x3-p0x0-s1x1-d1x1",
+    "fwd-fp32-NCHW-n4-c6-k12-g1-i9x9-f1x1-p0x0-s1x1-d1x1",
+]
+RECORDS = [dict(n=2, c=8, k=16, input=[14, 14], filter=3), dict(n=4, c=6, k=12, input=9, filter=[1, 1])]
+TEXT = "\n".join(LINES)
+DASHES = "\u2010\u2011\u2012\u2013\u2014\u2015\u2212\uff0d"
+FORMS = {
+    **{f"flags-{ord(dash):x}": TEXT.replace("--", "-").replace("-", dash) for dash in DASHES},
+    "keys-with-dashes": "\n".join(KEYS).replace("-", "\u2011"),
+    "windows-1252": TEXT.replace("--", "-").replace("-", "\u2013").encode("cp1252"),
+    "quotes-and-spaces": "\n".join(f"\u201c{line}\u201d".replace(" ", "\xa0") for line in LINES),
+    "prose-with-commas": f"Run of 3 May, command, output and times follow\nstep 1, 2, 3\n{TEXT}",
+    "prose-with-fields": f"Logging batch, input, filter, k, c\n{TEXT}",
+    "gzip": gzip.compress(TEXT.encode()),
+    "bzip2": bz2.compress(TEXT.encode("utf-16")),
+    "xz": lzma.compress(TEXT.encode()),
+    "array": json.dumps(RECORDS, indent=2),
+    "array-in-object": json.dumps({"model": "net", "layers": RECORDS}, indent=2).encode("utf-16"),
+    "array-in-one-line": json.dumps({"model": "net", "layers": RECORDS}),
+    "array-of-commands": json.dumps(LINES),
+    "jq": "\n".join(json.dumps({"key": key}, indent=2) for key in KEYS),
+    "log-after-settings": json.dumps({"seed": 1}, indent=2) + f"\n{TEXT}",
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_gives_both_layers(read, form):
+    counts, workload = read(FORMS[form])
+    assert (counts, workload.errors) == (dict.fromkeys(KEYS, 1), [])
+
+
+def test_an_argument_may_have_a_word_processors_dashes():
+    problems = read_workload([LINES[0].replace("-", "\u2013"), KEYS[1].replace("-", "\u2013")]).counts
+    assert [problem.key for problem in problems] == KEYS
+
+
+def tar():
+    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w:gz") as archive:
+        archive.addfile(tarfile.TarInfo("layers.txt"))
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (b"PK\x03\x04", "zip archive"),
+        (b"\x28\xb5\x2f\xfd", "zstd"),
+        (tar(), "tar archive"),
+        (b"SQLite format 3\0", "SQLite"),
+        (FORMS["gzip"][:-12], "damaged"),
+        (FORMS["array"][:-3], "not valid JSON"),
+        (json.dumps([{**RECORDS[0], "n": "many"}], indent=2), "n must be a whole number"),
+        (f"name,command\nfirst,{LINES[0]}\n{LINES[1]}", "in:3: this layer is in none of the columns"),
+    ],
+    ids=range(8),
+)
+def test_what_cannot_be_read_is_named(read, content, words):
+    assert words in read(content)[1].errors[0]

@@ -1,0 +1,57 @@
+import gzip
+import json
+
+import pytest
+
+torch = pytest.importorskip("torch")
+nn = torch.nn
+
+
+@pytest.fixture
+def trace(tmp_path):
+    def run(step, record_shapes=True):
+        with torch.profiler.profile(record_shapes=record_shapes) as profile:
+            step()
+        profile.export_chrome_trace(str(tmp_path / "trace.json"))
+        return (tmp_path / "trace.json").read_bytes()
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [bytes, gzip.compress, lambda text: json.dumps(json.loads(text))],
+    ids=["plain", "gz", "one-line"],
+)
+def test_a_training_step_gives_each_direction_that_ran(read, trace, saved):
+    model = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.ConvTranspose2d(8, 4, 3, 2, 0, 1, 2))
+    model.to(memory_format=torch.channels_last)
+    counts, workload = read(saved(trace(lambda: model(torch.ones(2, 3, 6, 5)).sum().backward())))
+    first, second = "NHWC-n2-c3-k8-g1-i6x5-f3x3-p1x1-s1x1-d1x1", "NHWC-n2-c4-k8-g2-i14x12-f3x3-p0x0-s2x2-d1x1"
+    assert counts == {
+        f"fwd-fp32-{first}-bias": 1,
+        f"bwd-weights-fp32-{first}": 1,
+        f"bwd-data-fp32-{second}-bias": 1,
+        f"fwd-fp32-{second}": 1,
+        f"bwd-weights-fp32-{second}": 1,
+    }
+    assert not (workload.errors or workload.skipped or workload.notes)
+
+
+def test_autocast_and_unbatched_1d_calls_are_counted_as_they_ran(read, trace):
+    def step():
+        with torch.autocast("cpu"):
+            for _ in range(3):
+                torch.conv1d(torch.ones(3, 9), torch.ones(2, 3, 3), stride=2, dilation=2)
+
+    assert read(trace(step))[0] == {"fwd-bf16-NCHW-n1-c3-k2-g1-i1x9-f1x3-p0x0-s1x2-d1x2": 3}
+
+
+def test_what_a_trace_does_not_give_is_named(read, trace):
+    x, w = torch.ones(1, 2, 4, 4), torch.ones(2, 2, 1, 1)
+    (error,) = read(trace(lambda: [torch.conv2d(x, w) for _ in range(2)], record_shapes=False))[1].errors
+    assert "record_shapes=True" in error
+    assert "'double'" in read(trace(lambda: torch.conv2d(x.double(), w.double())))[1].errors[0]
+    assert "not valid JSON" in read(trace(lambda: torch.conv2d(x, w))[:-200])[1].errors[0]
+    other = trace(lambda: torch.conv_tbc(x[0], torch.ones(1, 4, 4), torch.ones(4)))
+    assert read(other)[1].skipped == {"aten::conv_tbc": 1}
