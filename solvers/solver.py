@@ -56,6 +56,11 @@ class Solver(ABC):
     def plan(self, problem: Problem, device: Device, config: Config) -> Plan:
         """The steps and the workspace for a valid config."""
 
+    def plan_for_any_size(self, problem: Problem, device: Device, config: Config) -> Plan:
+        """For a layer whose sizes keep changing: a plan whose kernels also serve its other sizes, at some
+        cost in speed. It is `plan` unless that compiles in something about the sizes."""
+        return self.plan(problem, device, config)
+
     def is_valid(self, problem: Problem, device: Device, config: Config) -> bool:
         """Whether these declared values work together on a problem that the solver applies to."""
         return True

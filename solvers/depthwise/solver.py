@@ -152,3 +152,11 @@ class Depthwise(Solver):
 
     def plan(self, problem: Problem, device: Device, config: Config) -> Plan:
         return launches.plan(problem, _tiling(problem, config), device, config["waves"])
+
+    def plan_for_any_size(self, problem: Problem, device: Device, config: Config) -> Plan:
+        """With every edge checked, and rows read element by element, as an odd width needs anyway."""
+        strip = strip_of(problem, config["columns"], config["channels"], config["band"], any_size=True)
+        if not _fits(strip) or strip.teams > config["threads"]:
+            return self.plan(problem, device, config)
+        tiling = tiling_of(strip, config["tile_kib"] * 1024, config["threads"])
+        return launches.plan(problem, tiling, device, config["waves"])

@@ -35,6 +35,7 @@ class Strip:
     reading_instructions: float  # for a row of the source
     result_instructions: float  # for a row of the result: storing it, or reading it in bwd-weights
     band: int = 1  # rows of y to a line: see band.cuh
+    any_size: bool = False  # it assumes nothing about the image's sizes, even what holds for this one
 
     @property
     def result_height(self) -> int:
@@ -47,7 +48,7 @@ class Strip:
         problem = self.roles.problem
         bands = ceil_div(problem.shape(self.roles.result)[3], self.result_height)
         x_rows, y_rows = bands * self.band * problem.stride[1], bands * self.band
-        return self.band > 1 and (x_rows > problem.input[1] or y_rows > problem.output[1])
+        return self.band > 1 and (self.any_size or x_rows > problem.input[1] or y_rows > problem.output[1])
 
     @property
     def fits_in_registers(self) -> bool:
@@ -105,7 +106,7 @@ def balanced(size: int, most: int) -> int:
 
 
 @lru_cache(maxsize=128)
-def _single_row(problem: Problem, columns: int, channels: int) -> Strip:
+def _single_row(problem: Problem, columns: int, channels: int, any_size: bool) -> Strip:
     roles = Roles.of(problem)
     taps, stride, dilation = problem.filter[2], problem.stride[2], problem.dilation[2]
     source_size, result_size = problem.input[2], problem.output[2]
@@ -116,11 +117,11 @@ def _single_row(problem: Problem, columns: int, channels: int) -> Strip:
         source_width, result_width = result_width, source_width
         reach = columns + ceil_div((taps - 1) * dilation, stride)
     source_chunk = result_chunk = 1
-    if not problem.channels_last:
+    if not (problem.channels_last or any_size):
         source_chunk = vector_elements(problem, roles.source, source_size, source_width)
         result_chunk = vector_elements(problem, roles.result, result_size, result_width)
     count = ceil_div(result_size, result_width)
-    ragged = result_size % result_width > 0 or count * source_width > source_size
+    ragged = any_size or result_size % result_width > 0 or count * source_width > source_size
 
     read = min(reach, taps * columns)
     loads = min(read, ceil_div(reach, source_chunk) + (source_chunk > 1))
@@ -155,6 +156,7 @@ def _single_row(problem: Problem, columns: int, channels: int) -> Strip:
     return Strip(
         *(roles, columns, channels, source_width, result_width, source_chunk, result_chunk, count, ragged),
         *(staged, rows, teams, sums, registers + sums, line_instructions, reading, result_instructions),
+        any_size=any_size,
     )
 
 
@@ -184,8 +186,8 @@ def can_band(problem: Problem) -> bool:
 
 
 @lru_cache(maxsize=512)
-def strip_of(problem: Problem, columns: int, channels: int, band: int) -> Strip:
-    strip = _single_row(mirrored(problem), columns, channels)
+def strip_of(problem: Problem, columns: int, channels: int, band: int, any_size: bool = False) -> Strip:
+    strip = _single_row(mirrored(problem), columns, channels, any_size)
     if band == 1:
         return strip
     taps, stride = problem.filter[2], problem.stride[2]

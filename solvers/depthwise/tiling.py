@@ -183,13 +183,17 @@ class Tiling:
 
     def constants(self) -> dict[str, int]:
         """The macros of the kernels."""
-        last = self.problem.channels_last
+        last, any_size = self.problem.channels_last, self.strip.any_size
+        has_small_planes = self.holds_result and math.prod(self.sizes[DEPTH:]) <= 256 and not any_size
+        source_pitch, result_pitch = (
+            1 if not last else 0 if any_size else box.compiled_pitch for box in (self.source, self.result)
+        )
         return self.strip.constants() | {
-            "channels_fastest": last or (self.holds_result and math.prod(self.sizes[DEPTH:]) <= 256),
+            "channels_fastest": last or has_small_planes,
             "levels": 2 if max(len(box.levels) for box in self.boxes) <= 3 else 4,
-            "skewed": any(box.skewed for box in self.boxes),
-            "source_pitch": self.source.compiled_pitch if last else 1,
-            "result_pitch": self.sums_weights and (self.result.compiled_pitch if last else 1),
+            "skewed": (any_size and not last) or any(box.skewed for box in self.boxes),
+            "source_pitch": source_pitch,
+            "result_pitch": self.sums_weights and result_pitch,
         }
 
     def params(self) -> dict[str, Any]:
