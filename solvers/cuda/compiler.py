@@ -78,6 +78,8 @@ def compile_kernel(kernel: Kernel, architecture: str, *extra_options: str) -> tu
     names, texts = [n for n, _ in headers], [t for _, t in headers]
     target = nvrtc_target(architecture)
     options = [f"-arch={target}", *_OPTIONS, *(f"-D{macro}={value}" for macro, value in kernel.constants)]
+    if Path(__file__).parents[1] in kernel.source.parents:  # a plug-in may need the headers that this omits
+        options.append("--minimal")
     if _nvrtc_release() >= (12, 9):  # its own cache would start the driver, and store each binary again
         options.append("--no-cache")
     encoded = [option.encode() for option in (*options, *extra_options)]

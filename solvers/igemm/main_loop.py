@@ -8,7 +8,7 @@ from solvers.device import Device
 from solvers.igemm.axes import Axes
 from solvers.igemm.epilogue import epilogue_choices
 from solvers.igemm.gemm import Gemm
-from solvers.igemm.output import Output, output_of, output_param, store_vector
+from solvers.igemm.output import Output, compiled_store_vector, output_of, output_param
 from solvers.igemm.passes import interleave_launch, pack_launch, reduce_launch
 from solvers.igemm.tensors import Tensor, access
 from solvers.igemm.tiling import Tiling
@@ -57,9 +57,9 @@ class MainLoop(ABC):
 
     def plan(self, tiling: Tiling) -> Plan:
         gemm, epilogue, output = tiling.gemm, tiling.epilogue, output_of(tiling)
-        steps = [pack_launch(gemm)] if gemm.packs else []
+        steps = [pack_launch(gemm, tiling.device)] if gemm.packs else []
         params = {**_schedule_params(tiling, output), "output": output_param(tiling, output)}
-        steps.append(self.launch(tiling, _choices(tiling, output), params))
+        steps.append(self.launch(tiling, _choices(tiling, params["output"]["store_vector"]), params))
         if not epilogue.has_second_pass:
             return Plan(tuple(steps), gemm.packed_bytes)
         steps.append((reduce_launch if epilogue.reduces else interleave_launch)(tiling, output))
@@ -146,13 +146,13 @@ def _schedule_params(tiling: Tiling, output: Output) -> dict[str, Any]:
         "bands": grid.bands,
         "splits": grid.splits,
         "k_blocks": grid.k_blocks,
-        "gemm_stride": 0 if gemm.fold and gemm.is_wgrad else gemm.b_channels * output.b_stride,
-        "split_stride": 0 if tiling.epilogue.interleaves else output.split_stride,
+        "gemm_stride": gemm.b_channels * output.b_stride,
+        "split_stride": output.split_stride,
     }
     return {"schedule": schedule, "phases": {"entries": entries}}
 
 
-def _choices(tiling: Tiling, output: Output) -> dict[str, int]:
+def _choices(tiling: Tiling, store_vector: int) -> dict[str, int]:
     gemm, _, tile, _, epilogue, pipeline = tiling
     return {
         "wgrad": gemm.is_wgrad,
@@ -168,7 +168,7 @@ def _choices(tiling: Tiling, output: Output) -> dict[str, int]:
         "tap_dilation": tile.tap_dilation,
         "diagonal_blocks": gemm.diagonal_blocks,
         "stores_diagonal": gemm.is_wgrad and gemm.merged_groups > 1,
-        "store_vector": store_vector(tiling, output),
+        "store_vector": compiled_store_vector(tiling, store_vector),
         "stage_bytes": tile.stage_bytes,
         "fixed_shared_bytes": pipeline.shared_bytes - pipeline.stages * tile.stage_bytes,
         **epilogue_choices(gemm.problem, tile, epilogue),

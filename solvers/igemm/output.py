@@ -97,7 +97,14 @@ def weights_modes(tiling: Tiling, output: Output) -> list[Mode]:
     return [*modes, (problem.k, output.b_stride)]
 
 
-def store_vector(tiling: Tiling, output: Output) -> int:
+def compiled_store_vector(tiling: Tiling, vector: int) -> int:
+    """0 where it runs along the pixels, so that it would change with their number."""
+    gemm, epilogue = tiling.gemm, tiling.epilogue
+    is_scattered = gemm.axes[2].phase_stride > 1 and not epilogue.interleaves and vector == 1
+    return 0 if epilogue.a_is_inner and not gemm.is_wgrad and not is_scattered else vector
+
+
+def _store_vector(tiling: Tiling, output: Output) -> int:
     """How many neighbours along the contiguous side are always inside together, and aligned."""
     gemm, epilogue = tiling.gemm, tiling.epilogue
     alignment_bytes = ACCESS_BYTES if epilogue.has_second_pass else gemm.problem.alignment_bytes
@@ -134,6 +141,7 @@ def output_param(tiling: Tiling, output: Output) -> dict[str, Any]:
         "top_limit": limits[0],
         "limits": limits[1:],
         "b_channels": gemm.b_channels,
+        "store_vector": _store_vector(tiling, output),
         "top_stride": strides[0],
         "strides": strides[1:],
         "b_stride": output.b_stride,

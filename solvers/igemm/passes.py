@@ -5,6 +5,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from solvers.device import Device
 from solvers.igemm.gemm import Gemm
 from solvers.igemm.output import Output, output_pointer, weights_modes
 from solvers.igemm.packing import PackJob
@@ -25,6 +26,7 @@ THREADS = 256
 MOST_PHASES = 72  # over the three axes together, which is what the kernels' tables hold
 MOST_THREAD_BYTES = 128  # of interleaved planes
 SM_THREADS = 1024  # that hide memory's latency
+
 
 Items = tuple[tuple[str, int], ...]
 
@@ -53,6 +55,7 @@ def _job_param(job: PackJob, access_width: int) -> dict[str, Any]:
         "target": job.pointer,
         "low_target": job.low_pointer,
         "blocks": column_blocks * ceil_div(job.rows // job.vector, THREADS >> lanes_log2),
+        "vector": job.vector,
         "rows": job.rows,
         "columns": job.pitch,
         "column_lanes_log2": lanes_log2,
@@ -66,14 +69,17 @@ def _job_param(job: PackJob, access_width: int) -> dict[str, Any]:
     }
 
 
-def pack_launch(gemm: Gemm) -> Launch:
+def pack_launch(gemm: Gemm, device: Device) -> Launch:
     # The smaller job goes first, so that it does not trail behind.
     packs = sorted(gemm.packs, key=lambda job: job.size_bytes)
     jobs = [_job_param(job, access(gemm.problem)) for job in packs]
-    choices = {"first_vector": packs[0].vector, "first_stacks": bool(packs[0].stack)}
-    choices |= {"second_vector": packs[-1].vector, "second_stacks": bool(packs[-1].stack)}
-    kernel = kernel_of("pack", gemm.problem, False, **choices)
-    return Launch(kernel, (sum([job["blocks"] for job in jobs]), 1, 1), THREADS, {"jobs": [None, *jobs][-2:]})
+    stacks, blocks = [bool(job.stack) for job in packs], sum([job["blocks"] for job in jobs])
+    # One kernel serves all sizes. Only several waves of narrow loads gain from one with fewer registers.
+    is_long = blocks > SM_THREADS // THREADS * device.sm_count
+    widest = max([2, *[job.vector for job in packs]]) if is_long else min(8, access(gemm.problem))
+    most_vector = 0 if all(stacks) else widest
+    kernel = kernel_of("pack", gemm.problem, False, stacks=any(stacks), most_vector=most_vector)
+    return Launch(kernel, (blocks, 1, 1), THREADS, {"jobs": [None, *jobs][-2:]})
 
 
 def _result_vector(problem: Problem) -> int:
@@ -94,13 +100,15 @@ def reduce_launch(tiling: Tiling, output: Output) -> Launch:
     lanes_log2 = (min(16, ceil_div(splits, 4), filling_lanes) - 1).bit_length()
     choices = {"contiguous": is_contiguous, "channels_are_inner": is_per_channel and channel_stride == 1}
     unroll = 4 if splits > 2 << lanes_log2 else 2
-    kernel = kernel_of("reduce", problem, True, vector=vector, split_unroll=unroll, **choices)
+    kernel = kernel_of("reduce", problem, True, most_unroll=4 if is_contiguous else unroll, **choices)
     params = {
         "partials": output_pointer(tiling),
         "result": Pointer(problem.result),
         "epilogue": epilogue_params(problem),
         "elements": elements,
         "splits": splits,
+        "vector": vector,
+        "split_unroll": unroll,
         "lanes_log2": lanes_log2,
         "split_stride": output.split_stride,
         "source": modes_param(source),
@@ -113,7 +121,7 @@ def reduce_launch(tiling: Tiling, output: Output) -> Launch:
 def interleave_launch(tiling: Tiling, output: Output) -> Launch:
     problem = tiling.gemm.problem
     plane, planes = math.prod(problem.input), problem.n * problem.c
-    vector = math.gcd(plane, _result_vector(problem))
+    vector = math.gcd(plane, 8, _result_vector(problem))
     filling_step = min(planes, SM_THREADS * tiling.device.sm_count * vector // plane)
     plane_step = max(filling_step, ceil_div(planes * vector * problem.element_bytes, MOST_THREAD_BYTES), 1)
     axes: list[dict[str, int]] = []
@@ -122,17 +130,17 @@ def interleave_launch(tiling: Tiling, output: Output) -> Launch:
         place = {"first_phase": len(offsets), "position_stride": output.a_digits[2 - index][2]}
         axes.append({"size": problem.input[index], "stride": axis.phase_stride, **place})
         offsets += [output.phases[index].get(phase, -1) for phase in axis.phases]
-    choices = {
-        "from_sums": tiling.epilogue.stores_sums,
-        "bias_only": not (problem.residual or problem.activation),
-    }
-    kernel = kernel_of("interleave", problem, True, vector=vector, **choices)
+    bias_only = not (problem.residual or problem.activation)
+    kernel = kernel_of(
+        "interleave", problem, True, from_sums=tiling.epilogue.stores_sums, bias_only=bias_only
+    )
     params = {
         "phases": output_pointer(tiling),
         "result": Pointer("x"),
         "epilogue": epilogue_params(problem),
         "planes": planes,
         "plane_step": plane_step,
+        "vector": vector,
         "phase_plane_elements": output.b_stride,
         "plane_vectors": plane // vector,
         "channels": problem.c,

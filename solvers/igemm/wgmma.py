@@ -159,9 +159,7 @@ class WgmmaLoop(MainLoop):
             "b_planes": _planes_param(tiling, gemm.b),
             "operands": operands_param(tiling, a, b),
         }
-        kernel, blocks = (
-            kernel_of("wgmma", gemm.problem, tiling.epilogue.is_fused, **choices),
-            min(grid.tiles, grid.slots),
-        )
+        kernel = kernel_of("wgmma", gemm.problem, tiling.epilogue.is_fused, **choices)
+        blocks = min(grid.tiles, grid.slots)
         threads, cluster = 128 * _warpgroups(gemm, tile, pipeline.pingpong), 2 if grid.multicast else 1
         return Launch(kernel, (blocks, 1, 1), threads, params, pipeline.shared_bytes, cluster)

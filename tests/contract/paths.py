@@ -26,14 +26,17 @@ PATHS = {
         f"bwd-weights-fp16-NHWC-n2-c96-k48-g8-i6x6-{WINDOW}",
         {"STORES_DIAGONAL": 1},
     ),
-    "a stem's stacked lines": ("fwd-fp16-NCHW-n2-c3-k24-g1-i21x22-f7x7-p3x3-s2x2-d1x1", {"FIRST_STACKS": 1}),
+    "a stem's stacked lines": (
+        "fwd-fp16-NCHW-n2-c3-k24-g1-i21x22-f7x7-p3x3-s2x2-d1x1",
+        {"STACKS": 1, "MOST_VECTOR": 0},
+    ),
     "a patch embedding's gradient": (
         "bwd-weights-bf16-NDHWC-n2-c3-k24-g1-i4x32x48-f2x16x16-p0x0x0-s2x16x16-d1x1x1",
-        {"SECOND_STACKS": 1},
+        {"STACKS": 1},
     ),
     "a residual in odd planes": (
         f"fwd-fp16-NCHW-n3-c16-k72-g1-i7x7-{WINDOW}-bias-residual-gelu",
-        {"RESIDUAL": 1, "STORE_VECTOR": 1},
+        {"RESIDUAL": 1, "STORE_VECTOR": 0},
     ),
 }
 

@@ -33,7 +33,8 @@ constexpr bool BIAS = CFG_BIAS, RESIDUAL = CFG_RESIDUAL;  // added here, so neve
 constexpr int ACTIVATION = CFG_ACTIVATION;                // an `Activation` of epilogue.cuh
 constexpr bool STORES_DIAGONAL = CFG_STORES_DIAGONAL;  // WGRAD of merged groups drops products across groups
 constexpr bool COLUMN_MAJOR = CFG_COLUMN_MAJOR;        // a tile's neighbouring rows are neighbours in memory
-constexpr int STORE_VECTOR = CFG_STORE_VECTOR;         // the elements in one store to global memory
+// The elements in one store to global memory. 0 where that follows the sizes, and is a run-time argument.
+constexpr int STORE_VECTOR = CFG_STORE_VECTOR;
 
 // Shared memory as the host has planned it. Static assertions hold these to the kernels' own layout.
 constexpr int STAGE_BYTES = CFG_STAGE_BYTES;  // one step's operands
@@ -59,20 +60,19 @@ constexpr bool ODD_PLANES = CFG_ODD_PLANES;  // those planes end in the middle o
 #define WGMMA_TRANSPOSE_B CFG_COLUMNS_MN_MAJOR    // bool: so is the one that gives the columns
 #endif
 
-#ifdef CFG_FIRST_VECTOR  // igemm_pack.cu, for each of its two jobs.
-constexpr int FIRST_VECTOR = CFG_FIRST_VECTOR, SECOND_VECTOR = CFG_SECOND_VECTOR;  // rows that one load spans
-constexpr bool FIRST_STACKS = CFG_FIRST_STACKS, SECOND_STACKS = CFG_SECOND_STACKS;  // it has a stem's `Stack`
+#ifdef CFG_STACKS  // igemm_pack.cu
+constexpr bool STACKS = CFG_STACKS;  // some job has a stem's `Stack`
+// The most rows that one load of any other job spans, which sets the registers. 0 if there is no other job.
+constexpr int MOST_VECTOR = CFG_MOST_VECTOR;
 #endif
 
-#ifdef CFG_SPLIT_UNROLL  // igemm_reduce.cu
-constexpr int VECTOR = CFG_VECTOR;              // the neighbours in the result that one thread finishes
-constexpr bool CONTIGUOUS = CFG_CONTIGUOUS;     // they are neighbours in the partial sums too
-constexpr int SPLIT_UNROLL = CFG_SPLIT_UNROLL;  // the splits that a thread loads before it adds any
+#ifdef CFG_CONTIGUOUS  // igemm_reduce.cu, where a thread finishes a few neighbours in the result.
+constexpr bool CONTIGUOUS = CFG_CONTIGUOUS;                  // they are neighbours in the partial sums too
+constexpr int MOST_UNROLL = CFG_MOST_UNROLL;                 // of `split_unroll`: 2 saves registers for a gather
 constexpr bool CHANNELS_ARE_INNER = CFG_CHANNELS_ARE_INNER;  // each of the neighbours has a bias of its own
 #endif
 
 #ifdef CFG_FROM_SUMS  // igemm_interleave.cu
-constexpr int VECTOR = CFG_VECTOR;         // the pixels of dx in one store
 constexpr bool FROM_SUMS = CFG_FROM_SUMS;  // the phases hold unrounded sums, which still need their epilogue
 constexpr bool BIAS_ONLY = CFG_BIAS_ONLY;  // it has no residual or activation, whose code would cost registers
 #endif

@@ -1,6 +1,7 @@
 // Interleaves the dense phases of strided backward-data into channels-first dx, so that dx is written in vectors.
 // A thread finds its pixels' sources once, and uses them for many planes.
 #include "config.cuh"
+#include "dispatch.cuh"
 #include "divisor.cuh"
 #include "epilogue.cuh"
 
@@ -17,6 +18,7 @@ struct Params {
   Epilogue epilogue;
   int planes, phase_plane_elements;
   int plane_step;  // between one thread's planes
+  int vector;      // the pixels of dx in one store
   Divisor plane_vectors, channels;
   PhaseAxis axes[3];
   int phase_offsets[72];  // negative where a phase has no taps
@@ -25,7 +27,7 @@ struct Params {
 constexpr int THREADS = 256, BATCH = 4;  // the planes whose loads are in flight together
 constexpr int MOST_PHASES = sizeof(Params::phase_offsets) / sizeof(int);
 
-template <class T>
+template <class T, int VECTOR>
 DEVICE void finish(const Params& p, Result* to, T (&values)[VECTOR], int plane) {
   if constexpr (FROM_SUMS) {
     const int channel = take_digit(plane, p.channels);
@@ -43,11 +45,8 @@ DEVICE void finish(const Params& p, Result* to, T (&values)[VECTOR], int plane) 
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 4) igemm_interleave(const __grid_constant__ Params p) {
-  // Lanes index the table differently, which constant memory would serve one by one.
-  int* const phase_offsets = reinterpret_cast<int*>(shared_memory());
-  if (threadIdx.x < MOST_PHASES) phase_offsets[threadIdx.x] = p.phase_offsets[threadIdx.x];
-  __syncthreads();
+template <int VECTOR>
+DEVICE void interleave(const Params& p, const int* phase_offsets) {
   int first_plane = blockIdx.x * THREADS + threadIdx.x;
   const int first_pixel = take_digit(first_plane, p.plane_vectors) * VECTOR;
   if (first_plane >= p.plane_step) return;
@@ -85,4 +84,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4) igemm_interleave(const 
       finish(p, to, read[b], plane);
     }
   }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 4) igemm_interleave(const __grid_constant__ Params p) {
+  // Lanes index the table differently, which constant memory would serve one by one.
+  int* const phase_offsets = reinterpret_cast<int*>(shared_memory());
+  if (threadIdx.x < MOST_PHASES) phase_offsets[threadIdx.x] = p.phase_offsets[threadIdx.x];
+  __syncthreads();
+  with_width<(sizeof(Result) == 4 ? 4 : 8)>(p.vector, [&](auto vector) {
+    interleave<decltype(vector)::VALUE>(p, phase_offsets);
+  });
 }

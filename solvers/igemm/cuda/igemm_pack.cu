@@ -3,6 +3,7 @@
 // A thread writes 16 bytes of VECTOR neighbouring rows. Where those rows are neighbours in the source,
 // it reads them as vectors, and so transposes in its registers.
 #include "config.cuh"
+#include "dispatch.cuh"
 #include "modes.cuh"
 #include "tf32.cuh"
 
@@ -20,7 +21,7 @@ struct Job {
   const Element* source;
   Element* target;
   Element* low_target;  // for the low parts of exact fp32
-  int blocks, rows, columns, column_lanes_log2, round_to_tf32;
+  int blocks, vector, rows, columns, column_lanes_log2, round_to_tf32;
   Divisor column_blocks, segment_pitch;
   int segment_width, first_segment, segments;
   i64 segment_stride, column_stride;
@@ -37,7 +38,7 @@ struct Params {
 constexpr int THREADS = 256, ACCESS = 16 / sizeof(Element);
 using Word = Either<sizeof(Element) == 4, u32, Either<sizeof(Element) == 2, u16, unsigned char>>;
 
-template <int VECTOR, bool STACKS>
+template <int VECTOR, bool HAS_STACK>
 DEVICE void pack(const Job& job, int block) {
   const int lanes = 1 << job.column_lanes_log2;
   const int column = (take_digit(block, job.column_blocks) * lanes + (threadIdx.x & lanes - 1)) * ACCESS;
@@ -50,20 +51,23 @@ DEVICE void pack(const Job& job, int block) {
   i64 offset = segment * job.segment_stride + position * job.column_stride;
   const i64 to_next_segment = job.segment_stride - job.segment_pitch.value * job.column_stride;
   int plane = row;
-  const int first_line = STACKS ? take_digit(plane, job.stack.rows) * job.stack.step + job.stack.first_line : 0;
+  const int first_line = HAS_STACK ? take_digit(plane, job.stack.rows) * job.stack.step + job.stack.first_line : 0;
 
   await_predecessor();
-  Vector<Word, VECTOR> read[ACCESS] = {};
+  // Held in whole registers, since a register for each element would halve the threads on an SM.
+  using Held = Either<(VECTOR * sizeof(Word) >= 4), u32, Word>;
+  constexpr int PER_HELD = sizeof(Held) / sizeof(Word), BITS = 8 * sizeof(Word);
+  Vector<Held, VECTOR / PER_HELD> read[ACCESS] = {};
 #pragma unroll
   for (int i = 0; i < ACCESS; ++i) {
     bool exists = position < job.segment_width && u32(segment) < job.segments;
-    if constexpr (STACKS) {
+    if constexpr (HAS_STACK) {
       int line = position;
       offset = segment * job.segment_stride + take_digit(line, job.stack.width) * job.column_stride;
       offset += (first_line + line) * job.stack.stride;
       exists &= u32(first_line + line) < job.stack.lines;
     }
-    if (exists) read[i] = load_vector<Word, VECTOR>(source + offset);
+    if (exists) read[i] = load_vector<Held, VECTOR / PER_HELD>(reinterpret_cast<const Held*>(source + offset));
     offset += job.column_stride;
     if (++position == job.segment_pitch.value) {
       position = 0;
@@ -76,7 +80,7 @@ DEVICE void pack(const Job& job, int block) {
     Vector<u32, 4> words = {}, low_words;
 #pragma unroll
     for (int i = 0; i < ACCESS; ++i)
-      words.values[i * 4 / ACCESS] |= u32(read[i].values[j]) << i * 8 * sizeof(Word) % 32;
+      words.values[i * 4 / ACCESS] |= u32(Word(read[i].values[j / PER_HELD] >> j % PER_HELD * BITS)) << i * BITS % 32;
     const i64 target = i64(row + j) * job.columns + column;
     if (sizeof(Word) == 4 && job.low_target) {
       split_fragment<true>(words.values, low_words.values);
@@ -90,6 +94,10 @@ DEVICE void pack(const Job& job, int block) {
 
 extern "C" __global__ void __launch_bounds__(THREADS) igemm_pack(const __grid_constant__ Params p) {
   const int second_block = blockIdx.x - p.jobs[0].blocks;
-  if (second_block < 0) pack<FIRST_VECTOR, FIRST_STACKS>(p.jobs[0], blockIdx.x);
-  else pack<SECOND_VECTOR, SECOND_STACKS>(p.jobs[1], second_block);
+  const Job& job = p.jobs[second_block >= 0];
+  const int block = second_block < 0 ? blockIdx.x : second_block;
+  if (STACKS && (!MOST_VECTOR || job.stack.lines)) return pack<1, true>(job, block);
+  with_width<(MOST_VECTOR ? MOST_VECTOR : 1)>(job.vector, [&](auto vector) {
+    pack<decltype(vector)::VALUE, false>(job, block);
+  });
 }

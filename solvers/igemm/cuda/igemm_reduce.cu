@@ -1,5 +1,6 @@
 // The second half of split-K: adds the partial sums in a fixed order, and writes the result in its own layout.
 #include "config.cuh"
+#include "dispatch.cuh"
 #include "epilogue.cuh"
 #include "modes.cuh"
 
@@ -8,6 +9,7 @@ struct Params {
   Result* result;
   Epilogue epilogue;
   int elements, splits;
+  int vector, split_unroll;  // a thread's neighbours in the result, and the splits it loads before it adds any
   int lanes_log2;  // of the threads that share one vector's splits
   i64 split_stride;
   Modes source;  // where an element of the result is in a split
@@ -16,7 +18,8 @@ struct Params {
 
 constexpr int THREADS = 256;
 
-extern "C" __global__ void __launch_bounds__(THREADS) igemm_reduce(const __grid_constant__ Params p) {
+template <int VECTOR, int SPLIT_UNROLL>
+DEVICE void reduce(const Params& p) {
   const int warp_vectors = 32 >> p.lanes_log2, lanes = 1 << p.lanes_log2;
   const int warp = blockIdx.x * (THREADS / 32) + threadIdx.x / 32, lane = threadIdx.x % 32;
   const int element = (warp * warp_vectors + (lane & warp_vectors - 1)) * VECTOR;
@@ -49,4 +52,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) igemm_reduce(const __grid_
   if (first_split || !splits) return;
   int above = divide(element, p.channel_stride);
   store_result<VECTOR, CHANNELS_ARE_INNER>(p.epilogue, p.result, element, take_digit(above, p.channels), sums);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) igemm_reduce(const __grid_constant__ Params p) {
+  with_width<4>(p.vector, [&](auto vector) {
+    if (MOST_UNROLL > 2 && p.split_unroll > 2) reduce<decltype(vector)::VALUE, MOST_UNROLL>(p);
+    else reduce<decltype(vector)::VALUE, 2>(p);
+  });
 }

@@ -9,7 +9,7 @@ struct Output {
   char* result;
   Epilogue epilogue;
   Divisor span, radix_1, radix_2;
-  int top_limit, limits[3], b_channels;
+  int top_limit, limits[3], b_channels, store_vector;
   i64 top_stride, strides[3], b_stride;
   Divisor a_group, b_group;  // STORES_DIAGONAL: the channels of one group
 };

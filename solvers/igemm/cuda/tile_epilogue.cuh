@@ -4,6 +4,7 @@
 //
 // A residual is copied into the chunks while the main loop runs, and the results then take its place.
 #pragma once
+#include "dispatch.cuh"
 #include "output.cuh"
 
 using Stored = Either<STORES_SUMS, Sum, Result>;
@@ -15,6 +16,8 @@ constexpr int CHUNK_INNER = COLUMN_MAJOR ? 64 : CHUNK_COLUMNS, CHUNK_LINES = COL
 // The padding spreads a warp's writes over the banks.
 constexpr int PITCH_BYTES = CHUNK_INNER * sizeof(Stored) + (sizeof(Stored) == 4 && !COLUMN_MAJOR ? 32 : 16);
 constexpr int CHUNK_BYTES = CHUNK_LINES * PITCH_BYTES, STAGED_CHUNKS = STAGING_BYTES / CHUNK_BYTES;
+// At most 16 bytes, and a chunk has a vector for each of 128 threads.
+constexpr int WIDEST_STORE = sizeof(Stored) == 1 && TILE_N == 16 ? 8 : 16 / sizeof(Stored);
 constexpr int TABLE_ENTRIES = WARPGROUP_ROWS + COLUMN_CHUNKS * CHUNK_COLUMNS;
 constexpr int BIAS_ENTRIES = SWAP_AB ? WARPGROUP_ROWS : TILE_N;
 static_assert(TABLE_BYTES == TABLE_ENTRIES * 8 + (EPILOGUE_SCALES ? 8 : BIAS * 4) * BIAS_ENTRIES, "as the host plans");
@@ -59,7 +62,13 @@ struct TileEpilogue {
     }
   }
 
-  template <int VECTOR = STORE_VECTOR>
+  template <class Body>
+  DEVICE void with_store_vector(Body body) const {
+    if constexpr (STORE_VECTOR > 0) body(Constant<STORE_VECTOR>());
+    else with_width<WIDEST_STORE>(output.store_vector, body);
+  }
+
+  template <int VECTOR>
   DEVICE void fetch_residual(u32 number) const {
     using StoredVector = Vector<Stored, VECTOR>;
     constexpr bool IS_ASYNC = sizeof(StoredVector) >= 4;  // the least that cp.async copies
@@ -73,7 +82,7 @@ struct TileEpilogue {
     });
   }
 
-  template <int VECTOR = STORE_VECTOR>
+  template <int VECTOR>
   DEVICE void store_chunk(u32 number) const {
     using StoredVector = Vector<Stored, VECTOR>;
     Stored* const result = reinterpret_cast<Stored*>(output.result);
@@ -103,8 +112,10 @@ struct TileEpilogue {
     }
     if constexpr (RESIDUAL) {
       synchronise();
+      with_store_vector([&](auto vector) {
 #pragma unroll 1
-      for (u32 number = 0; number < CHUNKS; ++number) fetch_residual(number);
+        for (u32 number = 0; number < CHUNKS; ++number) fetch_residual<decltype(vector)::VALUE>(number);
+      });
       commit_copies();
     }
   }
@@ -199,8 +210,15 @@ struct TileEpilogue {
     }
   }
 
-  // The outer loop stays rolled to keep the code small. Registers need constant indices, so the inner one
-  // spells out every chunk, and runs those of this round.
+  // Registers need constant indices, so this spells out every chunk, and stages those from `first` on. A loop
+  // would not do: the compiler may put `first` in place of its counter, and the sums then go to local memory.
+  template <int NUMBER = 0>
+  DEVICE void stage_chunks(u32 first, const Accumulators& sums) const {
+    if (NUMBER / STAGED_CHUNKS * STAGED_CHUNKS == first) stage_chunk(NUMBER, sums);
+    if constexpr (NUMBER + 1 < CHUNKS) stage_chunks<NUMBER + 1>(first, sums);
+  }
+
+  // The loop stays rolled to keep the code small.
   DEVICE void store(const Accumulators& sums) const {
 #pragma unroll
     for (int i = 0; BIAS && 128 * i < BIAS_ENTRIES; ++i)
@@ -209,12 +227,13 @@ struct TileEpilogue {
 #pragma unroll 1
     for (u32 first = 0; first < CHUNKS; first += STAGED_CHUNKS) {
       if (first || BIAS || EPILOGUE_SCALES || RESIDUAL) synchronise();
-#pragma unroll
-      for (int number = 0; number < CHUNKS; ++number)
-        if (number / STAGED_CHUNKS * STAGED_CHUNKS == first) stage_chunk(number, sums);
+      stage_chunks(first, sums);
       synchronise();
-#pragma unroll(STAGED_CHUNKS < 2 ? 1 : 2)
-      for (u32 number = 0; number < STAGED_CHUNKS; ++number) store_chunk(first + number);
+      with_store_vector([&](auto vector) {
+        constexpr int VECTOR = decltype(vector)::VALUE;
+#pragma unroll(STAGED_CHUNKS > 1 && (STORE_VECTOR || VECTOR == WIDEST_STORE) ? 2 : 1)
+        for (u32 number = 0; number < STAGED_CHUNKS; ++number) store_chunk<VECTOR>(first + number);
+      });
     }
   }
 };
