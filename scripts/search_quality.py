@@ -16,8 +16,8 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -36,7 +36,6 @@ from tuner.measure.supervisor import borrowed_worker
 from tuner.search.explorer import HOPELESS_COST_RATIO, Explorer
 from tuner.search.job import FIRST_UNHURRIED_TRIALS
 from tuner.search.space import Space
-from tuner.search.surrogate import PRIOR, Prior
 from tuner.workloads import read_workload
 
 TIMINGS = Path(__file__).with_name("search_timings.json.gz")
@@ -110,12 +109,8 @@ def record(problems: list[Problem], path: Path) -> None:
         solver, timed = offer[0].solver, [each for each in offer if each.identity in samples[problem]]
         return {
             "solver": solver.name,
-            "parameters": {
-                name: [value for value in values if any(each.config[name] == value for each in timed)]
-                for name, values in solver.parameters.items()
-            },
+            "parameters": list(solver.parameters),
             "points": [[each.config[name] for name in solver.parameters] for each in timed],
-            "costs_us": [round(solver.cost_us(problem, device, each.config), 2) for each in timed],
             "times_us": [round(time_us(problem, each), 2) for each in timed],
         }
 
@@ -123,76 +118,37 @@ def record(problems: list[Problem], path: Path) -> None:
     path.write_bytes(gzip.compress(json.dumps({"device": device.name, "problems": tables}).encode(), mtime=0))
 
 
-def load(path: Path, current_costs: bool) -> Iterator[tuple[str, list[Space], Times]]:
+def load(path: Path) -> Iterator[tuple[str, list[Space], Times]]:
+    """The recorded configs that are still valid, ranked by today's costs."""
     recording = json.loads(gzip.decompress(path.read_bytes()))
     for key, tables in recording["problems"].items():
-        spaces, times_us = [], {}
+        place, spaces, times_us = (Problem.from_key(key), named_device(recording["device"])), [], {}
         for table in tables:
-            solver: Any = SimpleNamespace(name=table["solver"], version=1, parameters=table["parameters"])
-            configs = [dict(zip(solver.parameters, point, strict=True)) for point in table["points"]]
-            costs_us = np.array(table["costs_us"])
-            if current_costs:
-                place = (Problem.from_key(key), named_device(recording["device"]))
-                costs_us = np.array([registry.all_solvers()[solver.name].cost_us(*place, c) for c in configs])
-            order = costs_us.argsort(kind="stable")
-            spaces.append(Space(solver, [configs[index] for index in order], costs_us[order]))
-            times_us |= {
-                Candidate(solver, c).identity: t for c, t in zip(configs, table["times_us"], strict=True)
-            }
+            solver, configs = registry.all_solvers()[table["solver"]], []
+            for point, time_us in zip(table["points"], table["times_us"], strict=True):
+                config = {**solver.defaults, **dict(zip(table["parameters"], point, strict=True))}
+                if solver.accepts(*place, config):
+                    configs.append(config)
+                    times_us[Candidate(solver, config).identity] = time_us
+            if ranked := solver.ranked(*place, configs):
+                spaces.append(Space(solver, ranked, np.array([solver.cost_us(*place, c) for c in ranked])))
         yield key, spaces, times_us
 
 
-def _ranked(spaces: list[Space]) -> list[Candidate]:
+def by_ranking(spaces: list[Space], measure: Callable[[Candidate], float], seed: int) -> None:
     pairs = [
         (cost, Candidate(s.solver, c)) for s in spaces for c, cost in zip(s.configs, s.costs_us, strict=True)
     ]
-    return [candidate for _, candidate in sorted(pairs, key=lambda pair: pair[0])]
-
-
-def by_ranking(spaces: list[Space], measure: Callable[[Candidate], float], seed: int) -> None:
-    for candidate in _ranked(spaces)[: BUDGETS[-1]]:
+    for _, candidate in sorted(pairs, key=lambda pair: pair[0])[: BUDGETS[-1]]:
         measure(candidate)
-
-
-def at_random(spaces: list[Space], measure: Callable[[Candidate], float], seed: int) -> None:
-    candidates = _ranked(spaces)
-    for candidate in random.Random(seed).sample(candidates, min(len(candidates), BUDGETS[-1])):
-        measure(candidate)
-
-
-def by_tpe(spaces: list[Space], measure: Callable[[Candidate], float], seed: int) -> None:
-    """The eight best-ranked, then Optuna's default sampler, snapped to the nearest untried config."""
-    untried, parameters = _ranked(spaces), {space.solver.name: space.solver.parameters for space in spaces}
-    study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=8))
-
-    def places(each: Candidate) -> dict[str, int]:
-        return {f"{each.solver.name}.{n}": each.solver.parameters[n].index(v) for n, v in each.config.items()}
-
-    def ask(solvers: list[str]) -> optuna.Trial:
-        trial = study.ask()
-        solver = trial.suggest_categorical("solver", solvers)
-        for name, values in parameters[solver].items():
-            trial.suggest_int(f"{solver}.{name}", 0, len(values) - 1)
-        return trial
-
-    known_places = {each: places(each).items() for each in untried}
-    for count in range(min(len(untried), BUDGETS[-1])):
-        chosen = untried[0]
-        if count >= 8:
-            wish = ask(list(parameters))
-            wished = wish.params
-            study.tell(wish, state=optuna.trial.TrialState.FAIL)
-            chosen = min(untried, key=lambda c: sum(abs(wished.get(n, 99) - v) for n, v in known_places[c]))
-        untried.remove(chosen)
-        study.enqueue_trial({"solver": chosen.solver.name} | places(chosen))
-        study.tell(ask(list(parameters)), measure(chosen))
 
 
 def by_search(
-    spaces: list[Space], measure: Callable[[Candidate], float], seed: int, prior: Prior = PRIOR
+    spaces: list[Space], measure: Callable[[Candidate], float], seed: int, sampler: Any = None
 ) -> None:
     """As `tune` does with its kernels compiled and no neighbours: later proposals lag by one trial."""
-    explorer, upcoming = Explorer(spaces, [], [], lambda candidate: True, prior), None
+    explorer = Explorer(spaces, [], [], lambda candidate: True, sampler and sampler(seed=seed))
+    upcoming = None
     for count in range(BUDGETS[-1]):
         if not (candidate := upcoming or explorer.propose()):
             return
@@ -216,12 +172,13 @@ def regrets(strategy: Callable[..., None], spaces: list[Space], times_us: Times,
     return [100 * (min(tried_us[:budget]) / min(times_us.values()) - 1) for budget in BUDGETS]
 
 
-def replay(path: Path, current_costs: bool) -> None:
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    strategies = {"search": by_search, "ranking": by_ranking, "TPE": by_tpe, "random": at_random}
+def replay(path: Path, samplers: list[str]) -> None:
+    strategies: dict[str, Callable[..., None]] = {"default": by_search, "ranking": by_ranking}
+    for name in samplers:
+        strategies[name] = partial(by_search, sampler=getattr(optuna.samplers, f"{name}Sampler"))
     means: dict[str, list[np.ndarray]] = {name: [] for name in strategies}
     print(f"{'regret % after 32 trials':<72}{'configs':>8}", *(f"{name:>8}" for name in strategies))
-    for key, spaces, times_us in load(path, current_costs):
+    for key, spaces, times_us in load(path):
         for name, strategy in strategies.items():
             means[name].append(
                 np.mean([regrets(strategy, spaces, times_us, seed) for seed in range(SEEDS)], 0)
@@ -242,14 +199,14 @@ def main() -> None:
     parser.add_argument("action", choices=("record", "replay"))
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", default=PROBLEMS)
     parser.add_argument("--timings", type=Path, default=TIMINGS, help="the file of recorded times")
-    parser.add_argument("--current-costs", action="store_true", help="replay with today's costs")
+    parser.add_argument("--samplers", nargs="*", default=["TPE", "Random"], help="Optuna's, such as QMC")
     arguments = parser.parse_args()
     if arguments.action == "record":
         record(read_workload(arguments.workloads).problems, arguments.timings)
     elif not arguments.timings.exists():
         parser.error(f"{arguments.timings} does not exist: run `record` on a GPU first")
     else:
-        replay(arguments.timings, arguments.current_costs)
+        replay(arguments.timings, arguments.samplers)
 
 
 if __name__ == "__main__":

@@ -339,3 +339,9 @@ class Problem:
 
     def size_bytes(self, operand: str) -> int:
         return self.elements(operand) * ELEMENT_BYTES[self.operand_dtype(operand)]
+
+
+def as_problem(given: object, name: str = "problem") -> Problem:
+    if not isinstance(given, Problem | str):
+        raise TypeError(f"{name} must be a Problem, a key or a driver line, not {type(given).__name__}")
+    return given if isinstance(given, Problem) else Problem.parse(given)

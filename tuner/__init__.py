@@ -11,6 +11,7 @@ from tuner.settings import configure, options
 
 if TYPE_CHECKING:
     from tuner.search import tune
+    from tuner.search.study import study
 
 __version__ = "0.1.0"
 
@@ -25,14 +26,17 @@ __all__ = [
     "conv_transpose",
     "find",
     "options",
+    "study",
     "tune",
 ]
 
 
 def __getattr__(name: str) -> Any:
-    """`tune` and `torch` are loaded on first use, which keeps `import tuner` quick."""
+    """`tune`, `study` and `torch` are loaded on first use, which keeps `import tuner` quick."""
     if name == "tune":
         return import_module("tuner.search").tune
+    if name == "study":
+        return import_module("tuner.search.study").study
     if name == "torch":
         return import_module("tuner.torch")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

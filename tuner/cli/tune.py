@@ -37,6 +37,7 @@ def tune(
         bool, typer.Option("--misses", help="Add the problems that calls have missed.")
     ] = False,
     torch: Annotated[bool, typer.Option("--torch", help="Also time PyTorch's own kernel.")] = False,
+    sampler: Annotated[str, typer.Option(metavar="NAME", help="default, tpe or random.")] = "default",
     scheduler: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Tune on the workers of this Dask scheduler.")
     ] = None,
@@ -54,13 +55,14 @@ def tune(
     """Search each problem's configs, and store the winners."""
     from importlib.util import find_spec
 
-    from tuner.search.request import Effort
+    from tuner.search.request import Effort, pickled_sampler
     from tuner.sweep import sweep
 
     if torch and not scheduler and not find_spec("torch"):
         raise ValueError("--torch needs PyTorch: install convtune[torch]")
     limits: dict[str, Any] = {"trials": trials, "time_limit_s": time_limit, "hang_timeout_s": hang_timeout}
-    effort = Effort(retune=retune, with_torch=torch, **{k: v for k, v in limits.items() if v is not None})
+    limits = {name: value for name, value in limits.items() if value is not None}
+    effort = Effort(retune=retune, with_torch=torch, sampler=pickled_sampler(sampler), **limits)
     workers, done = _workers(scheduler, device), []
     try:
         with (

@@ -7,10 +7,10 @@ from solvers.cuda.compiler import CompileError, nvrtc_version
 from solvers.cuda.driver import probe_device
 from solvers.device import CPU, Device
 from solvers.plugins import offer
-from solvers.problem import Problem
+from solvers.problem import Problem, as_problem
 from solvers.solver import Solver
 from tuner import settings
-from tuner.contract.cases import Case, applicable_problems, as_problem, sampled_cases
+from tuner.contract.cases import Case, applicable_problems, sampled_cases
 from tuner.contract.emulator import check, emulated_device
 from tuner.contract.rules import Rule, check_rules
 from tuner.measure import measure

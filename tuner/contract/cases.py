@@ -38,10 +38,6 @@ class _Window(NamedTuple):
     dilation: int
 
 
-def as_problem(given: Problem | str) -> Problem:
-    return given if isinstance(given, Problem) else Problem.parse(given)
-
-
 def _channels(chance: Random) -> dict[str, Any]:
     pick = chance.choice
     match pick(

@@ -4,9 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from solvers.device import Device
-from solvers.problem import Problem
+from solvers.problem import Problem, as_problem
 from solvers.solver import Solver
-from tuner.contract.cases import as_problem
 from tuner.contract.emulator import check, emulated_device
 
 _MAX_EMULATED_FLOPS = 2 * 10**8

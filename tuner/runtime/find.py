@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from solvers import registry
 from solvers.device import Device, named_device
-from solvers.problem import Problem
+from solvers.problem import Problem, as_problem
 from tuner import settings as settings_module
 from tuner.forks import fork_safe_lock
 from tuner.runtime import records
@@ -123,9 +123,7 @@ def find(problem: Problem | str, device: Device | str | int | None = None) -> li
     """
     from tuner.sweep.local import callers_ordinal, device_at, ordinals_named
 
-    if not isinstance(problem, Problem | str):
-        raise TypeError(f"problem must be a Problem, a key or a driver line, not {type(problem).__name__}")
-    parsed = problem if isinstance(problem, Problem) else Problem.parse(problem)
+    parsed = as_problem(problem)
     name = device.name if isinstance(device, Device) else str(device)
     try:
         ordinal = callers_ordinal() if device is None else ordinals_named(name)[0]

@@ -2,15 +2,19 @@
 
 import sys
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from perfdb import Record
 from solvers.device import Device
-from solvers.problem import Problem
+from solvers.problem import Problem, as_problem
 from tuner.forks import fork_safe_lock
 from tuner.measure.supervisor import CannotMeasureError, borrowed_worker
 from tuner.runtime import records
 from tuner.search.job import DEFAULT_TRIALS
-from tuner.search.request import Effort, Request, Tuning
+from tuner.search.request import Effort, Request, Tuning, pickled_sampler
+
+if TYPE_CHECKING:
+    import optuna
 
 HYBRID_TRIALS = 8
 _one_at_a_time = fork_safe_lock()  # searches side by side would disturb each other's times
@@ -24,26 +28,28 @@ def tune(
     retune: bool = False,
     device: str | int | None = None,
     torch: bool | None = None,
+    sampler: "optuna.samplers.BaseSampler | str | None" = None,
 ) -> list[Tuning]:
     """Search each problem that the database does not cover yet, and store the winners.
 
     Both limits are per problem. `device` is "cpu", or a GPU's number or name: by default the caller's
     current GPU, or else the CPU. `torch` also times PyTorch's own kernel: by default on a GPU, once
-    `tuner.torch` has been imported. The answer has one entry for each problem given.
+    `tuner.torch` has been imported. Each problem gets its own copy of `sampler`, and one entry in the answer.
     """
     from tuner.sweep import sweep
     from tuner.sweep.local import LocalWorkers, callers_ordinal, ordinals_named
 
-    listed = (
-        list(problems) if isinstance(problems, Iterable) and not isinstance(problems, str) else [problems]
-    )
-    for each in listed:
-        if not isinstance(each, Problem | str):
-            raise TypeError(f"problems must be Problems, keys or driver lines, not {type(each).__name__}")
-    parsed = [each if isinstance(each, Problem) else Problem.parse(each) for each in listed]
+    listed = problems if isinstance(problems, Iterable) and not isinstance(problems, str) else [problems]
+    parsed = [as_problem(each, "each of the problems") for each in listed]
     ordinals = [callers_ordinal()] if device is None else ordinals_named(str(device))[:1]
     with_torch = ordinals != [None] and "tuner.torch" in sys.modules if torch is None else torch
-    effort = Effort(trials=trials, time_limit_s=time_limit, retune=retune, with_torch=with_torch)
+    effort = Effort(
+        trials=trials,
+        time_limit_s=time_limit,
+        retune=retune,
+        with_torch=with_torch,
+        sampler=pickled_sampler(sampler),
+    )
     with _one_at_a_time:
         done = {each.problem: each for each in sweep(parsed, effort, LocalWorkers(ordinals))}
     return [done[problem] for problem in parsed]

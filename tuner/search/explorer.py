@@ -3,14 +3,15 @@
 import math
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import optuna
 
 from perfdb import Trial
 from tuner.measure.job import Candidate, Identity
-from tuner.search.sampler import CostSampler, as_params
+from tuner.search.parameters import as_params, distributions
+from tuner.search.sampler import CostSampler
 from tuner.search.space import Space
-from tuner.search.surrogate import PRIOR, Prior
 
 # A solver is never run if its least cost is this many times both the best time and the best cost,
 # unless a run is over so soon that it may as well be measured.
@@ -22,7 +23,11 @@ MOST_FAILURES_WITHOUT_A_PASS = 6
 
 
 class Explorer:
-    """Starts from each solver's favourite and from `hints`. An Optuna study proposes the rest."""
+    """Starts from each solver's favourite and from `hints`. An Optuna study proposes the rest.
+
+    Most points are invalid, and a sampler other than the default cannot know which. So the nearest valid,
+    untried config runs in place of its point, and the point is credited with that time.
+    """
 
     def __init__(
         self,
@@ -30,12 +35,17 @@ class Explorer:
         hints: Sequence[Candidate],
         earlier: Sequence[Trial],
         is_compiled: Callable[[Candidate], bool],
-        prior: Prior = PRIOR,
+        sampler: optuna.samplers.BaseSampler | None = None,
     ) -> None:
-        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
         self._spaces = {space.solver.name: space for space in spaces}
-        self._sampler = CostSampler(spaces, is_compiled, prior)
-        self._study = optuna.create_study(sampler=self._sampler, pruner=optuna.pruners.NopPruner())
+        self._default = CostSampler(spaces, is_compiled)
+        self._study = optuna.create_study(sampler=sampler or self._default, pruner=optuna.pruners.NopPruner())
+        self._is_default, self._is_stopped = sampler is None, False
+        # An exhausted grid calls `stop`, which Optuna itself only allows inside `optimize`.
+        vars(self._study)["stop"] = partial(setattr, self, "_is_stopped", True)
+        self._ranges = distributions([(s.solver.name, config) for s in spaces for config in s.configs])
+        self._tried: dict[str, set[int]] = {name: set() for name in self._spaces}
         self._asked: dict[Identity, optuna.Trial] = {}
         self._outcomes: dict[str, Counter[str]] = {name: Counter() for name in self._spaces}
         self._dropped: set[str] = set()
@@ -54,7 +64,15 @@ class Explorer:
             seed = self._seeds.popleft()
             if seed.identity not in self._asked and self.wants(seed):
                 return self._ask(seed)
-        return self._ask(None) if self._sampler.has_proposal(self._study) else None
+        solvers = [
+            name
+            for name in sorted(self._spaces, key=self._least_costs_us.__getitem__)
+            if name not in self._dropped and len(self._tried[name]) < len(self._spaces[name].configs)
+        ]
+        goes_on = (
+            self._default.has_proposal(solvers) if self._is_default else solvers and not self._is_stopped
+        )
+        return self._ask(None, solvers) if goes_on else None
 
     def wants(self, candidate: Candidate) -> bool:
         """False once its solver has been dropped."""
@@ -62,31 +80,36 @@ class Explorer:
 
     def tell(self, candidate: Candidate, trial: Trial) -> None:
         self._study.tell(self._asked[candidate.identity], trial.time_us or math.inf)
+        self._default.observe(candidate, trial.time_us or math.inf)
         self._outcomes[trial.solver][trial.outcome] += 1
         self._dropped.update(filter(self._is_lost, self._spaces))
-        self._sampler.drop(self._dropped)
 
     def _is_lost(self, solver: str) -> bool:
         outcomes = self._outcomes[solver]
         if not any(counts["ok"] for name, counts in self._outcomes.items() if name != solver):
             return False
         if not outcomes:
-            rival_us = max(self._sampler.best_us, min(self._least_costs_us.values()))
+            rival_us = max(self._default.best_us, min(self._least_costs_us.values()))
             return self._least_costs_us[solver] > max(HOPELESS_COST_RATIO * rival_us, NEGLIGIBLE_US)
         never_passes = not outcomes["ok"] and outcomes.total() >= MOST_FAILURES_WITHOUT_A_PASS
         return never_passes or outcomes["fault"] + outcomes["hang"] >= MOST_CRASHES
 
-    def _ask(self, chosen: Candidate | None) -> Candidate:
+    def _ask(self, chosen: Candidate | None, solvers: Sequence[str] = ()) -> Candidate:
+        """A new trial: of `chosen`, or else of what the sampler wishes among these solvers."""
         if chosen:
-            self._study.enqueue_trial(as_params(chosen))
-        trial = self._study.ask()
-        solver = self._spaces[trial.suggest_categorical("solver", list(self._spaces))].solver
-        config = {
-            name: trial.suggest_int(f"{solver.name}.{name}", min(values), max(values))
-            for name, values in solver.parameters.items()
-        }
-        candidate = Candidate(solver, config)
+            lows = {name: span.low for name, span in self._ranges.items() if name != "solver"}
+            self._study.enqueue_trial(lows | as_params(chosen.solver.name, chosen.config))
+        # CMA-ES and QMC need one fixed space, so other samplers give every solver's parameters in each trial.
+        trial = self._study.ask({"solver": self._ranges["solver"]} if self._is_default else self._ranges)
+        name = trial.params["solver"] if chosen or trial.params["solver"] in solvers else solvers[0]
+        space, wish = self._spaces[name], {}
+        for parameter in space.solver.parameters:
+            span = self._ranges[f"{name}.{parameter}"]
+            wish[parameter] = trial.suggest_int(f"{name}.{parameter}", span.low, span.high, log=span.log)
+        self._tried[name].add(index := space.nearest(wish, self._tried[name]))
+        candidate = Candidate(space.solver, space.configs[index])
         self._asked[candidate.identity] = trial
+        self._default.expect(candidate)
         return candidate
 
 

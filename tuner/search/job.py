@@ -1,5 +1,6 @@
 """One problem's search, as it runs in the worker: explore, race the finalists, and sum up."""
 
+import pickle
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -41,6 +42,7 @@ class SearchJob(Job):
     workspace_limit_bytes: int | None
     is_roll_call: bool = False
     with_torch: bool = False
+    sampler: bytes | None = None  # pickled, so that each search starts it afresh
     stored_records: list[Record] = field(default_factory=list)
     stored_trials: int = 0
 
@@ -62,7 +64,8 @@ class SearchJob(Job):
         hints = [hint for hint in self.hints if _holds(spaces, hint.solver.name, hint)]
         offered = [space for space in spaces.values() if space.configs]
         start = (offered, hints, self._own_trials(spaces))
-        explorer = RollCall(*start) if self.is_roll_call else Explorer(*start, bench.is_compiled)
+        sampler = pickle.loads(self.sampler) if self.sampler else None
+        explorer = RollCall(*start) if self.is_roll_call else Explorer(*start, bench.is_compiled, sampler)
         ran_out_of_time = yield from self._explore(bench, explorer, any(self._passed(spaces)))
 
         favourite = min(offered, key=lambda space: space.costs_us[0])

@@ -21,6 +21,21 @@ from tuner.settings import Settings, current, log, using
 NEIGHBOUR_HINTS = 4
 
 
+def pickled_sampler(sampler: object) -> bytes | None:
+    """cloudpickle also carries a class that the user's script defines, which a worker could not import."""
+    if sampler in (None, "default"):
+        return None
+    import cloudpickle
+    from optuna.samplers import BaseSampler, RandomSampler, TPESampler
+
+    if sampler in ("tpe", "random"):
+        sampler = TPESampler() if sampler == "tpe" else RandomSampler()
+    if not isinstance(sampler, BaseSampler):
+        error = ValueError if isinstance(sampler, str) else TypeError
+        raise error(f"sampler must be default, tpe, random or an Optuna sampler object, not {sampler!r}")
+    return cloudpickle.dumps(sampler)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Effort:
     """How hard to search each problem."""
@@ -30,6 +45,7 @@ class Effort:
     hang_timeout_s: float = HANG_TIMEOUT_S
     retune: bool = False
     with_torch: bool = False
+    sampler: bytes | None = None  # from `pickled_sampler`
 
     def __post_init__(self) -> None:
         if type(self.trials) is not int:
@@ -148,6 +164,7 @@ class Request:
             workspace_limit_bytes=self.settings.workspace_limit,
             is_roll_call=is_roll_call,
             with_torch=self._wants_torch,
+            sampler=self.effort.sampler,
             stored_records=[] if is_roll_call else self.usable(stored),
             stored_trials=len(trials),
         )

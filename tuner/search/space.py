@@ -56,6 +56,19 @@ class Space:
     def point(self, config: Config) -> tuple[int, ...]:
         return tuple(map(config.__getitem__, self.solver.parameters))
 
+    def index(self, config: Config) -> int:
+        return self.indices[self.point(config)]
+
+    def nearest(self, wish: Config, taken: set[int]) -> int:
+        """The index of the closest config that is not taken, in shares of each parameter's log range."""
+        if (index := self.indices.get(self.point(wish))) is not None and index not in taken:
+            return index
+        places = np.arcsinh(list(self.indices))  # a log that also takes zero
+        shares = (places - np.arcsinh(self.point(wish))) / np.maximum(np.ptp(places, axis=0), 1e-9)
+        distances = np.square(shares).sum(axis=1)
+        distances[list(taken)] = np.inf
+        return int(distances.argmin())
+
     @cached_property
     def indices(self) -> dict[tuple[int, ...], int]:
         """Each config's place, by its point."""

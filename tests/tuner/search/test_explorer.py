@@ -3,6 +3,8 @@ import random
 from types import SimpleNamespace
 
 import numpy as np
+import optuna
+import pytest
 
 from tuner.measure.job import Candidate
 from tuner.search.explorer import Explorer
@@ -19,9 +21,9 @@ def space_of(name, cost_us, sizes=(6, 6, 6, 4)):
     return Space(solver, configs, cost_us * (1 + 0.02 * np.sum(points, axis=1)))
 
 
-def explore(spaces, time_us, budget, hints=(), earlier=(), is_compiled=lambda candidate: True):
+def explore(spaces, time_us, budget, hints=(), earlier=(), is_compiled=lambda candidate: True, sampler=None):
     """A time of None is a fault."""
-    explorer, trials = Explorer(spaces, hints, earlier, is_compiled), []
+    explorer, trials = Explorer(spaces, hints, earlier, is_compiled, sampler), []
     while len(trials) < budget and (candidate := explorer.propose()):
         measured_us = time_us(candidate.solver.name, *candidate.config.values())
         trials.append(candidate.trial("ok" if measured_us else "fault", time_us=measured_us))
@@ -81,3 +83,40 @@ def test_compiled_configs_are_preferred_but_a_clear_gain_is_still_compiled_for()
     (cold_kernels, cold_us), (warm_kernels, _) = run(lambda each: each.config["p2"] == 0), run(lambda _: True)
     assert cold_kernels < warm_kernels
     assert cold_us < bowl("a", 3, 1, 0, 2)
+
+
+@pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")
+@pytest.mark.parametrize("name", ["TPE", "Random", "QMC", "NSGAII"])
+def test_any_sampler_spends_each_trial_on_a_new_valid_config(name):
+    spaces = [space_of("a", 50, (4, 3, 3)), space_of("b", 55, (3, 2)), space_of("c", 60, (1, 1))]
+
+    def run(budget, earlier=()):
+        sampler = getattr(optuna.samplers, f"{name}Sampler")(seed=0)
+        return explore(
+            spaces,
+            lambda _, *p: None if p == (1, 2, 0) else 50 + sum(p),
+            budget,
+            earlier=earlier,
+            sampler=sampler,
+        )
+
+    trials = (first := run(12)) + run(1000, first)
+    tried = [(trial.solver, tuple(trial.config.values())) for trial in trials]
+    assert sorted(tried) == sorted((space.solver.name, point) for space in spaces for point in space.indices)
+
+
+def test_a_sampler_learns_from_the_times():
+    def late_mean_us(sampler):
+        return np.mean([t.time_us for t in explore([space_of("a", 50)], bowl, 48, sampler=sampler)[24:]])
+
+    assert late_mean_us(optuna.samplers.TPESampler(seed=0)) < 0.9 * late_mean_us(
+        optuna.samplers.RandomSampler(0)
+    )
+
+
+def test_a_grid_is_run_at_its_own_points_or_beside_them_and_then_ends():
+    spaces = [space_of("a", 50, (6, 6)), space_of("b", 60, (1, 2))]
+    points = {"solver": ["a"], "a.p0": [3, 5], "a.p1": [3], "b.p0": [0], "b.p1": [0]}
+    trials = explore(spaces, lambda *_: 50, 9, sampler=optuna.samplers.GridSampler(points, seed=0))
+    after_the_favourites = sorted(tuple(trial.config.values()) for trial in trials[2:])
+    assert after_the_favourites == [(3, 3), (4, 3)]  # (5, 3) is invalid
