@@ -73,6 +73,12 @@ def test_samples_run_on_a_gpu(page, tmp_path):
     run(python_for_gpu(page), tmp_path)
 
 
+@pytest.mark.gpu
+def test_the_cupy_example(tmp_path):
+    pytest.importorskip("cupy")
+    run([("cupy_layer.py", "python", (ROOT / "examples" / "cupy_layer.py").read_text())], tmp_path)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_no_block_escapes_by_its_label_and_all_parse(page):
     for language, need, _ in BLOCK.findall(page.read_text()):
