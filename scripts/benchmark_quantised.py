@@ -27,6 +27,7 @@ from tuner.sweep import sweep
 from tuner.sweep.local import LocalWorkers, callers_ordinal
 from tuner.workloads import read_workload
 
+SUITES = ("resnet50-nhwc", "unet")
 DTYPES = ("fp8", "int8")
 LEAST_CHANNELS = 128
 
@@ -66,7 +67,7 @@ def print_speedups(
 
 def main(words: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("workloads", nargs="*", default=["resnet50-nhwc", "unet"], help="other layers")
+    parser.add_argument("workloads", nargs="*", default=SUITES, help="other layers")
     parser.add_argument("--trials", type=int, default=24, help="for each layer; 0 skips the search")
     parser.add_argument(
         "--deadline", type=float, default=math.inf, help="stop searching after so many seconds"

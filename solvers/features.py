@@ -25,7 +25,7 @@ def later_features(problem: Problem) -> set[str]:
     return {name for name, is_used in features.items() if is_used}
 
 
-def stand_ins(problem: Problem) -> list[Problem]:
+def plainer_problems(problem: Problem) -> list[Problem]:
     """The problems whose records serve one with a later epilogue that has none, nearest first.
 
     They differ only in work that is done once for each result, which seldom changes the best config.

@@ -52,7 +52,7 @@ def _call(problem: Problem, tensors: dict[str, torch.Tensor]) -> torch.Tensor:
     return getattr(torch.nn.functional, problem.activation)(result) if problem.activation else result
 
 
-def _graph_us(calls: Sequence[Callable[[], torch.Tensor]]) -> float:
+def graph_us(calls: Sequence[Callable[[], torch.Tensor]]) -> float:
     calls[-1]()
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
@@ -89,6 +89,4 @@ def time_torch_here(problem: Problem, ordinal: int | None) -> float | None:
     repeats = math.ceil((_LEAST_CALLS if count > 1 else 2) / count)
     with torch.cuda.device(ordinal), contextlib.ExitStack() as afterwards:
         afterwards.callback(torch.cuda.empty_cache)
-        return _graph_us(
-            [partial(_call, problem, _operands(problem, "cuda")) for _ in range(count)] * repeats
-        )
+        return graph_us([partial(_call, problem, _operands(problem, "cuda")) for _ in range(count)] * repeats)

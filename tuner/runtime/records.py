@@ -8,7 +8,7 @@ from perfdb.runtime import READ_WAIT_S
 from perfdb.snapshot import LOCK_WAIT_S
 from solvers import registry
 from solvers.device import NAMED_DEVICES, Device
-from solvers.features import stand_ins
+from solvers.features import plainer_problems
 from solvers.problem import Problem
 from tuner.runtime.choice import Solution
 from tuner.runtime.defaults import completed, with_defaults
@@ -16,7 +16,7 @@ from tuner.settings import Settings, default_db
 
 SHIPPED = ShippedRecords()
 # A record this much slower than an outdated one only won because its rival changed version.
-# The same goes for a stand-in's record whose rival cannot run this problem.
+# The same goes for a plainer problem's record whose rival cannot run this problem.
 OVERSHADOWED_RATIO = 1.5
 
 
@@ -46,10 +46,10 @@ class Known:
 
 
 def known(problem: Problem, device: Device, settings: Settings) -> Known:
-    """The records that may serve a call: the problem's own, or else those of its nearest stand-in."""
+    """The records that may serve a call: the problem's own, or else those of a plainer one."""
     own = _known_by(problem.key, problem, device, settings)
-    for stand_in in () if own.solutions or own.unsafe else stand_ins(problem):
-        if (borrowed := _known_by(stand_in.key, problem, device, settings)).solutions:
+    for plainer in () if own.solutions or own.unsafe else plainer_problems(problem):
+        if (borrowed := _known_by(plainer.key, problem, device, settings)).solutions:
             return borrowed
     return own
 

@@ -3,7 +3,9 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
+from solvers.buffers import OPTIONAL_OPERANDS
 from solvers.device import NAMED_DEVICES
 from solvers.problem import ACTIVATIONS, Problem
 
@@ -50,12 +52,13 @@ class Workload:
     def fuse(self, epilogue: str) -> None:
         """Keep the forward problems, and give them an epilogue such as "bias,residual,relu"."""
         parts = [part.strip().lower() for part in epilogue.split(",")]
-        activations = [part for part in parts if part not in ("bias", "residual")]
+        activations = [part for part in parts if part not in OPTIONAL_OPERANDS]
         if len(activations) > 1 or not set(activations) <= set(ACTIVATIONS):
             raise ValueError(
-                f"--fused takes bias, residual and one of {', '.join(ACTIVATIONS)}, not {epilogue!r}"
+                f"--fused takes scale, bias, residual and one of {', '.join(ACTIVATIONS)}, not {epilogue!r}"
             )
-        bias, residual, activation = "bias" in parts, "residual" in parts, next(iter(activations), None)
+        fields: dict[str, Any] = {name: name in parts for name in OPTIONAL_OPERANDS}
+        fields["activation"] = next(iter(activations), None)
         backward = [problem for problem in self.counts if problem.direction != "fwd"]
         if len(backward) == len(self.counts):
             raise ValueError("--fused needs forward problems, and there are none")
@@ -63,7 +66,7 @@ class Workload:
             del self.counts[problem]
         if backward:
             self.notes[f"left out {len(backward)} backward problem(s)"] = "--fused"
-        self._rewrite(lambda problem: replace(problem, bias=bias, residual=residual, activation=activation))
+        self._rewrite(lambda problem: replace(problem, **fields))
 
     def _rewrite(self, change: Callable[[Problem], Problem]) -> None:
         before, self.counts = self.counts, Counter()

@@ -127,3 +127,8 @@ def test_stdin_is_read_and_a_closed_pipe_is_quiet(pytestconfig):
 def test_a_shape_that_is_malformed_or_for_no_input_is_refused(convtune, shape):
     outcome = convtune("problems", "demo", "--shape", shape)
     assert (outcome.status, "--shape" in outcome.err) == (2, True)
+
+
+def test_fused_takes_a_scale_and_the_later_activations():
+    output = subprocess.check_output([*PROGRAM, "problems", KEY, "--fused", "scale,bias,hardswish", "--json"])
+    assert json.loads(output)["key"] == f"{KEY}-bias-scale-hardswish"
