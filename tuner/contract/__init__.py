@@ -1,6 +1,7 @@
 """The contract of every solver: wherever it applies, each valid config gives the right result."""
 
 import itertools
+import re
 from collections.abc import Iterable
 
 from solvers.cuda.compiler import CompileError, nvrtc_version
@@ -73,6 +74,10 @@ def _compile(cases: list[Case], device: Device) -> None:
     for case in cases:
         for kernel in case.solver.plan(case.problem, device, case.config).kernels:
             try:
-                settings.current().kernels.cubin(kernel, device.architecture)
+                binary = settings.current().kernels.cubin(kernel, device.architecture)
             except CompileError as error:
                 raise AssertionError(f"{error}\n{case}") from None
+            if not re.search(
+                rb"\.(text\.|entry )%b\b" % kernel.name.encode(), binary
+            ):  # in a cubin, or in PTX
+                raise AssertionError(f'{kernel.name} must be declared extern "C" __global__\n{case}')

@@ -12,6 +12,7 @@
 #define __builtin_assume(condition) ((condition) ? void() : emulator::fault("a false __builtin_assume"))
 #define __shared__ static_assert(false, "kernels take their shared memory from shared_memory()");
 #define __ldg(pointer) static_assert(false, "__ldg may be moved above await_predecessor()")
+#define __restrict__ _Pragma("GCC error \"reads through __restrict__ may be moved above await_predecessor()\"")
 
 #include "primitives.h"
 
