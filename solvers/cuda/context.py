@@ -1,0 +1,110 @@
+"""One GPU's context: the kernels loaded in it, and the driver's functions for the call path."""
+
+import contextlib
+import ctypes
+from collections.abc import Iterator
+from ctypes import c_int, c_uint32, c_uint64, c_void_p
+from functools import cache, cached_property
+from typing import Any
+
+from cuda.bindings import driver
+
+from solvers.cuda.compiler import KernelCache
+from solvers.cuda.driver import (
+    CudaError,
+    allows_early_launch,
+    checked,
+    current_gpu,
+    primary_context,
+    probe_device,
+)
+from solvers.cuda.native import structs
+from solvers.plan import Kernel, TensorMap
+
+TENSOR_MAP_BYTES = 128
+_DRIVER_FUNCTIONS = {
+    "get_context": "cuCtxGetCurrent",
+    "push_context": "cuCtxPushCurrent",
+    "pop_context": "cuCtxPopCurrent",
+    "replace_address": "cuTensorMapReplaceAddress",
+    "launch": "cuLaunchKernelEx",
+    "is_capturing": "cuStreamIsCapturing",
+}
+_TYPES, _SWIZZLES = driver.CUtensorMapDataType, driver.CUtensorMapSwizzle
+_TYPE_BY_BYTES = {size: int(getattr(_TYPES, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}")) for size in (1, 2, 4)}
+_SWIZZLE_BY_BYTES = {size: int(getattr(_SWIZZLES, f"CU_TENSOR_MAP_SWIZZLE_{size}B")) for size in (32, 64, 128)}
+_NO_INTERLEAVE = int(driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE)
+_L2_PROMOTION = int(driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B)
+_ZERO_FILL = int(driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)
+
+
+def _address(name: str) -> int:
+    return int(checked(driver.cuGetProcAddress(name.encode(), 12000, 0))[0])
+
+
+@cache
+def _encoder(name: str) -> Any:
+    """Called directly, since cuda-bindings' conversions cost many times the call."""
+    return ctypes.PYFUNCTYPE(c_int)(_address(name))
+
+
+class Context:
+    def __init__(self, ordinal: int) -> None:
+        self.ordinal, self.device = ordinal, probe_device(ordinal)
+        self.allows_early_launch = allows_early_launch(ordinal)
+        addresses = {field: _address(name) for field, name in _DRIVER_FUNCTIONS.items()}
+        self.driver = structs.with_functions(structs.Driver, addresses, context=int(primary_context(ordinal)))
+        # Never unloaded, since a captured graph may still hold one. Configs bound their number, not shapes.
+        self.functions: dict[Kernel, int] = {}
+
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        """Loading a kernel or a library may allocate, which would otherwise break a capture in any thread."""
+        with current_gpu(self.ordinal):
+            relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+            previous = checked(driver.cuThreadExchangeStreamCaptureMode(relaxed))
+            try:
+                yield
+            finally:
+                driver.cuThreadExchangeStreamCaptureMode(previous)
+
+    def load(self, kernel: Kernel, cubin: bytes) -> int:
+        with self.loading():
+            module = checked(driver.cuModuleLoadData(cubin))
+            function = checked(driver.cuModuleGetFunction(module, kernel.name.encode()))
+            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            checked(driver.cuFuncSetAttribute(function, limit, self.device.shared_bytes))
+        return self.functions.setdefault(kernel, int(function))
+
+    def function(self, kernel: Kernel, kernels: KernelCache) -> int:
+        return self.functions.get(kernel) or self.load(kernel, kernels.cubin(kernel, self.device.architecture))
+
+    @cached_property
+    def _placeholder_address(self) -> int:
+        """A tensor map is encoded before any operand is known. Each run then replaces its address."""
+        with self.loading():
+            return int(checked(driver.cuMemAlloc(256)))
+
+    def encode(self, tensor_map: TensorMap, target_address: int) -> None:
+        """Write the descriptor to a 64-byte aligned place. The context must be current."""
+        sizes, box = tensor_map.sizes, tensor_map.box
+        if tensor_map.lower_corner:
+            corners = (structs.array(c_int, each) for each in (tensor_map.lower_corner, tensor_map.upper_corner))
+            steps = structs.array(c_uint32, (1, *tensor_map.pixel_steps, 1))
+            encode, window = _encoder("cuTensorMapEncodeIm2col"), (*corners, *box, steps)
+        else:
+            steps = structs.array(c_uint32, [1] * len(box))
+            encode, window = _encoder("cuTensorMapEncodeTiled"), (structs.array(c_uint32, box), steps)
+        status = encode(
+            *(c_void_p(target_address), _TYPE_BY_BYTES[tensor_map.element_bytes], len(sizes)),
+            c_void_p(self._placeholder_address),
+            *(structs.array(c_uint64, sizes), structs.array(c_uint64, tensor_map.strides_bytes), *window),
+            *(_NO_INTERLEAVE, _SWIZZLE_BY_BYTES[tensor_map.swizzle_bytes], _L2_PROMOTION, _ZERO_FILL),
+        )
+        if status:
+            raise CudaError(driver.CUresult(status).name)
+
+
+@cache
+def context_of(ordinal: int) -> Context:
+    return Context(ordinal)

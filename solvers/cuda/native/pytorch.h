@@ -1,0 +1,73 @@
+// What the library needs of PyTorch: its stable C shims, which give 0 for success and swallow exceptions,
+// and a few C++ functions where no shim exists. tuner/runtime/torch_link.py finds them by name.
+#pragma once
+
+#include "replay.h"
+
+typedef void *Tensor;    // AtenTensorHandle, which is the address of an at::Tensor
+typedef uint64_t Value;  // StableIValue. An optional one is 0, or the address of a Value made by `new`
+typedef void BoxedKernel(Value *stack, uint64_t argument_count, uint64_t result_count);
+
+typedef struct { const int64_t *items; size_t count; } IntArrayRef;
+typedef struct { void *impl; bool has_value; } OptionalTensor;
+// C++ returns an at::Tensor through a hidden pointer. C does the same for a struct of over 16 bytes.
+typedef struct { void *impl, *unused[2]; } ReturnedTensor;
+
+#define ITEMS const int64_t *, int64_t
+#define BACKWARD_SHIM                                                                                       \
+    Tensor, Tensor, Tensor, const int64_t **, int64_t, ITEMS, ITEMS, ITEMS, int, ITEMS, int64_t,            \
+        const int32_t *, int64_t, Tensor *, Tensor *, Tensor *
+
+#define IMPORTS(X)                                                                                          \
+    X(int, aoti_torch_is_defined, Tensor, bool *)                                                           \
+    X(int, aoti_torch_get_dim, Tensor, int64_t *)                                                           \
+    X(int, aoti_torch_get_sizes, Tensor, int64_t **)                                                        \
+    X(int, aoti_torch_get_strides, Tensor, int64_t **)                                                      \
+    X(int, aoti_torch_get_dtype, Tensor, int32_t *)                                                         \
+    X(int, aoti_torch_get_device_type, Tensor, int32_t *)                                                   \
+    X(int, aoti_torch_get_device_index, Tensor, int32_t *)                                                  \
+    X(int, torch_get_const_data_ptr, Tensor, char **)                                                       \
+    X(int, aoti_torch_empty_strided, int64_t, const int64_t *, const int64_t *, int, int, int, Tensor *)    \
+    X(int, aoti_torch_copy_, Tensor, Tensor, int)                                                           \
+    X(int, aoti_torch_new_tensor_handle, Tensor, Tensor *)                                                  \
+    X(int, aoti_torch_new_uninitialized_tensor, Tensor *)                                                   \
+    X(int, aoti_torch_delete_tensor_object, Tensor)                                                         \
+    X(int, torch_new_list_reserve_size, size_t, Value *)                                                    \
+    X(int, torch_list_push_back, Value, Value)                                                              \
+    X(int, torch_list_size, Value, size_t *)                                                                \
+    X(int, torch_list_get_item, Value, size_t, Value *)                                                     \
+    X(int, torch_delete_list, Value)                                                                        \
+    X(int, aoti_torch_call_dispatcher, const char *, const char *, Value *)                                 \
+    X(int, aoti_torch_library_init_impl, const char *, const char *, const char *, uint32_t, void **)       \
+    X(int, aoti_torch_library_impl, void *, const char *, BoxedKernel *)                                    \
+    X(int, aoti_torch_delete_library_object, void *)                                                        \
+    X(int, aoti_torch_cpu_convolution_backward, BACKWARD_SHIM)                                              \
+    X(void, aoti_torch_check, bool, const char *, const char *, uint32_t, const char *)                     \
+    X(ReturnedTensor, native_convolution, Tensor, Tensor, const OptionalTensor *, IntArrayRef, IntArrayRef, \
+      IntArrayRef, bool, IntArrayRef, int64_t, bool, bool, bool, bool)                                      \
+    X(ReturnedTensor, alias, Tensor)                                                                        \
+    X(void *, global_context, void)                                                                         \
+    X(bool, cudnn_enabled, void *)                                                                          \
+    X(bool, cudnn_deterministic, void *)                                                                    \
+    X(bool, deterministic_algorithms, void *)                                                               \
+    X(int, float32_precision, void *, int backend, int operation)                                           \
+    X(void *, operator_new, size_t)                                                                         \
+    X(void, operator_delete, void *)
+
+// A build without CUDA lacks the first two, and profiler labels are not worth refusing a release for.
+#define OPTIONAL_IMPORTS(X)                                                                                 \
+    X(int, aoti_torch_get_current_cuda_stream, int, void **)                                                \
+    X(int, aoti_torch_cuda_convolution_backward, BACKWARD_SHIM)                                             \
+    X(int, aoti_record_function_start, const char *, void *, void *, uint64_t, void **)                     \
+    X(int, aoti_record_function_end, void *)
+
+#define DECLARE(result, name, ...) result (*name)(__VA_ARGS__);
+struct PyTorch { IMPORTS(DECLARE) OPTIONAL_IMPORTS(DECLARE) };
+extern __attribute__((visibility("hidden"))) struct PyTorch torch;
+
+// ---- A policy says under which tuner.options a call runs, and how eagerly convtune takes it.
+
+enum { LEVEL_OFF = 0, LEVEL_SURVEY = 3, LEVEL_BITS = 2 };  // as in tuner/torch/scope.py
+
+uint32_t convtune_forward_policy(const char *x, const char *w);
+uint32_t convtune_backward_policy(const char *x, const char *w);
