@@ -2,8 +2,9 @@
 
 import ctypes
 import math
+import operator
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from solvers.cuda.driver import checked
+from solvers.cuda.native import structs
 from solvers.gemm_rewrite.gemm import Gemm, Matrix
 from solvers.plan import BUFFERS, LibraryCall, Pointer
 from solvers.problem import ELEMENT_BYTES
@@ -27,8 +29,7 @@ ATTRIBUTES = {
     "option": "CUSTOM_OPTION",
 }
 _ALGORITHMS_ASKED = 12
-_DATA_TYPES = {"fp32": 0, "fp16": 2, "int8": 3, "int32": 10, "bf16": 14}  # cudaDataType
-_COMPUTE_32F, _COMPUTE_32I, _COMPUTE_TF32 = 68, 72, 77  # cublasComputeType_t
+_DATA_TYPES = {"fp32": "32F", "fp16": "16F", "bf16": "16BF", "int8": "8I", "int32": "32I"}
 
 
 @dataclass(frozen=True)
@@ -53,10 +54,17 @@ class CublasGemm(LibraryCall):
 
     def offered_algorithms(self) -> list[tuple[int, ...]]:
         """Best first, by the library's heuristic. The GPU must be current."""
-        return list(_Descriptors(self).algorithms)
+        offers = _Descriptors(self).offers
+        return list(dict.fromkeys(tuple(_attributes(offer)) for offer in offers))
 
-    def bind(self) -> Callable[[tuple[int, ...], int], None]:
-        return _Descriptors(self).run
+    def bind(self) -> Any:
+        return _Descriptors(self).step()
+
+    @staticmethod
+    def load_library() -> None:
+        from cuda.bindings import driver
+
+        _handle(int(checked(driver.cuCtxGetDevice())))
 
 
 @cache
@@ -65,6 +73,22 @@ def _handle(ordinal: int) -> int:
     from nvmath.bindings import cublasLt
 
     return cublasLt.create()
+
+
+@cache
+def _functions() -> dict[str, int]:
+    """From nvmath: a process may hold several copies of cuBLASLt, and the descriptors are of this one."""
+    from nvmath.bindings._internal.cublasLt import _inspect_function_pointers
+
+    found = _inspect_function_pointers()
+    return {"matmul": found["__cublasLtMatmul"], "set_attribute": found["__cublasLtMatmulDescSetAttribute"]}
+
+
+@cache
+def _data_type(dtype: str) -> int:
+    from nvmath import CudaDataType
+
+    return int(CudaDataType[f"CUDA_R_{_DATA_TYPES[dtype]}"])
 
 
 def _set(
@@ -81,6 +105,14 @@ def _get(getter: Callable[..., None], dtype_of: Callable[[int], Any], algorithm:
     return int(cell)
 
 
+def _attributes(algorithm: int) -> Iterator[int]:
+    """The values of ATTRIBUTES, read as they are needed."""
+    from nvmath.bindings import cublasLt as lt
+
+    setting = (lt.matmul_algo_config_get_attribute, lt.get_matmul_algo_config_attribute_dtype)
+    return (_get(*setting, algorithm, lt.MatmulAlgoConfigAttribute[name]) for name in ATTRIBUTES.values())
+
+
 class _Descriptors:
     """cuBLASLt's objects for one call, which live as long as this does."""
 
@@ -94,28 +126,22 @@ class _Descriptors:
         self._operation = self._describe_operation()
         self._a, self._b = self._describe(gemm.a, call.dtype), self._describe(gemm.b, call.dtype)
         self._result = self._describe(gemm.result, call.result_dtype)
-        self.algorithms = self._ask_heuristic()
-        if not self.algorithms:
+        self.offers = self._ask_heuristic()
+        if not self.offers:
             raise RuntimeError(f"cuBLASLt offers no algorithm for {gemm}")
-        self._algorithm = self.algorithms.get(call.algorithm) or next(iter(self.algorithms.values()))
-
-        scale_type = ctypes.c_int32 if call.dtype == "int8" else ctypes.c_float
-        self._alpha, self._beta = scale_type(1), scale_type(int(call.residual))
-        self._bias_address = ctypes.c_uint64()
-        added = "residual" if call.residual else gemm.result.buffer
-        names = (gemm.a.buffer, gemm.b.buffer, added, gemm.result.buffer, "bias", call.workspace.buffer)
-        self._buffers = [BUFFERS.index(name) for name in names]
 
     def _owned(self, descriptor: int, destroy: Callable[[int], None]) -> int:
         weakref.finalize(self, destroy, descriptor)
         return descriptor
 
     def _describe_operation(self) -> int:
+        from nvmath.bindings.cublas import ComputeType
+
         lt, call = self._lt, self._call
         if call.dtype == "int8":
-            types = _COMPUTE_32I, _DATA_TYPES["int32"]
+            types = ComputeType.COMPUTE_32I, _data_type("int32")
         else:
-            types = _COMPUTE_TF32 if call.tf32 else _COMPUTE_32F, _DATA_TYPES["fp32"]
+            types = ComputeType.COMPUTE_32F_FAST_TF32 if call.tf32 else ComputeType.COMPUTE_32F, _data_type("fp32")
         operation = self._owned(lt.matmul_desc_create(*types), lt.matmul_desc_destroy)
         names = lt.MatmulDescAttribute
         values = {
@@ -133,7 +159,7 @@ class _Descriptors:
         """A row-major matrix is the transpose of a column-major one."""
         lt = self._lt
         rows, columns = (matrix.columns, matrix.rows) if matrix.row_major else (matrix.rows, matrix.columns)
-        created = lt.matrix_layout_create(_DATA_TYPES[dtype], rows, columns, rows)
+        created = lt.matrix_layout_create(_data_type(dtype), rows, columns, rows)
         layout = self._owned(created, lt.matrix_layout_destroy)
         if self._call.gemm.batches > 1:
             names = lt.MatrixLayoutAttribute
@@ -144,8 +170,8 @@ class _Descriptors:
             _set(lt.matrix_layout_set_attribute, lt.get_matrix_layout_attribute_dtype, layout, values)
         return layout
 
-    def _ask_heuristic(self) -> dict[tuple[int, ...], int]:
-        """The address of each algorithm that keeps our promises, by its attributes."""
+    def _ask_heuristic(self) -> list[int]:
+        """The address of each algorithm that keeps our promises, best first."""
         lt, call, gemm = self._lt, self._call, self._call.gemm
 
         def alignment_bytes(matrix: Matrix, dtype: str) -> int:
@@ -166,7 +192,7 @@ class _Descriptors:
             names.MIN_ALIGNMENT_D_BYTES: alignment_bytes(gemm.result, call.result_dtype),
         }
         _set(lt.matmul_preference_set_attribute, lt.get_matmul_preference_attribute_dtype, preference, values)
-        self._offers, count = lt.MatmulHeuristicResult(_ALGORITHMS_ASKED), np.zeros((), np.int32)
+        self._results, count = lt.MatmulHeuristicResult(_ALGORITHMS_ASKED), np.zeros((), np.int32)
         descriptors = (
             self._handle,
             self._operation,
@@ -176,29 +202,38 @@ class _Descriptors:
             self._result,
             preference,
         )
-        lt.matmul_algo_get_heuristic(*descriptors, _ALGORITHMS_ASKED, self._offers.ptr, count.ctypes.data)
+        lt.matmul_algo_get_heuristic(*descriptors, _ALGORITHMS_ASKED, self._results.ptr, count.ctypes.data)
 
-        setting = (lt.matmul_algo_config_get_attribute, lt.get_matmul_algo_config_attribute_dtype)
         capability = (lt.matmul_algo_cap_get_attribute, lt.get_matmul_algo_cap_attribute_dtype)
         out_of_place = lt.MatmulAlgoCapAttribute.OUT_OF_PLACE_RESULT_SUPPORT
-        algorithms: dict[tuple[int, ...], int] = {}
-        for index in range(int(count)):
-            address = self._offers[index].ptr  # an offer starts with its algorithm
-            if not call.residual or _get(*capability, address, out_of_place):
-                attributes = (lt.MatmulAlgoConfigAttribute[name] for name in ATTRIBUTES.values())
-                algorithms.setdefault(tuple(_get(*setting, address, name) for name in attributes), address)
-        return algorithms
+        first, step_bytes = self._results.ptr, lt.matmul_heuristic_result_dtype.itemsize
+        offers = [first + index * step_bytes for index in range(int(count))]  # each starts with its algorithm
+        return [offer for offer in offers if not call.residual or _get(*capability, offer, out_of_place)]
 
-    def run(self, addresses: tuple[int, ...], stream: int) -> None:
-        lt, call = self._lt, self._call
-        a, b, added, result, bias, workspace = (addresses[index] for index in self._buffers)
-        if call.bias:
-            self._bias_address.value = bias
-            attribute = lt.MatmulDescAttribute.BIAS_POINTER
-            lt.matmul_desc_set_attribute(self._operation, attribute, ctypes.addressof(self._bias_address), 8)
-        lt.matmul(
-            *(self._handle, self._operation),
-            *(ctypes.addressof(self._alpha), a, self._a, b, self._b),
-            *(ctypes.addressof(self._beta), added, self._result, result, self._result),
-            *(self._algorithm, workspace + call.workspace.offset_bytes, call.workspace_bytes, stream),
+    def step(self) -> Any:
+        call, gemm = self._call, self._call.gemm
+        wanted = (each for each in self.offers if all(map(operator.eq, _attributes(each), call.algorithm)))
+        scale_type = ctypes.c_int32 if call.dtype == "int8" else ctypes.c_float
+        self._alpha, self._beta = scale_type(1), scale_type(int(call.residual))
+        added = "residual" if call.residual else gemm.result.buffer
+        buffers = {"a": gemm.a.buffer, "b": gemm.b.buffer, "added": added, "result": gemm.result.buffer}
+        step = structs.with_functions(
+            structs.Gemm,
+            _functions(),
+            handle=self._handle,
+            operation=self._operation,
+            alpha=ctypes.addressof(self._alpha),
+            beta=ctypes.addressof(self._beta),
+            a_layout=self._a,
+            b_layout=self._b,
+            result_layout=self._result,
+            algorithm=next(wanted, self.offers[0]),
+            **{role: BUFFERS.index(name) for role, name in buffers.items()},
+            bias=BUFFERS.index("bias") if call.bias else -1,
+            bias_attribute=self._lt.MatmulDescAttribute.BIAS_POINTER,
+            workspace=BUFFERS.index(call.workspace.buffer),
+            workspace_offset_bytes=call.workspace.offset_bytes,
+            workspace_bytes=call.workspace_bytes,
         )
+        step.owner = self
+        return step

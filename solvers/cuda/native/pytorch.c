@@ -196,14 +196,15 @@ static void drop_results(Results *results) { drop(results->tensors, results->cou
 // The shim would turn any exception into a plain RuntimeError. So Python catches it, and returns a tensor
 // that raises it again when it is used, as it is here by a C++ function that lets exceptions through.
 static void ask_python(const char *operator, Value *stack, int result_count) {
-    failure[0] = 0;
-    if (torch.aoti_torch_call_dispatcher(operator, "", stack)) {
-        convtune_fail("convtune: the call could not be passed to Python");
-    } else if (failure[0]) {
+    char message[sizeof failure] = "convtune: the call could not be passed to Python";
+    if (!torch.aoti_torch_call_dispatcher(operator, "", stack)) {
+        if (!failure[0]) return;
+        strcpy(message, failure);
+        failure[0] = 0;
         __attribute__((cleanup(drop_results))) Results results = {(Tensor *)stack, result_count};
         torch.alias(results.tensors[0]);
     }
-    if (failure[0]) torch.aoti_torch_check(false, __func__, "pytorch.c", __LINE__, failure);
+    torch.aoti_torch_check(false, __func__, "pytorch.c", __LINE__, message);
 }
 
 // ---- aten::_convolution. Every forward convolution comes down to it, and traced models call it directly.
