@@ -31,3 +31,10 @@ TYPES = {
 # What x and w may hold. int32 only ever holds sums.
 DTYPES = tuple(name for name in TYPES if name != "int32")
 ELEMENT_BYTES = {name: dtype.element_bytes for name, dtype in TYPES.items()}
+_SHORT_NAMES = {dtype.library_name: name for name, dtype in TYPES.items()}
+
+
+def short_name(dtype: object) -> str:
+    """Our name for a type of NumPy, CuPy or PyTorch, or else the library's own."""
+    name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+    return _SHORT_NAMES.get(name, name)

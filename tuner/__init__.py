@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from solvers.problem import Problem
+from tuner.runtime.background import wait
 from tuner.runtime.choice import Solution
 from tuner.runtime.find import NotTunedError, find
 from tuner.runtime.functions import conv_backward_data, conv_backward_weights, conv_forward, conv_transpose
@@ -28,6 +29,7 @@ __all__ = [
     "options",
     "study",
     "tune",
+    "wait",
 ]
 
 

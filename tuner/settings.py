@@ -1,6 +1,8 @@
 """The settings of a process and of a context. The CONVTUNE_* variables are read here alone."""
 
 import contextlib
+import ctypes
+import itertools
 import logging
 import operator
 import os
@@ -14,7 +16,7 @@ from typing import Any
 import platformdirs
 
 from solvers import registry
-from solvers.cuda.compiler import KernelCache
+from solvers.cuda.compiler import DEFAULT_LIMIT_BYTES, KernelCache
 
 FIND_MODES = ("fast", "hybrid", "search", "normal", "db-only")
 _LOG_LEVELS = ("debug", "info", "warning", "error")
@@ -31,10 +33,11 @@ class Settings:
     find_mode: str
     only_solver: str | None
     workspace_limit: int | None  # bytes
+    cache_limit: int  # bytes
 
     @property
     def kernels(self) -> KernelCache:
-        return _kernel_cache(self.cache_dir)
+        return _kernel_cache(self.cache_dir, self.cache_limit)
 
     def allows_workspace(self, size_bytes: int) -> bool:
         return self.workspace_limit is None or size_bytes <= self.workspace_limit
@@ -89,9 +92,18 @@ _SOURCES: dict[str, tuple[str, Callable[[str, Any], Any]]] = {
     "find_mode": ("CONVTUNE_FIND_MODE", _find_mode),
     "only_solver": ("CONVTUNE_FIND_ONLY_SOLVER", _solver_filter),
     "workspace_limit": ("CONVTUNE_WORKSPACE_LIMIT", _size_bytes),
+    "cache_limit": ("CONVTUNE_CACHE_LIMIT", _size_bytes),
 }
 _configured: dict[str, Any] = {}
-_overrides: ContextVar[tuple[tuple[str, Any], ...]] = ContextVar("convtune_options", default=())
+_Overrides = tuple[tuple[str, Any], ...]
+_overrides: ContextVar[_Overrides] = ContextVar("convtune_options", default=())
+on_renewal: list[Callable[[], None]] = []
+# The C library cannot see a ContextVar. Once this is true, it asks for `options_number`.
+has_options = ctypes.c_bool()
+_MOST_NUMBERED, _NUMBER_BITS = 4096, 22
+_numbers: dict[_Overrides, int] = {}
+_numbered: dict[int, _Overrides] = {}
+_counter = itertools.count()
 
 
 def _start_logging() -> None:
@@ -114,6 +126,7 @@ def _defaults() -> dict[str, Any]:
         "db": default_db(),
         "cache_dir": platformdirs.user_cache_path("convtune"),
         "find_mode": "fast",
+        "cache_limit": DEFAULT_LIMIT_BYTES,
     }
     for name, (variable, read) in _SOURCES.items():
         if text := os.environ.get(variable, "").strip():
@@ -134,7 +147,7 @@ def _checked(changes: dict[str, Any]) -> dict[str, Any]:
 
 
 @lru_cache(maxsize=256)
-def _resolved(overrides: tuple[tuple[str, Any], ...]) -> Settings:
+def _resolved(overrides: _Overrides) -> Settings:
     return _interned(**(_defaults() | _configured | dict(overrides)))
 
 
@@ -143,10 +156,26 @@ def current() -> Settings:
     return _resolved(_overrides.get())
 
 
-def configure(**settings: Any) -> None:
-    """Set `db`, `cache_dir`, `find_mode`, `only_solver` or `workspace_limit` for the process.
+def options_number() -> int:
+    """Stands for the `options` in force, in a call's key and on the way to its backward pass. 0 for none."""
+    overrides = _overrides.get()
+    if overrides and overrides not in _numbers:
+        if len(_numbers) >= _MOST_NUMBERED:
+            _numbers.clear()
+            _numbered.clear()
+        number = _numbers[overrides] = next(_counter) % (2**_NUMBER_BITS - 1) + 1
+        _numbered[number] = overrides
+    return _numbers.get(overrides, 0)
 
-    None lifts the filter or the limit, and gives the other settings their defaults.
+
+def numbered(number: int) -> Settings:
+    return _resolved(_numbered.get(number, ()))
+
+
+def configure(**settings: Any) -> None:
+    """Set `db`, `cache_dir`, `find_mode`, `only_solver`, `workspace_limit` or `cache_limit` for the process.
+
+    None lifts the filter or the workspace limit, and gives the other settings their defaults.
     """
     _configured.update(_checked(settings))
     renew()
@@ -154,6 +183,7 @@ def configure(**settings: Any) -> None:
 
 @contextlib.contextmanager
 def _overridden(settings: dict[str, Any]) -> Iterator[None]:
+    has_options.value = True
     token = _overrides.set(tuple((dict(_overrides.get()) | settings).items()))
     try:
         yield
@@ -172,9 +202,11 @@ def using(settings: Settings) -> contextlib.AbstractContextManager[None]:
 
 
 def renew() -> None:
-    """Make calls choose again, as they must after tuning: what they remember is keyed by a `Settings`."""
+    """Make calls choose again, as they must after tuning."""
     _interned.cache_clear()
     _resolved.cache_clear()
+    for forget in on_renewal:
+        forget()
 
 
 def reset() -> None:

@@ -32,7 +32,9 @@ _DRIVER_FUNCTIONS = {
 }
 _TYPES, _SWIZZLES = driver.CUtensorMapDataType, driver.CUtensorMapSwizzle
 _TYPE_BY_BYTES = {size: int(getattr(_TYPES, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}")) for size in (1, 2, 4)}
-_SWIZZLE_BY_BYTES = {size: int(getattr(_SWIZZLES, f"CU_TENSOR_MAP_SWIZZLE_{size}B")) for size in (32, 64, 128)}
+_SWIZZLE_BY_BYTES = {
+    size: int(getattr(_SWIZZLES, f"CU_TENSOR_MAP_SWIZZLE_{size}B")) for size in (32, 64, 128)
+}
 _NO_INTERLEAVE = int(driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE)
 _L2_PROMOTION = int(driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B)
 _ZERO_FILL = int(driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)
@@ -77,7 +79,9 @@ class Context:
         return self.functions.setdefault(kernel, int(function))
 
     def function(self, kernel: Kernel, kernels: KernelCache) -> int:
-        return self.functions.get(kernel) or self.load(kernel, kernels.cubin(kernel, self.device.architecture))
+        return self.functions.get(kernel) or self.load(
+            kernel, kernels.cubin(kernel, self.device.architecture)
+        )
 
     @cached_property
     def _placeholder_address(self) -> int:
@@ -89,7 +93,9 @@ class Context:
         """Write the descriptor to a 64-byte aligned place. The context must be current."""
         sizes, box = tensor_map.sizes, tensor_map.box
         if tensor_map.lower_corner:
-            corners = (structs.array(c_int, each) for each in (tensor_map.lower_corner, tensor_map.upper_corner))
+            corners = (
+                structs.array(c_int, each) for each in (tensor_map.lower_corner, tensor_map.upper_corner)
+            )
             steps = structs.array(c_uint32, (1, *tensor_map.pixel_steps, 1))
             encode, window = _encoder("cuTensorMapEncodeIm2col"), (*corners, *box, steps)
         else:

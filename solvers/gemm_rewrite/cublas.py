@@ -141,7 +141,10 @@ class _Descriptors:
         if call.dtype == "int8":
             types = ComputeType.COMPUTE_32I, _data_type("int32")
         else:
-            types = ComputeType.COMPUTE_32F_FAST_TF32 if call.tf32 else ComputeType.COMPUTE_32F, _data_type("fp32")
+            types = (
+                ComputeType.COMPUTE_32F_FAST_TF32 if call.tf32 else ComputeType.COMPUTE_32F,
+                _data_type("fp32"),
+            )
         operation = self._owned(lt.matmul_desc_create(*types), lt.matmul_desc_destroy)
         names = lt.MatmulDescAttribute
         values = {
@@ -206,8 +209,7 @@ class _Descriptors:
 
         capability = (lt.matmul_algo_cap_get_attribute, lt.get_matmul_algo_cap_attribute_dtype)
         out_of_place = lt.MatmulAlgoCapAttribute.OUT_OF_PLACE_RESULT_SUPPORT
-        first, step_bytes = self._results.ptr, lt.matmul_heuristic_result_dtype.itemsize
-        offers = [first + index * step_bytes for index in range(int(count))]  # each starts with its algorithm
+        offers = [self._results[index].ptr for index in range(int(count))]  # each starts with its algorithm
         return [offer for offer in offers if not call.residual or _get(*capability, offer, out_of_place)]
 
     def step(self) -> Any:

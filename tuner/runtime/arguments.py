@@ -1,35 +1,37 @@
 """Checks a call's arguments, and turns them into a problem. It sees shapes and strides, never arrays."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from solvers.problem import DTYPES, FULL_ALIGNMENT_BYTES, Problem, whole_number
+from solvers.buffers import OPERANDS, OPTIONAL_OPERANDS, RESULTS
+from solvers.dtypes import DTYPES, TYPES, short_name
+from solvers.norm import NORM_BUFFERS
+from solvers.plan import SCALARS
+from solvers.problem import FULL_ALIGNMENT_BYTES, Problem, whole_number
 from tuner.runtime.layout import Operand, choose_channels_last
+
+_LARGEST_FLOAT32 = 3.4e38
 
 
 @dataclass(frozen=True, eq=False)
 class Function:
-    """One of the four public functions. Its arrays come as (first, second, bias, residual, out)."""
+    """One of the four public functions. A call's arrays go by the names of their buffers, or "out"."""
 
     direction: str
-    names: tuple[str, str]  # of the first two arrays, as the caller knows them
-    buffers: tuple[str, str]  # the same, as a problem knows them
-    shape_name: str | None = None
-
-    @property
-    def array_names(self) -> tuple[str, ...]:
-        return (*self.names, "bias", "residual", "out")
+    names: Mapping[str, str]  # of the two arrays that it needs: the buffer, and the caller's name for it
+    shape_name: str | None = None  # the argument that gives the result's shape
 
 
-FORWARD = Function("fwd", ("x", "w"), ("x", "w"))
-BACKWARD_DATA = Function("bwd-data", ("dy", "w"), ("y", "w"), "x_shape")
-BACKWARD_WEIGHTS = Function("bwd-weights", ("x", "dy"), ("x", "y"), "w_shape")
-TRANSPOSE = Function("bwd-data", ("x", "w"), ("y", "w"))
+FORWARD = Function("fwd", {"x": "x", "w": "w"})
+BACKWARD_DATA = Function("bwd-data", {"y": "dy", "w": "w"}, "x_shape")
+BACKWARD_WEIGHTS = Function("bwd-weights", {"x": "x", "y": "dy"}, "w_shape")
+TRANSPOSE = Function("bwd-data", {"y": "x", "w": "w"})
 
 
 class Options(NamedTuple):
-    """The other arguments, unchecked. The warm path passes them as a plain tuple."""
+    """The other arguments, unchecked."""
 
     stride: Any
     padding: Any
@@ -37,7 +39,13 @@ class Options(NamedTuple):
     groups: Any
     tf32: Any
     deterministic: Any
-    extra: Any  # the activation, x_shape, w_shape or output_padding
+    result_shape: Any = None
+    output_padding: Any = 0
+    padding_after: Any = None  # where it differs from `padding`
+    activation: Any = None
+    out_dtype: Any = None
+    negative_slope: Any = SCALARS["negative_slope"]
+    epsilon: Any = SCALARS["epsilon"]
 
 
 @dataclass(frozen=True)
@@ -46,7 +54,8 @@ class Request:
     is_empty: bool
     channels_last: bool  # also where it makes no difference to the problem
     result_shape: tuple[int, ...]
-    in_place: tuple[bool, ...]  # for each array, whether kernels can use it without a copy
+    copied: Mapping[str, str]  # the arrays that kernels cannot use in place, and the types of their copies
+    scalars: Mapping[str, float]
 
 
 def _is_sequence(value: Any) -> bool:
@@ -56,43 +65,38 @@ def _is_sequence(value: Any) -> bool:
 def _per_axis(name: str, value: Any, rank: int, least: int) -> tuple[int, ...]:
     if not _is_sequence(value):
         return (whole_number(name, value, least),) * rank
-    if len(value) != rank:
+    if len(value) not in (1, rank):
         raise ValueError(
             f"{name} must be an integer or one for each of the {rank} spatial axes, not {value!r}"
         )
-    return tuple(whole_number(name, entry, least) for entry in value)
+    return tuple([whole_number(name, entry, least) for entry in value]) * (rank // len(value))
 
 
-def _check_types(function: Function, operands: Sequence[Operand | None]) -> None:
-    first = operands[0]
-    assert first
+def _check_first(function: Function, first: Operand) -> None:
     if first.dtype not in DTYPES:
         raise TypeError(f"{first.name} has dtype {first.dtype}: convtune runs {', '.join(DTYPES)}")
-    if first.dtype == "int8" and function is not FORWARD:
-        raise TypeError(f"{first.name} has dtype int8, and int8 is forward only")
-    for index, operand in enumerate(operands):
-        expected = "int32" if first.dtype == "int8" and index > 1 else first.dtype
-        if operand and operand.dtype != expected:
-            raise TypeError(
-                f"{operand.name} has dtype {operand.dtype}, but must be {expected} when {first.name}"
-                f" is {first.dtype}"
-            )
-        if operand and operand.ordinal != first.ordinal:
-            raise ValueError(f"{operand.name} is on {operand.place}, but {first.name} is on {first.place}")
+    if TYPES[first.dtype].is_quantised and function is not FORWARD:
+        raise TypeError(f"{first.name} has dtype {first.dtype}, and {first.dtype} is forward only")
+
+
+def _scalar(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r:.80}")
+    if not abs(float(value)) <= _LARGEST_FLOAT32:
+        raise ValueError(f"{name} must be finite in fp32, not {value!r:.80}")
+    return float(value)
 
 
 def _given_shapes(
-    function: Function, first: Operand, second: Operand, extra: Any
+    function: Function, operands: Mapping[str, Operand], result_shape: Any
 ) -> dict[str, tuple[str, tuple[int, ...]]]:
     """Those of x, w and y whose shapes the caller gave, with the arguments' names."""
-    shapes = {
-        function.buffers[0]: (first.name, first.shape),
-        function.buffers[1]: (second.name, second.shape),
-    }
+    shapes = {buffer: (name, operands[buffer].shape) for buffer, name in function.names.items()}
+    first = next(iter(operands.values()))
     if name := function.shape_name:
-        if not _is_sequence(extra):
-            raise TypeError(f"{name} must be a sequence of sizes, not {extra!r:.80}")
-        shapes[name[0]] = (name, tuple(whole_number(name, size, 0) for size in extra))
+        if not _is_sequence(result_shape):
+            raise TypeError(f"{name} must be a sequence of sizes, not {result_shape!r:.80}")
+        shapes[name[0]] = (name, tuple(whole_number(name, size, 0) for size in result_shape))
     if not 3 <= len(first.shape) <= 5:
         raise ValueError(f"{first.name} must be (N, C, *spatial) with 1 to 3 spatial axes, not {first.shape}")
     for buffer, (name, shape) in shapes.items():
@@ -103,11 +107,14 @@ def _given_shapes(
     return shapes
 
 
-def _padding(padding: Any, spans: Sequence[int], stride: Sequence[int]) -> tuple[list[int], list[int]]:
+def _padding(options: Options, spans: Sequence[int], stride: Sequence[int]) -> tuple[list[int], list[int]]:
     """The padding before each axis, and at its two ends together."""
+    padding = options.padding
     if not isinstance(padding, str):
-        before = _per_axis("padding", padding, len(spans), 0)
-        return list(before), [2 * pad for pad in before]
+        before = after = _per_axis("padding", padding, len(spans), 0)
+        if options.padding_after is not None:
+            after = _per_axis("padding", options.padding_after, len(spans), 0)
+        return list(before), [sum(ends) for ends in zip(before, after, strict=True)]
     if padding not in ("same", "valid"):
         raise ValueError(f'padding must be "same", "valid" or integers, not {padding!r}')
     if padding == "same" and max(stride) > 1:
@@ -126,12 +133,12 @@ def _geometry(
     stride = _per_axis("stride", options.stride, len(taps), 1)
     dilation = _per_axis("dilation", options.dilation, len(taps), 1)
     spans = [d * (f - 1) + 1 for f, d in zip(taps, dilation, strict=True)]
-    pad, totals = _padding(options.padding, spans, stride)
+    pad, totals = _padding(options, spans, stride)
     if k % groups:
         raise ValueError(f"groups ({groups}) must divide the first axis of {w_name} {w_shape}")
     if function is TRANSPOSE:
         name, (n, channels, *output) = shapes["y"]
-        extras = _per_axis("output_padding", options.extra, len(taps), 0)
+        extras = _per_axis("output_padding", options.output_padding, len(taps), 0)
         if any(extra >= max(s, d) for extra, s, d in zip(extras, stride, dilation, strict=True)):
             raise ValueError(f"output_padding {extras} must be smaller than the stride or the dilation")
         axes = zip(output, stride, spans, totals, extras, strict=True)
@@ -159,57 +166,82 @@ def _geometry(
     return {**fields, **counts}, {"x": (n, c, *sizes), "w": w_shape, "y": (n, k, *output)}
 
 
-def _check_shape(operand: Operand | None, shape: tuple[int, ...]) -> None:
-    if operand and operand.shape != shape:
-        raise ValueError(f"{operand.name} must have shape {shape}, not {operand.shape}")
+def _is_usable(role: str, operand: Operand, channels_last: bool) -> bool:
+    """A misaligned filter or bias is small: copying it keeps the tuned kernel, which an activation cannot."""
+    is_aligned = role not in ("w", "bias") or operand.alignment_bytes == FULL_ALIGNMENT_BYTES
+    return is_aligned and operand.is_dense(channels_last)
+
+
+def _allowed_dtypes(problem: Problem, role: str, operands: Mapping[str, Operand]) -> list[str]:
+    if "mean" in operands and role in NORM_BUFFERS:
+        return [problem.dtype, "fp32"]
+    return [problem.operand_dtype(role), *([problem.result_dtype] if role == "bias" else [])]
+
+
+def _check_operands(
+    problem: Problem, operands: Mapping[str, Operand], shapes: Mapping[str, tuple[int, ...]]
+) -> None:
+    first = next(iter(operands.values()))
+    for buffer, operand in operands.items():
+        role = problem.result if buffer == "out" else buffer
+        dtypes, kind = (
+            _allowed_dtypes(problem, role, operands),
+            OPERANDS[role].shape if role in OPERANDS else "channels",
+        )
+        if operand.dtype not in dtypes:
+            raise TypeError(
+                f"{operand.name} has dtype {operand.dtype}, but must be {dtypes[0]} when {first.name}"
+                f" is {first.dtype}"
+            )
+        if operand.ordinal != first.ordinal:
+            raise ValueError(f"{operand.name} is on {operand.place}, but {first.name} is on {first.place}")
+        shape = (
+            shapes[problem.result][1:2] if kind == "channels" else shapes.get(kind, shapes[problem.result])
+        )
+        if operand.shape != shape:
+            raise ValueError(f"{operand.name} must have shape {shape}, not {operand.shape}")
+    if "out" in operands and not operands["out"].is_writable:
+        raise ValueError("out must be writable, with separate memory for each element")
 
 
 def make_request(
-    function: Function,
-    operands: Sequence[Operand | None],
-    options: Options,
-    channels_last: bool | None = None,
+    function: Function, operands: Mapping[str, Operand], options: Options, channels_last: bool | None = None
 ) -> Request:
     """Raises ValueError or TypeError, naming the argument. The layout is read from strides unless given."""
-    first, second, bias, residual, out = operands
-    assert first and second
-    _check_types(function, operands)
+    first, second = (operands[buffer] for buffer in function.names)
+    _check_first(function, first)
     for name in ("tf32", "deterministic"):
         if getattr(options, name) not in (False, True):
             raise TypeError(f"{name} must be True or False, not {getattr(options, name)!r:.80}")
-    sizes, shapes = _geometry(function, _given_shapes(function, first, second, options.extra), options)
+    sizes, shapes = _geometry(function, _given_shapes(function, operands, options.result_shape), options)
     if channels_last is None:
-        channels_last = choose_channels_last(first, second, function.buffers[1] == "w")
+        channels_last = choose_channels_last(first, second, "w" in function.names)
+    roles = {name: RESULTS[function.direction] if name == "out" else name for name in operands}
+    copied = {
+        name: each.dtype
+        for name, each in operands.items()
+        if not _is_usable(roles[name], each, channels_last)
+    }
+    in_place = (each for name, each in operands.items() if name not in copied and len(each.shape) > 1)
+    alignment_bytes = min((each.alignment_bytes for each in in_place), default=FULL_ALIGNMENT_BYTES)
+    has_norm = "mean" in operands  # which a kernel applies as a scale and a bias
+    optional: dict[str, Any] = {
+        name: name in operands or (has_norm and name in ("scale", "bias")) for name in OPTIONAL_OPERANDS
+    }
     problem = Problem(
         direction=function.direction,
         dtype=first.dtype,
         channels_last=channels_last,
-        bias=bias is not None,
-        residual=residual is not None,
-        activation=options.extra if function is FORWARD else None,
+        **optional,
+        activation=options.activation,
+        out_dtype=None if options.out_dtype is None else short_name(options.out_dtype),
         tf32=options.tf32,
         deterministic=options.deterministic,
+        alignment_bytes=max(alignment_bytes, first.element_bytes),
         **sizes,
     )
-    result_shape = shapes[problem.result]
-    _check_shape(first, shapes[function.buffers[0]])
-    _check_shape(second, shapes[function.buffers[1]])
-    _check_shape(bias, result_shape[1:2])
-    _check_shape(residual, result_shape)
-    _check_shape(out, result_shape)
-    if out and not out.is_writable:
-        raise ValueError("out must be writable, with separate memory for each element")
-
-    # A misaligned filter or bias is small: copying it keeps the tuned kernel, which an activation cannot.
-    in_place, alignment_bytes = [], FULL_ALIGNMENT_BYTES
-    for buffer, operand in zip(
-        (*function.buffers, "bias", "residual", problem.result), operands, strict=True
-    ):
-        usable = operand is not None and operand.is_dense(channels_last)
-        if operand and usable and operand.alignment_bytes < FULL_ALIGNMENT_BYTES:
-            usable = buffer not in ("w", "bias")
-            alignment_bytes = min(alignment_bytes, operand.alignment_bytes if usable else alignment_bytes)
-        in_place.append(usable)
-    if alignment_bytes < FULL_ALIGNMENT_BYTES:
-        problem = replace(problem, alignment_bytes=alignment_bytes)
-    return Request(problem, first.shape[0] == 0, channels_last, result_shape, tuple(in_place))
+    _check_operands(problem, operands, shapes)
+    if "bias" in operands and not has_norm and operands["bias"].dtype != problem.operand_dtype("bias"):
+        copied["bias"] = problem.operand_dtype("bias")  # 8-bit layers add it in fp32
+    scalars = {name: _scalar(name, getattr(options, name)) for name in SCALARS}
+    return Request(problem, first.shape[0] == 0, channels_last, shapes[problem.result], copied, scalars)

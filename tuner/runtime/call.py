@@ -1,100 +1,179 @@
-"""The call path. A warm call makes a signature, looks it up, allocates and launches."""
+"""One call: its checked arguments, and then those bound to a solution."""
 
-from collections.abc import Callable, Hashable, Sequence
+import ctypes
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
-from solvers.cuda.driver import probe_device
-from solvers.device import CPU
-from solvers.plan import BUFFERS
-from tuner.runtime import runners
-from tuner.runtime.arguments import Function, Options, Request, make_request
-from tuner.runtime.choice import Choice, Solution
-from tuner.runtime.layout import Operand
-from tuner.runtime.libraries import Library, describe, library_of
-from tuner.runtime.memo import Memo
-from tuner.settings import Settings, current
+import numpy as np
 
-MAX_CALLS = 2048
-Arrays = tuple[Any, Any, Any, Any, Any]  # as `Function.array_names` says
-Call = Callable[[Arrays], Any]
+from solvers.buffers import BUFFERS, OPERANDS
+from solvers.cuda.driver import probe_device
+from solvers.cuda.native import structs
+from solvers.cuda.program import Program, PythonStep, is_capturing
+from solvers.device import CPU
+from solvers.dtypes import TYPES
+from solvers.norm import NORM_BUFFERS, with_norm
+from solvers.plan import HostCall, Plan
+from solvers.reference import dense_array
+from tuner.runtime.arguments import Function, Options, make_request
+from tuner.runtime.choice import Solution
+from tuner.runtime.layout import dense_strides
+from tuner.runtime.libraries import describe
+from tuner.settings import Settings
+
+# By the names of their buffers, or "out". The function's two come first, and absent ones are left out.
+Arrays = Mapping[str, Any]
 
 _WORKSPACE = BUFFERS.index("workspace")
-_calls: Memo[Call] = Memo(MAX_CALLS)
 
 
 class Site:
-    """A call whose arguments have been checked, before anything is chosen for it."""
+    """A call whose arguments have been checked, before anything is chosen for it. It keeps no array."""
 
     def __init__(
-        self, function: Function, arrays: Arrays, options: Sequence[Any], channels_last: bool | None = None
+        self, function: Function, arrays: Arrays, options: Options, channels_last: bool | None = None
     ) -> None:
-        self.function = function
-        self.library: Library
-        self.operands: list[Operand | None]
-        self.library, self.operands = describe(function.array_names, arrays)
-        self.request: Request = make_request(function, self.operands, Options(*options), channels_last)
-        self.ordinal = next(operand.ordinal for operand in self.operands if operand)
+        self.library, self.operands = describe(arrays, function.names)
+        self.request = make_request(function, self.operands, options, channels_last)
+        self.problem = self.request.problem
+        self.ordinal = next(iter(self.operands.values())).ordinal
         self.device = CPU if self.ordinal is None else probe_device(self.ordinal)
-        self._stream = self.library.stream_getter(self.ordinal)
+        self.stream = self.library.stream_getter(self.ordinal)
 
-    def choose(self, settings: Settings) -> Choice:
-        return runners.choose(self.request.problem, self.device, self.ordinal, self._stream(), settings)
+    @property
+    def context(self) -> Any:
+        """None on the CPU, which needs no CUDA bindings."""
+        if self.ordinal is None:
+            return None
+        from solvers.cuda.context import context_of
 
-    def _allocator(self, shape: tuple[int, ...], dtype: str) -> Callable[[], Any]:
+        return context_of(self.ordinal)
+
+    def is_capturing(self) -> bool:
+        return self.ordinal is not None and is_capturing(self.context.driver, self.stream())
+
+    def allocator(self, shape: tuple[int, ...], dtype: str) -> Any:
         return self.library.allocator(shape, self.request.channels_last, dtype, self.ordinal)
 
-    def empty_call(self) -> Call:
+    def zeros(self, out: Any) -> Any:
         """An empty batch has an empty result, but its filter's gradient is zeros."""
-        allocate = self._allocator(self.request.result_shape, self.request.problem.result_dtype)
-
-        def call(arrays: Arrays) -> Any:
-            result = allocate() if arrays[-1] is None else arrays[-1]
+        with self.library.scope(self.ordinal, "convtune"):
+            result = (
+                self.allocator(self.request.result_shape, self.problem.result_dtype)() if out is None else out
+            )
             result[...] = 0
-            return result
+        return result
 
-        return self.library.on_device(call, self.ordinal)
 
-    def bind(self, solution: Solution, run: runners.Run) -> Call:
-        """All that does not depend on addresses is worked out here, once."""
-        library, request, problem, stream = self.library, self.request, self.request.problem, self._stream
-        address, buffers = library.address, (*self.function.buffers, "bias", "residual")
-        inputs = [
-            (index, name, operand)
-            for index, (name, operand) in enumerate(zip(buffers, self.operands, strict=False))
-            if operand
+def _host_step(site: Site, plan: Plan) -> PythonStep:
+    problem, has_norm = site.problem, "mean" in site.operands
+    names = [name for name in site.operands if name != "out"] + [problem.result]
+
+    def view(name: str, address: int) -> np.ndarray:
+        def memory(size_bytes: int) -> np.ndarray:
+            return np.asarray((ctypes.c_uint8 * size_bytes).from_address(address))
+
+        if name == "workspace":
+            return memory(plan.workspace_bytes)
+        if name in OPERANDS and not (has_norm and name in NORM_BUFFERS):
+            return dense_array(problem, name, memory(problem.size_bytes(name)))
+        vector = site.operands[name]
+        return memory(vector.shape[0] * vector.element_bytes).view(TYPES[vector.dtype].library_name)
+
+    def run(addresses: tuple[int, ...], stream: int) -> None:
+        used = [*names, "workspace"] if plan.workspace_bytes else names
+        arrays = {name: view(name, addresses[BUFFERS.index(name)]) for name in used}
+        for step in plan.steps:
+            assert isinstance(step, HostCall), "a plan for a GPU cannot run on the CPU"
+            step.run({**arrays, **site.request.scalars})
+
+    return run
+
+
+def load(site: Site, plan: Plan, settings: Settings) -> Program:
+    if "mean" in site.operands:
+        dtypes = {name: each.dtype for name, each in site.operands.items() if name in NORM_BUFFERS}
+        plan = with_norm(plan, site.problem, dtypes)
+    if site.ordinal is None:
+        return Program([_host_step(site, plan)])
+    from solvers.cuda.executable import Executable
+
+    return Executable(plan, site.ordinal, settings.kernels, site.request.scalars)
+
+
+class BoundCall:
+    """All that does not depend on addresses, worked out once. pytorch.c's `replay` is the twin of a call."""
+
+    def __init__(self, site: Site, solution: Solution, settings: Settings) -> None:
+        self.site, self.workspace_bytes = site, solution.workspace_bytes
+        self.label = f"convtune::{solution.solver}"
+        self.program = load(site, solution.plan, settings)
+        # (name, buffer number, whether it needs a dense copy)
+        self._inputs = [
+            (name, BUFFERS.index(name), name in site.request.copied)
+            for name in site.operands
+            if name != "out"
         ]
-        direct = [(index, BUFFERS.index(name)) for index, name, _ in inputs if request.in_place[index]]
-        copied = [
-            (index, BUFFERS.index(name), self._allocator(operand.shape, operand.dtype))
-            for index, name, operand in inputs
-            if not request.in_place[index]
-        ]
-        extents = [(slot, problem.size_bytes(BUFFERS[slot])) for _, slot in direct]
-        result_slot, result_bytes = BUFFERS.index(problem.result), problem.size_bytes(problem.result)
-        new_result = self._allocator(request.result_shape, problem.result_dtype)
-        new_workspace = solution.workspace_bytes and self._allocator((solution.workspace_bytes,), "uint8")
+        self._result = BUFFERS.index(site.problem.result)
 
-        def is_free(out: Any, addresses: list[int]) -> bool:
-            start = address(out)
-            return all(
-                start + result_bytes <= addresses[slot] or addresses[slot] + size <= start
-                for slot, size in extents
+    def as_data(self, argument_names: Sequence[str], dtype_codes: Mapping[str, int]) -> Any:
+        """For the C library, whose arguments come in this order."""
+        site, request = self.site, self.site.request
+
+        def shape(sizes: tuple[int, ...], dtype: str) -> Any:
+            return structs.Shape(
+                len(sizes), dtype_codes[dtype], sizes, dense_strides(sizes, request.channels_last)
             )
 
-        def call(arrays: Arrays) -> Any:
-            addresses, scratch, out = [0] * len(BUFFERS), [], arrays[-1]
-            for index, slot in direct:
-                addresses[slot] = address(arrays[index])
-            for index, slot, allocate in copied:
-                scratch.append(allocate())
-                library.copy(scratch[-1], arrays[index])
-                addresses[slot] = address(scratch[-1])
-            result = out if request.in_place[-1] and is_free(out, addresses) else new_result()
-            addresses[result_slot] = address(result)
-            if new_workspace:
-                scratch.append(new_workspace())
-                addresses[_WORKSPACE] = address(scratch[-1])
-            run(tuple(addresses), stream())
+        inputs = structs.array(
+            structs.Input, [(argument_names.index(name), at) for name, at, _ in self._inputs]
+        )
+        for (name, _, is_copied), described in zip(self._inputs, inputs, strict=True):
+            if is_copied:
+                described.copy = shape(site.operands[name].shape, request.copied[name])
+        return structs.Call(
+            *(ctypes.pointer(self.program.data), inputs, self.label.encode()),
+            *(len(inputs), self._result, _WORKSPACE),
+            shape(request.result_shape, site.problem.result_dtype),
+            shape((self.workspace_bytes,), "uint8") if self.workspace_bytes else structs.Shape(),
+        )
+
+    @cached_property
+    def _allocators(self) -> dict[str, Any]:
+        site = self.site
+        copied = site.request.copied.items()
+        allocators = {name: site.allocator(site.operands[name].shape, dtype) for name, dtype in copied}
+        if self.workspace_bytes:
+            allocators["workspace"] = site.allocator((self.workspace_bytes,), "uint8")
+        return allocators | {"result": site.allocator(site.request.result_shape, site.problem.result_dtype)}
+
+    def _can_write(self, out: Any, addresses: Sequence[int]) -> bool:
+        """Whether kernels can write straight into `out`: it is dense, and overlaps nothing that they read."""
+        operands = self.site.operands
+        start = self.site.library.address(out)
+        end = start + operands["out"].size_bytes
+        return "out" not in self.site.request.copied and all(
+            end <= addresses[at] or addresses[at] + operands[name].size_bytes <= start
+            for name, at, is_copied in self._inputs
+            if not is_copied
+        )
+
+    def __call__(self, arrays: Arrays) -> Any:
+        library, allocators, out = self.site.library, self._allocators, arrays.get("out")
+        addresses, scratch = [0] * len(BUFFERS), []
+        with library.scope(self.site.ordinal, self.label):
+            for name, at, is_copied in self._inputs:
+                if is_copied:
+                    scratch.append(allocators[name]())
+                    library.copy(scratch[-1], arrays[name])
+                addresses[at] = library.address(scratch[-1] if is_copied else arrays[name])
+            result = out if out is not None and self._can_write(out, addresses) else allocators["result"]()
+            addresses[self._result] = library.address(result)
+            if self.workspace_bytes:
+                scratch.append(allocators["workspace"]())
+                addresses[_WORKSPACE] = library.address(scratch[-1])
+            self.program(tuple(addresses), self.site.stream())
             if out is not None:
                 if result is not out:
                     library.copy(out, result)
@@ -103,30 +182,4 @@ class Site:
                 result = out
             if scratch:
                 library.hold(result, scratch)
-            return result
-
-        return library.on_device(call, self.ordinal)
-
-
-def signature(function: Function, arrays: Arrays, options: Sequence[Any], settings: Settings) -> Hashable:
-    """Equal for calls that can share a `Call`, and None if the arrays are not even of the right kind."""
-    try:
-        # The options' text tells 1 from 1.0 and True, and serves for lists, which have no hash.
-        return function, settings, repr(options), *library_of(type(arrays[0])).signature(arrays)  # type: ignore[arg-type, union-attr]
-    except (AttributeError, TypeError, RuntimeError):
-        return None
-
-
-def convolve(function: Function, arrays: Arrays, options: Sequence[Any]) -> Any:
-    settings = current()
-    key = signature(function, arrays, options, settings)
-    call = _calls.get(key)
-    if call is None:
-        site = Site(function, arrays, options)
-        if site.request.is_empty:
-            return site.empty_call()(arrays)
-        choice = site.choose(settings)
-        call = site.bind(*runners.load(choice, site.ordinal, settings))
-        if choice.is_final and key:
-            _calls.remember(key, call)
-    return call(arrays)
+        return result

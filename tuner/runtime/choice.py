@@ -27,6 +27,11 @@ class Solution:
     def plan(self) -> Plan:
         return all_solvers()[self.solver].plan(self.problem, self.device, self.config)
 
+    @cached_property
+    def cost_us(self) -> float:
+        """The solver's rough guess, which is no measurement."""
+        return all_solvers()[self.solver].cost_us(self.problem, self.device, self.config)
+
     @property
     def workspace_bytes(self) -> int:
         return self.plan.workspace_bytes

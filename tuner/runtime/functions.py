@@ -1,10 +1,10 @@
 """The four convolutions, for NumPy, CuPy and PyTorch arrays. Meanings and shapes are PyTorch's."""
 
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from tuner.runtime.arguments import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, TRANSPOSE
-from tuner.runtime.call import convolve
+from tuner.runtime.arguments import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, TRANSPOSE, Options
+from tuner.runtime.direct import convolve
 
 Array = TypeVar("Array")
 PerAxis = int | Sequence[int]
@@ -18,19 +18,29 @@ def conv_forward(
     padding: PerAxis | str = 0,
     dilation: PerAxis = 1,
     groups: int = 1,
+    scale: Array | None = None,
     bias: Array | None = None,
     residual: Array | None = None,
     activation: str | None = None,
+    negative_slope: float = 0.01,
+    out_dtype: Any = None,
     tf32: bool = False,
     deterministic: bool = False,
     out: Array | None = None,
 ) -> Array:
-    """activation(conv(x, w) + bias + residual), for x (N, C, *spatial) and w (K, C / groups, *filter).
+    """activation(conv(x, w) * scale + bias + residual), for x (N, C, *spatial) and w (K, C / groups,
+    *filter).
 
-    `activation` is "relu", "relu6", "silu" or "gelu". The result has the layout of x; for int8 it is int32.
+    `activation` is "relu", "relu6", "silu", "gelu", "gelu_tanh", "hardswish" or "leaky_relu". `scale` is fp32.
+    The result has the layout of x. 8-bit operands can choose its type with `out_dtype`.
     """
-    options = (stride, padding, dilation, groups, tf32, deterministic, activation)
-    return convolve(FORWARD, (x, w, bias, residual, out), options)
+    options = Options(
+        *(stride, padding, dilation, groups, tf32, deterministic),
+        activation=activation,
+        out_dtype=out_dtype,
+        negative_slope=negative_slope,
+    )
+    return convolve(FORWARD, {"x": x, "w": w}, options, scale=scale, bias=bias, residual=residual, out=out)
 
 
 def conv_backward_data(
@@ -47,8 +57,8 @@ def conv_backward_data(
     out: Array | None = None,
 ) -> Array:
     """The gradient of `conv_forward` with respect to x, in the layout of dy."""
-    options = (stride, padding, dilation, groups, tf32, deterministic, x_shape)
-    return convolve(BACKWARD_DATA, (dy, w, None, None, out), options)
+    options = Options(stride, padding, dilation, groups, tf32, deterministic, result_shape=x_shape)
+    return convolve(BACKWARD_DATA, {"y": dy, "w": w}, options, out=out)
 
 
 def conv_backward_weights(
@@ -65,8 +75,8 @@ def conv_backward_weights(
     out: Array | None = None,
 ) -> Array:
     """The gradient of `conv_forward` with respect to w, in the layout of x."""
-    options = (stride, padding, dilation, groups, tf32, deterministic, w_shape)
-    return convolve(BACKWARD_WEIGHTS, (x, dy, None, None, out), options)
+    options = Options(stride, padding, dilation, groups, tf32, deterministic, result_shape=w_shape)
+    return convolve(BACKWARD_WEIGHTS, {"x": x, "y": dy}, options, out=out)
 
 
 def conv_transpose(
@@ -84,5 +94,5 @@ def conv_transpose(
     out: Array | None = None,
 ) -> Array:
     """The transposed convolution of x with w (C, K / groups, *filter), in the layout of x."""
-    options = (stride, padding, dilation, groups, tf32, deterministic, output_padding)
-    return convolve(TRANSPOSE, (x, w, bias, None, out), options)
+    options = Options(stride, padding, dilation, groups, tf32, deterministic, output_padding=output_padding)
+    return convolve(TRANSPOSE, {"y": x, "w": w}, options, bias=bias, out=out)

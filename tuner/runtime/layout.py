@@ -1,5 +1,6 @@
 """What an array's strides say about its layout."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -48,6 +49,10 @@ class Operand:
         return "the CPU" if self.ordinal is None else f"GPU {self.ordinal}"
 
     @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) * self.element_bytes
+
+    @property
     def alignment_bytes(self) -> int:
         """The CPU's solvers do not mind it."""
         address = 0 if self.ordinal is None else self.address
@@ -55,16 +60,21 @@ class Operand:
 
     @property
     def is_writable(self) -> bool:
-        repeats = any(
-            size > 1 and not step for size, step in zip(self.shape, self.strides_bytes, strict=True)
-        )
-        return not self.is_read_only and (0 in self.shape or not repeats)
+        """Each axis must step over all that the axes with smaller strides reach."""
+        reach_bytes = self.element_bytes
+        for step_bytes, size in sorted(zip(map(abs, self.strides_bytes), self.shape, strict=True)):
+            if size > 1 and step_bytes < reach_bytes and 0 not in self.shape:
+                return False
+            reach_bytes += step_bytes * (size - 1)
+        return not self.is_read_only
 
     def is_dense(self, channels_last: bool) -> bool:
-        axes = zip(self.shape, self.strides_bytes, dense_strides(self.shape, channels_last), strict=True)
-        return self.address % self.element_bytes == 0 and all(
-            size == 1 or step_bytes == step * self.element_bytes for size, step_bytes, step in axes
-        )
+        step_bytes = self.element_bytes
+        for axis in reversed(memory_order(len(self.shape), channels_last)):
+            if self.shape[axis] != 1 and self.strides_bytes[axis] != step_bytes:
+                return False
+            step_bytes *= self.shape[axis] or 1
+        return self.address % self.element_bytes == 0
 
     @property
     def certain_layout(self) -> bool | None:

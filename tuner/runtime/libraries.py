@@ -3,30 +3,35 @@
 import contextlib
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
+from solvers.dtypes import TYPES, short_name
 from tuner.runtime.layout import Operand, dense_strides, memory_order
 
-_SHORT_NAMES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
-_LONG_NAMES = {short: long for long, short in _SHORT_NAMES.items()}
+_NOTHING = contextlib.nullcontext()
+
+
+def _library_name(dtype: str) -> str:
+    return TYPES[dtype].library_name if dtype in TYPES else dtype
 
 
 class Library:
     """NumPy, and what the other libraries share with it."""
 
     kind = "a NumPy array"
+    out_of_memory: type[BaseException] = MemoryError
 
     def __init__(self, module: Any) -> None:
         self.module = module
 
-    def signature(self, arrays: Sequence[Any]) -> list[Any]:
+    def signature(self, arrays: Iterable[Any]) -> list[Any]:
         """All that `describe` depends on, as cheaply as possible. It may raise on what is not an array."""
         return [
-            a if a is None else (type(a), a.shape, a.strides, a.dtype, a.flags.writeable, a.ctypes.data & 3)
+            (type(a), a.shape, a.strides, a.dtype, a.flags.writeable, a.ctypes.data & 3, np.ma.is_masked(a))
             for a in arrays
         ]
 
@@ -35,8 +40,10 @@ class Library:
         return array.ctypes.data
 
     def describe(self, name: str, array: Any) -> Operand:
+        if isinstance(array, np.ma.MaskedArray) and np.ma.is_masked(array):
+            raise TypeError(f"{name} has masked values, which would be used: pass {name}.filled(0)")
         dtype = array.dtype
-        text = _SHORT_NAMES.get(dtype.name, dtype.name) if dtype.isnative else f"{dtype.name} (byte-swapped)"
+        text = short_name(dtype) if dtype.isnative else f"{dtype.name} (byte-swapped)"
         place = (self._ordinal(array), self.address(array), not getattr(array.flags, "writeable", True))
         return Operand(name, array.shape, array.strides, dtype.itemsize, text, *place)
 
@@ -47,7 +54,7 @@ class Library:
         self, shape: tuple[int, ...], channels_last: bool, dtype: str, ordinal: int | None
     ) -> Callable[[], Any]:
         order = memory_order(len(shape), channels_last)
-        empty = partial(self.module.empty, [shape[axis] for axis in order], _LONG_NAMES.get(dtype, dtype))
+        empty = partial(self.module.empty, [shape[axis] for axis in order], _library_name(dtype))
         axes = [order.index(axis) for axis in range(len(shape))]
         return (lambda: empty().transpose(axes)) if channels_last else empty
 
@@ -57,9 +64,9 @@ class Library:
     def stream_getter(self, ordinal: int | None) -> Callable[[], int]:
         return lambda: 0
 
-    def on_device(self, run: Callable[..., Any], ordinal: int | None) -> Callable[..., Any]:
-        """Make `run` allocate and copy on this GPU, whichever is current."""
-        return run
+    def scope(self, ordinal: int | None, label: str) -> contextlib.AbstractContextManager[Any]:
+        """For one call: its GPU allocates and copies, whichever is current, and a profiler sees its label."""
+        return _NOTHING
 
     def hold(self, result: Any, scratch: list[Any]) -> None:
         """Keep a call's temporary arrays for as long as a captured graph may use them."""
@@ -71,11 +78,8 @@ class Library:
 class _CuPy(Library):
     kind = "a CuPy array"
 
-    def signature(self, arrays: Sequence[Any]) -> list[Any]:
-        return [
-            a if a is None else (type(a), a.shape, a.strides, a.dtype, a.data.device_id, a.data.ptr & 15)
-            for a in arrays
-        ]
+    def signature(self, arrays: Iterable[Any]) -> list[Any]:
+        return [(type(a), a.shape, a.strides, a.dtype, a.data.device_id, a.data.ptr & 15) for a in arrays]
 
     @staticmethod
     def address(array: Any) -> int:
@@ -88,14 +92,9 @@ class _CuPy(Library):
         current_stream = self.module.cuda.get_current_stream
         return lambda: current_stream(ordinal).ptr
 
-    def on_device(self, run: Callable[..., Any], ordinal: int | None) -> Callable[..., Any]:
+    def scope(self, ordinal: int | None, label: str) -> contextlib.AbstractContextManager[Any]:
         cuda = self.module.cuda
-
-        def guarded(arrays: Sequence[Any]) -> Any:
-            with contextlib.nullcontext() if cuda.runtime.getDevice() == ordinal else cuda.Device(ordinal):
-                return run(arrays)
-
-        return guarded
+        return _NOTHING if cuda.runtime.getDevice() == ordinal else cuda.Device(ordinal)
 
     def hold(self, result: Any, scratch: list[Any]) -> None:
         # CuPy's pool knows nothing of graphs, and would hand this memory to the next allocation.
@@ -109,11 +108,11 @@ class _PyTorch(Library):
     def __init__(self, module: Any) -> None:
         super().__init__(module)
         self.address = module.Tensor.data_ptr  # type: ignore[method-assign]
+        self.out_of_memory = module.OutOfMemoryError
 
-    def signature(self, arrays: Sequence[Any]) -> list[Any]:
+    def signature(self, arrays: Iterable[Any]) -> list[Any]:
         return [
-            a if a is None else (type(a), a.shape, a.stride(), a.dtype, a.device, a.data_ptr() & 15)
-            for a in arrays
+            (type(a), a.shape, a.stride(), a.dtype, a.device, a.data_ptr() & 15, a.is_neg()) for a in arrays
         ]
 
     def describe(self, name: str, array: Any) -> Operand:
@@ -123,12 +122,18 @@ class _PyTorch(Library):
             raise TypeError(
                 f"{name} must be a plain dense tensor, not a {array.layout} {type(array).__name__}"
             )
-        if array.device.type not in ("cpu", "cuda"):
+        if not (array.is_cuda or array.is_cpu):
             raise ValueError(f"{name} is on {array.device}, and convtune runs on NVIDIA GPUs and the CPU")
-        dtype, size = str(array.dtype).removeprefix("torch."), array.element_size()
-        strides_bytes = tuple(size * step for step in array.stride())
-        place = (array.device.index if array.is_cuda else None, array.data_ptr())
-        return Operand(name, tuple(array.shape), strides_bytes, size, _SHORT_NAMES.get(dtype, dtype), *place)
+        if array.is_neg():
+            raise ValueError(
+                f"{name} has the negative bit, so its memory is not its values: use resolve_neg()"
+            )
+        if not array.data_ptr() and array.numel():
+            raise ValueError(f"{name} has no memory")
+        size = array.element_size()
+        strides_bytes = tuple([size * step for step in array.stride()])
+        place = (array.get_device() if array.is_cuda else None, array.data_ptr())
+        return Operand(name, tuple(array.shape), strides_bytes, size, short_name(array.dtype), *place)
 
     def allocator(
         self, shape: tuple[int, ...], channels_last: bool, dtype: str, ordinal: int | None
@@ -138,7 +143,7 @@ class _PyTorch(Library):
             torch.empty_strided,
             shape,
             dense_strides(shape, channels_last),
-            dtype=getattr(torch, _LONG_NAMES.get(dtype, dtype)),
+            dtype=getattr(torch, _library_name(dtype)),
             device=torch.device("cpu") if ordinal is None else torch.device("cuda", ordinal),
         )
 
@@ -150,6 +155,10 @@ class _PyTorch(Library):
             return super().stream_getter(ordinal)
         return partial(self.module._C._cuda_getCurrentRawStream, ordinal)
 
+    def scope(self, ordinal: int | None, label: str) -> contextlib.AbstractContextManager[Any]:
+        is_profiled = self.module._C._autograd._profiler_enabled()
+        return self.module.profiler.record_function(label) if is_profiled else _NOTHING
+
     def mark_written(self, out: Any) -> None:
         self.module.autograd.graph.increment_version(out)
 
@@ -160,7 +169,7 @@ def _library(name: str) -> Library:
 
 
 @cache
-def library_of(array_type: type) -> Library | None:
+def library_of(array_type: Any) -> Library | None:
     if issubclass(array_type, np.ndarray):
         return _library("numpy")
     for name, class_name in (("cupy", "ndarray"), ("torch", "Tensor")):
@@ -169,20 +178,19 @@ def library_of(array_type: type) -> Library | None:
     return None
 
 
-def describe(names: Sequence[str], arrays: Sequence[Any]) -> tuple[Library, list[Operand | None]]:
-    """The arrays' library, and their descriptions. All but the first two arrays may be None."""
-    kinds: list[type] = [type(array) for array in arrays]
-    library = library_of(kinds[0])
+def describe(arrays: Mapping[str, Any], names: Mapping[str, str]) -> tuple[Library, dict[str, Operand]]:
+    """The arrays' library, and their descriptions. `names` has those that the caller knows by another."""
+    first_name, first = next(iter(names.values())), next(iter(arrays.values()))
+    kind: Any = type(first)
+    library = library_of(kind)
     if not library:
-        raise TypeError(f"{names[0]} must be a NumPy, CuPy or PyTorch array, not {kinds[0].__name__}")
-    operands: list[Operand | None] = []
-    for index, (name, array, kind) in enumerate(zip(names, arrays, kinds, strict=True)):
-        if array is None and index > 1:
-            operands.append(None)
-        elif library_of(kind) is library:
-            operands.append(library.describe(name, array))
-        else:
+        raise TypeError(f"{first_name} must be a NumPy, CuPy or PyTorch array, not {type(first).__name__}")
+    operands = {}
+    for buffer, array in arrays.items():
+        name, kind = names.get(buffer, buffer), type(array)
+        if library_of(kind) is not library:
             raise TypeError(
-                f"{name} must be {library.kind}, as {names[0]} is, not {kind.__module__}.{kind.__name__}"
+                f"{name} must be {library.kind}, as {first_name} is, not {kind.__module__}.{kind.__name__}"
             )
+        operands[buffer] = library.describe(name, array)
     return library, operands

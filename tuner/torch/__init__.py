@@ -1,14 +1,17 @@
 """convtune for PyTorch models."""
 
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from torch import nn
 
 from solvers.problem import Problem
-from tuner.torch import fusion, layers, survey
+from tuner.runtime import table
+from tuner.torch import fusion, layers, override, scope, survey
+from tuner.torch import ops as ops
 from tuner.torch.survey import Placement
 
-__all__ = ["Placement", "convert", "placements", "problems"]
+__all__ = ["Placement", "Usage", "convert", "disable", "enable", "placements", "problems", "revert", "usage"]
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -18,16 +21,55 @@ def _check(model: Any) -> None:
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
 
 
-def convert(model: Model, *, fuse: bool = False, force: bool = False) -> Model:
-    """Make the model's convolution layers use convtune, in place, and return it.
+def enable(force: bool = False) -> None:
+    """Make every convolution in the process use convtune, whoever calls it.
 
-    `fuse` also folds batch norm in eval mode, and fuses residuals and activations.
-    `force` uses convtune's kernels wherever they can run, even where PyTorch's are likely to be faster.
+    `force` uses convtune's kernels wherever they can run, on the CPU too, and waits for the compiler.
+    """
+    override.set_process_level(scope.FORCED if force else scope.ON)
+
+
+def disable() -> None:
+    """Undo `enable`. Converted models stay converted. No other thread may be inside a convolution."""
+    override.set_process_level(scope.OFF)
+
+
+@dataclass(frozen=True)
+class Usage:
+    """`source` is a solution's, or the reason why PyTorch ran it. What convtune cannot describe has no
+    problem."""
+
+    problem: Problem | None
+    calls: int
+    solver: str  # "pytorch" for PyTorch's own kernel
+    source: str
+
+    def __str__(self) -> str:
+        return f"{self.calls:8}  {self.problem or '-'}  {self.solver} ({self.source})"
+
+
+def usage() -> list[Usage]:
+    """What has run so far, the most called first. Each gradient counts as a call."""
+    return [Usage(use.problem, calls, use.solver, use.source) for use, calls in table.usage().most_common()]
+
+
+def convert(model: Model, *, fuse: bool = False, force: bool = False) -> Model:
+    """Make this model's convolutions use convtune, in place, and return it.
+
+    `fuse` also fuses eval-mode norms, residuals and activations into them. `force` is as in `enable`.
     """
     _check(model)
-    layers.convert_layers(model, force)
+    layers.convert(model, scope.FORCED if force else scope.ON)
     if fuse:
-        fusion.fuse_modules(model)
+        fusion.fuse(model)
+    return model
+
+
+def revert(model: Model) -> Model:
+    """Undo `convert`, in place, and return the model."""
+    _check(model)
+    fusion.unfuse(model)
+    layers.revert(model)
     return model
 
 
@@ -38,16 +80,18 @@ def problems(model: nn.Module, /, *inputs: Any, fuse: bool = False, **named_inpu
     The model is left as it was, converted or not. `fuse` asks about one that is not fused yet.
     """
     _check(model)
-    return list(
-        dict.fromkeys(site.request.problem for _, site, _ in survey.calls(model, inputs, named_inputs, fuse))
-    )
+    return list(dict.fromkeys(site.problem for _, site in survey.calls(model, inputs, named_inputs, fuse)))
 
 
 def placements(model: nn.Module, /, *inputs: Any, fuse: bool = False, **named_inputs: Any) -> list[Placement]:
     """What would run each problem of each layer, and why. The arguments are those of `problems`."""
     _check(model)
-    names: dict[nn.Module | None, str] = {module: name for name, module in model.named_modules()}
+    names = {module: name for name, module in model.named_modules()}
+
+    def is_forced(layer: nn.Module) -> bool:
+        return scope.FORCED in (scope.process_level(), scope.level_of(layer) or scope.level_of(model))
+
     calls = survey.calls(model, inputs, named_inputs, fuse)
     return list(
-        dict.fromkeys(survey.placement(names.get(layer, ""), site, force) for layer, site, force in calls)
+        dict.fromkeys(survey.placement(names[layer], site, is_forced(layer)) for layer, site in calls)
     )

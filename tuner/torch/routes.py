@@ -1,137 +1,165 @@
-"""Decides, for each problem of a converted layer, between convtune's kernel and PyTorch's."""
+"""Decides, for each problem of a PyTorch program, between convtune's kernel and PyTorch's."""
 
-from collections.abc import Callable, Sequence
-from contextvars import ContextVar
-from dataclasses import dataclass, replace
-from functools import lru_cache
-from typing import Any
+import os
+import threading
+from collections.abc import Callable
+from functools import cache, partial
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
+from solvers import registry
 from solvers.device import Device
 from solvers.problem import Problem
-from tuner.runtime import misses, records, runners
-from tuner.runtime.arguments import Function
-from tuner.runtime.call import MAX_CALLS, Arrays, Call, Site, signature
-from tuner.runtime.choice import Choice
-from tuner.runtime.find import NoSolverError
+from tuner.runtime import misses, records
+from tuner.runtime.arguments import Function, Options
+from tuner.runtime.binding import Binding, bind, declined
+from tuner.runtime.call import Arrays, Site
+from tuner.runtime.choice import Solution
+from tuner.runtime.find import NoSolverError, NotTunedError
 from tuner.runtime.layout import suggests_channels_last
-from tuner.runtime.memo import Memo
 from tuner.settings import Settings, log
+from tuner.torch.scope import FORCED, SURVEY
 
-# While a model is surveyed, its layers list their calls here, and PyTorch computes them.
-survey: ContextVar[list[tuple[torch.nn.Module | None, Site, bool]] | None] = ContextVar(
-    "survey", default=None
-)
-
-
-@dataclass(frozen=True)
-class Route:
-    call: Call | None  # None where PyTorch's kernel runs
-    channels_last: bool
-    is_hopeless: bool = False  # the backward pass will be PyTorch's too
-    is_final: bool = True  # False if a search had to be put off
+# A prediction that costs more floors than this is a shape that no solver was made for.
+MOST_FLOORS = 16
+_LAUNCH_US = 3.0
+# What a product in this type costs, in 16-bit products. Exact fp32 takes three in TF32.
+_PRODUCT_COSTS = {"tf32": 2, "fp32": 6}
 
 
-_routes: Memo[Route] = Memo(MAX_CALLS)
+class Layer(NamedTuple):
+    """The operands of the forward pass, whichever result is being computed."""
+
+    x: Tensor
+    w: Tensor
+    transposed: bool
 
 
-def pytorch_layout(x: torch.Tensor, w: torch.Tensor) -> bool:
-    """Whether PyTorch's own result would be channels last. Later `view` calls rely on it."""
-    return x.dim() > 3 and (
-        suggests_channels_last(x.shape, x.stride()) or suggests_channels_last(w.shape, w.stride())
+class _Surveys(threading.local):
+    listen: Callable[[Site, Tensor], None] | None = None  # set while this thread surveys a model
+
+
+surveys = _Surveys()
+
+
+def allows_tf32(pytorch_allows: bool) -> bool:
+    """NVIDIA's libraries obey this variable behind PyTorch's back."""
+    return pytorch_allows and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
+
+
+def switches() -> tuple[bool, bool]:
+    """Whether PyTorch's settings allow TF32, and whether they ask for determinism."""
+    tf32 = allows_tf32(torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32")
+    return tf32, torch._C._get_cudnn_deterministic() or torch._C._get_deterministic_algorithms()
+
+
+def pytorch_layout(layer: Layer, options: Options) -> bool:
+    """Whether PyTorch's own result would be channels last. Later `view` calls and Inductor rely on it."""
+    (x, w, transposed), groups = layer, options.groups
+    if x.dim() != w.dim() or x.dim() < 3:
+        raise ValueError("x and w must have the same number of axes, at least three")
+    if x.dim() == 3:  # PyTorch makes x contiguous, and gives both a height of one
+        if suggests_channels_last((*w.shape[:2], 1, w.shape[2]), w.unsqueeze(2).stride()):
+            raise ValueError("a one-dimensional filter is channels last")
+        return False
+    if not (suggests_channels_last(x.shape, x.stride()) or suggests_channels_last(w.shape, w.stride())):
+        return False
+    if x.is_cuda and groups == 1:  # cuDNN's, with no need to ask
+        return True
+    rank = x.dim() - 2
+    sizes = (options.stride, options.padding, options.dilation, options.output_padding)
+    stride, padding, dilation, output_padding = (
+        [each] * rank if isinstance(each, int) else each for each in sizes
     )
+    try:
+        backend = torch._C._select_conv_backend(
+            x, w, None, stride, padding, dilation, transposed, output_padding, groups, None
+        )
+    except RuntimeError as error:
+        raise ValueError(str(error)) from None
+    return torch._C._conv_determine_backend_memory_format(x, w, backend) != torch.contiguous_format
 
 
-@lru_cache(maxsize=64)
-def is_promising(device: Device, settings: Settings) -> bool:
-    """Whether any layer may be convtune's on this device without being forced."""
-    return device.is_gpu and (
-        settings.find_mode != "fast"
-        or records.ships_records_for(device)
-        or device.name in records.user_records(settings).devices()
-    )
-
-
-def decide(
-    problem: Problem, device: Device, settings: Settings, force: bool, choose: Callable[[], Choice]
-) -> Choice | str:
-    """What `choose` gives, or why the problem stays with PyTorch."""
-    if not force and not device.is_gpu:
+def refusal(problem: Problem, device: Device, settings: Settings) -> str | None:
+    """Why a problem that is not forced stays with PyTorch, before anything is chosen for it."""
+    if not device.is_gpu:
         return "PyTorch's CPU kernels are faster"
-    may_predict = force or settings.find_mode != "fast" or records.ships_records_for(device)
+    may_predict = settings.find_mode != "fast" or records.ships_records_for(device)
     if not may_predict and not records.known(problem, device, settings).solutions:
         return f"untuned, and no records are shipped for {device.name}"
-    try:
-        choice = choose()
-    except NoSolverError as error:
-        return str(error)
-    ours_us = choice.best.time_us
-    theirs_us = None if force or not ours_us else records.pytorch_time_us(problem, device, settings)
-    if ours_us and theirs_us and theirs_us < ours_us:
-        return f"PyTorch measured {theirs_us:.1f} us against {ours_us:.1f}"
-    return choice
+    return None
 
 
-def _note_misses(problem: Problem, settings: Settings, with_backward: bool) -> None:
-    """A layer that PyTorch runs whole never shows its backward problems, which tuning should know too."""
-    misses.note(problem, settings.db)
-    for direction in ("fwd", "bwd-data", "bwd-weights") if with_backward else ():
-        if direction != problem.direction:
-            plain = replace(problem, direction=direction, bias=False, residual=False, activation=None)
-            misses.note(plain, settings.db)
+def floor_us(problem: Problem, device: Device) -> float:
+    """Its arithmetic at the peak rate, or each operand moved once, or one launch."""
+    cost = _PRODUCT_COSTS.get("tf32" if problem.tf32 else problem.dtype, 1)
+    arithmetic_us = cost * problem.flops / device.tensor_flops_per_us
+    return max(arithmetic_us, problem.total_bytes / device.bytes_per_us, _LAUNCH_US)
 
 
-def _site(function: Function, arrays: Arrays, options: Sequence[Any], channels_last: bool) -> Site | None:
-    try:
-        site = Site(function, arrays, options, channels_last)
-    except (ValueError, TypeError) as error:  # PyTorch runs it, or raises its own error
-        log.info("a layer stays with PyTorch: %s", error)
-        return None
-    return None if site.request.is_empty else site
+def objection(settings: Settings, solution: Solution) -> str | None:
+    """Why PyTorch's kernel is likely to be faster than this solution."""
+    problem, device = solution.problem, solution.device
+    if solution.time_us:
+        theirs_us = records.pytorch_time_us(problem, device, settings)
+        if theirs_us and theirs_us < solution.time_us:
+            return f"PyTorch measured {theirs_us:.1f} us against {solution.time_us:.1f}"
+    elif not settings.only_solver:
+        if solution.solver == "direct" and len(registry.applicable(problem, device, None)) == 1:
+            return "untuned, and only the direct solver applies"
+        if solution.cost_us > MOST_FLOORS * floor_us(problem, device):
+            return "untuned, and the prediction is far from the floor"
+    return None
+
+
+def _no_objection(solution: Solution) -> None:
+    return None
+
+
+@cache
+def _warn_of_gpu(message: str) -> None:
+    log.warning("convolutions stay with PyTorch: %s", message)
 
 
 def route(
-    layer: torch.nn.Module | None,
     function: Function,
     arrays: Arrays,
-    options: Sequence[Any],
-    channels_last: bool | None,
-    force: bool,
+    options: Options,
+    layer: Layer,
+    level: int,
     settings: Settings,
-    needs_grad: bool = False,
-) -> Route:
-    """How to run one call. Without `channels_last`, the layout is the one that PyTorch would choose."""
-    key = signature(function, arrays, options, settings), channels_last, force, needs_grad
-    surveyed = survey.get()
-    if surveyed is None and (known := _routes.get(key)):
-        return known
-    if channels_last is None:
-        channels_last = pytorch_layout(*arrays[:2])
-    site = _site(function, arrays, options, channels_last)
-    if not site:
-        return Route(None, channels_last, is_hopeless=True)
-    if surveyed is not None:
-        surveyed.append((layer, site, force))
-        return Route(None, channels_last)
-
-    choices: list[Choice] = []
-
-    def choose() -> Choice:
-        choices.append(site.choose(settings))
-        return choices[0]
-
-    problem = site.request.problem
-    verdict = decide(problem, site.device, settings, force, choose)
-    if isinstance(verdict, str):
-        log.info("%s: PyTorch's kernel (%s)", problem, verdict)
-        found = Route(None, channels_last, is_hopeless=not (force or is_promising(site.device, settings)))
-        if site.device.is_gpu and not choices:
-            _note_misses(problem, settings, with_backward=needs_grad and found.is_hopeless)
-    else:
-        found = Route(site.bind(*runners.load(verdict, site.ordinal, settings)), channels_last)
-    if not all(choice.is_final for choice in choices):
-        return replace(found, is_final=False)
-    if key[0]:
-        _routes.remember(key, found)
-    return found
+    has_earned: bool,
+) -> tuple[Binding, Site | None]:
+    """How to compute one result. Only db-only raises: for a problem that has no record."""
+    try:
+        site = Site(function, arrays, options, pytorch_layout(layer, options))
+    except (ValueError, TypeError) as error:  # PyTorch runs it, or raises its own error
+        return declined(None, str(error)), None
+    except (RuntimeError, ImportError, OSError) as error:
+        _warn_of_gpu(str(error))
+        return declined(None, str(error)), None
+    if site.request.is_empty or site.problem.is_quantised:
+        return Binding(None), None
+    if level == SURVEY:
+        if surveys.listen:
+            surveys.listen(site, layer.w)
+        return Binding(None, most_calls=0), None
+    is_forced = level == FORCED
+    if not is_forced and (reason := refusal(site.problem, site.device, settings)):
+        if site.device.is_gpu:
+            misses.note(site.problem, settings.db)
+        return declined(site.problem, reason), site
+    try:
+        objects = _no_objection if is_forced else partial(objection, settings)
+        return bind(site, settings, has_earned, objects, waits=is_forced), site
+    except NoSolverError as error:
+        return declined(site.problem, str(error)), site
+    except NotTunedError:
+        if has_earned and settings.workspace_limit is not None:  # it has a record, and is short of memory
+            return declined(site.problem, "its workspace does not fit in memory"), site
+        raise
+    except (RuntimeError, ImportError, OSError) as error:  # a driver or a binding that is too old, say
+        _warn_of_gpu(str(error))
+        return declined(site.problem, str(error)), None

@@ -1,6 +1,7 @@
 """Runs a model once, leaving no trace, to see which problems its layers would look up."""
 
 import contextlib
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,8 +14,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from solvers.problem import Problem
 from tuner import settings
 from tuner.runtime.call import Site
-from tuner.runtime.find import NotTunedError, resolve
-from tuner.torch import fusion, layers, routes
+from tuner.runtime.find import NoSolverError, NotTunedError, resolve
+from tuner.torch import fusion, override, routes, scope
 
 
 @dataclass(frozen=True)
@@ -60,43 +61,81 @@ def _stand_in(tensor: Tensor) -> Tensor:
     return copy.requires_grad_(tensor.requires_grad)
 
 
+class _Listener:
+    """Lists each call with the layer that makes it: the owner of its filter, or else the module that is
+    running."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.calls: list[tuple[nn.Module, Site]] = []
+        self._model, self._members = model, set(model.modules())
+        self._running, self._thread = [model], threading.get_ident()
+        self._layers: dict[int, nn.Module] = {}  # by the address of an operand, for the backward pass
+
+    def enter(self, module: nn.Module, inputs: Any) -> None:
+        if module in self._members and threading.get_ident() == self._thread:
+            self._running.append(module)
+
+    def leave(self, module: nn.Module, inputs: Any, output: Any) -> None:
+        if module is self._running[-1] and threading.get_ident() == self._thread:
+            self._running.pop()
+
+    def _owner(self, w: Tensor) -> nn.Module | None:
+        for module in (self._running[-1], *self._model.modules()):
+            for each in module.parameters(recurse=False):
+                if type(each) is nn.Parameter and each.shape == w.shape and each.data_ptr() == w.data_ptr():
+                    return module
+        return None
+
+    def __call__(self, site: Site, w: Tensor) -> None:
+        if len(self._running) > 1 or w.data_ptr() not in self._layers:
+            self._layers[w.data_ptr()] = self._owner(w) or self._running[-1]
+        self.calls.append((self._layers[w.data_ptr()], site))
+
+
 def calls(
     model: nn.Module, inputs: Sequence[Any], named_inputs: Mapping[str, Any], fuse: bool
-) -> list[tuple[nn.Module | None, Site, bool]]:
-    """Each convolution call of one step: its layer, its arguments, and whether the layer is forced."""
+) -> list[tuple[nn.Module, Site]]:
+    """Each convolution call of one step, with its layer."""
     inputs, named_inputs = tree_map_only(Tensor, _stand_in, (inputs, named_inputs))
     tensors = [
         each
         for each in (*tree_leaves((inputs, named_inputs)), *model.parameters())
         if isinstance(each, Tensor)
     ]
-    surveyed: list[tuple[nn.Module | None, Site, bool]] = []
+    listener = _Listener(model)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(layers.restoring(model))
         stack.enter_context(_state_kept(model, tensors))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-        stack.callback(routes.survey.reset, routes.survey.set(surveyed))
-        layers.convert_layers(model, force=None)
-        if fuse:
-            fusion.fuse_modules(model)
+        stack.enter_context(override.at_least(scope.SURVEY))
+        for module in model.modules():
+            if not isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
+                stack.enter_context(module.register_forward_pre_hook(listener.enter, prepend=True))
+                stack.enter_context(module.register_forward_hook(listener.leave, always_call=True))
+        stack.callback(setattr, routes.surveys, "listen", routes.surveys.listen)
+        routes.surveys.listen = listener
+        if fuse and not fusion.is_fused(model):
+            stack.callback(fusion.unfuse, model)
+            fusion.fuse(model)
         outputs = tree_leaves(model(*inputs, **named_inputs))
         results = [each for each in outputs if isinstance(each, Tensor) and each.requires_grad]
         if model.training and results:
             sources = [each for each in tensors if each.requires_grad]
             torch.autograd.grad(results, sources, list(map(torch.ones_like, results)), allow_unused=True)
-    return surveyed
+    return listener.calls
 
 
 def placement(name: str, site: Site, force: bool) -> Placement:
     """What the stored records say now. Nothing is timed, whatever the find mode."""
-    problem, device, now = site.request.problem, site.device, settings.current()
+    problem, device, now = site.problem, site.device, settings.current()
     try:
-        verdict = routes.decide(
-            problem, device, now, force, lambda: resolve(problem, device, None, now, False)
-        )
+        if reason := None if force else routes.refusal(problem, device, now):
+            return Placement(name, problem, "pytorch", reason)
+        best = resolve(problem, device, None, now, False).best
     except NotTunedError as error:
         return Placement(name, problem, "none", str(error))
-    if isinstance(verdict, str):
-        return Placement(name, problem, "pytorch", verdict)
-    return Placement(name, problem, verdict.best.solver, verdict.best.source)
+    except NoSolverError as error:
+        return Placement(name, problem, "pytorch", str(error))
+    if reason := None if force else routes.objection(now, best):
+        return Placement(name, problem, "pytorch", reason)
+    return Placement(name, problem, best.solver, best.source)

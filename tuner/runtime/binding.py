@@ -1,0 +1,152 @@
+"""Chooses for a call and binds it, or says why it stays with the caller's own kernel for now."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any, NamedTuple
+
+from solvers.problem import Problem
+from tuner.runtime import background, misses, records, reuse
+from tuner.runtime.call import BoundCall, Site
+from tuner.runtime.choice import Choice, Solution
+from tuner.runtime.find import NotTunedError, resolve
+from tuner.settings import Settings, log
+
+FOREVER = 2**62
+EARNING_CALLS = 64  # a shape that has come back this often gets its own best kernel
+COMPILING = "its kernel was still compiling"
+
+# Why PyTorch's kernel should run rather than this solution, if it should.
+Objection = Callable[[Solution], str | None]
+
+
+class Use(NamedTuple):
+    """What serves a problem. `source` is a solution's, or the reason why PyTorch runs it."""
+
+    problem: Problem | None
+    solver: str
+    source: str
+
+
+@dataclass(frozen=True)
+class Binding:
+    call: BoundCall | None  # None where PyTorch's kernel runs
+    use: Use | None = None  # None for what is not convtune's business
+    most_calls: int = FOREVER  # then it is chosen again
+    awaited: Sequence[Future[None]] = ()  # and also once these are done
+
+    @property
+    def is_provisional(self) -> bool:
+        return self.most_calls < FOREVER or bool(self.awaited)
+
+
+def declined(problem: Problem | None, reason: str) -> Binding:
+    log.info("%s: PyTorch's kernel (%s)", problem or "a layer", reason)
+    return Binding(None, Use(problem, "pytorch", reason))
+
+
+def _bound(site: Site, solution: Solution, settings: Settings, **limits: Any) -> Binding:
+    if (
+        site.context
+        and len(needed := background.uncompiled(solution.plan, site.context, settings.kernels)) > 1
+    ):
+        with ThreadPoolExecutor(len(needed)) as threads:
+            list(threads.map(settings.kernels.cubin, needed, [site.device.architecture] * len(needed)))
+    call = BoundCall(site, solution, settings)
+    log.info("%s: %s [%s], %s", site.problem, solution.solver, solution.config_text, solution.source)
+    return Binding(call, Use(site.problem, solution.solver, solution.source), **limits)
+
+
+def _choose(site: Site, settings: Settings, may_time: bool) -> Choice:
+    """Apply the find mode, and note the problem if it has no record."""
+    try:
+        choice = resolve(site.problem, site.device, site.ordinal, settings, may_time)
+    except NotTunedError:
+        misses.note(site.problem, settings.db)
+        raise
+    if choice.best.source == "predicted":
+        misses.note(site.problem, settings.db)
+    return choice
+
+
+def _from_near_size(site: Site, settings: Settings) -> Binding | None:
+    try:
+        near = reuse.from_near_size(site, settings)
+        if not near or records.known(site.problem, site.device, settings).solutions:
+            return None
+        misses.note(site.problem, settings.db)
+        return _bound(site, near, settings, most_calls=EARNING_CALLS)
+    except Exception:  # the usual way will meet it again, and report it
+        return None
+
+
+def _without_waiting(
+    site: Site, best: Solution, settings: Settings, has_earned: bool, has_fallback: bool
+) -> Binding:
+    lacks_kernels = background.uncompiled(best.plan, site.context, settings.kernels)
+    reused = reuse.nearly_as_good(site, best, settings) if lacks_kernels else None
+    if reused and not has_earned and best.source == "predicted":
+        reuse.remember(site, reused, settings)
+        return _bound(site, reused, settings, most_calls=EARNING_CALLS)
+    awaited = background.request(best.plan, site.context, settings.kernels) if reused or has_fallback else ()
+    for future in awaited:
+        if future.done() and (error := future.exception()):
+            raise RuntimeError(error)
+    if not awaited:
+        binding = _bound(site, best, settings)
+    elif reused:
+        binding = _bound(site, reused, settings, awaited=awaited)
+    else:
+        binding = replace(declined(site.problem, COMPILING), awaited=awaited)
+    reuse.remember(site, best, settings)
+    return binding
+
+
+def bind(
+    site: Site, settings: Settings, has_earned: bool, objection: Objection | None, waits: bool
+) -> Binding:
+    """With an `objection` there is PyTorch's kernel to fall back on, and nothing that fails to load raises.
+
+    A call that `waits` gets its best kernel now, as does one where a later switch would do harm.
+    """
+    is_capturing = site.is_capturing()
+    waits |= is_capturing or not site.context or settings.find_mode != "fast" or site.problem.deterministic
+    if not waits and not has_earned and (binding := _from_near_size(site, settings)):
+        return binding
+    choice = _choose(site, settings, may_time=not is_capturing)
+    binding, failure = None, None
+    # A record may come from another toolchain, or lack its library. Libraries raise what they like.
+    for solution in chain([choice.best], choice.others):
+        if failure:
+            _warn_once(
+                site.problem, f"{failure[0]} cannot be loaded, so {solution.solver} is next: {failure[1]}"
+            )
+        try:
+            if reason := objection and objection(solution):
+                binding = declined(site.problem, reason)
+            elif waits:
+                binding = _bound(site, solution, settings)
+            else:
+                binding = _without_waiting(site, solution, settings, has_earned, objection is not None)
+            break
+        except Exception as error:
+            failure = solution.solver, error
+    if not binding:
+        assert failure
+        if not objection:
+            raise failure[1]
+        _warn_once(site.problem, f"{failure[0]} cannot be loaded, so PyTorch's kernel runs: {failure[1]}")
+        binding = declined(site.problem, f"{failure[0]} cannot be loaded")
+    return binding if choice.is_final else replace(binding, most_calls=0)
+
+
+_warned: set[str] = set()
+_MOST_WARNINGS = 100
+
+
+def _warn_once(problem: Problem, message: str) -> None:
+    """A missing library or compiler fails every layer alike."""
+    if message not in _warned and len(_warned) < _MOST_WARNINGS:
+        _warned.add(message)
+        log.warning("%s: %s", problem, message)

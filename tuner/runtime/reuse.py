@@ -1,0 +1,72 @@
+"""Configs that serve one size of a layer, for its other sizes.
+
+Sizes are a kernel's run-time arguments, so such a config is ready at once. That keeps the set of kernels
+small where every request has a new length, and spares a new size the prediction.
+"""
+
+import math
+from collections.abc import Hashable, Iterator
+from itertools import islice
+
+from solvers.problem import Problem
+from solvers.registry import all_solvers
+from tuner.runtime import background
+from tuner.runtime.call import Site
+from tuner.runtime.choice import Solution
+from tuner.runtime.memo import Memo
+from tuner.settings import Settings
+
+NEAR_RATIO = 2.0  # in pixels. The levels of a pyramid are 4 apart, and each deserves its own prediction
+# Farther away, a reused config may cost this much more than the best. The microseconds hide behind the
+# launch.
+SLOWER_RATIO, SLOWER_US = 1.3, 10.0
+_MOST_SIZES = 32  # remembered for each layer
+_MOST_TRIED = 4
+
+_chosen: Memo[list[Solution]] = Memo(4096)
+_SIZES = ("n", "input", "output")
+_KEPT = [name for name in Problem.__dataclass_fields__ if name not in _SIZES]
+
+
+def _layer(site: Site, settings: Settings) -> Hashable:
+    return settings, site.ordinal, *map(vars(site.problem).get, _KEPT)
+
+
+def _distance(first: Problem, second: Problem) -> float:
+    return abs(math.log(first.n * math.prod(first.input) / (second.n * math.prod(second.input))))
+
+
+def remember(site: Site, solution: Solution, settings: Settings) -> None:
+    layer = _layer(site, settings)
+    others = [each for each in _chosen.get(layer, ()) if each.problem != site.problem]
+    _chosen.remember(layer, [solution, *others][:_MOST_SIZES])
+
+
+def _ready(site: Site, settings: Settings, most_distance: float) -> Iterator[Solution]:
+    """The nearest sizes' configs that are valid here and need no compiler."""
+    problem, device = site.problem, site.device
+    chosen = sorted(
+        _chosen.get(_layer(site, settings), ()), key=lambda each: _distance(each.problem, problem)
+    )
+    distinct = {
+        (each.solver, *each.config.values()): each
+        for each in chosen
+        if _distance(each.problem, problem) <= most_distance
+    }
+    for each in islice(distinct.values(), _MOST_TRIED):
+        solver = all_solvers()[each.solver]
+        if solver.is_applicable(problem, device) and solver.is_valid(problem, device, each.config):
+            solution = Solution(each.solver, each.config, None, "predicted", problem, device)
+            if solution.fits(settings) and not background.uncompiled(
+                solution.plan, site.context, settings.kernels
+            ):
+                yield solution
+
+
+def from_near_size(site: Site, settings: Settings) -> Solution | None:
+    return next(_ready(site, settings, math.log(NEAR_RATIO)), None)
+
+
+def nearly_as_good(site: Site, best: Solution, settings: Settings) -> Solution | None:
+    ready = _ready(site, settings, math.inf)
+    return next((each for each in ready if each.cost_us <= SLOWER_RATIO * best.cost_us + SLOWER_US), None)
