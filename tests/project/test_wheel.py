@@ -8,6 +8,8 @@ import zipfile
 
 import pytest
 
+from solvers.cuda.native.build import binary_name
+
 KEY = "fwd-fp32-NCHW-n1-c4-k4-g1-i8x8-f1x1-p0x0-s1x1-d1x1"
 
 
@@ -24,7 +26,10 @@ def wheel(pytestconfig, tmp_path_factory):
 def test_it_holds_every_file_of_the_packages_and_no_other(wheel, pytestconfig):
     root = pytestconfig.rootpath
     files = [path for package in ("perfdb", "solvers", "tuner") for path in (root / package).rglob("*")]
-    expected = {str(path.relative_to(root)) for path in files if path.is_file() and path.suffix != ".pyc"}
+    expected = {
+        str(path.relative_to(root)) for path in files if path.is_file() and path.suffix not in (".pyc", ".so")
+    }
+    expected.add(f"solvers/cuda/native/{binary_name()}")
     assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected
     assert {".cu", ".cuh", ".txt", ".jsonl"} <= {path.suffix for path in files}
 

@@ -70,10 +70,12 @@ def _choose(site: Site, settings: Settings, may_time: bool) -> Choice:
     return choice
 
 
-def _from_near_size(site: Site, settings: Settings) -> Binding | None:
+def _from_near_size(site: Site, settings: Settings, objection: Objection | None) -> Binding | None:
     try:
         near = reuse.from_near_size(site, settings)
         if not near or records.known(site.problem, site.device, settings).solutions:
+            return None
+        if objection and objection(near):
             return None
         misses.note(site.problem, settings.db)
         return _bound(site, near, settings, most_calls=EARNING_CALLS)
@@ -112,7 +114,7 @@ def bind(
     """
     is_capturing = site.is_capturing()
     waits |= is_capturing or not site.context or settings.find_mode != "fast" or site.problem.deterministic
-    if not waits and not has_earned and (binding := _from_near_size(site, settings)):
+    if not waits and not has_earned and (binding := _from_near_size(site, settings, objection)):
         return binding
     choice = _choose(site, settings, may_time=not is_capturing)
     binding, failure = None, None

@@ -28,11 +28,10 @@ def conv_forward(
     deterministic: bool = False,
     out: Array | None = None,
 ) -> Array:
-    """activation(conv(x, w) * scale + bias + residual), for x (N, C, *spatial) and w (K, C / groups,
-    *filter).
+    """activation(conv(x, w) * scale + bias + residual), for x (N, C, *spatial) and w (K, C / groups, ...).
 
-    `activation` is "relu", "relu6", "silu", "gelu", "gelu_tanh", "hardswish" or "leaky_relu". `scale` is fp32.
-    The result has the layout of x. 8-bit operands can choose its type with `out_dtype`.
+    `activation` is "relu", "relu6", "silu", "gelu", "gelu_tanh", "hardswish" or "leaky_relu".
+    `scale` is fp32. The result has the layout of x. 8-bit operands can choose its type with `out_dtype`.
     """
     options = Options(
         *(stride, padding, dilation, groups, tf32, deterministic),

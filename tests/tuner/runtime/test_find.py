@@ -16,7 +16,7 @@ from solvers.device import CPU, named_device
 from solvers.registry import all_solvers
 from tuner import settings
 from tuner.measure.supervisor import CannotMeasureError
-from tuner.runtime import misses, records, runners
+from tuner.runtime import binding, call, misses, records
 from tuner.runtime.predict import neighbour_configs
 
 H100 = named_device("h100")
@@ -121,7 +121,7 @@ def test_a_real_search_serves_later_fast_calls(ran):
 def test_a_capture_puts_the_search_off(monkeypatch, searches, ran):
     with tuner.options(find_mode="search"):
         with monkeypatch.context() as patch:
-            patch.setattr(runners, "_is_capturing", lambda ordinal, stream: True)
+            patch.setattr(call.Site, "is_capturing", lambda site: True)
             assert ran().endswith("predicted") and not searches
         assert ran().endswith("user") and searches == ["search"]
 
@@ -213,14 +213,16 @@ def test_a_bad_database_costs_one_warning_and_is_left_alone(user_db, caplog, dam
 
 
 def take_library_from(solver, monkeypatch):
-    on_cpu = runners._on_cpu
+    class LibraryError(Exception):
+        """As nvmath's is, it is of no built-in kind."""
 
-    def failing(solution):
+    def failing(site, solution, now):
         if solution.solver == solver:
-            raise ImportError("no such library")
-        return on_cpu(solution)
+            raise LibraryError("no such library")
+        return call.BoundCall(site, solution, now)
 
-    monkeypatch.setattr(runners, "_on_cpu", failing)
+    monkeypatch.setattr(binding, "BoundCall", failing)
+    monkeypatch.setattr(binding, "_warned", set())
 
 
 def test_a_solution_that_cannot_be_loaded_yields_to_the_next(monkeypatch, ran, caplog):

@@ -151,13 +151,13 @@ def test_out_is_filled_and_returned(view):
 
 
 def test_out_that_overlaps_an_input_never_reaches_a_kernel(monkeypatch):
-    seen, load = [], call.runners.load
+    seen, load = [], call.load
 
     def spying(*arguments):
-        solution, run = load(*arguments)
-        return solution, lambda addresses, stream: (seen.append(addresses), run(addresses, stream))
+        run = load(*arguments)
+        return lambda addresses, stream: (seen.append(addresses), run(addresses, stream))
 
-    monkeypatch.setattr(call.runners, "load", spying)
+    monkeypatch.setattr(call, "load", spying)
     memory, w = normal(4, 4, 5, 5), normal(4, 4, 3, 3)
     x = memory[:2]
     for out, is_direct in ((memory[2:], True), (memory[1:3], False), (x, False)):

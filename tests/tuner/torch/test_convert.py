@@ -13,11 +13,8 @@ from torch.utils.checkpoint import checkpoint
 import tuner
 from perfdb import Database, Entry, Record, Search
 from solvers.device import named_device
-from tuner import settings
-from tuner.runtime import call, misses, records
-from tuner.runtime.choice import Choice
-from tuner.runtime.find import resolve
-from tuner.torch import convert, ops, placements, problems, routes
+from tuner.runtime import call, records
+from tuner.torch import convert, placements, problems, revert, survey
 
 
 class Causal(nn.Conv3d):
@@ -129,7 +126,7 @@ def test_autocast_tf32_and_determinism_reach_the_key(looked_up):
         assert_same_step(before, after, x, rtol=0.03, atol=0.06)
     assert {key.split("-NCHW")[0] for key in looked_up()} == {"fwd-bf16", "bwd-data-bf16", "bwd-weights-bf16"}
     for flag in (False, True):
-        with torch.backends.cudnn.flags(allow_tf32=flag, deterministic=flag):
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=flag, deterministic=flag):
             assert {(each.tf32, each.deterministic) for each in problems(after, x)} == {(flag, flag)}
 
 
@@ -181,12 +178,19 @@ def test_compile_keeps_one_graph_for_any_batch(looked_up):
     assert len(looked_up()) == 12
 
 
-def test_the_custom_op_passes_pytorchs_checks():
+def test_the_ops_of_earlier_exports_still_run(looked_up):
     x, w, bias, residual = (
         torch.randn(s, requires_grad=True) for s in [(2, 3, 4), (5, 3, 1), (5,), (2, 5, 4)]
     )
-    arguments = (x, w, bias, residual, "relu", False, True, [1], [0], [1], False, [0], 1)
-    assert set(torch.library.opcheck(torch.ops.convtune.convolution, arguments).values()) == {"SUCCESS"}
+    how = (False, True, [1], [0], [1], False, [0], 1)
+    expected = (nn.functional.conv1d(x, w, bias) + residual).relu()
+    for op in (torch.ops.convtune.convolution, torch.ops.convtune.convolution_no_grad):
+        y = op(x, w, bias, residual, "relu", *how)
+        torch.testing.assert_close(y, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), (x, w)) for each in (y, expected)))
+    (dx,) = torch.autograd.grad(nn.functional.conv1d(x, w), x, residual)
+    torch.testing.assert_close(torch.ops.convtune.convolution_gradient(residual, x, w, True, *how), dx)
+    assert len(looked_up()) == 3
 
 
 def test_distributed_data_parallel(tmp_path, monkeypatch, looked_up):
@@ -212,36 +216,91 @@ def test_a_traced_layer_has_second_derivatives_and_can_be_trained_after_export()
         (dx,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
         return torch.autograd.grad(dx.square().sum(), list(model.parameters()))
 
-    assert "convtune" in exported.code
+    assert "convtune" not in exported.code and "conv2d" in exported.code
     for traced in (torch.compile(after, backend="eager", fullgraph=True), exported):
         torch.testing.assert_close(penalty_gradient(traced), penalty_gradient(before), rtol=1e-4, atol=1e-4)
 
 
 def test_who_runs_a_problem_on_a_gpu(user_db, monkeypatch):
-    a100, problem = named_device("a100"), tuner.Problem(n=1, c=8, k=8, input=(8, 8), filter=(1, 1))
+    a100 = named_device("a100")
+    monkeypatch.setattr(call, "CPU", a100)
 
-    def verdict(force=False):
-        now = settings.current()
-        return routes.decide(problem, a100, now, force, lambda: resolve(problem, a100, None, now, False))
+    def verdict(layer, force=False):
+        ((_, site),) = survey.calls(layer.eval(), [torch.randn(1, layer.in_channels, 8, 8)], {}, False)
+        return survey.placement("", site, force)
 
-    assert "untuned" in verdict() and verdict(force=True).best.source == "predicted"
+    layer = nn.Conv2d(8, 8, 1)
+    assert "untuned" in verdict(layer).source and verdict(layer, force=True).source == "predicted"
     with monkeypatch.context() as patch:
         patch.setattr(records.SHIPPED, "devices", lambda: [a100.name])
-        assert verdict().best.source == "predicted"
-    best = verdict(force=True).best
+        assert verdict(layer).source == "predicted"
+        with tuner.options(only_solver="direct"):
+            assert verdict(layer).solver == "direct"
+    problem = verdict(layer).problem
+    best = tuner.find(problem, a100)[0]
     record = Record(solver=best.solver, solver_version=1, config=best.config, time_us=5)
-    for torch_us, is_ours in ((6, True), (4, False)):
+    for torch_us, solver in ((6, best.solver), (4, "pytorch")):
         search = Search(solvers={}, complete=True, torch_us=torch_us)
         Database(user_db).store(Entry(a100.name, problem.key, (record,), (search,)))
-        assert isinstance(verdict(), Choice) == is_ours and verdict(force=True).best.source == "user"
+        assert verdict(layer).solver == solver and verdict(layer, force=True).source == "user"
 
 
-def test_a_gpu_without_records_keeps_pytorchs_graph_and_notes_every_direction(monkeypatch):
-    monkeypatch.setattr(call, "CPU", named_device("a100"))
-    monkeypatch.setattr(ops, "may_run", lambda *_: True)
-    y = convert(nn.Conv2d(3, 4, 3))(torch.randn(2, 3, 5, 5))
-    assert y.grad_fn.name() == "ConvolutionBackward0"
-    assert [problem.direction for problem in misses.read()] == ["bwd-data", "bwd-weights", "fwd"]
+def test_layers_keep_their_class_and_revert_leaves_no_trace(looked_up):
+    model, x = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ConvTranspose2d(4, 2, 2)), torch.randn(1, 3, 5, 5)
+    before = [(type(each), repr(vars(each))) for each in model.modules()]
+    assert [type(each) for each in convert(model, fuse=True, force=True)] == [nn.Conv2d, nn.ConvTranspose2d]
+    assert revert(model) is model
+    assert [(type(each), repr(vars(each))) for each in model.modules()] == before
+    model(x).sum().backward()
+    assert not looked_up()
+
+
+class Functional(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("blur", torch.ones(3, 1, 3, 3))
+
+    def forward(self, x):
+        return nn.functional.conv2d(x, self.blur / 9, groups=3)
+
+
+def test_functional_calls_are_reached_and_listed(looked_up):
+    model, x = nn.Sequential(nn.Conv2d(3, 3, 1), Functional()), torch.randn(1, 3, 5, 5)
+    found = placements(convert(model, force=True), x)
+    assert [(each.layer, each.problem.direction) for each in found] == [
+        *[("0", "fwd"), ("1", "fwd")],
+        *[("1", "bwd-data"), ("0", "bwd-weights")],
+    ]
+    assert not looked_up()
+    model[1](x)
+    assert looked_up() == {found[1].problem.key}
+
+
+def test_a_plain_twin_stays_with_pytorch_in_both_passes():
+    (plain, ours), x = twins(lambda: nn.Conv2d(3, 4, 2)), torch.randn(1, 3, 7, 5, requires_grad=True)
+    before = sum(each.calls for each in tuner.torch.usage())
+    (ours(x) + plain(x) + plain(x)).sum().backward()
+    assert sum(each.calls for each in tuner.torch.usage()) == before + 3
+
+
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_a_failed_call_does_not_leave_other_models_converted(error, looked_up):
+    class Failing(nn.Conv2d):
+        fails = True
+
+        def forward(self, x):
+            if self.fails:
+                raise error
+            return x
+
+    ours, x = convert(nn.Sequential(Failing(3, 4, 3)), force=True), torch.randn(1, 3, 5, 5)
+    with pytest.raises(error):
+        ours(x)
+    if error is KeyboardInterrupt:  # PyTorch runs no hook for it, so the next call mends it
+        ours[0].fails = False
+        ours(x)
+    nn.Conv2d(3, 4, 3)(x)
+    assert not looked_up()
 
 
 def test_placements_say_what_runs_where():
