@@ -14,6 +14,7 @@ from tuner.workloads import LimitError
 
 # In the order of --help. Module `tuner.cli.NAME` holds `NAME`: a function, or a Typer of subcommands.
 COMMANDS = (
+    "run",
     "problems",
     "solvers",
     "tune",

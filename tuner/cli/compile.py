@@ -2,6 +2,7 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated
 
 import typer
 
@@ -24,7 +25,13 @@ from tuner.workloads import Workload
 
 @takes_workload
 def compile(
-    workload: Workload, db: DbOption = None, device: DeviceOption = None, as_json: JsonOption = False
+    workload: Workload,
+    db: DbOption = None,
+    device: DeviceOption = None,
+    misses: Annotated[
+        bool, typer.Option("--misses", help="Add the problems that calls found no record for.")
+    ] = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Fill the kernel cache with what calls would run on a device. It needs no GPU, and times nothing."""
     target, solutions = resolve_device(device), []

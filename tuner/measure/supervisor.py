@@ -46,6 +46,7 @@ def child_environment() -> dict[str, str]:
         "PYTHONPATH": os.pathsep.join(filter(None, (_PACKAGES_FOLDER, *map(str, sys.path)))),
         # BLAS threads spin as they wait: on a busy machine that makes times a hundred times too long.
         "OPENBLAS_NUM_THREADS": os.environ.get("OPENBLAS_NUM_THREADS", "1"),
+        "CONVTUNE_RUN": "",  # even under `convtune run`, a worker times PyTorch's own kernels
     }
 
 

@@ -88,9 +88,10 @@ def _without_waiting(
 ) -> Binding:
     lacks_kernels = background.uncompiled(best.plan, site.context, settings.kernels)
     reused = reuse.nearly_as_good(site, best, settings) if lacks_kernels else None
-    if reused and not has_earned and best.source == "predicted":
-        reuse.remember(site, reused, settings)
-        return _bound(site, reused, settings, most_calls=EARNING_CALLS)
+    limits: dict[str, Any] = {}
+    if lacks_kernels and not has_earned and best.source == "predicted":
+        if lasting := reused or reuse.for_varying_sizes(site, best, settings):
+            best, reused, limits = lasting, None, {"most_calls": EARNING_CALLS}
     awaited = background.request(best.plan, site.context, settings.kernels) if reused or has_fallback else ()
     for future in awaited:
         if future.done() and (error := future.exception()):
@@ -102,7 +103,7 @@ def _without_waiting(
     else:
         binding = replace(declined(site.problem, COMPILING), awaited=awaited)
     reuse.remember(site, best, settings)
-    return binding
+    return replace(binding, **limits)
 
 
 def bind(

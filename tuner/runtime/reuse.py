@@ -6,8 +6,10 @@ small where every request has a new length, and spares a new size the prediction
 
 import math
 from collections.abc import Hashable, Iterator
+from functools import cached_property
 from itertools import islice
 
+from solvers.plan import Plan
 from solvers.problem import Problem
 from solvers.registry import all_solvers
 from tuner.runtime import background
@@ -26,6 +28,14 @@ _MOST_TRIED = 4
 _chosen: Memo[list[Solution]] = Memo(4096)
 _SIZES = ("n", "input", "output")
 _KEPT = [name for name in Problem.__dataclass_fields__ if name not in _SIZES]
+
+
+class ForAnySize(Solution):
+    """The same config, with kernels that leave more of the sizes to run time."""
+
+    @cached_property
+    def plan(self) -> Plan:
+        return all_solvers()[self.solver].plan_for_any_size(self.problem, self.device, self.config)
 
 
 def _layer(site: Site, settings: Settings) -> Hashable:
@@ -56,11 +66,24 @@ def _ready(site: Site, settings: Settings, most_distance: float) -> Iterator[Sol
     for each in islice(distinct.values(), _MOST_TRIED):
         solver = all_solvers()[each.solver]
         if solver.is_applicable(problem, device) and solver.is_valid(problem, device, each.config):
-            solution = Solution(each.solver, each.config, None, "predicted", problem, device)
-            if solution.fits(settings) and not background.uncompiled(
-                solution.plan, site.context, settings.kernels
-            ):
-                yield solution
+            for kind in (Solution, ForAnySize):
+                solution = kind(each.solver, each.config, None, "predicted", problem, device)
+                if solution.fits(settings) and _is_compiled(site, solution, settings):
+                    yield solution
+                    break
+
+
+def _is_compiled(site: Site, solution: Solution, settings: Settings) -> bool:
+    return not background.uncompiled(solution.plan, site.context, settings.kernels)
+
+
+def for_varying_sizes(site: Site, best: Solution, settings: Settings) -> Solution | None:
+    """What to compile in place of the best, if the layer has already run at another size."""
+    others = (each for each in _chosen.get(_layer(site, settings), ()) if each.problem != site.problem)
+    if any(_is_compiled(site, each, settings) for each in others):
+        general = ForAnySize(best.solver, best.config, None, best.source, best.problem, best.device)
+        return general if general.plan.kernels != best.plan.kernels and general.fits(settings) else None
+    return None
 
 
 def from_near_size(site: Site, settings: Settings) -> Solution | None:

@@ -10,7 +10,7 @@ from solvers.cuda import native
 from solvers.cuda.native import structs
 from tuner import settings as settings_module
 from tuner.forks import fork_safe_lock
-from tuner.runtime.binding import Binding, Use
+from tuner.runtime.binding import FOREVER, Binding, Use
 from tuner.runtime.call import Site
 from tuner.runtime.find import NoSolverError, NotTunedError
 from tuner.settings import Settings
@@ -41,6 +41,13 @@ class Entry:
                         data.most_served = 0
 
                 future.add_done_callback(expire)
+
+    @property
+    def has_earned(self) -> bool:
+        """Whether its shape is to get its own best kernel, when it is chosen again."""
+        return all(
+            each.most_calls == FOREVER or self.data.served >= each.most_calls for each in self.bindings
+        )
 
     def is_usable(self) -> bool:
         """As table.c and pytorch.c decide it."""
@@ -152,7 +159,7 @@ def serve(
     C library, and may refuse it.
     """
     known = entries.get(key)
-    entry = known if known and known.is_usable() else make(settings, known is not None)
+    entry = known if known and known.is_usable() else make(settings, bool(known and known.has_earned))
     while True:
         try:
             result = run(entry)

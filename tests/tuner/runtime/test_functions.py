@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tuner
-from tuner.runtime import call, misses
+from tuner.runtime import call, misses, table
 from tuner.runtime.layout import suggests_channels_last
 
 RANDOM = np.random.default_rng(0)
@@ -187,7 +187,7 @@ INT8 = dict(x=X.astype(np.int8), w=W.astype(np.int8))
         (dict(x=X.astype(">f4")), TypeError, "x has dtype float32 .byte-swapped"),
         (dict(w=W.astype(np.float16)), TypeError, "w has dtype fp16"),
         (dict(x=X[0, 0]), ValueError, "x must be .N, C"),
-        (dict(x=X[0]), ValueError, "w .* as many axes as x"),
+        (dict(w=W[0]), ValueError, "w .* as many axes as x"),
         (dict(x=X[:, :3]), ValueError, "x has 3 channels"),
         (dict(x=X[:, :, :0]), ValueError, "x .* is empty"),
         (dict(stride=0), ValueError, "stride"),
@@ -255,7 +255,7 @@ def test_arrays_and_a_driver_line_give_one_key():
 
 
 def test_threads_share_a_bounded_cache(monkeypatch):
-    monkeypatch.setattr(call, "_calls", call.Memo(3))
+    monkeypatch.setattr(table, "MOST_ENTRIES", 3)
 
     def total(index):
         x = np.full((1, 1, 1 + index % 7), index, np.float32)
@@ -263,7 +263,7 @@ def test_threads_share_a_bounded_cache(monkeypatch):
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(total, range(60))) == [index * (1 + index % 7) for index in range(60)]
-    assert len(call._calls) == 3
+    assert len(table.entries) == 3
 
 
 def test_a_call_loads_no_heavy_library():
