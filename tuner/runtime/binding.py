@@ -89,9 +89,9 @@ def _without_waiting(
     lacks_kernels = background.uncompiled(best.plan, site.context, settings.kernels)
     reused = reuse.nearly_as_good(site, best, settings) if lacks_kernels else None
     limits: dict[str, Any] = {}
-    if lacks_kernels and not has_earned and best.source == "predicted":
-        if lasting := reused or reuse.for_varying_sizes(site, best, settings):
-            best, reused, limits = lasting, None, {"most_calls": EARNING_CALLS}
+    may_settle = lacks_kernels and not has_earned and best.source == "predicted"
+    if may_settle and (lasting := reused or reuse.for_varying_sizes(site, best, settings)):
+        best, reused, limits = lasting, None, {"most_calls": EARNING_CALLS}
     awaited = background.request(best.plan, site.context, settings.kernels) if reused or has_fallback else ()
     for future in awaited:
         if future.done() and (error := future.exception()):

@@ -1,4 +1,5 @@
 import logging
+from collections import Counter
 
 import pytest
 
@@ -15,3 +16,46 @@ def looked_up(caplog):
     """The keys that convtune's kernels have run in this test."""
     caplog.set_level(logging.INFO, "convtune")
     return lambda: {line.split(":")[0] for line in caplog.messages if "], " in line}
+
+
+def _switch_to(library):
+    from tuner.runtime import direct, table, torch_link
+    from tuner.torch import override, scope
+
+    table.clear()
+    while override._undo:
+        override._undo.popitem()[1]()
+    torch_link._linked[:] = [library]
+    direct._link.cache_clear()
+    override.set_process_level(scope.OFF)
+    for owner, level in list(override._needs.items()):
+        override.need(owner, level)
+
+
+@pytest.fixture(params=["c", "python"])
+def path(request):
+    """Calls go through the C library, or as where it is missing. Afterwards convtune is disabled."""
+    from tuner.runtime import torch_link
+
+    library = torch_link.linked()
+    assert library or torch.__version__ < "2.10"
+    _switch_to(library if request.param == "c" else None)
+    yield request.param if library else "python"
+    _switch_to(library)
+
+
+@pytest.fixture
+def served():
+    """Calls since the test began, by solver, with "ours" for all of convtune's."""
+    import tuner
+
+    def totals():
+        counts = Counter()
+        for row in tuner.torch.usage():
+            counts.update(
+                dict.fromkeys({row.solver, "pytorch" if row.solver == "pytorch" else "ours"}, row.calls)
+            )
+        return counts
+
+    before = totals()
+    return lambda: totals() - before

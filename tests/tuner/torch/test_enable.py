@@ -1,0 +1,356 @@
+"""`enable` reaches every convolution, through the C library and without it. `force` brings in the CPU."""
+
+import gc
+import itertools
+import os
+import subprocess
+import sys
+import threading
+import warnings
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import tuner
+from solvers.cpu.im2col import Im2colGemm
+from solvers.plan import HostCall, Plan
+from tuner.runtime import call, table
+from tuner.torch import disable, enable, kernels
+
+pytestmark = pytest.mark.usefixtures("path")
+CLOSE = dict(rtol=1e-4, atol=1e-4)
+
+
+def operands(requires_grad=False):
+    return [torch.randn(shape, requires_grad=requires_grad) for shape in [(2, 4, 6, 6), (4, 4, 3, 3), (4,)]]
+
+
+def step(function, tensors):
+    y = function(*tensors)
+    return y, *torch.autograd.grad(y.sin().sum(), tensors)
+
+
+def functional(x, w, bias):
+    return F.conv2d(x, w, bias, padding=1)
+
+
+def transposed(x, w, bias):
+    return F.conv_transpose2d(x, w, bias, stride=2, output_padding=1)
+
+
+def scripted():
+    with warnings.catch_warnings(action="ignore"):
+        return torch.jit.script(functional)
+
+
+def traced():
+    with warnings.catch_warnings(action="ignore"):
+        return torch.jit.trace(functional, operands(), check_trace=False)
+
+
+CALLERS = {
+    "functional": lambda: functional,
+    "transposed": lambda: transposed,
+    "scripted": scripted,
+    "traced": traced,
+    "compiled": lambda: torch.compile(functional, backend="aot_eager", fullgraph=True),
+}
+
+
+@pytest.mark.parametrize("caller", CALLERS)
+def test_every_caller_is_reached_until_disable(caller, served):
+    function, tensors = CALLERS[caller](), operands(requires_grad=True)
+    expected = step(function, tensors)
+    enable(force=True), enable(force=True)
+    for _ in range(3):
+        torch.testing.assert_close(step(function, tensors), expected, **CLOSE)
+    disable(), disable()
+    step(function, tensors)
+    assert served()["ours"] == 9
+
+
+def test_a_trace_that_is_made_while_enabled_holds_the_convolution():
+    enable(force=True)
+    functional(*operands())
+    function, tensors = traced(), operands()
+    disable()
+    torch.testing.assert_close(function(*tensors), functional(*tensors), **CLOSE)
+
+
+def test_a_warm_call_does_not_visit_python(path, monkeypatch):
+    tensors, visits, serve = operands(requires_grad=True), [], table.serve
+    monkeypatch.setattr(table, "serve", lambda *arguments: visits.append(1) or serve(*arguments))
+    for _ in range(4):
+        enable(force=True)
+        step(functional, tensors), tuner.conv_forward(*tensors[:2])
+        disable()
+    assert len(visits) == (3 if path == "c" else 12)
+
+
+def test_without_force_the_cpu_is_left_alone(served):
+    enable()
+    step(functional, operands(requires_grad=True))
+    assert not served()["ours"]
+
+
+def test_pytorchs_switches_hold(looked_up, served, monkeypatch):
+    enable(force=True)
+    tensors = operands(requires_grad=True)
+    with torch.backends.cudnn.flags(enabled=False):
+        step(functional, tensors), step(functional, tensors)
+    assert served() == {"pytorch": 6}
+    for tf32, deterministic, suffix in [(True, False, "-tf32"), (False, True, "-deterministic")]:
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=tf32, deterministic=deterministic):
+            step(functional, tensors)
+        assert sum(key.endswith(suffix) for key in looked_up()) == 3
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
+        step(transposed, tensors)
+    assert len(looked_up()) == 9 and sum("tf32" in key for key in looked_up()) == 3
+
+
+def test_options_hold_in_their_context_and_its_backward_pass(served):
+    enable(force=True)
+    x, w, bias = operands(requires_grad=True)
+    with tuner.options(only_solver="direct"):
+        y = functional(x, w, bias)
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(functional, x.clone(), w, bias).result()
+    thread = threading.Thread(target=y.sum().backward)
+    thread.start(), thread.join()
+    functional(x, w, bias).sum().backward()
+    assert served() == {"direct": 3, "im2col-gemm": 4, "ours": 7}
+
+
+def test_errors_keep_their_type_and_message(capfd):
+    x, w, _ = operands()
+    with pytest.raises(RuntimeError) as expected:
+        F.conv2d(x[:, :3], w)
+    enable(force=True)
+    for _ in range(2):
+        with pytest.raises(RuntimeError) as found:
+            F.conv2d(x[:, :3], w)
+        assert str(found.value) == str(expected.value)
+        with tuner.options(find_mode="db-only"), pytest.raises(tuner.NotTunedError):
+            F.conv2d(x, w)
+    assert not capfd.readouterr().err
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, KeyboardInterrupt])
+@pytest.mark.parametrize("direction", ["fwd", "bwd-weights"])
+def test_a_warm_call_raises_what_its_solver_raised(error, direction, monkeypatch):
+    failing, plan = [], Im2colGemm.plan
+
+    def check(arrays):
+        if failing:
+            raise error("as it was")
+
+    def plan_with_check(self, problem, device, config):
+        steps = (HostCall(check),) * (problem.direction == direction)
+        return Plan((*steps, *(made := plan(self, problem, device, config)).steps), made.workspace_bytes)
+
+    monkeypatch.setattr(Im2colGemm, "plan", plan_with_check)
+    enable(force=True)
+    tensors = operands(requires_grad=True)
+    with tuner.options(only_solver="im2col-gemm"):
+        expected = step(functional, tensors)
+        failing.append(1)
+        if error is KeyboardInterrupt:
+            with pytest.raises(error, match="as it was"):
+                step(functional, tensors)
+            failing.clear()
+        # With no memory for any of its configs, PyTorch's kernel runs.
+        torch.testing.assert_close(step(functional, tensors), expected, **CLOSE)
+
+
+def test_out_of_memory_keeps_its_type_and_frees_the_operands(monkeypatch):
+    def exhausted(*arguments):
+        raise torch.OutOfMemoryError("no room")
+
+    monkeypatch.setattr(call.BoundCall, "__call__", exhausted)
+    monkeypatch.setattr(kernels, "_pytorch", exhausted)
+    enable(force=True)
+    x, w, _ = operands()
+    held = weakref.ref(x)
+    gc.disable()
+    try:
+        try:
+            F.conv2d(x, w)
+        except torch.OutOfMemoryError as error:
+            assert str(error) == "no room"
+        del x
+        assert held() is None
+    finally:
+        gc.enable()
+
+
+def test_a_workspace_that_does_not_fit_gives_way_to_a_smaller_one(monkeypatch, served):
+    allocator, sizes_bytes = call.Site.allocator, []
+
+    def scarce(site, shape, dtype):
+        def refuse():
+            sizes_bytes.append(shape[0])
+            raise torch.OutOfMemoryError("no room")
+
+        return refuse if dtype == "uint8" else allocator(site, shape, dtype)
+
+    monkeypatch.setattr(call.Site, "allocator", scarce)
+    tensors = operands()
+    expected = functional(*tensors)
+    enable(force=True)
+    for _ in range(2):
+        torch.testing.assert_close(functional(*tensors), expected, **CLOSE)
+    tries = len(sizes_bytes)
+    assert tries and sizes_bytes == sorted(set(sizes_bytes), reverse=True) and served()["ours"] == 2
+    torch.testing.assert_close(
+        tuner.conv_forward(*tensors[:2], bias=tensors[2], padding=1), expected, **CLOSE
+    )
+    assert len(sizes_bytes) > tries
+
+
+def shifted(tensor):
+    return torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view(tensor.shape)
+
+
+def restrided(tensor):
+    return torch.stack([tensor, tensor], -1)[..., 0]
+
+
+def switched(**flags):
+    return lambda call: call.update(flags=flags)
+
+
+def changed(name, change):
+    return lambda call: call.update({name: change(call[name])})
+
+
+FIELDS = {
+    **{f"{name} alignment": changed(name, shifted) for name in ("x", "w", "bias", "dy")},
+    **{f"{name} strides": changed(name, restrided) for name in ("x", "w", "bias", "dy")},
+    "sizes": lambda call: call.update(x=call["x"][:1], dy=call["dy"][:1]),
+    "dtype": lambda call: call.update({name: call[name].bfloat16() for name in ("x", "w", "bias", "dy")}),
+    "no bias": changed("bias", lambda _: None),
+    # A 1x1 image and filter, so that each of these changes nothing else.
+    "stride": changed("stride", lambda _: [3, 2]),
+    "dilation": changed("dilation", lambda _: [1, 2]),
+    "padding": changed("padding", lambda _: [0]),
+    "output padding": changed("output_padding", lambda _: [0]),
+    "transposed": changed("transposed", lambda _: True),
+    "mask": changed("mask", lambda _: [True, False, False]),
+    "cudnn": switched(enabled=False),
+    "tf32": switched(allow_tf32=False),
+    "deterministic": switched(deterministic=True),
+    "deterministic algorithms": changed("algorithms", lambda _: True),
+    "options": changed("options", lambda _: {"workspace_limit": 2**30}),
+}
+
+
+@pytest.mark.parametrize("field", FIELDS)
+def test_each_field_is_in_the_key(field):
+    """Two calls that differ in one field must not share an entry, even where the CPU would not mind."""
+    call = dict(x=torch.randn(2, 4, 1, 1), w=torch.randn(4, 4, 1, 1), bias=torch.randn(4))
+    call |= dict(dy=torch.randn(2, 4, 1, 1), stride=[2, 2], padding=[0, 0], dilation=[1, 1], transposed=False)
+    call |= dict(output_padding=[0, 0], mask=[True, True, False], flags={}, algorithms=False, options={})
+
+    def new_entries(x, w, bias, dy, mask, flags, algorithms, options, **geometry):
+        sizes = geometry["stride"], geometry["dilation"]
+        counts = [len(table.entries)]
+        torch.use_deterministic_algorithms(algorithms)
+        with torch.backends.cudnn.flags(**dict(enabled=True) | flags), tuner.options(**options):
+            for run in (
+                lambda: torch.convolution(x, w, bias, *geometry.values(), 1),
+                lambda: torch.ops.aten.convolution_backward(dy, x, w, None, *geometry.values(), 1, mask),
+                lambda: tuner.conv_forward(x, w, bias=bias, residual=dy, stride=sizes[0], dilation=sizes[1]),
+            ):
+                run()
+                counts.append(len(table.entries))
+        torch.use_deterministic_algorithms(False)
+        return [after - before for before, after in itertools.pairwise(counts)]
+
+    enable(force=True)
+    assert new_entries(**call) == [1, 1, 1] and new_entries(**call) == [0, 0, 0]
+    FIELDS[field](call)
+    forward, backward, direct = new_entries(**call)
+    assert forward or field.startswith(("dy", "mask"))
+    assert backward or "bias" in field
+    assert direct or not field.startswith(("x", "w", "bias", "dy", "si", "dt", "no", "st", "di", "op"))
+
+
+def test_groups_are_in_the_key():
+    enable(force=True)
+    x, w = torch.randn(1, 4, 3, 3), torch.randn(4, 2, 1, 1)
+    assert [F.conv_transpose2d(x, w, groups=groups).shape[1] for groups in (1, 2, 1)] == [2, 4, 2]
+
+
+def test_threads_share_a_table_that_keeps_evicting(monkeypatch, served):
+    monkeypatch.setattr(table, "MOST_ENTRIES", 3)
+    enable(force=True)
+
+    def total(index):
+        return F.conv1d(torch.full((1, 1, 1 + index % 7), float(index)), torch.ones(1, 1, 1)).sum().item()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(total, range(200))) == [index * (1 + index % 7) for index in range(200)]
+    assert len(table.entries) == 3 and served()["ours"] == 200
+
+
+def test_a_shape_in_use_outlives_shapes_that_are_seen_once(monkeypatch):
+    monkeypatch.setattr(table, "MOST_ENTRIES", 4)
+    enable(force=True)
+    F.conv1d(hot := torch.ones(1, 1, 99), w := torch.ones(1, 1, 1))
+    (entry,) = table.entries.values()
+    for length in range(1, 20):
+        F.conv1d(hot, w), F.conv1d(torch.ones(1, 1, length), w)
+    assert entry in table.entries.values()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_goes_on():
+    enable(force=True)
+    x, w = torch.ones(1, 1, 3), torch.ones(1, 1, 2)
+    F.conv1d(x, w)
+    if not (pid := os.fork()):
+        os._exit(int(F.conv1d(x, w).sum() + F.conv1d(x[..., :2], w).sum()))
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 6
+
+
+def test_a_profile_names_the_solver():
+    enable(force=True)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        for _ in range(3):
+            functional(*operands())
+    assert sum(event.name == "convtune::im2col-gemm" for event in profile.events()) == 3
+
+
+def test_empty_batches_lazy_negation_and_subclasses():
+    class Marked(torch.Tensor):
+        pass
+
+    x, w, bias = operands(requires_grad=True)
+    cases = [x[:0], torch._neg_view(x), x.as_subclass(Marked)]
+    expected = [step(lambda w, bias, x=x: functional(x, w, bias), [w, bias]) for x in cases]
+    enable(force=True)
+    for _ in range(2):
+        found = [step(lambda w, bias, x=x: functional(x, w, bias), [w, bias]) for x in cases]
+        torch.testing.assert_close(found, expected, **CLOSE)
+        assert type(found[2][0]) is Marked
+
+
+def test_converted_models_outlive_disable(served):
+    model = tuner.torch.convert(nn.Conv2d(4, 4, 3), force=True)
+    enable(force=True), disable()
+    model(operands()[0]), functional(*operands())
+    assert served()["ours"] == 1
+
+
+@pytest.mark.parametrize("path", ["both"])
+def test_pytorchs_own_samples(path):
+    """In a process of their own, since importing them changes PyTorch's settings for good."""
+    command = [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name("pytorchs_samples.py")]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-5000:]
