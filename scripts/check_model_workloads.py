@@ -14,6 +14,7 @@ import sys
 import tempfile
 import warnings
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,9 @@ timm/resnest14d timm/pvt_v2_b0 timm/poolformer_s12
 """.split()  # noqa: SIM905
 SHAPE = (2, 3, 64, 96)
 OTHER_SHAPE = (3, 3, 128, 64)  # what the export with open sizes is traced at
+FIXES_SIZES = (
+    "timm/mobilevit_xxs",
+)  # it computes sizes in Python, so an export only holds at the traced ones
 
 
 class Witness(TorchDispatchMode):
@@ -92,7 +96,7 @@ def write_files(name: str, folder: Path) -> None:
         torch.onnx.export(model, (x,), folder / "dynamo.onnx", input_names=["x"], dynamo=True)
         torch.onnx.export(
             model,
-            (torch.randn(OTHER_SHAPE),),
+            (x if name in FIXES_SIZES else torch.randn(OTHER_SHAPE),),
             folder / "open.onnx",
             input_names=["x"],
             dynamic_axes={"x": {0: "n", 2: "h", 3: "w"}},
@@ -112,9 +116,20 @@ def write_files(name: str, folder: Path) -> None:
     (folder / "keys.json").write_text(json.dumps([inference.keys, training.keys]))
 
 
-def without_bias_and_layout(keys: Counter[str]) -> Counter[str]:
-    """The exporters fold batch norms into biases, and ONNX is always channels first."""
-    return Counter(key.removesuffix("-bias").replace("NHWC", "NCHW") for key in keys.elements())
+def as_exported(keys: Counter[str], pad_may_move: bool) -> Counter[str]:
+    """ONNX is always channels first, and the exporters fold batch norms into biases.
+
+    The dynamo exporter also folds a Pad into its Conv, so there the padded input is what must agree.
+    """
+    plain: Counter[str] = Counter()
+    for key, count in keys.items():
+        problem = replace(Problem.from_key(key), bias=False, channels_last=False)
+        if pad_may_move:
+            axes = zip(problem.output, problem.stride, problem.filter, problem.dilation, strict=True)
+            covered = tuple((o - 1) * s + (f - 1) * d + 1 for o, s, f, d in axes)
+            problem = replace(problem, input=covered, pad=(0, 0, 0))
+        plain[problem.key] += count
+    return plain
 
 
 def check(name: str, folder: Path) -> bool:
@@ -125,7 +140,7 @@ def check(name: str, folder: Path) -> bool:
         workload = read_workload([str(folder / file)], shapes={"x": SHAPE} if file == "open.onnx" else None)
         found, wanted = Counter({each.key: count for each, count in workload.counts.items()}), training
         if is_onnx:
-            found, wanted = without_bias_and_layout(found), without_bias_and_layout(inference)
+            found, wanted = (as_exported(each, file == "dynamo.onnx") for each in (found, inference))
         faults = {"missing": list(wanted - found), "extra": list(found - wanted), "errors": workload.errors}
         shown = {kind: each[:3] for kind, each in faults.items() if each}
         print(json.dumps({"model": name, "file": file, "calls": wanted.total(), **shown}), flush=True)

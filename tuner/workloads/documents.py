@@ -12,8 +12,9 @@ from tuner.workloads.traces import read_trace, without_other_events
 from tuner.workloads.workload import LimitError, Workload
 
 MAX_DOCUMENT_CHARACTERS = 2**31
-DOCUMENT_START = re.compile(r'\s*(?:\[\s*[{"]|\{\s*\n|\{.*"(?:schemaVersion|traceEvents)")')
-_NOT_BLANK = re.compile(r"\S")
+_AROUND = r"(?:\s|(?:```|//|#).*)*+"  # what a paste from a chat or a hand's edit leaves around the JSON
+DOCUMENT_START = re.compile(_AROUND + r'(?:\[\s*[{"]|\{\s*\n|\{.*"(?:schemaVersion|traceEvents)")')
+_GAP = re.compile(f"{_AROUND}(?=.)")
 
 
 def read_document(workload: Workload, name: str, stream: io.TextIOBase) -> None:
@@ -39,8 +40,8 @@ def _documents(text: str) -> Iterator[Any]:
     """There may be several, as `jq` prints them."""
     # Not strict: the profiler leaves control characters in its strings.
     decoder, end = json.JSONDecoder(object_hook=without_other_events, strict=False), 0
-    while start := _NOT_BLANK.search(text, end):
-        document, end = decoder.raw_decode(text, start.start())
+    while gap := _GAP.match(text, end):
+        document, end = decoder.raw_decode(text, gap.end())
         yield document
 
 

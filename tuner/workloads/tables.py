@@ -77,7 +77,7 @@ def read_table(
         try:
             row = [cell.strip() for cell in next(rows)]
             used = tuple(cell for cell, field in zip(row, fields, strict=False) if field)
-            if row == names or _is_comment(row):
+            if not row or row == names or _is_comment(row):
                 continue
             if not any(cell.strip("-:") for cell in used):
                 if any(map(_looks_like_layer, row)):

@@ -33,6 +33,8 @@ FORMS = {
     "bzip2": bz2.compress(TEXT.encode("utf-16")),
     "xz": lzma.compress(TEXT.encode()),
     "array": json.dumps(RECORDS, indent=2),
+    "array-from-a-chat": f"// layers\n```json\n{json.dumps(RECORDS, indent=2)}\n```\n",
+    "table-with-gaps": "n,c,k,input,filter\n2,8,16,14,3\n\n,,,,\n4,6,12,9,1\n\n\n",
     "array-in-object": json.dumps({"model": "net", "layers": RECORDS}, indent=2).encode("utf-16"),
     "array-in-one-line": json.dumps({"model": "net", "layers": RECORDS}),
     "array-of-commands": json.dumps(LINES),
