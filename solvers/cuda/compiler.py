@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from solvers.cuda.locks import exclusive
+from solvers.cuda.params import layout_assertions
 from solvers.cuda.sources import source_files
 from solvers.plan import Kernel
 
@@ -75,6 +76,7 @@ def compile_kernel(kernel: Kernel, architecture: str, *extra_options: str) -> tu
             " call tuner.wait() before forking, or start processes with 'spawn'"
         )
     (name, text), *headers = [(n.encode(), t.encode()) for n, t in source_files(kernel.source).items()]
+    text += layout_assertions(kernel.source).encode()
     names, texts = [n for n, _ in headers], [t for _, t in headers]
     target = nvrtc_target(architecture)
     options = [f"-arch={target}", *_OPTIONS, *(f"-D{macro}={value}" for macro, value in kernel.constants)]
