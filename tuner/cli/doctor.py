@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import import_module
@@ -15,6 +16,7 @@ import typer
 import tuner
 from perfdb.snapshot import reading
 from solvers import registry
+from solvers.cuda import native
 from solvers.cuda.compiler import nvrtc_target, nvrtc_version
 from solvers.cuda.driver import allows_early_launch, checked, driver_version, gpu_count, probe_device
 from solvers.device import CPU
@@ -113,6 +115,14 @@ def _torch() -> str:
     return f"{torch.__version__}, " + (f"CUDA {torch.version.cuda}" if torch.version.cuda else "CPU only")
 
 
+def _c_library() -> str:
+    if not native.library():
+        raise _Note("not built, so calls cost the host more: install a C compiler")
+    if "torch" in sys.modules and not import_module("tuner.runtime.torch_link").linked():
+        raise _Note("built, but it does not fit this PyTorch, so calls with tensors cost the host more")
+    return "built"
+
+
 def _plugins() -> str:
     loaded = {type(solver) for solver in registry.all_solvers().values()}
     offered = entry_points(group=ENTRY_POINT_GROUP)
@@ -183,6 +193,7 @@ def _findings(db: Path | None) -> Iterator[dict[str, str]]:
         "cublaslt": partial(_cuda_library, _cublas),
         "cupy": _cupy,
         "torch": _torch,
+        "c library": _c_library,
         "plug-ins": _plugins,
         "settings": _settings,
         "database": partial(_database, db),

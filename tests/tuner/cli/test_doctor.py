@@ -79,6 +79,14 @@ def test_it_names_a_plug_in_that_is_left_out(findings, tmp_path, monkeypatch):
     assert findings()["plug-ins"].startswith("error: broken (missing_module:Solver) is left out: No module")
 
 
+def test_it_says_whether_the_c_library_is_there(findings, monkeypatch):
+    monkeypatch.setattr(doctor, "_torch", lambda: "")
+    monkeypatch.delitem(sys.modules, "torch", raising=False)
+    assert findings()["c library"] == "ok: built"
+    monkeypatch.setattr(doctor.native, "library", lambda: None)
+    assert findings()["c library"].startswith("note: not built")
+
+
 def test_a_missing_cuda_extra_is_an_error_only_beside_a_driver(findings, monkeypatch):
     monkeypatch.setitem(sys.modules, "nvmath.bindings", None)
     monkeypatch.setattr(doctor, "_has_driver", lambda: False)
