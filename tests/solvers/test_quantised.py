@@ -7,7 +7,9 @@ from random import Random
 import numpy as np
 import pytest
 
+import tuner
 from solvers import Problem, registry
+from solvers.cuda.compiler import compile_kernel
 from solvers.cuda.driver import probe_device
 from solvers.reference import NUMPY_DTYPES, compare, convolve, dense_array, random_operands
 from tests.solvers.runs import RUNNERS, results
@@ -137,3 +139,28 @@ def test_500_random_runs():
             break
     trials = zip(cases, measure(cases, 0, timed=False), strict=True)
     assert not [f"{trial.outcome} {case}: {trial.detail}" for case, trial in trials if trial.outcome != "ok"]
+
+
+@pytest.mark.parametrize("runner", RUNNERS[1:])
+@pytest.mark.parametrize("swapped", [0, 1])
+@pytest.mark.parametrize("epilogue", ["fp8-bias-scale-relu", "int8-scale", "fp8-residual-scale"])
+def test_tiles_of_bytes_reach_their_places(runner, swapped, epilogue):
+    dtype, suffixes = epilogue.split("-", 1)
+    problem = Problem.parse(f"fwd-{dtype}-NHWC-n3-c32-k112-g1-i9x9-{POINTWISE}-{suffixes}-out{dtype}")
+    operands = random_operands(problem)
+    exact = convolve(problem, operands)
+    tile = {"tile_m": 64, "tile_n": 96, "warpgroups": 1, "swapped": swapped, "split_fill_percent": 0}
+    for name, result in results(runner, problem, operands, **tile):
+        assert (verdict := compare(problem, operands, result, exact)), f"{name}: {verdict}"
+
+
+@pytest.mark.parametrize("name", ["t4", "a100", "rtx4090", "h100"])
+@pytest.mark.parametrize("dtype", ["fp8", "int8"])
+def test_nvrtc_compiles_the_first_choice_for_each_generation(name, dtype):
+    pytest.importorskip("cuda.bindings.nvrtc")
+    key = f"fwd-{dtype}-NHWC-n8-c64-k64-g1-i28x28-f3x3-p1x1-s1x1-d1x1-bias-scale-relu-out{dtype}"
+    best = tuner.find(key, name)[0]
+    has_tensor_cores = best.device.compute_capability >= {"fp8": 89, "int8": 80}[dtype]
+    assert best.solver.startswith("igemm" if has_tensor_cores else "direct")
+    for kernel in best.plan.kernels:
+        assert compile_kernel(kernel, best.device.architecture)[0].startswith(b"\x7fELF")

@@ -18,6 +18,10 @@ constexpr int PITCH_BYTES = CHUNK_INNER * sizeof(Stored) + (sizeof(Stored) == 4 
 constexpr int CHUNK_BYTES = CHUNK_LINES * PITCH_BYTES, STAGED_CHUNKS = STAGING_BYTES / CHUNK_BYTES;
 // At most 16 bytes, and a chunk has a vector for each of 128 threads.
 constexpr int WIDEST_STORE = sizeof(Stored) == 1 && TILE_N == 16 ? 8 : 16 / sizeof(Stored);
+// stmatrix moves 16-bit values, so bytes go in pairs. That shuffles the 16 bytes of each line of a 16 x 16 block,
+// which is cheap to undo where they are one store. A residual would arrive unshuffled.
+constexpr bool SHUFFLES_BYTES = sizeof(Stored) == 1 && STORE_VECTOR == 16 && !RESIDUAL;
+template <int VECTOR> using Moved = Either<SHUFFLES_BYTES, Vector<u32, 4>, Vector<Stored, VECTOR>>;
 constexpr int TABLE_ENTRIES = WARPGROUP_ROWS + COLUMN_CHUNKS * CHUNK_COLUMNS;
 constexpr int BIAS_ENTRIES = SWAP_AB ? WARPGROUP_ROWS : TILE_N;
 static_assert(TABLE_BYTES == TABLE_ENTRIES * 8 + (EPILOGUE_SCALES ? 8 : BIAS * 4) * BIAS_ENTRIES, "as the host plans");
@@ -41,7 +45,7 @@ struct TileEpilogue {
   // `store(staged, offset, loaded)` on that batch. So a batch's loads are in flight together.
   template <int VECTOR, int MOST_IN_BATCH, class Load, class Store>
   DEVICE void move_chunk(u32 number, Load load, Store store) const {
-    using StoredVector = Vector<Stored, VECTOR>;
+    using StoredVector = Moved<VECTOR>;
     constexpr int LANES = CHUNK_INNER / VECTOR, LINE_STEP = 128 / LANES, TURNS = CHUNK_LINES / LINE_STEP;
     constexpr int BATCH = TURNS < MOST_IN_BATCH ? TURNS : MOST_IN_BATCH;
     const int row = number / COLUMN_CHUNKS * 64, column = WARPGROUP_ROWS + number % COLUMN_CHUNKS * CHUNK_COLUMNS;
@@ -70,7 +74,7 @@ struct TileEpilogue {
 
   template <int VECTOR>
   DEVICE void fetch_residual(u32 number) const {
-    using StoredVector = Vector<Stored, VECTOR>;
+    using StoredVector = Moved<VECTOR>;
     constexpr bool IS_ASYNC = sizeof(StoredVector) >= 4;  // the least that cp.async copies
     const auto load = [&](StoredVector* staged, i64 offset) {
       const auto* from = reinterpret_cast<const StoredVector*>(output.epilogue.residual + offset);
@@ -82,14 +86,30 @@ struct TileEpilogue {
     });
   }
 
+  // A shuffled line holds columns 0 1 8 9 2 3 10 11 and so on, or if COLUMN_MAJOR rows 0 8 1 9 2 10 3 11.
+  static DEVICE Vector<u32, 4> unshuffled(const Vector<u32, 4> line) {
+    constexpr u32 LOW = COLUMN_MAJOR ? 0x6420 : 0x5410, HIGH = COLUMN_MAJOR ? 0x7531 : 0x7632;
+    Vector<u32, 4> ordered;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      ordered.values[i] = __byte_perm(line.values[i % 2 * 2], line.values[i % 2 * 2 + 1], i < 2 ? LOW : HIGH);
+      pin(ordered.values[i]);  // or the load would follow this into the branch around its store, and be waited for
+    }
+    return ordered;
+  }
+
   template <int VECTOR>
   DEVICE void store_chunk(u32 number) const {
-    using StoredVector = Vector<Stored, VECTOR>;
+    using StoredVector = Moved<VECTOR>;
     Stored* const result = reinterpret_cast<Stored*>(output.result);
     const auto store = [&](StoredVector*, i64 offset, const StoredVector& loaded) {
       if (is_stored(offset)) *reinterpret_cast<StoredVector*>(result + offset) = loaded;
     };
-    move_chunk<VECTOR, (VECTOR > 2 ? 4 : 8)>(number, [](StoredVector* staged, i64) { return *staged; }, store);
+    const auto load = [](StoredVector* staged, i64) {
+      if constexpr (SHUFFLES_BYTES) return unshuffled(*staged);
+      else return *staged;
+    };
+    move_chunk<VECTOR, (VECTOR > 2 ? 4 : 8)>(number, load, store);
   }
 
   // Comes before the main loop, which then hides its loads.
@@ -174,6 +194,18 @@ struct TileEpilogue {
 #pragma unroll
       for (int i = 0; i < 4; ++i) pairs[i] = round_pair<T>(values[2 * i], values[2 * i + 1]);
       store_matrices<COLUMN_MAJOR>(matrices_address(chunk, column), pairs);
+    } else if constexpr (sizeof(T) == 1 && SHUFFLES_BYTES) {
+      // The distances among a thread's elements: within a pair of bytes, a word, and to its other word.
+      constexpr int BYTE = COLUMN_MAJOR ? 2 : 1, HALF = COLUMN_MAJOR ? 1 : 4, WORD = COLUMN_MAJOR ? 4 : 2;
+      u32 words[2];
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const Staged* const own = values + i * WORD;
+        words[i] = round_word<T>(own[0], own[BYTE], own[HALF], own[HALF + BYTE]);
+      }
+      const int row = threadIdx.x % 128 / 32 * 16;
+      const int line = (COLUMN_MAJOR ? column : row) + threadIdx.x % 16, inner = COLUMN_MAJOR ? row : column;
+      store_matrices<COLUMN_MAJOR>(shared_address(chunk) + line * PITCH_BYTES + inner, words);
     } else if constexpr (sizeof(T) == 1 && COLUMN_MAJOR) {  // a pair is rounded by one instruction
 #pragma unroll
       for (int i = 0; i < 8; i += 2) {
@@ -187,23 +219,38 @@ struct TileEpilogue {
     }
   }
 
+  // Those of a thread's two rows, or of its two pairs of columns.
+  struct BlockTerms {
+    Vector<ChannelTerms, 2> pairs[2];
+
+    DEVICE const ChannelTerms& of(int element) const {
+      return SWAP_AB ? pairs[0].values[element / 2 % 2] : pairs[element / 4].values[element % 2];
+    }
+  };
+
+  DEVICE BlockTerms block_terms(int row_tile, int column) const {
+    if constexpr (SWAP_AB) return {{{terms()[64 * row_tile + row_of(0)], terms()[64 * row_tile + row_of(2)]}}};
+    const ChannelTerms* const first = terms() + column + column_of(0);
+    return {{load_vector<ChannelTerms, 2>(first), load_vector<ChannelTerms, 2>(first + 8)}};
+  }
+
   DEVICE void stage_chunk(int number, const Accumulators& sums) const {
     const int row_tile = number / COLUMN_CHUNKS, first_column = number % COLUMN_CHUNKS * CHUNK_COLUMNS;
     char* const chunk = staging + number % STAGED_CHUNKS * CHUNK_BYTES;
+    BlockTerms scaling;
+    if (EPILOGUE_SCALES) scaling = block_terms(row_tile, first_column);
 #pragma unroll
     for (int column = 0; column < CHUNK_COLUMNS && first_column + column < TILE_N; column += 16) {
       Staged values[8];
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         values[i] = sums[row_tile][(first_column + column) / 2 + i];
-        const int channel = SWAP_AB ? 64 * row_tile + row_of(i) : first_column + column + column_of(i);
-        if (BIAS) values[i] += biases()[channel];
-        if (EPILOGUE_SCALES) {
-          constexpr int RUN = SWAP_AB ? 1 : 2;  // the channels in one load
-          const auto run = load_vector<ChannelTerms, RUN>(terms() + (channel - i % RUN));
-          values[i] = run.values[i % RUN].applied_to(values[i]);
-        }
+        if (BIAS) values[i] += biases()[SWAP_AB ? 64 * row_tile + row_of(i) : first_column + column + column_of(i)];
+        if (EPILOGUE_SCALES) values[i] = scaling.of(i).applied_to(values[i]);
       }
+      // The next block's are loaded here, since the compiler moves no load above this block's stores.
+      if (EPILOGUE_SCALES && !SWAP_AB && column + 16 < CHUNK_COLUMNS && first_column + column + 16 < TILE_N)
+        scaling = block_terms(row_tile, first_column + column + 16);
       if (RESIDUAL) add_block<Stored>(chunk, column, values);
       activate<8>(ACTIVATION, output.epilogue.negative_slope, values);
       write_block<Stored>(chunk, column, values);

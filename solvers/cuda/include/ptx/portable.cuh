@@ -64,8 +64,13 @@ template <class T>
 DEVICE u16 round_bytes(float low, float high) {
   if constexpr (is_same<T, i8>) {
     u32 pair;
+#if __CUDA_ARCH__ < 720
+    asm("{.reg .s32 low, high; cvt.rni.sat.s8.f32 low, %1; cvt.rni.sat.s8.f32 high, %2; prmt.b32 %0, low, high, 0x40;}"
+        : "=r"(pair) : "f"(low), "f"(high));
+#else
     asm("{.reg .s32 low, high; cvt.rni.s32.f32 low, %1; cvt.rni.s32.f32 high, %2;"
         " cvt.pack.sat.s8.s32.b32 %0, high, low, 0;}" : "=r"(pair) : "f"(low), "f"(high));
+#endif
     return pair;
   } else {
 #if __CUDA_ARCH__ >= 890
@@ -78,12 +83,30 @@ DEVICE u16 round_bytes(float low, float high) {
   }
 }
 
+// The same for four values. int8's instruction can shift an earlier pair into the upper half.
+template <class T>
+DEVICE u32 round_word(float first, float second, float third, float fourth) {
+  if constexpr (is_same<T, i8>) {
+    u32 word;
+    asm("{.reg .s32 a, b, c, d; cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2; cvt.rni.s32.f32 c, %3;"
+        " cvt.rni.s32.f32 d, %4; cvt.pack.sat.s8.s32.b32 c, d, c, 0; cvt.pack.sat.s8.s32.b32 %0, b, a, c;}"
+        : "=r"(word) : "f"(first), "f"(second), "f"(third), "f"(fourth));
+    return word;
+  }
+  return round_bytes<T>(first, second) | u32(round_bytes<T>(third, fourth)) << 16;
+}
+
 // Without the scaling that __expf and __fdividef do for the sake of subnormal numbers.
 DEVICE float sigmoid(float value) {
   asm("ex2.approx.ftz.f32 %0, %1; add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0;"
       : "=f"(value) : "f"(-1.44269504f * value));
   return value;
 }
+
+// Keeps the compiler from moving a register's uses across this point, such as the start or the end of a wgmma.
+DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+DEVICE void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
+DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 // All shared memory is dynamic, and starts at a multiple of 1024.
 DEVICE char* shared_memory() {
@@ -135,11 +158,17 @@ DEVICE void load_matrices(u32 (&to)[4], u32 row_address) {
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(row_address) : "memory");
 }
 
-// The inverse of load_matrices. Before sm_90 each lane stores its own words.
-template <bool TRANSPOSE>
-DEVICE void store_matrices(u32 row_address, const u32 (&from)[4]) {
+// The inverse of load_matrices, for two matrices or four. Before sm_90 each lane stores its own words.
+template <bool TRANSPOSE, int COUNT>
+DEVICE void store_matrices(u32 row_address, const u32 (&from)[COUNT]) {
 #if __CUDA_ARCH__ >= 900
-  if constexpr (TRANSPOSE)
+  if constexpr (COUNT == 2 && TRANSPOSE)
+    asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%2], {%0, %1};" ::"r"(from[0]), "r"(from[1]),
+                 "r"(row_address) : "memory");
+  else if constexpr (COUNT == 2)
+    asm volatile("stmatrix.sync.aligned.m8n8.x2.shared.b16 [%2], {%0, %1};" ::"r"(from[0]), "r"(from[1]),
+                 "r"(row_address) : "memory");
+  else if constexpr (TRANSPOSE)
     asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%4], {%0, %1, %2, %3};" ::"r"(from[0]),
                  "r"(from[1]), "r"(from[2]), "r"(from[3]), "r"(row_address) : "memory");
   else
@@ -148,7 +177,7 @@ DEVICE void store_matrices(u32 row_address, const u32 (&from)[4]) {
 #else
   const int lane = threadIdx.x % 32;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
+  for (int i = 0; i < COUNT; ++i) {
     u32 word = from[i];
     if constexpr (TRANSPOSE) asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
     const u32 to = __shfl_sync(~0u, row_address, 8 * i + lane / 4) + lane % 4 * 4;

@@ -1,7 +1,7 @@
 // Warpgroup matrix products. The instruction spells out its shape, so three macros fix it for a kernel:
 // WGMMA_COLUMNS (a multiple of 16), and WGMMA_TRANSPOSE_A and _B (1 where that operand is MN-major).
 #pragma once
-#include "types.cuh"
+#include "ptx/portable.cuh"
 
 DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -10,11 +10,6 @@ template <int PENDING_GROUPS>
 DEVICE void await_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING_GROUPS) : "memory");
 }
-
-// Keeps the compiler from moving a register's uses across the start or the end of a product.
-DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-DEVICE void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
-DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 // The inputs are declared as outputs too, which numbers them 0 to 6 however many sums follow.
 #define SLOTS_16 "%7, %8, %9, %10, %11, %12, %13, %14"

@@ -36,7 +36,7 @@ void bulk_load(unsigned to, const void* map, unsigned barrier, bool multicast, i
 // products.cpp
 float half_to_float(unsigned short bits);
 extern "C" unsigned round_to_16_bits(Operand type, float value);
-void move_matrices(unsigned* words, unsigned row_address, bool transpose, bool store);
+void move_matrices(unsigned* words, int count, unsigned row_address, bool transpose, bool store);
 void mma(Operand type, void* sum, const unsigned* a, unsigned b0, unsigned b1);
 struct Product {
   Operand type;

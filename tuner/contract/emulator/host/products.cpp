@@ -143,17 +143,18 @@ unsigned round_to_16_bits(Operand type, float value) {
   return sign | (magnitude - (112 << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
 }
 
-void move_matrices(unsigned* words, unsigned row_address, bool transpose, bool store) {
+void move_matrices(unsigned* words, int count, unsigned row_address, bool transpose, bool store) {
   const char* const instruction = store ? "stmatrix" : "ldmatrix";
   struct Move { char *registers, *row; } mine{
       reinterpret_cast<char*>(words),
       shared_bytes_at(*self->warp->block, shared_offset(row_address), 16, 16, instruction)};
-  note_access(*self, *self->warp->block, shared_offset(row_address), 16, store, instruction);
+  if (self->index % 32 < 8 * count)
+    note_access(*self, *self->warp->block, shared_offset(row_address), 16, store, instruction);
   if (!meet_whole_warp(instruction, &mine)) return;
   Move lanes[32];
   for (int lane = 0; lane < 32; ++lane) lanes[lane] = arguments_of<Move>(lane);
   for (int lane = 0; lane < 32; ++lane)
-    for (int half = 0; half < 8; ++half) {
+    for (int half = 0; half < 2 * count; ++half) {
       const int major = lane / 4, minor = lane % 4 * 2 + half % 2;
       char* held = lanes[lane].registers + 2 * half;
       char* stored = lanes[half / 2 * 8 + (transpose ? minor : major)].row + 2 * (transpose ? major : minor);

@@ -30,9 +30,18 @@ DEVICE u16 round_bytes(float low, float high) {
   return byte(low) | byte(high) << 8;
 }
 
+template <class T>
+DEVICE u32 round_word(float first, float second, float third, float fourth) {
+  return round_bytes<T>(first, second) | u32(round_bytes<T>(third, fourth)) << 16;
+}
+
 DEVICE float at_least(float value, float least) { return value < least ? least : value; }
 DEVICE float at_most(float value, float most) { return value > most ? most : value; }
 DEVICE float sigmoid(float value) { return 1 / (1 + __builtin_expf(-value)); }
+
+DEVICE void pin(float&) {}
+DEVICE void pin(int&) {}
+DEVICE void pin(u32&) {}
 
 DEVICE void sync_threads(int barrier, int threads) { emulator::sync_block(barrier, threads); }
 
@@ -47,12 +56,12 @@ DEVICE void await_copies() { emulator::await_copies(PENDING_GROUPS); }
 
 template <bool TRANSPOSE>
 DEVICE void load_matrices(u32 (&to)[4], u32 row_address) {
-  emulator::move_matrices(to, row_address, TRANSPOSE, false);
+  emulator::move_matrices(to, 4, row_address, TRANSPOSE, false);
 }
 
-template <bool TRANSPOSE>
-DEVICE void store_matrices(u32 row_address, const u32 (&from)[4]) {
-  emulator::move_matrices(const_cast<u32*>(from), row_address, TRANSPOSE, true);
+template <bool TRANSPOSE, int COUNT>
+DEVICE void store_matrices(u32 row_address, const u32 (&from)[COUNT]) {
+  emulator::move_matrices(const_cast<u32*>(from), COUNT, row_address, TRANSPOSE, true);
 }
 
 template <class T, class Sum>

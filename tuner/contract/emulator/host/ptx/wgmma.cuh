@@ -9,10 +9,6 @@ DEVICE void begin_products() {}
 template <int PENDING_GROUPS>
 DEVICE void await_products() { emulator::await_products(PENDING_GROUPS); }
 
-DEVICE void pin(float&) {}
-DEVICE void pin(int&) {}
-DEVICE void pin(u32&) {}
-
 template <class T, class Sum>
 DEVICE void wgmma(Sum* sum, u64 a, u64 b, u32 keep = 1) {
   constexpr bool half = sizeof(T) == 2;
