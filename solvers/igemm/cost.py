@@ -9,6 +9,7 @@ import math
 from pathlib import Path
 from types import SimpleNamespace
 
+from solvers.igemm.patches import store_run
 from solvers.igemm.tiling import MULTICAST_A, MULTICAST_B, Tiling
 from solvers.plan import ceil_div
 from solvers.problem import ELEMENT_BYTES
@@ -84,6 +85,10 @@ def _store_us(tiling: Tiling, fit: Fit) -> float:
         vector = min(vector, run & -run)  # the greatest power of two that divides it
         if gemm.axes[2].phase_stride > 1 and not epilogue.interleaves:
             vector, store_ns = 1, store_ns + fit.scattered_store_ns
+    if gemm.patch:  # whose lines may be too short to fill a sector of 32 bytes
+        vector = math.gcd(vector, store_run(gemm.problem, gemm.patch))
+        is_scattered = gemm.patch.inner_channels * gemm.patch.sizes[2] * epilogue.stored_bytes < 32
+        store_ns += fit.scattered_store_ns * is_scattered
     chunk_us = fit.chunk_us + fit.residual_chunk_us * epilogue.stages_residual
     stores_us = 128 * tiling.tile.accumulators / vector * store_ns / 1e3
     return fit.tile_us + epilogue.chunks / epilogue.staged_chunks**0.5 * chunk_us + stores_us

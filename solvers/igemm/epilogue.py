@@ -40,7 +40,7 @@ def epilogue_of(gemm: Gemm, tile: Tile, splits: int, interleaves: bool) -> Epilo
     is_fused = problem.has_epilogue and not stores_sums
     stages_residual = is_fused and problem.residual
     stored_bytes = 4 if stores_sums else ELEMENT_BYTES[problem.result_dtype]
-    a_is_inner = gemm.is_wgrad or not gemm.result_is_channels_last
+    a_is_inner = gemm.is_wgrad or not (gemm.result_is_channels_last or gemm.patch)
     column_major, columns = a_is_inner != tile.swap_ab, tile.n if tile.n <= 32 else 64
     lines, inner = (columns, 64) if column_major else (64, columns)
     chunk_bytes = lines * (inner * stored_bytes + (32 if stored_bytes == 4 and not column_major else 16))

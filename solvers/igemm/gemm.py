@@ -10,6 +10,7 @@ from typing import NamedTuple
 from solvers.igemm import operands
 from solvers.igemm.axes import Axes, forward_axes, identity_axis
 from solvers.igemm.packing import Packer, PackJob
+from solvers.igemm.patches import Patch, patch_of, patch_weights
 from solvers.igemm.stems import Fold, fold_of, folded_weights, folded_x
 from solvers.igemm.tensors import Tensor, access
 from solvers.igemm.v4r1 import backward_axes, reads_dy_in_vectors
@@ -32,6 +33,7 @@ class Gemm(NamedTuple):
     packs: tuple[PackJob, ...]
     packed_bytes: int
     fold: Fold | None
+    patch: Patch | None
     merged_groups: int
     a_channels: int  # of one GEMM, as are B's
     b_channels: int
@@ -49,6 +51,11 @@ class Gemm(NamedTuple):
     @property
     def gemm_count(self) -> int:
         return self.problem.groups // self.merged_groups
+
+    @property
+    def filter(self) -> tuple[int, ...]:
+        """What is left of it, once a stem is folded or dx is cut into patches."""
+        return self.fold.filter if self.fold else self.patch.taps if self.patch else self.problem.filter
 
     @property
     def plane(self) -> int:
@@ -142,17 +149,22 @@ def _a_in_place(problem: Problem, gemm_count: int) -> tuple[Tensor, Axes, bool]:
 
 
 @lru_cache(maxsize=256)
-def _lower(problem: Problem, tile_k: int, wgrad_taps: int, in_words: bool, blocks: int) -> Gemm:
+def _lower(problem: Problem, tile_k: int, wgrad_taps: int, words: bool, blocks: int, patches: bool) -> Gemm:
     is_wgrad, fold, groups = problem.direction == "bwd-weights", fold_of(problem), problem.groups
     group_c, group_k = problem.c // groups, problem.k // groups
     a_channels, b_channels = (group_k, group_c) if problem.direction == "bwd-data" else (group_c, group_k)
-    cheapest = _merged_groups(groups, a_channels, b_channels, access(problem), tile_k)
-    merged = tile_k // group_c if blocks > 1 else cheapest
-    a, axes, may_be_planar = _a_in_place(problem, groups // merged)
+    patch = patch_of(problem) if patches else None
+    if patch:
+        a, axes, merged, b_channels = Tensor.of(problem, "y", groups), patch.axes, 1, group_c * patch.pixels
+        may_be_planar = all([axis.is_identity for axis in axes])
+    else:
+        cheapest = _merged_groups(groups, a_channels, b_channels, access(problem), tile_k)
+        merged = tile_k // group_c if blocks > 1 else cheapest
+        a, axes, may_be_planar = _a_in_place(problem, groups // merged)
     may_be_planar &= problem.element_bytes > 1  # tensor cores cannot transpose 8-bit values
     dy = Tensor.of(problem, "y", groups // merged) if is_wgrad else None
     packer, a_words, dy_words = Packer(problem), 0, 0
-    if in_words:
+    if words:
         a_words, dy_words = operands.words_bytes(problem, a if may_be_planar else None, dy, wgrad_taps > 1)
 
     if fold:
@@ -162,6 +174,8 @@ def _lower(problem: Problem, tile_k: int, wgrad_taps: int, in_words: bool, block
         a = operands.activation(packer, a, may_be_planar and not dy_words, a_words)
     if dy:
         b = operands.gradient(packer, dy, wgrad_taps == 1 and not a_words, dy_words)
+    elif patch:
+        b = patch_weights(packer, patch)
     elif fold:
         b = folded_weights(packer, fold)
     else:
@@ -183,6 +197,7 @@ def _lower(problem: Problem, tile_k: int, wgrad_taps: int, in_words: bool, block
         packs=tuple(packer.jobs),
         packed_bytes=packer.size_bytes,
         fold=fold,
+        patch=patch,
         merged_groups=merged,
         a_channels=a_channels * merged,
         b_channels=b_channels * merged,
@@ -199,12 +214,17 @@ def _lower(problem: Problem, tile_k: int, wgrad_taps: int, in_words: bool, block
     )
 
 
+def lower_to_patches(problem: Problem, words: int = 0) -> Gemm:
+    return _lower(problem, 1, 1, words > 0, 1, True)
+
+
 def lower(problem: Problem, k_bytes: int, shares_taps: int = 0, words: int = 0, diagonal: int = 0) -> Gemm:
     """A choice that changes no operand stays out of the cache's key, so that a new shape is lowered once."""
     tile_k = k_bytes // problem.element_bytes if problem.groups > 1 else 1
     taps = shareable_taps(problem) if shares_taps else 1
     blocks = _diagonal_blocks(problem, tile_k) if diagonal and problem.groups > 1 else 1
-    gemm = _lower(problem, tile_k, taps if problem.direction == "bwd-weights" else 1, words > 0, blocks)
+    wgrad_taps = taps if problem.direction == "bwd-weights" else 1
+    gemm = _lower(problem, tile_k, wgrad_taps, words > 0, blocks, False)
     if taps == gemm.shared_taps:
         return gemm
     return gemm._replace(shared_taps=taps, positions=_halo_positions(problem, gemm.axes, gemm.b))

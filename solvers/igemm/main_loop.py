@@ -7,9 +7,10 @@ from typing import Any, ClassVar
 from solvers.device import Device
 from solvers.igemm.axes import Axes
 from solvers.igemm.epilogue import epilogue_choices
-from solvers.igemm.gemm import Gemm
+from solvers.igemm.gemm import Gemm, lower, lower_to_patches
 from solvers.igemm.output import Output, compiled_store_vector, output_of, output_param
 from solvers.igemm.passes import interleave_launch, pack_launch, reduce_launch
+from solvers.igemm.patches import DEPTH_TO_SPACE
 from solvers.igemm.tensors import Tensor, access
 from solvers.igemm.tiling import Tiling
 from solvers.plan import Launch, Plan, ceil_div
@@ -25,13 +26,14 @@ PARAMETERS = {
     "depth_bytes": (32, 64, 128),
     "shares_taps": (0, 1),
     "split_fill_percent": (0, 25, 50, 100, 200, 300),
-    "interleave": (0, 1),
+    "interleave": (0, 1, DEPTH_TO_SPACE),
 }
 
 
 class MainLoop(ABC):
     suffix: ClassVar[str]  # of its solvers' names
     parameters: ClassVar[Parameters]
+    skips_zero_blocks: ClassVar[bool] = False  # of a block-diagonal B
     pipelining: ClassVar[str]  # the parameter that says how its loads, MMAs and stores overlap
     # (tile_m, tile_n, warpgroups, and that parameter), among which there is nearly always a good one.
     likely_tiles: ClassVar[list[tuple[int, int, int, int]]]
@@ -40,8 +42,11 @@ class MainLoop(ABC):
     @abstractmethod
     def device_refusal(self, device: Device) -> str | None: ...
 
-    @abstractmethod
-    def lower(self, problem: Problem, config: Config) -> Gemm: ...
+    def lower(self, problem: Problem, config: Config) -> Gemm:
+        words, diagonal = config.get("word_stages", 0), self.skips_zero_blocks and not config["swapped"]
+        if config["interleave"] == DEPTH_TO_SPACE:
+            return lower_to_patches(problem, words)
+        return lower(problem, config["depth_bytes"], config["shares_taps"], words, diagonal)
 
     def load_refusal(self, gemm: Gemm) -> str | None:
         """Why this loop cannot load the operands, whatever the tile."""
@@ -122,7 +127,7 @@ def operands_param(tiling: Tiling, a: View | None, b: View | None) -> dict[str, 
 def _schedule_params(tiling: Tiling, output: Output) -> dict[str, Any]:
     """The `Schedule` and the `Phases` of tile_scheduler.cuh."""
     gemm, grid = tiling.gemm, tiling.grid
-    _, height, width = gemm.fold.filter if gemm.fold else gemm.problem.filter
+    _, height, width = gemm.filter
     axes: list[dict[str, int]] = []
     entries: list[dict[str, int]] = []
     for index, axis in enumerate(gemm.axes):
@@ -146,7 +151,7 @@ def _schedule_params(tiling: Tiling, output: Output) -> dict[str, Any]:
         "bands": grid.bands,
         "splits": grid.splits,
         "k_blocks": grid.k_blocks,
-        "gemm_stride": gemm.b_channels * output.b_stride,
+        "gemm_stride": gemm.b_channels // (gemm.patch.pixels if gemm.patch else 1) * output.b_stride,
         "split_stride": output.split_stride,
     }
     return {"schedule": schedule, "phases": {"entries": entries}}
@@ -168,6 +173,7 @@ def _choices(tiling: Tiling, store_vector: int) -> dict[str, int]:
         "tap_dilation": tile.tap_dilation,
         "diagonal_blocks": gemm.diagonal_blocks,
         "stores_diagonal": gemm.is_wgrad and gemm.merged_groups > 1,
+        "depth_to_space": gemm.patch is not None,
         "store_vector": compiled_store_vector(tiling, store_vector),
         "stage_bytes": tile.stage_bytes,
         "fixed_shared_bytes": pipeline.shared_bytes - pipeline.stages * tile.stage_bytes,

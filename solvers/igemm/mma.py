@@ -4,13 +4,12 @@ from typing import Any, ClassVar
 
 from solvers.device import Device
 from solvers.igemm.epilogue import epilogue_of
-from solvers.igemm.gemm import Gemm, lower
+from solvers.igemm.gemm import Gemm
 from solvers.igemm.main_loop import PARAMETERS, MainLoop, View, operands_param, views
 from solvers.igemm.passes import kernel_of
 from solvers.igemm.tiles import Misfit, tile_of
 from solvers.igemm.tiling import Pipeline, Tiling, grid_of
 from solvers.plan import Launch
-from solvers.problem import Problem
 from solvers.solver import Config
 
 # Half of a thread's 255 registers. Exact fp32 and fp8 keep two sets. With half as many, two blocks fit an SM.
@@ -33,9 +32,6 @@ class MmaLoop(MainLoop):
     def device_refusal(self, device: Device) -> str | None:
         return None if device.compute_capability >= 80 else "needs the tensor cores of sm_80 or later"
 
-    def lower(self, problem: Problem, config: Config) -> Gemm:
-        return lower(problem, config["depth_bytes"], config["shares_taps"])
-
     def tiling(self, gemm: Gemm, device: Device, config: Config) -> Tiling:
         tile = tile_of(gemm, config)
         sets = 2 if gemm.problem.dtype == "fp8" else tile.b_parts
@@ -43,7 +39,7 @@ class MmaLoop(MainLoop):
             raise Misfit("the accumulators do not fit in registers")
         blocks_per_sm = 2 if 2 * tile.accumulators <= MOST_ACCUMULATORS else 1
         grid = grid_of(gemm, tile, config, device.sm_count * blocks_per_sm)
-        epilogue = epilogue_of(gemm, tile, grid.splits, bool(config["interleave"]))
+        epilogue = epilogue_of(gemm, tile, grid.splits, config["interleave"] == 1)
         # The result is staged over the spent pipeline, unless a residual needs the room sooner.
         parts_bytes = config["stages"] * tile.stage_bytes, tile.warpgroups * epilogue.staging_bytes
         shared_bytes = sum(parts_bytes) if epilogue.stages_residual else max(parts_bytes)

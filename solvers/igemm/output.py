@@ -4,6 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from solvers.igemm.axes import Phase
+from solvers.igemm.patches import scatter_param, store_run
 from solvers.igemm.stems import Fold
 from solvers.igemm.tensors import ACCESS_BYTES, Mode, vector_width
 from solvers.igemm.tiling import Tiling
@@ -44,7 +45,8 @@ def _pixels_output(tiling: Tiling) -> Output:
     gemm = tiling.gemm
     image_stride, channel_stride, *strides = gemm.problem.strides(gemm.problem.result)
     axes = list(zip(gemm.axes, strides, strict=True))
-    digits = _pixel_digits(tiling, [axis.phase_stride * stride for axis, stride in axes], image_stride)
+    steps = gemm.problem.stride if gemm.patch else [axis.phase_stride for axis in gemm.axes]
+    digits = _pixel_digits(tiling, [steps[i] * strides[i] for i in range(3)], image_stride)
     phases = tuple([{phase: phase.residue * stride for phase in axis.phases} for axis, stride in axes])
     return Output(digits, tiling.grid.plane, channel_stride, round_up(gemm.result_elements, 4), phases)
 
@@ -101,7 +103,7 @@ def compiled_store_vector(tiling: Tiling, vector: int) -> int:
     """0 where it runs along the pixels, so that it would change with their number."""
     gemm, epilogue = tiling.gemm, tiling.epilogue
     is_scattered = gemm.axes[2].phase_stride > 1 and not epilogue.interleaves and vector == 1
-    return 0 if epilogue.a_is_inner and not gemm.is_wgrad and not is_scattered else vector
+    return 0 if gemm.patch or (epilogue.a_is_inner and not gemm.is_wgrad and not is_scattered) else vector
 
 
 def _store_vector(tiling: Tiling, output: Output) -> int:
@@ -111,6 +113,8 @@ def _store_vector(tiling: Tiling, output: Output) -> int:
     # The vector must divide all of these.
     multiples = [max(1, alignment_bytes // epilogue.stored_bytes)]
     multiples.append(8 if tiling.tile.n == 16 else 16)  # a chunk has a vector for each of 128 threads
+    if gemm.patch:
+        return math.gcd(*multiples, store_run(gemm.problem, gemm.patch))
     multiples += [offset for axis in output.phases for offset in axis.values()]
     a, b = [(limit, stride) for _, limit, stride in output.a_digits], [(gemm.b_channels, output.b_stride)]
     inner, outer = (a, b) if epilogue.a_is_inner else (b, a)
@@ -147,4 +151,5 @@ def output_param(tiling: Tiling, output: Output) -> dict[str, Any]:
         "b_stride": output.b_stride,
         "a_group": gemm.a_channels // gemm.merged_groups,
         "b_group": gemm.b_channels // gemm.merged_groups,
+        "scatter": gemm.patch and scatter_param(gemm.problem, gemm.patch),
     }

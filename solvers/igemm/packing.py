@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from solvers.igemm.tensors import Mode, Tensor, access, vector_width
 from solvers.plan import Pointer, round_up
@@ -41,6 +41,7 @@ class PackJob(NamedTuple):
     row_modes: Sequence[Mode]
     columns: Columns
     stack: Stack | None
+    row_taps: dict[str, Any] | None  # the `RowTaps` of the kernel, for depth-to-space
     is_b: bool  # an fp32 B is rounded or split here, and A in the main loop
     diagonal: tuple[int, int]  # the rows of each block of a block-diagonal matrix, and how many blocks
     rows: int
@@ -83,6 +84,8 @@ class Packer:
         stack: Stack | None = None,
         is_b: bool = False,
         diagonal: tuple[int, int] = (1, 1),
+        row_taps: dict[str, Any] | None = None,
+        run: int = 0,  # the rows that are always aligned neighbours, where `modes` do not show it
     ) -> PackJob:
         problem, start_bytes = self.problem, self.size_bytes
         rows = math.prod([size for size, _ in modes])
@@ -97,8 +100,8 @@ class Packer:
         low = Pointer("workspace", start_bytes + part_bytes) if is_b and is_exact_fp32(problem) else None
         self.size_bytes += part_bytes * (2 if low else 1)
         place = Pointer("workspace", start_bytes), low, self.size_bytes - start_bytes
-        shape = rows, pitch, vector_width(modes, widest)
-        self.jobs.append(PackJob(source, modes, columns, stack, is_b, diagonal, *shape, *place))
+        shape = rows, pitch, math.gcd(run, widest) if run else vector_width(modes, widest)
+        self.jobs.append(PackJob(source, modes, columns, stack, row_taps, is_b, diagonal, *shape, *place))
         return self.jobs[-1]
 
     def channels_last(self, source: Tensor) -> Tensor:

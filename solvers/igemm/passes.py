@@ -11,6 +11,7 @@ from solvers.igemm.output import Output, output_pointer, weights_modes
 from solvers.igemm.packing import PackJob
 from solvers.igemm.tensors import access, coalesce, modes_param, vector_width
 from solvers.igemm.tiling import Tiling
+from solvers.igemm.v4r1 import MOST_PHASES
 from solvers.plan import (
     Kernel,
     Launch,
@@ -23,7 +24,6 @@ from solvers.plan import (
 from solvers.problem import ELEMENT_BYTES, Problem
 
 THREADS = 256
-MOST_PHASES = 72  # over the three axes together, which is what the kernels' tables hold
 MOST_THREAD_BYTES = 128  # of interleaved planes
 SM_THREADS = 1024  # that hide memory's latency
 
@@ -64,6 +64,7 @@ def _job_param(job: PackJob, access_width: int) -> dict[str, Any]:
         **columns._asdict(),
         "row_modes": modes_param(job.row_modes),
         "stack": job.stack and job.stack._asdict(),
+        "row_taps": job.row_taps,
         "diagonal_rows": job.diagonal[0],
         "diagonal_segments": job.diagonal[1],
     }
@@ -77,8 +78,8 @@ def pack_launch(gemm: Gemm, device: Device) -> Launch:
     # One kernel serves all sizes. Only several waves of narrow loads gain from one with fewer registers.
     is_long = blocks > SM_THREADS // THREADS * device.sm_count
     widest = max([2, *[job.vector for job in packs]]) if is_long else min(8, access(gemm.problem))
-    most_vector = 0 if all(stacks) else widest
-    kernel = kernel_of("pack", gemm.problem, False, stacks=any(stacks), most_vector=most_vector)
+    choices = {"stacks": any(stacks), "row_taps": any([job.row_taps for job in packs])}
+    kernel = kernel_of("pack", gemm.problem, False, most_vector=0 if all(stacks) else widest, **choices)
     return Launch(kernel, (blocks, 1, 1), THREADS, {"jobs": [None, *jobs][-2:]})
 
 

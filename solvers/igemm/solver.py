@@ -6,13 +6,14 @@ from typing import ClassVar
 from solvers.device import Device
 from solvers.features import LATER_FEATURES
 from solvers.igemm.cost import cost_us
-from solvers.igemm.gemm import lower, shareable_taps
+from solvers.igemm.gemm import lower, lower_to_patches, shareable_taps
 from solvers.igemm.main_loop import MainLoop
 from solvers.igemm.mma import MmaLoop
-from solvers.igemm.passes import MOST_PHASES
+from solvers.igemm.patches import DEPTH_TO_SPACE, patch_refusal
 from solvers.igemm.space import all_configs, likely_configs
 from solvers.igemm.tiles import MOST_INDICES, Misfit
 from solvers.igemm.tiling import MOST_FP32_TERMS, Tiling
+from solvers.igemm.v4r1 import MOST_PHASES, has_too_many_phases
 from solvers.igemm.wgmma import WgmmaLoop
 from solvers.plan import Plan
 from solvers.problem import Problem
@@ -26,7 +27,12 @@ MOST_CHANNEL_PADDING = 256  # the widest tile
 def _tiling(loop: MainLoop, problem: Problem, device: Device, items: tuple[tuple[str, int], ...]) -> Tiling:
     """A first call checks, costs and plans the same config."""
     config = dict(items)
-    if config["shares_taps"] and shareable_taps(problem) == 1:
+    to_space = config["interleave"] == DEPTH_TO_SPACE
+    if to_space and (reason := patch_refusal(problem)):
+        raise Misfit(reason)
+    if not to_space and has_too_many_phases(problem):
+        raise Misfit(f"only depth-to-space takes more than {MOST_PHASES} phases")
+    if config["shares_taps"] and (to_space or shareable_taps(problem) == 1):
         raise Misfit("the taps along the width cannot share a load")
     gemm = loop.lower(problem, config)
     if reason := loop.load_refusal(gemm):
@@ -50,9 +56,11 @@ class ImplicitGemm(Solver):
             return refuse(reason)
         if problem.dtype == "fp8" and device.compute_capability < 89:
             return refuse("fp8 needs the tensor cores of sm_89 or later")
-        if self.direction == "bwd-data" and sum(map(min, problem.stride, problem.input)) > MOST_PHASES:
-            return refuse(f"the strides add up to more than {MOST_PHASES} phases")
-        gemm = lower(problem, self.parameters["depth_bytes"][-1])
+        needs_patches = has_too_many_phases(problem)
+        if needs_patches and (reason := patch_refusal(problem)):
+            return refuse(f"the strides add up to more than {MOST_PHASES} phases, and {reason}")
+        widest_bytes = self.parameters["depth_bytes"][-1]
+        gemm = lower_to_patches(problem) if needs_patches else lower(problem, widest_bytes)
         lengths = [problem.n * gemm.plane, *[max(job.rows, job.pitch) for job in gemm.packs]]
         if max(lengths) > MOST_INDICES // 2:
             return refuse("indexes pixels in 32 bits, and there are about 2^30 or more")

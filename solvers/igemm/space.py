@@ -4,16 +4,19 @@ import itertools
 from collections.abc import Iterator
 
 from solvers.device import Device
-from solvers.igemm.gemm import Gemm, lower, shareable_taps
+from solvers.igemm.gemm import Gemm, shareable_taps
 from solvers.igemm.main_loop import MainLoop, Parameters
 from solvers.igemm.packing import MOST_PADDING
+from solvers.igemm.patches import DEPTH_TO_SPACE, patch_refusal
 from solvers.igemm.tiles import Misfit
 from solvers.igemm.tiling import MULTICAST_A, MULTICAST_B, Tiling
+from solvers.igemm.v4r1 import has_too_many_phases
 from solvers.plan import round_up
 from solvers.problem import Problem
 from solvers.solver import Config
 
 LEAST_SPLIT_STEPS = 2
+PATCH_CHANNELS, PATCH_STRIDE = 32, 8  # depth-to-space is tried with fewer channels, or from this stride on
 MULTICAST_ACCUMULATORS, MULTICAST_STEPS = 48, 4  # a smaller tile does not repay a cluster's start
 
 
@@ -23,13 +26,13 @@ def _snug(sizes: tuple[int, ...], count: int) -> list[int]:
     return [size for size in sizes if round_up(count, size) <= MOST_PADDING * least]
 
 
-def _tile_ks_bytes(problem: Problem, choices: tuple[int, ...]) -> list[int]:
-    if problem.groups > 1:
+def _tile_ks_bytes(gemm: Gemm, choices: tuple[int, ...]) -> list[int]:
+    problem = gemm.problem
+    if problem.groups > 1 and not gemm.patch:
         # A step's K also sets how many groups are merged, and a lone group's weights need no packing.
         widths_bytes = [each // problem.groups * problem.element_bytes for each in (problem.c, problem.k)]
         fits_one_group = choices[0] in widths_bytes and problem.direction != "bwd-weights"
         return list(choices if fits_one_group else choices[1:])
-    gemm = lower(problem, choices[-1])
     if gemm.is_wgrad and not gemm.pads_planes:
         return [choices[-1]]
     summed = gemm.plane if gemm.is_wgrad else max(gemm.a_channels, gemm.a.gemm_channels)
@@ -50,11 +53,27 @@ def _tile_shapes(loop: MainLoop, gemm: Gemm, swapped: int) -> list[tuple[int, in
     return [(m, n) for m in row_sizes for n in column_sizes if n >= least_columns]
 
 
+def _suits_patches(problem: Problem) -> bool:
+    """Whether phases would leave a tile's columns mostly empty, or scatter their pixels far apart."""
+    suits = problem.c < PATCH_CHANNELS or problem.stride[2] >= PATCH_STRIDE
+    return has_too_many_phases(problem) or (suits and not patch_refusal(problem))
+
+
 def _lowerings(loop: MainLoop, problem: Problem, parameters: Parameters) -> Iterator[tuple[Config, Gemm]]:
     """The ways of lowering a problem, each as a config whose other parameters have their first values."""
     first = {name: values[0] for name, values in parameters.items()}
-    ks_bytes = _tile_ks_bytes(problem, parameters["depth_bytes"])
-    sharings = (0, 1) if shareable_taps(problem) > 1 else (0,)
+    if not has_too_many_phases(problem):
+        yield from _forms(loop, problem, parameters, first)
+    if _suits_patches(problem):
+        yield from _forms(loop, problem, parameters, first | {"interleave": DEPTH_TO_SPACE})
+
+
+def _forms(
+    loop: MainLoop, problem: Problem, parameters: Parameters, first: dict[str, int]
+) -> Iterator[tuple[Config, Gemm]]:
+    widest = loop.lower(problem, first | {"depth_bytes": parameters["depth_bytes"][-1]})
+    ks_bytes = _tile_ks_bytes(widest, parameters["depth_bytes"])
+    sharings = (0, 1) if shareable_taps(problem) > 1 and not widest.patch else (0,)
     for k_bytes, shares_taps, swapped in itertools.product(ks_bytes, sharings, (0, 1)):
         form = first | {"depth_bytes": k_bytes, "shares_taps": shares_taps, "swapped": swapped}
         gemm = loop.lower(problem, form)
@@ -83,7 +102,8 @@ def likely_configs(loop: MainLoop, problem: Problem, device: Device) -> Iterator
         for m, n, warpgroups, style in loop.likely_tiles + loop.likely_fp8_tiles * (problem.dtype == "fp8"):
             for fill_percent in (100, 0) if (m, n) in shapes else ():
                 config = {**form, "tile_m": m, "tile_n": n, "warpgroups": warpgroups, loop.pipelining: style}
-                config |= {"interleave": int(gemm.may_interleave), "split_fill_percent": fill_percent}
+                config["interleave"] += gemm.may_interleave
+                config["split_fill_percent"] = fill_percent
                 if tiling := _fitting(loop, gemm, device, config):
                     yield config, tiling
                     if tiling.grid.splits == 1:
@@ -96,7 +116,7 @@ def all_configs(loop: MainLoop, problem: Problem, device: Device) -> Iterator[tu
         choices = itertools.product(shapes, (1, 2), styles, range(1 + gemm.may_interleave))
         for (m, n), warpgroups, style, interleave in choices:
             config = {**form, "tile_m": m, "tile_n": n, "warpgroups": warpgroups}
-            config |= {loop.pipelining: style, "interleave": interleave}
+            config |= {loop.pipelining: style, "interleave": form["interleave"] or interleave}
             if base := _fitting(loop, gemm, device, config):
                 yield from _variants(loop, config, base)
 

@@ -12,9 +12,15 @@ from solvers.igemm.axes import Axes, Axis, Phase
 from solvers.plan import ceil_div
 from solvers.problem import Problem
 
+MOST_PHASES = 72  # over the three axes together, which is what the kernels' tables hold
+
+
+def has_too_many_phases(problem: Problem) -> bool:
+    return problem.direction == "bwd-data" and sum(map(min, problem.stride, problem.input)) > MOST_PHASES
+
 
 @lru_cache(maxsize=256)
-def _backward_axis(x_size: int, y_size: int, filter_size: int, pad: int, stride: int, dilation: int) -> Axis:
+def backward_axis(x_size: int, y_size: int, filter_size: int, pad: int, stride: int, dilation: int) -> Axis:
     common = math.gcd(stride, dilation)
     # Between one phase's taps: in the filter (MIOpen's YTilda), and in dy.
     tap_step, dy_step = stride // common, dilation // common
@@ -41,7 +47,7 @@ def _backward_axis(x_size: int, y_size: int, filter_size: int, pad: int, stride:
 def backward_axes(problem: Problem) -> Axes:
     """Over dy, with each phase's pixels of dx as the positions."""
     geometry = (problem.filter, problem.pad, problem.stride, problem.dilation)
-    return tuple(map(_backward_axis, problem.input, problem.output, *geometry))
+    return tuple(map(backward_axis, problem.input, problem.output, *geometry))
 
 
 def reads_dy_in_vectors(problem: Problem) -> bool:

@@ -4,14 +4,13 @@ from typing import Any, ClassVar
 
 from solvers.device import Device
 from solvers.igemm.epilogue import epilogue_of
-from solvers.igemm.gemm import Gemm, lower
+from solvers.igemm.gemm import Gemm
 from solvers.igemm.main_loop import PARAMETERS, MainLoop, View, operands_param, views
 from solvers.igemm.passes import kernel_of
 from solvers.igemm.tensors import Tensor
 from solvers.igemm.tiles import Misfit, Tile, tile_of
 from solvers.igemm.tiling import MULTICAST_A, MULTICAST_B, Pipeline, Tiling, grid_of
 from solvers.plan import Launch, TensorMap, ceil_div
-from solvers.problem import Problem
 from solvers.solver import Config
 
 ALONE, TWO_BLOCKS, PINGPONG = range(3)  # the values of the parameter `overlap`
@@ -78,7 +77,7 @@ def _planes_param(tiling: Tiling, tensor: Tensor) -> dict[str, Any] | None:
 
 
 class WgmmaLoop(MainLoop):
-    suffix, pipelining = "-wgmma", "overlap"
+    suffix, pipelining, skips_zero_blocks = "-wgmma", "overlap", True
     parameters: ClassVar = {
         **PARAMETERS,
         "tile_n": (16, 32, 48, 64, 96, 128, 160, 192, 256),
@@ -99,10 +98,6 @@ class WgmmaLoop(MainLoop):
     def device_refusal(self, device: Device) -> str | None:
         return None if device.compute_capability == 90 else "needs Hopper's wgmma and TMA (sm_90)"
 
-    def lower(self, problem: Problem, config: Config) -> Gemm:
-        choices = config["shares_taps"], config["word_stages"]
-        return lower(problem, config["depth_bytes"], *choices, diagonal=not config["swapped"])
-
     def load_refusal(self, gemm: Gemm) -> str | None:
         bits, gathered = TMA_OFFSET_BITS[gemm.rank], gemm.axes * gemm.a_is_im2col + gemm.b_axes
         for axis, positions in zip(gathered, gemm.positions * 2, strict=False):
@@ -122,7 +117,7 @@ class WgmmaLoop(MainLoop):
             raise Misfit("a block-diagonal tile has no neighbour with the same A")
         blocks_per_sm, pingpong = 2 if overlap == TWO_BLOCKS else 1, overlap == PINGPONG
         grid = grid_of(gemm, tile, config, device.sm_count * blocks_per_sm, multicast)
-        epilogue = epilogue_of(gemm, tile, grid.splits, bool(config["interleave"]))
+        epilogue = epilogue_of(gemm, tile, grid.splits, config["interleave"] == 1)
         consumers = 2 if pingpong else tile.warpgroups
         fixed_bytes = BARRIER_BYTES + consumers * (epilogue.table_bytes + epilogue.staging_bytes)
         budget_bytes = (device.shared_bytes - (blocks_per_sm - 1) * RESERVED_SHARED_BYTES) // blocks_per_sm

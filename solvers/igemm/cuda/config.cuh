@@ -32,6 +32,7 @@ constexpr bool STORES_SUMS = CFG_STORES_SUMS;  // unrounded, into the workspace,
 constexpr bool BIAS = CFG_BIAS, RESIDUAL = CFG_RESIDUAL;  // added here, so never with STORES_SUMS
 constexpr int ACTIVATION = CFG_ACTIVATION;                // an `Activation` of epilogue.cuh
 constexpr bool STORES_DIAGONAL = CFG_STORES_DIAGONAL;  // WGRAD of merged groups drops products across groups
+constexpr bool DEPTH_TO_SPACE = CFG_DEPTH_TO_SPACE;    // an index of B is a channel and a pixel in a patch of dx
 constexpr bool COLUMN_MAJOR = CFG_COLUMN_MAJOR;        // a tile's neighbouring rows are neighbours in memory
 // The elements in one store to global memory. 0 where that follows the sizes, and is a run-time argument.
 constexpr int STORE_VECTOR = CFG_STORE_VECTOR;
@@ -62,6 +63,7 @@ constexpr bool ODD_PLANES = CFG_ODD_PLANES;  // those planes end in the middle o
 
 #ifdef CFG_STACKS  // igemm_pack.cu
 constexpr bool STACKS = CFG_STACKS;  // some job has a stem's `Stack`
+constexpr bool ROW_TAPS = CFG_ROW_TAPS;  // some job arranges w for DEPTH_TO_SPACE
 // The most rows that one load of any other job spans, which sets the registers. 0 if there is no other job.
 constexpr int MOST_VECTOR = CFG_MOST_VECTOR;
 #endif

@@ -5,6 +5,7 @@
 #include "config.cuh"
 #include "dispatch.cuh"
 #include "modes.cuh"
+#include "patch.cuh"
 #include "tf32.cuh"
 
 // A stem's segment stacks `width` channels from each of several lines of the source, which has `lines` in all.
@@ -13,6 +14,15 @@ struct Stack {
   Divisor rows, width;
   i64 stride;
   int lines, step, first_line;
+};
+
+// The rows of w for depth-to-space are `columns` indices of B for each tap. Along each axis, a pixel of the patch
+// and a tap j meet the dilated filter at pixel + j * step. A row that misses its taps holds zeros.
+struct RowTaps {
+  Patch patch;
+  Divisor columns, taps[3], dilation[3];
+  int steps[3], filter[3];
+  i64 strides[3];
 };
 
 // A packed row has `segments`: groups, images, or a stem's pixels. Each is `segment_width` elements of the source,
@@ -27,6 +37,7 @@ struct Job {
   i64 segment_stride, column_stride;
   Modes row_modes;
   Stack stack;
+  RowTaps row_taps;
   // In a block-diagonal matrix, a row only has segment (row / diagonal_rows) % diagonal_segments.
   Divisor diagonal_rows, diagonal_segments;
 };
@@ -38,6 +49,21 @@ struct Params {
 constexpr int THREADS = 256, ACCESS = 16 / sizeof(Element);
 using Word = Either<sizeof(Element) == 4, u32, Either<sizeof(Element) == 2, u16, unsigned char>>;
 
+// Moves `source` on to a row's filter tap, and says whether there is one.
+DEVICE bool find_tap(const RowTaps& rows, int row, const Word*& source) {
+  int pixel[3];
+  find_in_patch(rows.patch, take_digit(row, rows.columns), pixel);
+  bool exists = true;
+#pragma unroll
+  for (int axis = 2; axis >= 0; --axis) {
+    int tap = pixel[axis] + take_digit(row, rows.taps[axis]) * rows.steps[axis];
+    exists &= take_digit(tap, rows.dilation[axis]) == 0;
+    exists &= tap < rows.filter[axis];
+    source += tap * rows.strides[axis];
+  }
+  return exists;
+}
+
 template <int VECTOR, bool HAS_STACK>
 DEVICE void pack(const Job& job, int block) {
   const int lanes = 1 << job.column_lanes_log2;
@@ -48,6 +74,7 @@ DEVICE void pack(const Job& job, int block) {
   int group = divide(row, job.diagonal_rows);
   segment -= job.first_segment + take_digit(group, job.diagonal_segments);
   const Word* source = reinterpret_cast<const Word*>(job.source) + offset_of(row, job.row_modes);
+  const bool has_tap = !ROW_TAPS || !job.row_taps.columns.value || find_tap(job.row_taps, row, source);
   i64 offset = segment * job.segment_stride + position * job.column_stride;
   const i64 to_next_segment = job.segment_stride - job.segment_pitch.value * job.column_stride;
   int plane = row;
@@ -60,7 +87,7 @@ DEVICE void pack(const Job& job, int block) {
   Vector<Held, VECTOR / PER_HELD> read[ACCESS] = {};
 #pragma unroll
   for (int i = 0; i < ACCESS; ++i) {
-    bool exists = position < job.segment_width && u32(segment) < job.segments;
+    bool exists = has_tap && position < job.segment_width && u32(segment) < job.segments;
     if constexpr (HAS_STACK) {
       int line = position;
       offset = segment * job.segment_stride + take_digit(line, job.stack.width) * job.column_stride;

@@ -35,7 +35,7 @@ struct TileEpilogue {
   int barrier;  // of this warpgroup
   int first_row;
   Result own_biases[(BIAS_ENTRIES + 127) / 128];  // loaded before the main loop and used after it, to hide the wait
-  int terms_channel = -1;  // the first whose terms are in the table
+  int terms_index = -1;  // the first of B whose terms are in the table
 
   DEVICE void synchronise() const { sync_threads(barrier, 128); }
   DEVICE Sum* biases() const { return reinterpret_cast<Sum*>(table + TABLE_ENTRIES); }
@@ -77,7 +77,7 @@ struct TileEpilogue {
     using StoredVector = Moved<VECTOR>;
     constexpr bool IS_ASYNC = sizeof(StoredVector) >= 4;  // the least that cp.async copies
     const auto load = [&](StoredVector* staged, i64 offset) {
-      const auto* from = reinterpret_cast<const StoredVector*>(output.epilogue.residual + offset);
+      const auto* from = reinterpret_cast<const StoredVector*>(output.epilogue.residual + unmarked(offset));
       if constexpr (IS_ASYNC) copy_async<sizeof(StoredVector)>(shared_address(staged), from, is_stored(offset));
       return !IS_ASYNC && is_stored(offset) ? *from : StoredVector{};
     };
@@ -103,7 +103,7 @@ struct TileEpilogue {
     using StoredVector = Moved<VECTOR>;
     Stored* const result = reinterpret_cast<Stored*>(output.result);
     const auto store = [&](StoredVector*, i64 offset, const StoredVector& loaded) {
-      if (is_stored(offset)) *reinterpret_cast<StoredVector*>(result + offset) = loaded;
+      if (is_stored(offset)) *reinterpret_cast<StoredVector*>(result + unmarked(offset)) = loaded;
     };
     const auto load = [](StoredVector* staged, i64) {
       if constexpr (SHUFFLES_BYTES) return unshuffled(*staged);
@@ -144,9 +144,10 @@ struct TileEpilogue {
   // through the main loop as a bias is, so this waits for them. A block's next tile often has the same channels.
   DEVICE void load_terms(const Tile& tile) {
     if constexpr (EPILOGUE_SCALES) {
-      const int start = tile.b_start + (SWAP_AB ? first_row : 0), first_channel = result_channel(output, tile, start);
-      if (first_channel == terms_channel) return;
-      terms_channel = first_channel;
+      const int start = tile.b_start + (SWAP_AB ? first_row : 0);
+      const int index = tile.gemm * output.b_channels + min(start, output.b_channels - 1);
+      if (index == terms_index) return;
+      terms_index = index;
 #pragma unroll
       for (int first = 0; first < BIAS_ENTRIES; first += 128) {
         const int entry = min(first + int(threadIdx.x % 128), BIAS_ENTRIES - 1);
