@@ -101,6 +101,12 @@ class ImplicitGemm(Solver):
     def plan(self, problem: Problem, device: Device, config: Config) -> Plan:
         return self.loop.plan(self.tiling(problem, device, config))
 
+    def plan_for_any_size(self, problem: Problem, device: Device, config: Config) -> Plan:
+        """Split-K sets in as a layer shrinks, and takes other kernels. It is left out if that is cheap."""
+        unsplit, most_us = {**config, "split_fill_percent": 0}, 2 * self.cost_us(problem, device, config)
+        is_ok = self.is_valid(problem, device, unsplit) and self.cost_us(problem, device, unsplit) <= most_us
+        return self.plan(problem, device, unsplit if is_ok else config)
+
 
 class HopperImplicitGemm(ImplicitGemm):
     loop = WgmmaLoop()

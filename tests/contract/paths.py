@@ -34,6 +34,14 @@ PATHS = {
         "bwd-weights-bf16-NDHWC-n2-c3-k24-g1-i4x32x48-f2x16x16-p0x0x0-s2x16x16-d1x1x1",
         {"STACKS": 1},
     ),
+    "depth-to-space of w in place": (
+        "bwd-data-fp16-NCHW-n2-c1-k34-g1-i1x1152-f1x256-p0x64-s1x128-d1x1",
+        {"DEPTH_TO_SPACE": 1, "B_ATOM_WIDTH": 64},
+    ),
+    "depth-to-space of packed w": (
+        "bwd-data-bf16-NHWC-n2-c3-k24-g1-i21x22-f7x7-p3x3-s2x2-d1x1-bias",
+        {"ROW_TAPS": 1},
+    ),
     "a residual in odd planes": (
         f"fwd-fp16-NCHW-n3-c16-k72-g1-i7x7-{WINDOW}-bias-residual-gelu",
         {"RESIDUAL": 1, "STORE_VECTOR": 0},

@@ -48,3 +48,13 @@ def test_the_code_for_every_width_leaves_the_accumulators_in_registers():
         _, kernel = solver.plan(problem, device, config).kernels
         _, log = compile_kernel(kernel, device.architecture, "-Xptxas=-v")
         assert " 0 bytes stack frame" in log
+
+
+def test_a_short_input_can_do_without_the_kernels_of_split_k():
+    device, key = NAMED_DEVICES["h100"], "fwd-fp16-NHWC-n1-c128-k128-g1-i1x{}-f1x3-p0x1-s1x1-d1x1"
+    long, short = Problem.parse(key.format(40000)), Problem.parse(key.format(400))
+    for solver in solvers_for(long, device):
+        config = {**solver.default_config(long, device), "split_fill_percent": 100}
+        kernels = solver.plan(long, device, config).kernels
+        assert solver.plan(short, device, config).kernels != kernels
+        assert solver.plan_for_any_size(short, device, config).kernels == kernels
