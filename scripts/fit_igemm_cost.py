@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Fit the implicit GEMM's cost model to a database's H100 trials, and write its constants to cost_fit.json.
 
-One command on an H100 makes the input: convtune tune resnet50 unet --db trials.db, with any workloads.
+`convtune tune WORKLOAD --db trials.db` on an H100 makes the input.
 
 Regret is how much slower a problem's cheapest trial was than its fastest.
 """
@@ -70,14 +70,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("database", type=Path)
     problems, start = read_trials(parser.parse_args().database), np.log([*vars(cost.FIT).values()])
-    print(
-        f"{len(problems)} problems, {sum(map(len, problems))} trials. Before: {describe(problems, cost.FIT)}"
-    )
+    if not problems:
+        parser.error(f"that database has no implicit-GEMM trials from an {DEVICE.name}")
+    print(f"{sum(map(len, problems))} trials. Before: {describe(problems, cost.FIT)}")
 
     def objective(logs: np.ndarray) -> np.ndarray:
-        return np.concatenate(
-            [residuals(problems, fit_of(np.exp(logs).tolist())), ANCHOR_WEIGHT * (logs - start)]
-        )
+        fit = fit_of(np.exp(logs).tolist())
+        return np.concatenate([residuals(problems, fit), ANCHOR_WEIGHT * (logs - start)])
 
     solution = least_squares(objective, start, loss="soft_l1", f_scale=0.05, max_nfev=12)
     fit = fit_of([float(f"{value:.3g}") for value in np.exp(solution.x)])
