@@ -1,4 +1,4 @@
-"""A pointwise convolution as a batched GEMM, in plain data."""
+"""A convolution whose windows are the rows or columns of a matrix, as a batched GEMM, in plain data."""
 
 import math
 from dataclasses import dataclass
@@ -35,25 +35,42 @@ class Gemm:
     batches: int = 1
 
 
-def rows_are_channels(problem: Problem) -> bool:
-    """Whether the channels of x and y are contiguous."""
-    return problem.channels_last or math.prod(problem.input) == 1
+def windows_are_runs(problem: Problem) -> bool:
+    """Whether the windows cut x's memory into equal runs, as those of a patch embedding may.
+
+    From the contiguous axis outwards, a window takes whole axes, then a part of one, and then single pixels.
+    """
+    spatial = [*zip(problem.input, problem.filter, problem.output, problem.stride, strict=True)][::-1]
+    channels = (problem.c, problem.c, 1, 1)
+    is_whole = True
+    for size, taps, positions, stride in (
+        [channels, *spatial] if problem.channels_last else [*spatial, channels]
+    ):
+        if taps * positions != size or (positions > 1 and stride != taps) or (taps > 1 and not is_whole):
+            return False
+        is_whole &= positions == 1
+    return max(problem.dilation) == 1
+
+
+def rows_are_channels(problem: Problem, name: str = "y") -> bool:
+    """Whether the channels of x or y are contiguous. A window's taps count among those of x."""
+    return problem.channels_last or math.prod(problem.output) == 1 or (name == "x" and problem.taps > 1)
 
 
 def as_gemm(problem: Problem, splits: int = 1) -> Gemm:
     """`splits` divides the pixels of a channels-last bwd-weights into batches."""
-    c, k = problem.c, problem.k
-    last = rows_are_channels(problem)
-    batches = splits if last else problem.n
-    pixels = problem.n * math.prod(problem.input) // batches
+    c, k = problem.c * problem.taps, problem.k
+    batches = splits if rows_are_channels(problem) else problem.n
+    pixels = problem.n * math.prod(problem.output) // batches
 
     def image(name: str, channels: int, transposed: bool = False) -> Matrix:
         """(channels, pixels) or its transpose."""
         shape = (pixels, channels) if transposed else (channels, pixels)
-        return Matrix(name, *shape, row_major=last == transposed, batch_step=channels * pixels)
+        row_major = rows_are_channels(problem, name) == transposed
+        return Matrix(name, *shape, row_major=row_major, batch_step=channels * pixels)
 
     k_by_c, c_by_k = Matrix("w", k, c, row_major=True), Matrix("w", c, k)
-    match problem.direction, last:
+    match problem.direction, rows_are_channels(problem, problem.result):
         case "fwd", True:
             return Gemm(k_by_c, image("x", c), image("y", k), batches)
         case "fwd", False:

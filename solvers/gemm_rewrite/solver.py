@@ -12,7 +12,7 @@ from solvers.device import Device
 from solvers.direct.partials import partial_bytes, plan_with_sum, summing_cost_us
 from solvers.features import LATER_FEATURES
 from solvers.gemm_rewrite.cublas import ATTRIBUTES, CublasGemm
-from solvers.gemm_rewrite.gemm import Gemm, as_gemm, rows_are_channels
+from solvers.gemm_rewrite.gemm import Gemm, as_gemm, rows_are_channels, windows_are_runs
 from solvers.plan import Plan, Pointer, ceil_div, round_up
 from solvers.problem import MAX_SIZE, Problem
 from solvers.solver import APPLICABLE, Applicability, Config, Solver, refuse
@@ -31,7 +31,7 @@ def _gpu_gemm(problem: Problem) -> Gemm:
     """An exact fp32 bwd-weights is cut into equal batches of few enough pixels, where some count fits."""
     splits = 1
     if problem.direction == "bwd-weights" and _is_exact_fp32(problem) and rows_are_channels(problem):
-        pixels = problem.n * math.prod(problem.input)
+        pixels = problem.n * math.prod(problem.output)
         fewest = ceil_div(pixels, MAX_FP32_TERMS)
         counts = range(fewest, min(4 * fewest, fewest + 1000))
         splits = next((count for count in counts if pixels % count == 0), 1)
@@ -50,11 +50,13 @@ def _library_rules(problem: Problem) -> Applicability:
         return refuse("cuBLASLt has no epilogue that makes a scale from a norm's tensors")
     if problem.bias and not rows_are_channels(problem):
         return refuse("cuBLASLt's bias needs channels last")
+    if problem.bias and problem.result == "x" and problem.taps > 1:
+        return refuse("cuBLASLt's bias would need a value for each tap of a transposed layer")
     if problem.has_epilogue and min(gemm.a.rows, gemm.a.columns, gemm.b.columns) == 1:
         return refuse("an epilogue needs a product of matrices, not of vectors")
     if problem.dtype == "int8" and not rows_are_channels(problem):
         return refuse("int8 needs channels last")
-    if problem.dtype == "int8" and (problem.c % 4 or problem.k % 4 or problem.alignment_bytes < 4):
+    if problem.dtype == "int8" and (gemm.a.columns % 4 or problem.k % 4 or problem.alignment_bytes < 4):
         return refuse("int8 needs channels and alignment in multiples of 4")
     if max(map(problem.elements, "xwy")) > MAX_SIZE:
         return refuse("needs operands of fewer than 2^31 elements")
@@ -94,11 +96,11 @@ class GemmRewrite(Solver):
     }
 
     def is_applicable(self, problem: Problem, device: Device) -> Applicability:
-        if problem.taps > 1:
-            return refuse("needs a 1x1 or 1x1x1 filter")
-        if max(problem.stride) > 1:
+        if problem.taps > 1 and not windows_are_runs(problem):
+            return refuse("needs a 1x1 or 1x1x1 filter, or windows that cut x's memory into equal runs")
+        if problem.taps == 1 and max(problem.stride) > 1:
             return refuse("needs a stride of 1")
-        if any(problem.pad) or problem.output != problem.input:
+        if any(problem.pad) or (problem.taps == 1 and problem.output != problem.input):
             return refuse("needs no padding")
         if problem.groups > 1:
             return refuse("needs one group")
