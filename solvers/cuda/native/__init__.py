@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from solvers.cuda.native.build import FOLDER, binary_name, build
+from solvers.cuda.native import build
 
 # name: (result, *arguments)
 _PROTOTYPES: dict[str, tuple[Any, ...]] = {
@@ -42,12 +42,12 @@ class Library:
 
 
 def _load() -> Library:
-    if (path := FOLDER / binary_name()).exists():
+    if (path := build.FOLDER / build.binary_name()).exists():
         return Library(path)
-    if os.access(FOLDER, os.W_OK):  # a checkout, or a wheel that was built without a compiler
-        return Library(build(FOLDER))
+    if os.access(build.FOLDER, os.W_OK):  # a checkout, or a wheel that was built without a compiler
+        return Library(build.build(build.FOLDER))
     with tempfile.TemporaryDirectory() as folder:
-        return Library(build(Path(folder)))
+        return Library(build.build(Path(folder)))
 
 
 @cache

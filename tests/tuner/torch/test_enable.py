@@ -1,5 +1,6 @@
 """`enable` reaches every convolution, through the C library and without it. `force` brings in the CPU."""
 
+import contextlib
 import gc
 import itertools
 import os
@@ -20,7 +21,7 @@ import tuner
 from solvers.cpu.im2col import Im2colGemm
 from solvers.plan import HostCall, Plan
 from tuner.runtime import call, table
-from tuner.torch import disable, enable, kernels
+from tuner.torch import disable, enable
 
 pytestmark = pytest.mark.usefixtures("path")
 CLOSE = dict(rtol=1e-4, atol=1e-4)
@@ -141,7 +142,7 @@ def test_errors_keep_their_type_and_message(capfd):
     assert not capfd.readouterr().err
 
 
-@pytest.mark.parametrize("error", [torch.OutOfMemoryError, KeyboardInterrupt])
+@pytest.mark.parametrize("error", [FloatingPointError, KeyboardInterrupt])
 @pytest.mark.parametrize("direction", ["fwd", "bwd-weights"])
 def test_a_warm_call_raises_what_its_solver_raised(error, direction, monkeypatch):
     failing, plan = [], Im2colGemm.plan
@@ -160,11 +161,9 @@ def test_a_warm_call_raises_what_its_solver_raised(error, direction, monkeypatch
     with tuner.options(only_solver="im2col-gemm"):
         expected = step(functional, tensors)
         failing.append(1)
-        if error is KeyboardInterrupt:
-            with pytest.raises(error, match="as it was"):
-                step(functional, tensors)
-            failing.clear()
-        # With no memory for any of its configs, PyTorch's kernel runs.
+        with pytest.raises(error, match="as it was"):
+            step(functional, tensors)
+        failing.clear()
         torch.testing.assert_close(step(functional, tensors), expected, **CLOSE)
 
 
@@ -172,9 +171,9 @@ def test_out_of_memory_keeps_its_type_and_frees_the_operands(monkeypatch):
     def exhausted(*arguments):
         raise torch.OutOfMemoryError("no room")
 
-    monkeypatch.setattr(call.BoundCall, "__call__", exhausted)
-    monkeypatch.setattr(kernels, "_pytorch", exhausted)
     enable(force=True)
+    functional(*operands())  # the missing database's log record holds a traceback
+    monkeypatch.setattr(call.BoundCall, "__call__", exhausted)
     x, w, _ = operands()
     held = weakref.ref(x)
     gc.disable()
@@ -189,28 +188,27 @@ def test_out_of_memory_keeps_its_type_and_frees_the_operands(monkeypatch):
         gc.enable()
 
 
-def test_a_workspace_that_does_not_fit_gives_way_to_a_smaller_one(monkeypatch, served):
-    allocator, sizes_bytes = call.Site.allocator, []
+@pytest.mark.parametrize(("only_solver", "solver"), [(None, "direct"), ("im2col-gemm", "pytorch")])
+def test_a_workspace_that_does_not_fit_gives_way(only_solver, solver, monkeypatch, served):
+    allocator, plan, refusals = call.Site.allocator, Im2colGemm.plan, []
 
-    def scarce(site, shape, dtype):
-        def refuse():
-            sizes_bytes.append(shape[0])
-            raise torch.OutOfMemoryError("no room")
+    def refuse():
+        refusals.append(1)
+        raise torch.OutOfMemoryError("no room")
 
-        return refuse if dtype == "uint8" else allocator(site, shape, dtype)
-
-    monkeypatch.setattr(call.Site, "allocator", scarce)
-    tensors = operands()
-    expected = functional(*tensors)
-    enable(force=True)
-    for _ in range(2):
-        torch.testing.assert_close(functional(*tensors), expected, **CLOSE)
-    tries = len(sizes_bytes)
-    assert tries and sizes_bytes == sorted(set(sizes_bytes), reverse=True) and served()["ours"] == 2
-    torch.testing.assert_close(
-        tuner.conv_forward(*tensors[:2], bias=tensors[2], padding=1), expected, **CLOSE
+    monkeypatch.setattr(Im2colGemm, "plan", lambda *place: Plan(plan(*place).steps, 2**20))
+    monkeypatch.setattr(
+        call.Site, "allocator", lambda site, *kind: refuse if "uint8" in kind else allocator(site, *kind)
     )
-    assert len(sizes_bytes) > tries
+    x, w, bias = operands()
+    expected = functional(x, w, bias)
+    enable(force=True)
+    with tuner.options(only_solver=only_solver):
+        for _ in range(3):
+            torch.testing.assert_close(functional(x, w, bias), expected, **CLOSE)
+        assert len(refusals) == 1 and served()[solver] == 3
+        with pytest.raises(torch.OutOfMemoryError) if only_solver else contextlib.nullcontext():
+            torch.testing.assert_close(tuner.conv_forward(x, w, bias=bias, padding=1), expected, **CLOSE)
 
 
 def shifted(tensor):

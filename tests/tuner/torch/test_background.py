@@ -1,0 +1,196 @@
+"""Compiling beside the program, with the real compiler. CPU tensors stand in for an H100's."""
+
+import ctypes
+import os
+import subprocess
+import sys
+import threading
+import time
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tuner
+from solvers.cpu.im2col import Im2colGemm
+from solvers.cuda import compiler_process
+from solvers.cuda.compiler import CompileError
+from solvers.device import CPU
+from tests.solvers.cuda.recording import H100, RecordingContext, build_recorder
+from tuner.runtime import background, binding, call
+from tuner.torch import override, scope
+
+
+@pytest.fixture(scope="module")
+def recorder(tmp_path_factory):
+    return ctypes.CDLL(build_recorder(tmp_path_factory.mktemp("recorder")))
+
+
+@pytest.fixture
+def gpu(path, recorder, monkeypatch, tmp_path):
+    """Compiles start once `gpu.go` is set. What is bound for the H100 is computed by a CPU solver."""
+    context, load, cubin = RecordingContext(recorder), call.load, compiler_process.CompilerProcess.cubin
+    gpu = SimpleNamespace(context=context, go=threading.Event(), compiled=[])
+
+    def load_and_compute(site, plan, now):
+        for kernel in plan.kernels:
+            context.function(kernel, now.kernels)
+        solver = Im2colGemm()
+        return load(site, solver.plan(site.problem, CPU, solver.default_config(site.problem, CPU)), now)
+
+    def held_back(process, kernels, kernel, architecture):
+        assert gpu.go.wait(60)
+        gpu.compiled.append(kernel)
+        return cubin(process, kernels, kernel, architecture)
+
+    monkeypatch.setattr(call, "CPU", H100)
+    monkeypatch.setattr(call.Site, "context", context)
+    monkeypatch.setattr(call, "load", load_and_compute)
+    monkeypatch.setattr(compiler_process.CompilerProcess, "cubin", held_back)
+    monkeypatch.setattr(binding, "_warned", set())
+    tuner.configure(cache_dir=tmp_path / "empty", only_solver="depthwise")
+    tuner.torch.enable()
+    override._register_for(scope.FORCED)
+    yield gpu
+    gpu.go.set()
+    assert tuner.wait(60)
+
+
+def convolve(width=16):
+    y = F.conv2d(torch.ones(2, 8, 16, width), torch.ones(8, 1, 3, 3), groups=8)
+    assert (y == 9).all()
+
+
+def test_pytorch_serves_until_the_kernel_is_loaded(gpu, served):
+    convolve(), convolve()
+    assert served() == {"pytorch": 2} and not tuner.wait(0.01) and not gpu.context.functions
+    gpu.go.set()
+    assert tuner.wait() and list(gpu.context.functions) == gpu.compiled
+    convolve(), convolve()
+    assert served()["pytorch"] == 2 == served()["depthwise"]
+
+
+@pytest.mark.parametrize("reason", ["force", "determinism", "function"])
+def test_some_calls_wait(reason, gpu, served):
+    tuner.torch.enable(force=reason == "force")
+    override._register_for(scope.FORCED)
+    with torch.backends.cudnn.flags(enabled=True, deterministic=reason == "determinism"):
+        if reason == "function":
+            tuner.conv_forward(torch.ones(2, 8, 16, 16), torch.ones(8, 1, 3, 3), groups=8)
+        else:
+            convolve()
+    assert served()["depthwise"] == 1 and gpu.context.functions and tuner.wait(0)
+
+
+def test_a_capture_waits_even_after_a_call_that_did_not(gpu, served, monkeypatch):
+    convolve(), convolve()
+
+    def capturing(stream, status):
+        ctypes.c_int.from_address(status).value = 1
+        return 0
+
+    gpu.context.driver.is_capturing = type(gpu.context.driver.is_capturing)(capturing)
+    monkeypatch.setattr(call.Site, "is_capturing", lambda site: True)
+    convolve()
+    assert served()["pytorch"] == 2 and served()["depthwise"] == 1
+
+
+def test_new_sizes_reuse_kernels_until_one_keeps_coming_back(gpu, served, monkeypatch):
+    gpu.go.set()
+    for width in (16, 17):
+        convolve(width), tuner.wait()
+    compiled, chosen, choose = len(gpu.compiled), [], binding._choose
+    monkeypatch.setattr(binding, "_choose", lambda *place, **how: chosen.append(1) or choose(*place, **how))
+    for width in range(18, 31):
+        convolve(width)
+    assert served()["depthwise"] >= 13 and len(gpu.compiled) == compiled and not chosen
+    for _ in range(2 * binding.EARNING_CALLS):
+        convolve(23)
+    assert len(chosen) in (1, 2) and served()["pytorch"] <= 2
+
+
+@pytest.mark.parametrize("failure", ["refuses", "dies"])
+def test_a_compiler_that_fails_leaves_the_layer_with_pytorch(failure, gpu, served, monkeypatch, caplog):
+    cubin = compiler_process.CompilerProcess.cubin
+
+    def failing(process, *arguments):
+        if failure == "refuses":
+            raise CompileError("out of registers")
+        process.kill()
+        return cubin(process, *arguments)
+
+    monkeypatch.setattr(compiler_process.CompilerProcess, "cubin", failing)
+    gpu.go.set()
+    for _ in range(3):
+        convolve()
+        assert tuner.wait()
+    (warning,) = [each for each in caplog.messages if "cannot be loaded" in each]
+    assert served() == {"pytorch": 3} and ("registers" if failure == "refuses" else "died") in warning
+
+
+def test_where_no_process_can_start_a_thread_compiles(gpu, served, monkeypatch):
+    monkeypatch.setattr(background, "_pool", background._Pool())
+    monkeypatch.setattr(sys, "executable", "/bin/false")
+    convolve(), tuner.wait(), convolve()
+    assert served()["depthwise"] == 1
+
+
+PROGRAM = """
+import contextlib, os, sys, time
+import tuner
+from solvers import Problem
+from solvers.device import named_device
+from solvers.registry import all_solvers
+from tuner.runtime import background
+
+class Context:
+    device, functions = named_device("h100"), {}
+    def load(self, kernel, cubin):
+        self.functions[kernel] = 1
+
+solver, context = all_solvers()["direct"], Context()
+problem = Problem(n=1, c=8, k=8, input=(9, 9), filter=(3, 3))
+plans = [solver.plan(problem, context.device, each) for each in solver.configs(problem, context.device)]
+kernels = tuner.settings.current().kernels
+first = background.request(plans[0], context, kernels)
+if sys.argv[1] == "exit":
+    print(len({future for plan in plans for future in background.request(plan, context, kernels)}))
+    while not background._pool._compilers:
+        time.sleep(0.001)
+    print(*[each._process.pid for each in background._pool._compilers])
+elif pid := os.fork():
+    print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), tuner.wait(60), first[0].exception())
+else:
+    assert tuner.wait(0)
+    background.request(plans[-1], context, kernels)
+    sys.exit(5 if tuner.wait(60) and plans[-1].kernels[0] in context.functions else 1)
+"""
+
+
+def run_program(how, cache_dir):
+    environment = os.environ | {"CONVTUNE_CACHE_DIR": str(cache_dir)}
+    command = [sys.executable, "-W", "ignore", "-c", PROGRAM, how]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout.split()
+
+
+def is_running(pid):
+    try:
+        with open(f"/proc/{pid}/stat") as status:
+            return status.read().split()[2] != "Z"
+    except OSError:
+        return False
+
+
+def test_exit_waits_for_no_compiler_and_leaves_none(tmp_path):
+    queued, *pids = map(int, run_program("exit", tmp_path))
+    assert queued > 2 and len(list(tmp_path.glob("*.bin"))) < queued
+    deadline_s = time.monotonic() + 30
+    while any(map(is_running, pids)):
+        assert time.monotonic() < deadline_s
+
+
+def test_a_fork_has_a_pool_of_its_own_and_leaves_its_parents_alone(tmp_path):
+    assert run_program("fork", tmp_path) == ["5", "True", "None"]
