@@ -1,19 +1,18 @@
-"""The host's cost of a warm call and of the first on a new shape, and its memory over many shapes.
+"""The host's cost of a warm call and of a new shape, and kernels and memory over many lengths. It needs a
+GPU.
 
-Usage: python scripts/benchmark_calls.py [warm] [first] [memory] [--shapes N]
+Usage: python scripts/benchmark_calls.py [warm] [new] [lengths] [--lengths N]
 """
 
 import argparse
-import copy
 import itertools
 import json
 import os
 import random
 import statistics
-import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,146 +23,107 @@ import torch
 from torch import Tensor
 
 import tuner
+from scripts.models import MODELS
+from solvers.cuda.context import context_of
 
-ROOT = Path(__file__).parents[1]
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-ROUNDS, CALLS_PER_ROUND = 15, 100  # few enough launches never to fill the driver's queue
-NEW_SHAPES = 40
+ROUNDS, CALLS_PER_ROUND = 15, 50  # few enough launches never to fill the driver's queue
+NEW_SIZES = 100
+LAYERS = list(itertools.product((1, 3), (torch.channels_last, torch.contiguous_format)))
 Rows = Iterator[dict[str, Any]]
 
 
-def layer(n: int, c: int, k: int, size: tuple[int, int], taps: int, channels_last: bool) -> tuner.Problem:
-    geometry: dict[str, Any] = {"input": size, "filter": (taps, taps), "pad": (taps // 2,) * 2}
-    return tuner.Problem(dtype="fp16", channels_last=channels_last, n=n, c=c, k=k, **geometry)
+def operands(taps: int, layout: torch.memory_format, width: int = 16, channels: int = 64) -> list[Tensor]:
+    shapes = (2, channels, 16, width), (channels, channels, taps, taps)
+    return [torch.zeros(shape, dtype=torch.half, device="cuda").to(memory_format=layout) for shape in shapes]
 
 
-def operands(problem: tuner.Problem) -> list[Tensor]:
-    layout = torch.channels_last if problem.channels_last else torch.contiguous_format
-    shapes = (problem.shape(name)[:2] + problem.shape(name)[3:] for name in "xw")
-    return [
-        torch.empty(shape, dtype=torch.half, device=DEVICE, memory_format=layout).zero_() for shape in shapes
-    ]
-
-
-def host_us(calls: list[Callable[[], object]]) -> float:
+def host_us(call: Callable[[], object], is_enabled: bool, count: int = 1) -> float:
     """The mean time to enqueue one, starting from an idle GPU."""
-    if DEVICE == "cuda":
-        torch.cuda.synchronize()
+    tuner.torch.enable() if is_enabled else tuner.torch.disable()
+    torch.cuda.synchronize()
     start_s = time.perf_counter()
-    for call in calls:
+    for _ in range(count):
         call()
-    return (time.perf_counter() - start_s) * 1e6 / len(calls)
+    return (time.perf_counter() - start_s) * 1e6 / count
 
 
-def warm_row(problem: tuner.Problem) -> dict[str, Any]:
-    pad, sets = problem.pad[-1], [operands(problem) for _ in range(10)] * (CALLS_PER_ROUND // 10)
-    module = torch.nn.Conv2d(problem.c, problem.k, problem.filter[-1], padding=pad, bias=False)
-    module.weight = torch.nn.Parameter(sets[0][1], requires_grad=False)
-    converted = tuner.torch.convert(copy.deepcopy(module), force=True)
-    sides: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-        "host_us": lambda x, w: tuner.conv_forward(x, w, padding=pad),
-        "torch_host_us": lambda x, w: torch.conv2d(x, w, padding=pad),
-        "layer_host_us": lambda x, w: converted(x),
-        "torch_layer_host_us": lambda x, w: module(x),
+def warm_row(taps: int, layout: torch.memory_format) -> dict[str, Any]:
+    x, w = operands(taps, layout)
+    leaves = [each.clone().requires_grad_() for each in (x, w)]
+    forward = partial(torch.conv2d, x, w, padding=taps // 2)
+
+    def step() -> object:
+        return torch.autograd.grad(torch.conv2d(*leaves, padding=taps // 2), leaves, x)
+
+    sides = {
+        "torch_forward_us": (forward, False),
+        "forward_us": (forward, True),
+        "conv_forward_us": (partial(tuner.conv_forward, x, w, padding=taps // 2), False),
+        "torch_step_us": (step, False),
+        "step_us": (step, True),
     }
-    calls = {name: [partial(side, *each) for each in sets] for name, side in sides.items()}
-    rounds = [{name: host_us(each) for name, each in calls.items()} for _ in range(ROUNDS)]
-    times_us = {name: statistics.median(each[name] for each in rounds) for name in sides}
-    ratio = times_us["host_us"] / times_us["torch_host_us"]
-    steps = len(tuner.find(problem)[0].plan.steps)
-    return {
-        "part": "warm",
-        "key": problem.key,
-        "steps": steps,
-        **times_us,
-        "ratio": ratio,
-        "met": ratio <= 1.5,
+    for side in sides.values():
+        host_us(*side)
+        tuner.wait()
+    rounds = [{name: host_us(*side, CALLS_PER_ROUND) for name, side in sides.items()} for _ in range(ROUNDS)]
+    times_us = {name: round(statistics.median(each[name] for each in rounds), 1) for name in sides}
+    ratios = {
+        f"{name}_ratio": round(times_us[f"{name}_us"] / times_us[f"torch_{name.removeprefix('conv_')}_us"], 2)
+        for name in ("forward", "step", "conv_forward")
     }
+    return {"part": "warm", "taps": taps, "layout": str(layout), **times_us, **ratios}
 
 
 def warm(_: argparse.Namespace) -> Rows:
-    for taps, channels_last in itertools.product((1, 3), (True, False)):
-        yield warm_row(layer(2, 64, 64, (16, 16), taps, channels_last))
+    return itertools.starmap(warm_row, LAYERS)
 
 
-def compile_elsewhere(problems: Iterable[tuner.Problem]) -> None:
-    """Another process fills the kernel cache, so that this one meets new shapes and compiles nothing."""
-    if DEVICE == "cuda":
-        keys = "\n".join(map(str, problems))
-        subprocess.run(
-            [sys.executable, "-m", "tuner", "compile", "-"], input=keys, text=True, cwd=ROOT, check=True
-        )
+def new(_: argparse.Namespace) -> Rows:
+    """Widths that neither side has seen, of layers that have run at another."""
+    torch.empty(2**28, dtype=torch.uint8, device="cuda")  # what is timed is not the allocator's growth
+    times_us: dict[bool, list[float]] = {True: [], False: []}
+    for taps, layout in LAYERS:
+        widths = random.Random(0).sample(range(24, 400), NEW_SIZES + 1)
+        for width, is_enabled in itertools.product(widths, times_us):
+            call = partial(torch.conv2d, *operands(taps, layout, width, 128), padding=taps // 2)
+            time_us = host_us(call, is_enabled)
+            if tuner.wait(0) and width != widths[0]:
+                times_us[is_enabled].append(time_us)
+            tuner.wait()
+    for is_enabled, found in times_us.items():
+        percentiles = statistics.quantiles(found, n=100)
+        spread = {"median_us": round(percentiles[49]), "p99_us": round(percentiles[98])}
+        yield {"part": "new", "side": "convtune" if is_enabled else "pytorch", "shapes": len(found), **spread}
 
 
-def first(_: argparse.Namespace) -> Rows:
-    draw = random.Random(0).choice
-    problems = {
-        layer(
-            draw(range(1, 33)),
-            *(draw((64, 128, 256, 512)) for _ in "ck"),
-            size,
-            draw((1, 3)),
-            draw((True, False)),
-        ): None
-        for size in ((side, side + 1) for side in range(8, 9 + NEW_SHAPES))
-    }
-    compile_elsewhere(problems)
-    times_us = []
-    for problem in problems:
-        x, w = operands(problem)
-        torch.empty(2**28, dtype=torch.uint8, device=DEVICE)  # what is timed is not the allocator's growth
-        times_us.append(host_us([partial(tuner.conv_forward, x, w, padding=problem.pad[-1])]))
-    very_first_us, *later_us = times_us
-    median_us = statistics.median(later_us)
-    spread = {"median_us": median_us, "worst_us": max(later_us), "very_first_us": very_first_us}
-    yield {"part": "first", "shapes": len(later_us), **spread, "met": median_us < 5000}
+@torch.no_grad()
+def lengths(arguments: argparse.Namespace) -> Rows:
+    """Kernels and resident memory after the vocoder's first request, and after each fifth of the others."""
+    model, draw = MODELS["vocoder"].build().cuda().bfloat16().eval(), random.Random(0)
+    earlier, kernels, resident_mb = len(context_of(0).functions), [], []
+    tuner.torch.enable()
+    for count in (1, *[arguments.lengths // 5] * 5):
+        for _ in range(count):
+            model(torch.zeros(1, draw.randrange(50, 1500), 80, device="cuda", dtype=torch.bfloat16))
+            tuner.wait()
+        kernels.append(len(context_of(0).functions) - earlier)
+        pages = int(Path("/proc/self/statm").read_text().split()[1])
+        resident_mb.append(pages * os.sysconf("SC_PAGE_SIZE") >> 20)
+    yield {"part": "lengths", "lengths": arguments.lengths, "kernels": kernels, "resident_mb": resident_mb}
 
 
-def resident_mb() -> float:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
-
-
-def memory(arguments: argparse.Namespace) -> Rows:
-    """Resident memory after each fifth of the shapes. The caches should be full by half way."""
-
-    def problems() -> Iterator[tuner.Problem]:
-        sides = range(4, 54)
-        every = (
-            layer(n, 16, 16, size, 3, True)
-            for n in itertools.count(1)
-            for size in itertools.product(sides, sides)
-        )
-        return itertools.islice(every, arguments.shapes)
-
-    compile_elsewhere(problems())
-    sizes_mb, remaining = [resident_mb()], problems()
-    for _ in range(5):
-        for problem in itertools.islice(remaining, arguments.shapes // 5):
-            tuner.conv_forward(*operands(problem), padding=1)
-        sizes_mb.append(resident_mb())
-    yield {
-        "part": "memory",
-        "shapes": arguments.shapes,
-        "resident_mb": sizes_mb,
-        "met": sizes_mb[5] - sizes_mb[3] < 5,
-    }
-
-
-def main(words: list[str] | None = None) -> int:
-    parts = {"warm": warm, "first": first, "memory": memory}
+def main() -> None:
+    parts = {"warm": warm, "new": new, "lengths": lengths}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", type=parts.get, help="default: all three")
-    parser.add_argument("--shapes", type=int, default=10_000)
-    arguments, passed = parser.parse_args(words), True
+    parser.add_argument("--lengths", type=int, default=1000)
+    arguments = parser.parse_args()
     if None in arguments.parts:
         parser.error(f"the parts are {', '.join(parts)}")
-    torch.backends.cudnn.benchmark = True
     for part in arguments.parts or parts.values():
         for row in part(arguments):
             print(json.dumps(row), flush=True)
-            passed &= row["met"]
-    return int(not passed)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

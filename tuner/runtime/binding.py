@@ -1,6 +1,7 @@
 """Chooses for a call and binds it, or says why it stays with the caller's own kernel for now."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -70,27 +71,24 @@ def _choose(site: Site, settings: Settings, may_time: bool) -> Choice:
     return choice
 
 
-def _from_near_size(site: Site, settings: Settings, objection: Objection | None) -> Binding | None:
-    try:
-        near = reuse.from_near_size(site, settings)
-        if not near or records.known(site.problem, site.device, settings).solutions:
-            return None
-        if objection and objection(near):
-            return None
-        misses.note(site.problem, settings.db)
-        return _bound(site, near, settings, most_calls=EARNING_CALLS)
-    except Exception:  # the usual way will meet it again, and report it
-        return None
+def _from_near_size(site: Site, layer: Hashable, settings: Settings) -> Binding | None:
+    with contextlib.suppress(Exception):  # the usual way will meet it again, and report it
+        near = reuse.from_near_size(site, layer, settings)
+        if near and not records.has_own(site.problem, site.device, settings):
+            misses.note(site.problem, settings.db)
+            return _bound(site, near, settings, most_calls=EARNING_CALLS)
+    return None
 
 
 def _without_waiting(
     site: Site, best: Solution, settings: Settings, has_earned: bool, has_fallback: bool
 ) -> Binding:
+    layer = reuse.layer_key(site, settings, has_fallback)
     lacks_kernels = background.uncompiled(best.plan, site.context, settings.kernels)
-    reused = reuse.nearly_as_good(site, best, settings) if lacks_kernels else None
+    reused = reuse.nearly_as_good(site, layer, best, settings) if lacks_kernels else None
     limits: dict[str, Any] = {}
     may_settle = lacks_kernels and not has_earned and best.source == "predicted"
-    if may_settle and (lasting := reused or reuse.for_varying_sizes(site, best, settings)):
+    if may_settle and (lasting := reused or reuse.for_varying_sizes(site, layer, best, settings)):
         best, reused, limits = lasting, None, {"most_calls": EARNING_CALLS}
     awaited = background.request(best.plan, site.context, settings.kernels) if reused or has_fallback else ()
     for future in awaited:
@@ -102,7 +100,7 @@ def _without_waiting(
         binding = _bound(site, reused, settings, awaited=awaited)
     else:
         binding = replace(declined(site.problem, COMPILING), awaited=awaited)
-    reuse.remember(site, best, settings)
+    reuse.remember(layer, best)
     return replace(binding, **limits)
 
 
@@ -115,7 +113,8 @@ def bind(
     """
     is_capturing = site.is_capturing()
     waits |= is_capturing or not site.context or settings.find_mode != "fast" or site.problem.deterministic
-    if not waits and not has_earned and (binding := _from_near_size(site, settings, objection)):
+    layer = reuse.layer_key(site, settings, objection is not None)
+    if not waits and not has_earned and (binding := _from_near_size(site, layer, settings)):
         return binding
     choice = _choose(site, settings, may_time=not is_capturing)
     binding, failure = None, None

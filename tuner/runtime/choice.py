@@ -1,15 +1,18 @@
 """A way to run one problem, and where it came from."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from solvers.device import Device
-from solvers.plan import Plan
+from solvers.plan import LibraryCall, Plan
 from solvers.problem import Problem
 from solvers.registry import all_solvers
 from solvers.solver import Config
 from tuner.settings import Settings
+
+TIE_RATIO = 1.03
+_LIBRARY_LAUNCHES = 2.5  # what a cuBLASLt call costs the host, in launches of our own
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,16 @@ class Solution:
     @property
     def config_text(self) -> str:
         return " ".join(f"{name}={value}" for name, value in self.config.items())
+
+
+def _launch_cost(solution: Solution) -> float:
+    return sum(_LIBRARY_LAUNCHES if isinstance(step, LibraryCall) else 1 for step in solution.plan.steps)
+
+
+def cheapest_launch_first(solutions: Sequence[Solution], times_us: Sequence[float]) -> list[Solution]:
+    """Of solutions in order of time, those that all but tie with the first are put in order of host cost."""
+    tied = sum(time_us <= TIE_RATIO * times_us[0] for time_us in times_us)
+    return [*sorted(solutions[:tied], key=_launch_cost), *solutions[tied:]] if tied > 1 else [*solutions]
 
 
 @dataclass(frozen=True)

@@ -77,9 +77,19 @@ class _EmptyBatchError(Exception):
     """Carries the site of a call that needs no kernel."""
 
 
+class _NegatedError(Exception):
+    """An input has PyTorch's negative bit, so its memory is not its values."""
+
+
+def _is_negated(array: Any) -> bool:
+    return hasattr(array, "is_neg") and array.is_neg()
+
+
 def _own_entry(
     function: Function, arrays: Arrays, options: Options, settings: Settings, has_earned: bool
 ) -> table.Entry:
+    if any(name != "out" and _is_negated(array) for name, array in arrays.items()):
+        raise _NegatedError
     site = Site(function, arrays, options)
     if site.request.is_empty:
         raise _EmptyBatchError(site)
@@ -119,3 +129,8 @@ def convolve(function: Function, arrays: dict[str, Any], options: Options, **opt
         return run(function, arrays, options, _own_entry)
     except _EmptyBatchError as empty:
         return empty.args[0].zeros(arrays.get("out"))
+    except _NegatedError:
+        resolved = {
+            name: a.resolve_neg() if name != "out" and _is_negated(a) else a for name, a in arrays.items()
+        }
+        return convolve(function, resolved, options)

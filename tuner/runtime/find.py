@@ -10,7 +10,7 @@ from solvers.problem import Problem, as_problem
 from tuner import settings as settings_module
 from tuner.forks import fork_safe_lock
 from tuner.runtime import records
-from tuner.runtime.choice import Choice, Solution
+from tuner.runtime.choice import Choice, Solution, cheapest_launch_first
 from tuner.runtime.memo import Memo
 from tuner.runtime.predict import predict
 from tuner.settings import Settings
@@ -39,7 +39,8 @@ def _limits(settings: Settings) -> str:
 
 
 def _choice(solutions: list[Solution], is_final: bool = True) -> Choice:
-    return Choice(solutions[0], solutions[1:], is_final)
+    best, *others = cheapest_launch_first(solutions, [each.time_us or 0 for each in solutions])
+    return Choice(best, others, is_final)
 
 
 def _predicted(

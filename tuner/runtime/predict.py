@@ -11,7 +11,7 @@ from solvers.problem import Problem
 from solvers.solver import Config, Solver
 from tuner import settings as settings_module
 from tuner.runtime import records
-from tuner.runtime.choice import Solution
+from tuner.runtime.choice import Solution, cheapest_launch_first
 from tuner.runtime.estimates import Estimate, Estimator
 from tuner.runtime.neighbours import Neighbours, Store, nearest
 from tuner.settings import Settings
@@ -124,7 +124,7 @@ def _ranked(
         adapted = estimator.adapted(favourite, is_allowed)
         candidates += [adapted] if adapted is not favourite else []
     candidates.sort(key=_time_us)
-    solutions = list(map(solution, candidates))
+    solutions = cheapest_launch_first([*map(solution, candidates)], [*map(_time_us, candidates)])
     rivals = solutions[: sum(c.time_us <= COMPILED_MARGIN * candidates[0].time_us for c in candidates)]
     compiled = (rival for rival in rivals if len(rivals) == 1 or rival.is_compiled(settings))
     by_solver: dict[str, Solution] = {}

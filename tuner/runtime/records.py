@@ -54,6 +54,11 @@ def known(problem: Problem, device: Device, settings: Settings) -> Known:
     return own
 
 
+def has_own(problem: Problem, device: Device, settings: Settings) -> bool:
+    """Whether any record is stored under this very key, usable or not."""
+    return any(store.timings(device.name, problem.key) for store in (user_records(settings), SHIPPED))
+
+
 def _known_by(key: str, problem: Problem, device: Device, settings: Settings) -> Known:
     """Only a complete search of the user's outranks a faster record."""
     user = user_records(settings).lookup(device.name, key)

@@ -8,6 +8,7 @@ import math
 from collections.abc import Hashable, Iterator
 from functools import cached_property
 from itertools import islice
+from operator import itemgetter
 
 from solvers.plan import Plan
 from solvers.problem import Problem
@@ -38,31 +39,27 @@ class ForAnySize(Solution):
         return all_solvers()[self.solver].plan_for_any_size(self.problem, self.device, self.config)
 
 
-def _layer(site: Site, settings: Settings) -> Hashable:
-    return settings, site.ordinal, *map(vars(site.problem).get, _KEPT)
+def layer_key(site: Site, settings: Settings, has_fallback: bool) -> Hashable:
+    """All but the sizes. A caller with a fallback only accepts some configs, so it has its own."""
+    return settings, site.ordinal, has_fallback, *map(vars(site.problem).get, _KEPT)
 
 
 def _distance(first: Problem, second: Problem) -> float:
     return abs(math.log(first.n * math.prod(first.input) / (second.n * math.prod(second.input))))
 
 
-def remember(site: Site, solution: Solution, settings: Settings) -> None:
-    layer = _layer(site, settings)
-    others = [each for each in _chosen.get(layer, ()) if each.problem != site.problem]
+def remember(layer: Hashable, solution: Solution) -> None:
+    others = [each for each in _chosen.get(layer, ()) if each.problem != solution.problem]
     _chosen.remember(layer, [solution, *others][:_MOST_SIZES])
 
 
-def _ready(site: Site, settings: Settings, most_distance: float) -> Iterator[Solution]:
+def _ready(site: Site, layer: Hashable, settings: Settings, most_distance: float) -> Iterator[Solution]:
     """The nearest sizes' configs that are valid here and need no compiler."""
     problem, device = site.problem, site.device
     chosen = sorted(
-        _chosen.get(_layer(site, settings), ()), key=lambda each: _distance(each.problem, problem)
+        ((_distance(each.problem, problem), each) for each in _chosen.get(layer, ())), key=itemgetter(0)
     )
-    distinct = {
-        (each.solver, *each.config.values()): each
-        for each in chosen
-        if _distance(each.problem, problem) <= most_distance
-    }
+    distinct = {(each.solver, *each.config.values()): each for far, each in chosen if far <= most_distance}
     for each in islice(distinct.values(), _MOST_TRIED):
         solver = all_solvers()[each.solver]
         if solver.is_applicable(problem, device) and solver.is_valid(problem, device, each.config):
@@ -77,19 +74,19 @@ def _is_compiled(site: Site, solution: Solution, settings: Settings) -> bool:
     return not background.uncompiled(solution.plan, site.context, settings.kernels)
 
 
-def for_varying_sizes(site: Site, best: Solution, settings: Settings) -> Solution | None:
+def for_varying_sizes(site: Site, layer: Hashable, best: Solution, settings: Settings) -> Solution | None:
     """What to compile in place of the best, if the layer has already run at another size."""
-    others = (each for each in _chosen.get(_layer(site, settings), ()) if each.problem != site.problem)
+    others = (each for each in _chosen.get(layer, ()) if each.problem != site.problem)
     if any(_is_compiled(site, each, settings) for each in others):
         general = ForAnySize(best.solver, best.config, None, best.source, best.problem, best.device)
         return general if general.plan.kernels != best.plan.kernels and general.fits(settings) else None
     return None
 
 
-def from_near_size(site: Site, settings: Settings) -> Solution | None:
-    return next(_ready(site, settings, math.log(NEAR_RATIO)), None)
+def from_near_size(site: Site, layer: Hashable, settings: Settings) -> Solution | None:
+    return next(_ready(site, layer, settings, math.log(NEAR_RATIO)), None)
 
 
-def nearly_as_good(site: Site, best: Solution, settings: Settings) -> Solution | None:
-    ready = _ready(site, settings, math.inf)
+def nearly_as_good(site: Site, layer: Hashable, best: Solution, settings: Settings) -> Solution | None:
+    ready = _ready(site, layer, settings, math.inf)
     return next((each for each in ready if each.cost_us <= SLOWER_RATIO * best.cost_us + SLOWER_US), None)

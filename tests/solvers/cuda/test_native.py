@@ -25,8 +25,9 @@ table.MOST_ENTRIES = 4
 tuner.torch.enable(force=True)
 assert torch_link.linked()
 for turn in range(12):
-    x, w = torch.randn(2, 3, 4 + turn // 3, 8)[..., ::2].requires_grad_(), torch.randn(3, 3, 3, 3,
-    requires_grad=True) with tuner.options(only_solver="direct" if turn % 4 else None):
+    x = torch.randn(2, 3, 4 + turn // 3, 8)[..., ::2].requires_grad_()
+    w = torch.randn(3, 3, 3, 3, requires_grad=True)
+    with tuner.options(only_solver="direct" if turn % 4 else None):
         y = torch.conv_transpose2d(torch.conv2d(x, w, w[:, 0, 0, 0]), w).sum()
         y = y + torch.conv2d(x.double(), w.double()).sum() + tuner.conv_forward(x, w).sum()
     y.backward()

@@ -118,6 +118,14 @@ def test_a_real_search_serves_later_fast_calls(ran):
     assert ran().endswith("user")
 
 
+@pytest.mark.parametrize(("ours_us", "winner"), [(10.2, WGMMA), (10.4, "gemm-rewrite")])
+def test_a_near_tie_goes_to_what_is_cheaper_to_launch(ours_us, winner):
+    problem = layer(filter=(1, 1), pad=(0, 0))
+    found = record("gemm-rewrite", 10, problem, H100), record(WGMMA, ours_us, problem, H100)
+    store(entry(*found, problem=problem, device=H100))
+    assert best(problem, "h100") == (winner, "user")
+
+
 def test_a_capture_puts_the_search_off(monkeypatch, searches, ran):
     with tuner.options(find_mode="search"):
         with monkeypatch.context() as patch:

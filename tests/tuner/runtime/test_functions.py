@@ -236,6 +236,33 @@ def test_bad_arguments_of_the_other_directions(attempt, error, words):
         attempt()
 
 
+def test_unbatched_input_and_one_element_tuples():
+    x, dy, sizes = X[0], Y[0], dict(stride=(1,), padding=(0,), dilation=[1])
+    for found, expected in (
+        (tuner.conv_forward(x, W, residual=dy, **sizes), tuner.conv_forward(X, W, residual=Y)[0]),
+        (tuner.conv_forward(x, W, out=np.empty_like(dy)), tuner.conv_forward(X, W)[0]),
+        (tuner.conv_transpose(dy, W, output_padding=(0,)), tuner.conv_transpose(Y, W)[0]),
+        (tuner.conv_backward_data(dy, W, x.shape), tuner.conv_backward_data(Y, W, X.shape)[0]),
+        (tuner.conv_backward_weights(x, dy, W.shape), tuner.conv_backward_weights(X[:1], Y[:1], W.shape)),
+    ):
+        np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-5, strict=True)
+
+
+def test_memory_that_is_not_the_values(torch):
+    x, w = torch.tensor(X), torch.tensor(W)
+    expected = tuner.conv_forward(x, w)
+    for _ in range(2):
+        torch.testing.assert_close(tuner.conv_forward(torch._neg_view(x), w), -expected)
+        torch.testing.assert_close(tuner.conv_forward(torch.complex(x, x).conj().imag, w), -expected)
+        np.testing.assert_allclose(tuner.conv_forward(np.ma.masked_array(X), W), expected, rtol=1e-6)
+        with pytest.raises(TypeError, match="x has masked values"):
+            tuner.conv_forward(np.ma.masked_greater(X, 0), W)
+    with pytest.raises(ValueError, match="out has the negative bit"):
+        tuner.conv_forward(x, w, out=torch._neg_view(expected))
+    with pytest.raises(ValueError, match="out must be writable, with separate memory"):
+        tuner.conv_forward(x, w, out=torch.zeros(999).as_strided(expected.shape, (128, 16, 2, 1)))
+
+
 def test_tensors_without_plain_memory_are_refused(torch):
     x, w = torch.tensor(X), torch.tensor(W)
     with pytest.raises(TypeError, match="x must be a plain dense tensor"):

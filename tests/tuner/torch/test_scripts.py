@@ -1,4 +1,4 @@
-"""The scripts behind the shipped records and the model figures, on a small network."""
+"""The scripts behind the shipped records, on a small network."""
 
 import itertools
 import json
@@ -6,10 +6,9 @@ import json
 import pytest
 from torch import nn
 
-from scripts import benchmark_models, networks, prediction_quality, rebuild_records
+from scripts import networks, prediction_quality, rebuild_records
 from scripts.spread import spread
 from solvers import Problem
-from tuner.reports.rows import read_rows
 
 ONE_CASE = ["--networks", "small", "--modes", "inference-1", "--layouts", "NHWC"]
 
@@ -29,7 +28,6 @@ def small_network(monkeypatch):
 
     monkeypatch.setattr(networks, "untrained", untrained)
     monkeypatch.setattr(networks, "IMAGE_SIZE", 6)
-    monkeypatch.setattr(benchmark_models, "ROUND_S", 0)
 
 
 def printed(capsys):
@@ -63,10 +61,3 @@ def test_records_are_rebuilt_resumed_and_left_out(tmp_path, capsys, monkeypatch)
     prediction_quality.main([*ONE_CASE, "--db", str(tmp_path / "second.db")])
     *problems, summary = printed(capsys)
     assert len(problems) == summary["problems"] == 2 and summary["failed"] == 0
-
-
-def test_the_model_benchmark_writes_rows_that_compare_reads(tmp_path, capsys):
-    assert benchmark_models.main(["--networks", "small", "--modes", "inference-1", "training-64"]) == 0
-    (path := tmp_path / "models.jsonl").write_text(capsys.readouterr().out)
-    rows = read_rows(path)
-    assert len(rows) == 4 and all(row.correct and row.images_per_s and row.torch_us for row in rows)
