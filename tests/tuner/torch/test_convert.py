@@ -3,6 +3,7 @@
 import copy
 import io
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -191,6 +192,18 @@ def test_the_ops_of_earlier_exports_still_run(looked_up):
     (dx,) = torch.autograd.grad(nn.functional.conv1d(x, w), x, residual)
     torch.testing.assert_close(torch.ops.convtune.convolution_gradient(residual, x, w, True, *how), dx)
     assert len(looked_up()) == 3
+
+
+@torch.no_grad()
+def test_a_model_that_the_first_release_saved_is_still_converted_and_fused(looked_up):
+    model, x, y = torch.load(Path(__file__).parent / "fixtures/converted-0.1.pt", weights_only=False)
+    assert [type(each) for each in (model, model[0], model[3])] == [
+        nn.Sequential,
+        nn.Conv2d,
+        nn.ConvTranspose2d,
+    ]
+    torch.testing.assert_close(model(x), y)
+    assert len(looked_up()) == 2 and any("relu" in key for key in looked_up())
 
 
 def test_distributed_data_parallel(tmp_path, monkeypatch, looked_up):
