@@ -41,7 +41,8 @@ def _warn_once(error: DatabaseError) -> None:
     # Logged, because `python -W error` would turn a Python warning into the end of the job.
     if error.path not in _warned:
         _warned.add(error.path)
-        logging.getLogger("convtune").warning("convtune carries on without %s", error)
+        # As text: a handler that keeps the record would keep the error's frames, and their tensors.
+        logging.getLogger("convtune").warning("convtune carries on without %s", str(error))
 
 
 _nothing = lru_cache(maxsize=16)(Entry)  # one miss asks about its key several times

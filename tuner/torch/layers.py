@@ -82,7 +82,7 @@ def _leave(module: nn.Module, inputs: Any, output: Any) -> None:
         scope.set_thread_level(last[1])
 
 
-def _may_convolve(module: nn.Module) -> bool:
+def may_convolve(module: nn.Module) -> bool:
     """It is a convolution layer, or holds what could be the filter of a functional call."""
     tensors = (*module._parameters.values(), *module._buffers.values())
     return isinstance(module, nn.modules.conv._ConvNd) or any(
@@ -90,11 +90,13 @@ def _may_convolve(module: nn.Module) -> bool:
     )
 
 
+def is_own_hook(hook: Any) -> bool:
+    return hook is _leave or isinstance(hook, _Enter)
+
+
 def _remove_hooks(module: nn.Module) -> None:
     for hooks in (module._forward_pre_hooks, module._forward_hooks):
-        for number in [
-            number for number, hook in hooks.items() if hook is _leave or isinstance(hook, _Enter)
-        ]:
+        for number in [number for number, hook in hooks.items() if is_own_hook(hook)]:
             del hooks[number]
             module._forward_hooks_always_called.pop(number, None)
 
@@ -103,7 +105,7 @@ def convert(model: nn.Module, level: int) -> None:
     """The root reaches every functional call. The layers serve where a part of the model is called alone."""
     enter = _Enter(level)
     for module in model.modules():
-        is_wanted = module is model or _may_convolve(module) or scope.level_of(module)
+        is_wanted = module is model or may_convolve(module) or scope.level_of(module)
         if is_wanted and not isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
             _remove_hooks(module)
             module.register_forward_pre_hook(enter)

@@ -70,6 +70,20 @@ class _Listener:
         self._model, self._members = model, set(model.modules())
         self._running, self._thread = [model], threading.get_ident()
         self._layers: dict[int, nn.Module] = {}  # by the address of an operand, for the backward pass
+        self.refusals: dict[nn.Module, str] = {}  # why fused modules run their own code
+        self.remarks: list[str] = []  # for each call, why no more is fused into it
+        self._remark: str | None = None
+
+    @contextlib.contextmanager
+    def inside(self, layer: nn.Module, remark: str) -> Iterator[None]:
+        """For a fused module's program, which does not call its layers."""
+        self._running.append(layer if layer in self._members else self._running[-1])
+        self._remark = remark
+        try:
+            yield
+        finally:
+            self._running.pop()
+            self._remark = None
 
     def enter(self, module: nn.Module, inputs: Any) -> None:
         if module in self._members and threading.get_ident() == self._thread:
@@ -90,6 +104,9 @@ class _Listener:
         if len(self._running) > 1 or w.data_ptr() not in self._layers:
             self._layers[w.data_ptr()] = self._owner(w) or self._running[-1]
         self.calls.append((self._layers[w.data_ptr()], site))
+        refused = [each for each in self._running if each in self.refusals]
+        reason = f"{type(refused[-1]).__name__}: {self.refusals[refused[-1]]}" if refused else ""
+        self.remarks.append(reason if self._remark is None else self._remark)
 
 
 def calls(

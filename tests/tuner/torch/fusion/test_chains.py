@@ -1,0 +1,242 @@
+"""What is fused, and what must not be."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import tuner
+from tests.tuner.torch.fusion.models import (
+    SHAPE,
+    assert_close,
+    assert_same,
+    fused,
+    infer,
+    network,
+    with_statistics,
+    written,
+)
+
+WHOLE_NETWORK = [
+    "norm relu",
+    "norm",
+    "bias norm residual relu",
+    "bias norm leaky_relu",
+    "uneven bias norm silu",
+    "scale bias gelu_tanh",
+]
+
+
+def test_every_kind_of_layer_is_one_call(epilogues):
+    plain = network()
+    ours = fused(plain)
+    for _ in range(2):
+        assert_same(plain, ours)
+        assert epilogues() == WHOLE_NETWORK
+    assert list(ours.state_dict()) == list(plain.state_dict())
+    assert list(map(type, ours.modules())) == list(map(type, plain.modules()))
+
+
+@pytest.mark.parametrize(
+    ("layer", "name"),
+    [
+        *[(nn.ReLU(in_place), "relu") for in_place in (False, True)],
+        *[(nn.ReLU6(in_place), "relu6") for in_place in (False, True)],
+        *[(nn.SiLU(in_place), "silu") for in_place in (False, True)],
+        *[(nn.Hardswish(in_place), "hardswish") for in_place in (False, True)],
+        *[(nn.LeakyReLU(0.3, in_place), "leaky_relu") for in_place in (False, True)],
+        (nn.GELU(), "gelu"),
+        (nn.GELU("tanh"), "gelu_tanh"),
+        (nn.Hardtanh(0, 5), ""),
+        (nn.Mish(), ""),
+    ],
+)
+def test_activations(layer, name, epilogues):
+    plain = nn.Sequential(nn.Conv2d(4, 4, 1, bias=False), layer).eval()
+    assert_same(plain, fused(plain), 10 * torch.randn(SHAPE))
+    assert epilogues() == [name]
+
+
+@pytest.mark.parametrize("axes", [1, 2, 3])
+@pytest.mark.parametrize("kind", ["Conv", "ConvTranspose"])
+def test_ranks(axes, kind, epilogues):
+    layers = getattr(nn, f"{kind}{axes}d")(4, 6, 3, 2, 1), getattr(nn, f"BatchNorm{axes}d")(6), nn.ReLU()
+    plain = with_statistics(nn.Sequential(*layers))
+    assert_same(plain, fused(plain), torch.randn(2, 4, *[5] * axes))
+    assert epilogues() == ["bias norm relu"]
+
+
+def used_twice(self, x):
+    y = self.conv(x)
+    return self.bn(y) + y
+
+
+def returns_an_intermediate(self, x):
+    y = self.bn(self.conv(x))
+    return {"before": y, "after": [y.relu(), None]}
+
+
+def input_changed_meanwhile(self, x):
+    y = self.conv(x)
+    x.mul_(2)
+    return y + x
+
+
+def residual_changed_through_a_view(self, x):
+    other = x + 1
+    y = self.conv(x)
+    other[:, 0].mul_(2)
+    return y + other
+
+
+def changed_through_a_view(self, x):
+    y = self.conv(x)
+    y[:, 0] = 1
+    return y.relu()
+
+
+def padded_input_changed_meanwhile(self, x):
+    padded = F.pad(x, (0, 1, 0, 1))
+    x.mul_(2)
+    return self.unpadded(padded)
+
+
+def adds_into_its_input(self, x):
+    alias = x
+    x += self.bn(self.conv(x))
+    return alias
+
+
+def activates_its_input_first(self, x):
+    return self.bn(self.conv(x.relu_()))
+
+
+def inspects_after_changing_its_input(self, x):
+    y = self.conv(x.mul_(2))
+    return y.relu() * y.shape[-1]
+
+
+def spelled_out_norm(self, x):
+    return ((self.conv(x) - self.channel) / self.channel * self.channel + self.channel).relu()
+
+
+def counts_calls(self, x):
+    self.count += 1
+    return self.conv(x).relu() * self.count
+
+
+def keeps_a_record(self, x):
+    self.seen.append(1)
+    return self.conv(x).relu() * len(self.seen)
+
+
+def moves_a_buffer(self, x):
+    self.channel[0].add_(1)
+    return self.conv(x) * self.channel
+
+
+CALLS = 0
+
+
+def sets_a_global(self, x):
+    global CALLS
+    CALLS += 1
+    return self.conv(x).relu()
+
+
+def catches_errors(self, x):
+    try:
+        gain = float(self.channel[0])
+    except TypeError:
+        gain = 0
+    return self.conv(x).relu() * gain
+
+
+def loops(self, x):
+    for _ in range(2):
+        x = F.leaky_relu(self.conv(x) + x, 0.1)
+    return x
+
+
+CASES = {
+    "used twice": (used_twice, ["bias"]),
+    "returns an intermediate": (returns_an_intermediate, ["bias norm"]),
+    "input changed": (input_changed_meanwhile, ["bias"]),
+    "residual changed": (residual_changed_through_a_view, ["bias"]),
+    "value changed": (changed_through_a_view, ["bias"]),
+    "padded input changed": (padded_input_changed_meanwhile, ["bias"]),
+    "adds into its input": (adds_into_its_input, ["bias norm"]),
+    "activates its input": (activates_its_input_first, ["bias norm"]),
+    "spelled-out norm": (spelled_out_norm, ["scale bias relu"]),
+    "loop": (loops, ["bias residual leaky_relu"] * 2),
+    "residual first": (lambda self, x: F.silu(x + self.conv(x)), ["bias residual silu"]),
+    "two convolutions": (lambda self, x: self.conv(x) + self.conv(-x), ["bias", "bias residual"]),
+    "added to itself": (lambda self, x: (y := self.conv(x)) + y, ["bias"]),
+    "scaled residual": (lambda self, x: torch.add(self.conv(x), x, alpha=2), ["bias"]),
+    "broadcast": (lambda self, x: (self.conv(x) + x.mean((2, 3), keepdim=True)).relu(), ["bias"]),
+    "wider residual": (lambda self, x: self.conv(x) + x.double(), ["bias"]),
+    "subtracted from": (lambda self, x: self.channel - self.conv(x), ["bias"]),
+    "scale after a norm": (lambda self, x: self.bn(self.conv(x)) * self.channel, ["bias norm"]),
+    "along the width": (lambda self, x: self.unpadded(x) * self.channel.flatten(), ["bias"]),
+    "uneven padding": (lambda self, x: self.unpadded(F.pad(x, (0, 1, 2, 0))), ["uneven bias"]),
+    "padding with ones": (lambda self, x: self.unpadded(F.pad(x, (0, 1), value=1)), ["bias"]),
+    "batch statistics": (lambda self, x: F.batch_norm(self.conv(x), None, None, training=True), ["bias"]),
+    "cropping": (lambda self, x: self.unpadded(F.pad(x, (-1, 1))), ["bias"]),
+    "reflection": (lambda self, x: self.unpadded(F.pad(x, (0, 1, 0, 1), "reflect")), ["bias"]),
+    "same": (lambda self, x: F.conv2d(x, self.conv.weight[..., :2], padding="same").relu(), ["uneven relu"]),
+    "chunks": (lambda self, x: self.conv(torch.cat(x.chunk(2, 1)[::-1], 1)).relu(), ["bias relu"]),
+    "branch on a type": (lambda self, x: self.conv(x).relu() if torch.is_tensor(x) else x, ["bias relu"]),
+    # The module's own code runs.
+    "inspects too late": (inspects_after_changing_its_input, []),
+    "branch on a value": (lambda self, x: self.conv(x).relu() if x.sum() > 0 else -x, []),
+    "noise": (lambda self, x: self.conv(x).relu() + torch.empty(6).normal_(), []),
+    "dropout": (lambda self, x: F.dropout(self.conv(x).relu()), []),
+    "unbatched": (lambda self, x: self.conv(x[0]).relu(), []),
+    "counts calls": (counts_calls, []),
+    "keeps a record": (keeps_a_record, []),
+    "moves a buffer": (moves_a_buffer, []),
+    "catches errors": (catches_errors, []),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize(("forward", "expected"), CASES.values(), ids=CASES)
+def test_code(forward, expected, epilogues):
+    plain = written(forward)
+    ours, x = fused(plain), torch.randn(SHAPE)
+    for sign in (1, -1, 1):
+        results = []
+        for model in (ours, plain):
+            torch.manual_seed(2)
+            results.append((infer(model, given := sign * x), given, model.state_dict()))
+        assert_close(*results)
+        assert epilogues() == expected
+
+
+def test_recording_does_not_repeat_a_write_to_a_global():
+    before = CALLS
+    infer(fused(written(sets_a_global)), torch.randn(SHAPE))
+    assert before + 1 == CALLS
+
+
+def test_a_sum_keeps_the_layout_of_its_first_operand():
+    plain = written(lambda self, x, other: other + self.conv(x))
+    ours, x = fused(plain), torch.randn(SHAPE)
+    for other in (x + 1, x.to(memory_format=torch.channels_last)):
+        found, expected = infer(ours, x, other), infer(plain, x, other)
+        assert_close(found, expected)
+        assert found.stride() == expected.stride()
+
+
+def test_operands_that_stop_fitting_the_recorded_chain():
+    plain = written(lambda self, x, scale, other: (self.conv(x) * scale + other).relu())
+    ours, x = fused(plain), torch.randn(SHAPE)
+    for scale, other in [((1, 4, 1, 1), SHAPE), ((1, 1, 6, 1), SHAPE), ((1, 4, 1, 1), (2, 4, 1, 6))]:
+        inputs = x, torch.randn(scale), torch.randn(other)
+        assert_close(infer(ours, *inputs), infer(plain, *inputs))
+
+
+def test_pytorchs_operations_run_where_convtune_declines(monkeypatch):
+    monkeypatch.setattr(tuner.torch.fused, "convolve", lambda *arguments, **named: None)
+    plain = network()
+    assert_same(plain, fused(plain))

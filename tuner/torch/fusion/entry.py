@@ -1,0 +1,194 @@
+"""Where a fused module's call arrives. It runs a program whose guards hold, or else its own code."""
+
+import sys
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+from torch.nn.modules import module as every_module
+from torch.utils._device import DeviceContext
+
+from tuner.torch import layers, routes, scope
+from tuner.torch.fusion.guards import MISSING
+from tuner.torch.fusion.program import STALE
+from tuner.torch.fusion.recording import CALL_IMPL, OWN_CODE, Recording, has_users_hooks, level_inside, record
+
+MOST_RECORDINGS = 16  # that a module keeps, and that it may make in a row
+CALLS_PER_RECORDING = 256  # after that. A recording costs as much as some tens of calls
+
+_C: Any = torch._C
+_dynamo = _C._dynamo.eval_frame
+# `nn.Module.__call__` runs this attribute if it is set. `Module.compile` sets it too, and so takes over.
+_SLOT = "_compiled_call_impl"
+_RECORDINGS = "_convtune_recordings"
+
+
+class Recordings:
+    """A module's recordings, latest first. Saved models name this class.
+
+    PyTorch leaves the slot out of a copy or a pickle. This object is in a second attribute too, and
+    making it again fills the slot.
+    """
+
+    def __init__(self, module: nn.Module | None) -> None:
+        self.kept: list[tuple[Any, Recording]] = []  # replaced as a whole, since other threads read it
+        self.allowance: float = MOST_RECORDINGS
+        self._module: Callable[[], Any] = weakref.ref(module) if module is not None else lambda: None
+        if module is not None:
+            vars(module).setdefault(_SLOT, self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A class with a `__reduce__` of its own may not exist yet while its attributes are pickled.
+        module: Any = self._module()
+        is_usual = all(
+            getattr(type(module), name) is getattr(object, name) for name in ("__reduce__", "__reduce_ex__")
+        )
+        return Recordings, (module if is_usual else None,)
+
+    def __call__(self, /, *arguments: Any, **named: Any) -> Any:
+        if is_dynamo_compiling():
+            return self._module()._call_impl(*arguments, **named)
+        # The caller is not always the module that this was made for: `DataParallel`'s replicas share it.
+        module = sys._getframe(1).f_locals["self"]
+        if (
+            (module.training and _C.is_grad_enabled())
+            or _dynamo.get_eval_frame_callback() is not None
+            or _is_watched()
+            or getattr(module._call_impl, "__func__", None) is not CALL_IMPL
+        ):
+            return module._call_impl(*arguments, **named)
+        if has_users_hooks(module):
+            watches_gradients = module._backward_hooks or module._backward_pre_hooks
+            return CALL_IMPL(module if watches_gradients else _WithProgram(module, self), *arguments, **named)
+        result = self.run(module, arguments, named)
+        return module._call_impl(*arguments, **named) if result is OWN_CODE else result
+
+    def run(self, module: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        level = level_inside(module, scope.level())
+        if level == scope.SURVEY:
+            return _survey(module, arguments, named)
+        state = (
+            level,
+            scope.process_level(),
+            _C.is_grad_enabled(),
+            _C._is_any_autocast_enabled() and _autocast(),
+        )
+        for recorded_state, recording in self.kept:
+            if recorded_state == state:
+                result = recording.run(module, arguments, named)
+                if result is STALE:
+                    self.kept = [each for each in self.kept if each[1] is not recording]
+                elif result is not MISSING:
+                    return result
+        self.allowance = min(self.allowance + 1 / CALLS_PER_RECORDING, MOST_RECORDINGS)
+        if self.allowance < 1:
+            return OWN_CODE
+        self.allowance -= 1
+        if not (recording := _record(module, arguments, named)):
+            return OWN_CODE
+        self.kept = [(state, recording), *self.kept[: MOST_RECORDINGS - 1]]
+        return _first_run(recording, module, arguments, named)
+
+
+def _record(module: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        return None  # the recording's own operations would be captured too
+    return record(module, arguments, named, Recordings)
+
+
+def _first_run(
+    recording: Recording, module: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]
+) -> Any:
+    result = recording.run(module, arguments, named)
+    return OWN_CODE if result is MISSING or result is STALE else result
+
+
+def _survey(module: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    """Nothing is kept, since the program talks to this survey's listener."""
+    listener: Any = routes.surveys.listen
+    if listener is None or not (recording := _record(module, arguments, named)):
+        return OWN_CODE
+    if recording.refusal:
+        listener.refusals[module] = recording.refusal
+    return _first_run(recording, module, arguments, named)
+
+
+def _autocast() -> tuple[Any, ...]:
+    return tuple(
+        [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cuda", "cpu")]
+    )
+
+
+def _is_watched() -> bool:
+    """Whether a tracer, a transform, a mode or a global hook must see the model's own operations."""
+    return bool(
+        _C._len_torch_dispatch_stack()
+        or _C._are_functorch_transforms_active()
+        or _C._is_tracing()
+        or forward_ad._current_level >= 0
+        or every_module._global_forward_hooks
+        or every_module._global_forward_pre_hooks
+        or every_module._global_backward_hooks
+        or every_module._global_backward_pre_hooks
+        # `torch.device` is a mode, but only fills in a default.
+        or (
+            (modes := _C._len_torch_function_stack())
+            and (modes > 1 or type(_C._get_function_stack_at(0)) is not DeviceContext)
+        )
+    )
+
+
+class _WithProgram:
+    """Takes a module's place in `nn.Module._call_impl`, so that PyTorch itself runs its hooks."""
+
+    def __init__(self, module: nn.Module, recordings: Recordings) -> None:
+        self._module, self._recordings, self._forward = module, recordings, module.forward
+        for table in ("_forward_pre_hooks", "_forward_hooks"):
+            hooks = getattr(module, table).items()
+            setattr(self, table, {key: partial(self._run_hook, hook) for key, hook in hooks})
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+    def _run_hook(self, hook: Callable[..., Any], _: Any, *arguments: Any) -> Any:
+        return hook(self._module, *arguments)
+
+    def forward(self, /, *arguments: Any, **named: Any) -> Any:
+        # A pre-hook may have entered a mode, or replaced `forward` too late for this call.
+        is_stopped = _is_watched() or self._module.forward != self._forward
+        result = OWN_CODE if is_stopped else self._recordings.run(self._module, arguments, named)
+        return self._forward(*arguments, **named) if result is OWN_CODE else result
+
+
+# After a graph break Dynamo would compile this frame by itself, anew for each module.
+_dynamo.set_code_exec_strategy(
+    Recordings.__call__.__code__,
+    _dynamo._FrameExecStrategy(_dynamo._FrameAction.SKIP, _dynamo._FrameAction.DEFAULT),
+)
+
+
+def is_fused(model: nn.Module) -> bool:
+    return any(type(vars(module).get(_SLOT)) is Recordings for module in model.modules())
+
+
+def fuse(model: nn.Module) -> None:
+    """Every module that holds a convolution can be recorded by itself, in case its parent cannot."""
+    unfuse(model)
+    for module in model.modules():
+        is_single_layer = type(module).__module__ == nn.modules.conv.__name__
+        if is_single_layer or isinstance(module, torch.jit.ScriptModule) or vars(module).get(_SLOT):
+            continue
+        if any(map(layers.may_convolve, module.modules())):
+            vars(module)[_SLOT] = vars(module)[_RECORDINGS] = Recordings(module)
+
+
+def unfuse(model: nn.Module) -> None:
+    for module in model.modules():
+        vars(module).pop(_RECORDINGS, None)
+        if type(vars(module).get(_SLOT)) is Recordings:
+            del vars(module)[_SLOT]

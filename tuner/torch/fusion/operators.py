@@ -1,0 +1,136 @@
+"""Which functions are PyTorch's own tensor operations, and what ATen's schemas say that they do."""
+
+import functools
+import types
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+_C: Any = torch._C
+_OWNERS = (_C._VariableFunctions, _C.TensorBase, _C._nn, _C._linalg, _C._special, _C._fft)
+_PYTHON_OWNERS = ("torch._tensor", "torch.functional")
+# Recording their bodies would read sizes that they only check, and tie the program to one input shape.
+_WHOLE_FUNCTIONALS = ("group_norm", "interpolate", "adaptive_avg_pool2d", "adaptive_avg_pool3d")
+
+_ARITHMETIC = {
+    **{name: name for name in ("add", "sub", "mul", "pow", "matmul")},
+    **{"truediv": "div", "floordiv": "floor_divide", "mod": "remainder"},
+    **{name: f"bitwise_{name}" for name in ("and", "or", "xor")},
+}
+# Python's operators, and the ATen operators that behave like them.
+SPECIAL_METHODS = {
+    **{f"__{name}__": aten for name, aten in _ARITHMETIC.items()},
+    **{f"__r{name}__": "rsub" for name in _ARITHMETIC},
+    **{f"__i{name}__": f"{aten}_" for name, aten in _ARITHMETIC.items() if name != "matmul"},
+    **{f"__{name}__": name for name in ("neg", "abs", "eq", "ne", "lt", "le", "gt", "ge")},
+    **{"__invert__": "bitwise_not", "__getitem__": "alias", "__setitem__": "index_put_"},
+}
+# The schemas of these are missing, or leave out that the result may be the argument itself.
+_MAY_RETURN_ARGUMENT = ("float", "half", "bfloat16", "double", "long", "int", "bool", "type", "type_as")
+_DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
+
+_CONVOLUTION = {"input": None, "weight": None, "bias": None, "stride": 1, "padding": 0}
+CONVOLUTIONS = {
+    **{f"conv{axes}d": _CONVOLUTION | {"dilation": 1, "groups": 1} for axes in (1, 2, 3)},
+    **{
+        f"conv_transpose{axes}d": _CONVOLUTION | {"output_padding": 0, "groups": 1, "dilation": 1}
+        for axes in (1, 2, 3)
+    },
+}
+_NORM = dict.fromkeys(("input", "weight", "bias", "running_mean", "running_var"))
+# The operators whose arguments are looked at, with their defaults.
+PARAMETERS: dict[str, dict[str, Any]] = {
+    **CONVOLUTIONS,
+    **{name: dict.fromkeys(("input", "p", "train")) for name in _DROPOUTS},
+    **{name: dict.fromkeys(("input", "other")) for name in ("add", "sub", "mul", "div")},
+    **{name: {"input": None} for name in ("relu", "relu6", "silu", "hardswish")},
+    "batch_norm": _NORM | dict.fromkeys(("training", "momentum", "eps", "cudnn_enabled")),
+    "instance_norm": _NORM | dict.fromkeys(("use_input_stats", "momentum", "eps", "cudnn_enabled")),
+    "gelu": {"input": None, "approximate": "none"},
+    "hardtanh": {"input": None, "min_val": -1, "max_val": 1},
+    "leaky_relu": {"input": None, "negative_slope": 0.01},
+    "pad": {"input": None, "pad": None, "mode": "constant", "value": None},
+    "scaled_dot_product_attention": dict.fromkeys(
+        ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Operator:
+    name: str  # ATen's, without the mark of the in-place form
+    in_place: bool
+    may_alias: bool  # the result may share memory with an argument
+    is_repeatable: bool  # it draws no random numbers, and changes at most its first argument's values
+
+
+def is_tensor_operation(function: Any) -> bool:
+    """A wrapper that someone has put in an operation's place is not one, whatever it calls itself."""
+    name = getattr(function, "__name__", "")
+    if type(function) is types.FunctionType:
+        owner = function.__globals__.get("__name__")
+        if owner == "torch.nn.functional":
+            return name in _WHOLE_FUNCTIONALS
+        return owner in _PYTHON_OWNERS and operator_named(name) is not None
+    return any(getattr(owner, name, None) is function for owner in _OWNERS)
+
+
+@functools.cache
+def operator_named(name: str) -> Operator | None:
+    if name in _MAY_RETURN_ARGUMENT:
+        return Operator(name, False, True, True)
+    # `interpolate` chooses among the upsampling operators.
+    name = "upsample_nearest2d" if name == "interpolate" else SPECIAL_METHODS.get(name, name)
+    packet = getattr(torch.ops.aten, name, None)
+    if not isinstance(packet, torch._ops.OpOverloadPacket):
+        return None
+    overloads = [getattr(packet, each) for each in packet.overloads()]
+    schemas = [each._schema for each in overloads]
+    tags = {tag for each in overloads for tag in each.tags}
+    written = {
+        index
+        for schema in schemas
+        if schema.arguments and isinstance(schema.arguments[0].type, torch.TensorType)
+        for index, argument in enumerate(schema.arguments)
+        if argument.is_write and not argument.kwarg_only
+    }
+    may_alias = torch.Tag.maybe_aliasing_or_mutating in tags or any(
+        result.alias_info and not result.alias_info.is_write
+        for schema in schemas
+        for result in schema.returns
+    )
+    is_repeatable = (
+        written <= {0}
+        and not tags & {torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view}
+        and not (name.startswith("_") or "batch_norm" in name or "fake_quant" in name)
+        and name not in ("instance_norm", "backward", "requires_grad_", "record_stream")
+    )
+    return Operator(name.removesuffix("_"), bool(written), may_alias and "_norm" not in name, is_repeatable)
+
+
+def by_name(operator: Operator, arguments: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any] | None:
+    """The arguments of an operator in `PARAMETERS`, unless the call has others, such as `alpha`."""
+    parameters = PARAMETERS.get(operator.name)
+    if parameters is None or len(arguments) > len(parameters) or not named.keys() <= parameters.keys():
+        return None
+    return parameters | dict(zip(parameters, arguments, strict=False)) | named
+
+
+def is_idle_dropout(operator: Operator, given: dict[str, Any] | None) -> bool:
+    return operator.name in _DROPOUTS and given is not None and given["train"] is False
+
+
+def is_repeatable(operator: Operator, given: dict[str, Any] | None) -> bool:
+    """Some operators draw random numbers or move statistics only when they are asked to."""
+    switches = {
+        "batch_norm": "training",
+        "instance_norm": "running_mean",
+        "scaled_dot_product_attention": "dropout_p",
+    }
+    if given is not None and operator.name == "batch_norm" and given["running_mean"] is None:
+        return True  # as in weight standardisation
+    if given is not None and operator.name in switches:
+        value = given[switches[operator.name]]
+        return value is None or (type(value) in (bool, int, float) and not value)
+    return operator.is_repeatable or is_idle_dropout(operator, given)

@@ -1,0 +1,131 @@
+"""Writes a recorded call as one Python function: its guards, then its operations, each chain as one."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tuner.torch import fused, routes, scope
+from tuner.torch.fusion.chains import Chain
+from tuner.torch.fusion.graph import Graph, Node, by_pytorch
+from tuner.torch.fusion.guards import Guards, Unrecordable
+
+STALE: Any = object()  # from a program whose own results are not of the recorded kind
+
+
+def scale_and_bias(x: Tensor, bias: Any, *steps: tuple[str, Tensor]) -> dict[str, Any]:
+    """conv * scale + bias for a row of operations with one value for each channel, as in a frozen norm."""
+    scale = None
+    for name, tensor in steps:
+        values = tensor.reshape(-1)
+        if name in ("add", "sub"):
+            shift = values if name == "add" else -values
+            bias = shift if bias is None else bias + shift
+        else:
+            factor = values.float() if name == "mul" else values.float().reciprocal()
+            scale = factor if scale is None else scale * factor
+            bias = None if bias is None else bias * factor
+    return {"scale": scale, "bias": None if bias is None else bias.to(x.dtype)}
+
+
+def laid_out_like(y: Tensor, first_operand: Tensor) -> Tensor:
+    like = torch.empty_like(first_operand)
+    return y if like.stride() == y.stride() else like.copy_(y)
+
+
+def _call(node: Node, graph: Graph, guards: Guards) -> list[str]:
+    call = guards.name(node.function) + graph.call_text(node.arguments, node.named)
+    if node.in_place:
+        return [call, f"{node.variable} = {node.operands()[0].variable}"]
+    return [f"{node.variable} = {call}"]
+
+
+def _unfused(chain: Chain, graph: Graph, guards: Guards) -> list[str]:
+    """The model's own operations, for when convtune has no kernel to offer."""
+    lines, level = [], chain.convolution.level
+    for node in chain.nodes:
+        if node is not chain.convolution:
+            lines += _call(node, graph, guards)
+        elif level == scope.SURVEY:  # it has been listed with its epilogue
+            operands = [(node.given or {})[name] for name in ("input", "weight", "bias")]
+            texts = ", ".join([*map(graph.text, operands), guards.name(node.geometry)])
+            lines.append(f"{node.variable} = {guards.name(by_pytorch)}({texts})")
+        else:
+            lines.append(f"with {guards.name(scope.at_least)}({level}): {_call(node, graph, guards)[0]}")
+    return lines
+
+
+def _fused(chain: Chain, graph: Graph, guards: Guards) -> list[str]:
+    convolution, y, name, text = chain.convolution, chain.convolution.variable, guards.name, graph.text
+    given = convolution.given or {}
+    cast = f".to({name(convolution.dtype)})" if convolution.is_autocast else ""
+    w, bias = text(given["weight"]) + cast, text(given["bias"]) + cast if given["bias"] else "None"
+    options = [] if bias == "None" else [f"bias={bias}"]
+    if chain.steps:
+        steps = ", ".join(f"({operation!r}, {text(node)})" for operation, node in chain.steps)
+        options = [f"**{name(scale_and_bias)}(x, {bias}, {steps})"]
+    if chain.norm:
+        parts = [text(chain.norm[each]) for each in ("weight", "bias", "running_mean", "running_var", "eps")]
+        options.append(f"norm={name(fused.Norm)}({', '.join(parts)})")
+    if chain.residual:
+        options.append(f"residual={text(chain.residual)}")
+    if chain.activation:
+        options.append(f"activation={chain.activation!r}, negative_slope={name(chain.negative_slope)}")
+    arguments = ", ".join(["x", w, name(chain.geometry), str(convolution.level), *options])
+    call = f"{name(fused)}.convolve({arguments})"
+    # `convolve` refuses a residual that does not fit. The steps' operands it gets to see only as vectors.
+    fits = [
+        f"{text(node)}.shape == {name(node.shape)} and {text(node)}.dtype is x.dtype"
+        for _, node in chain.steps
+    ]
+    lines = [
+        f"x = {text(chain.x)}{cast}",
+        f"{y} = {call}" + (f" if {' and '.join(fits)} else None" if fits else ""),
+    ]
+    if convolution.level == scope.SURVEY:
+        listen, layer = name(routes.surveys.listen), convolution.layer
+        lines = [f"with {listen}.inside({layer}, {chain.end!r}):", *[f"    {line}" for line in lines]]
+    lines += ["del x", f"if {y} is None:", *[f"    {line}" for line in _unfused(chain, graph, guards)]]
+    if chain.residual_is_first:
+        residual = text(chain.residual)
+        lines.append(
+            f"elif {y}.stride() != {residual}.stride(): {y} = {name(laid_out_like)}({y}, {residual})"
+        )
+    return lines
+
+
+def write(title: str, graph: Graph, guards: Guards, chains: list[Chain], result: Node) -> Callable[..., Any]:
+    # Position, nodes, operands and lines.
+    steps: list[tuple[float, list[Node], list[Node], list[str]]] = []
+    members = {node for chain in chains for node in chain.nodes}
+    for chain in chains:
+        for node in chain.nodes:  # with one variable, each value frees the one before
+            node.variable = chain.convolution.variable
+    for chain in chains:
+        steps.append((chain.position + 0.5, chain.nodes, chain.operands(), _fused(chain, graph, guards)))
+    for node in graph.nodes:
+        if node not in members:
+            steps.append((node.index, [node], node.operands(), _call(node, graph, guards)))
+    steps.sort(key=lambda step: (step[0], step[1][-1].index))
+
+    last_uses: dict[str, int] = {}
+    for number, (_, nodes, operands, _) in enumerate(steps):
+        last_uses |= {each.variable: number for each in (nodes[-1], *operands) if each.function is not None}
+    dying: dict[int, list[str]] = {}
+    for variable in last_uses.keys() - {each.variable for each in result.operands()}:
+        dying.setdefault(last_uses[variable], []).append(variable)
+
+    body, has_changed_input = [], False
+    for number, (_, nodes, _, lines) in enumerate(steps):
+        body += lines
+        has_changed_input |= any(node.changes_outside for node in nodes)
+        for node in nodes:
+            for query, answer in node.checks.items():
+                if has_changed_input:  # too late to leave the call to the module's own code
+                    raise Unrecordable("it inspects a tensor after changing its input in place")
+                body.append(
+                    f"if {node.variable}{query} != {guards.name(answer)}: return {guards.name(STALE)}"
+                )
+        body += [f"del {variable}" for variable in dying.get(number, ())]
+    return guards.function(title, [*body, f"return {graph.text(result.arguments[0])}"])

@@ -1,0 +1,107 @@
+"""Records one call of a module, with the modules that it calls in turn."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from tuner.torch import layers, routes, scope
+from tuner.torch.fusion import program
+from tuner.torch.fusion.chains import find_chains
+from tuner.torch.fusion.graph import Node, OperationFailed, unwrap
+from tuner.torch.fusion.guards import Unrecordable
+from tuner.torch.fusion.sandbox import Sandbox, StandIn, target_of
+
+OWN_CODE: Any = object()  # from a program whose guards say that recording would fail again
+
+_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+CALL_IMPL: Any = nn.Module._call_impl
+
+
+@dataclass(frozen=True)
+class Recording:
+    run: Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]
+    refusal: str = ""  # why the module runs its own code, if it does
+
+
+def _is_convtunes(hook: Any) -> bool:
+    """These only set the level, or tell a survey which layer is running."""
+    listener = routes.surveys.listen
+    return layers.is_own_hook(hook) or (listener is not None and getattr(hook, "__self__", None) is listener)
+
+
+def has_users_hooks(module: nn.Module) -> bool:
+    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    return bool(module._backward_hooks or module._backward_pre_hooks) or not all(map(_is_convtunes, hooks))
+
+
+class _Recorder:
+    def __init__(self, own_slot: type) -> None:
+        self.sandbox, self._own_slot = Sandbox(self._call_module), own_slot
+
+    def _call_module(self, stand_in: StandIn, /, *arguments: Any, **named: Any) -> Any:
+        """`nn.Module.__call__`."""
+        sandbox, guards, module = self.sandbox, self.sandbox.guards, target_of(stand_in).value
+        attributes, path = sandbox.instance_dictionary(stand_in)
+        slot = type(attributes.get("_compiled_call_impl"))
+        guards.require(f"type({path}.get('_compiled_call_impl')) is {guards.name(slot)}")
+        if slot not in (type(None), self._own_slot):
+            raise Unrecordable(f"its {type(module).__name__} is compiled")
+        guards.require_constant(f"('_call_impl' in {path})", "_call_impl" in attributes)
+        if sandbox.member(type(module), "_call_impl") is not CALL_IMPL or "_call_impl" in attributes:
+            raise Unrecordable(f"its {type(module).__name__} is called in a way of its own")
+        if has_users_hooks(module):
+            guards.require(f"{guards.name(has_users_hooks)}({target_of(stand_in).path})")
+            raise Unrecordable(f"its {type(module).__name__} has a hook")
+        for table in _HOOK_TABLES:
+            hooks, text = list(attributes[table].values()), f"{path}[{table!r}]"
+            guards.require(f"[*{text}.values()] == {guards.name(hooks)}" if hooks else f"not {text}")
+        return self.forward(stand_in, arguments, named)
+
+    def forward(self, stand_in: Any, arguments: Any, named: Any) -> Any:
+        graph, target = self.sandbox.graph, target_of(stand_in)
+        outer = graph.level, graph.layer
+        graph.level, graph.layer = level_inside(target.value, graph.level), target.path
+        result = stand_in.forward(*arguments, **named)
+        graph.level, graph.layer = outer
+        return result
+
+
+def level_inside(module: nn.Module, outer: int) -> int:
+    """What the module's hooks would make of the level."""
+    own = scope.level_of(module)
+    return max(own, scope.process_level()) if own and outer != scope.SURVEY else outer
+
+
+def record(
+    module: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any], own_slot: type
+) -> Recording | None:
+    """None if PyTorch refuses these arguments. The module's own hooks are left to the caller."""
+    recorder = _Recorder(own_slot)
+    sandbox, title = recorder.sandbox, type(module).__name__
+    graph, guards = sandbox.graph, sandbox.guards
+    graph.level = scope.level()
+    try:
+        try:
+            inputs = sandbox.wrap_inputs(arguments, named)
+            returned = recorder.forward(sandbox.wrap(module, "module"), *inputs)
+        except Exception as error:  # the model's own, or from what a stand-in cannot do
+            raise Unrecordable(f"recording it raised {type(error).__name__}: {error}") from None
+        finally:
+            if graph.depends_on_sizes:
+                for path, shape in sandbox.inputs:
+                    guards.require(f"{path}.shape == {guards.name(shape)}")
+        sandbox.finish(returned)
+        result = Node("", arguments=(unwrap(returned, "node"),))
+        for node in result.operands():
+            node.users.append(result)
+        if not (chains := find_chains(graph.nodes)):
+            raise Unrecordable("it runs no convolution")
+        return Recording(program.write(title, graph, guards, chains, result))
+    except OperationFailed:
+        return None
+    except Unrecordable as refusal:
+        return Recording(guards.function(title, [f"return {guards.name(OWN_CODE)}"]), str(refusal))
+    finally:
+        sandbox.close()

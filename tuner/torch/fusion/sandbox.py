@@ -1,0 +1,498 @@
+"""Runs a module's own Python code so that it can touch nothing outside but through stand-ins.
+
+Its functions get globals, closures and arguments that are stand-ins. Every read through one adds a guard,
+and every write or unknown call ends the recording before it has any effect. So the guards are complete:
+while they hold, the code would take the same path and ask for the same tensor operations.
+"""
+
+import builtins
+import collections
+import dis
+import functools
+import itertools
+import math
+import operator
+import sys
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tuner.torch.fusion import graph, operators
+from tuner.torch.fusion.graph import Graph, Symbol, state_of
+from tuner.torch.fusion.guards import MISSING, Guards, Unrecordable, class_member, is_constant
+
+MAX_ITEMS = 1024  # of a list or a dictionary, each of which gets a guard
+
+_CONTAINERS = (tuple, list, dict, collections.OrderedDict)
+# The code gets these as they are. They act only on their arguments, which are stand-ins or its own.
+_HARMLESS_TYPES = {
+    *_CONTAINERS,
+    *(bool, int, float, str, set, frozenset, slice, range, enumerate, zip, map, filter, reversed),
+    *(itertools.chain, itertools.islice, itertools.repeat, types.NoneType),
+    *(torch.Size, torch.device, torch.dtype),
+}
+_HARMLESS_FUNCTIONS = (
+    *(abs, all, any, divmod, getattr, hasattr, iter, len, max, min, next, pow, round, sorted, sum),
+    *(operator.index, operator.add, operator.mul, operator.getitem, functools.reduce),
+    *filter(callable, vars(math).values()),
+)
+_IDENTIFIED = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type)
+_SLOT_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType)
+
+
+class StandIn:
+    """What the model's code holds in place of an object from outside."""
+
+    __slots__ = ("target",)
+
+    def __init__(self, target: "Target") -> None:
+        object.__setattr__(self, "target", target)
+
+    def __getattribute__(self, name: str) -> Any:
+        return target_of(self).sandbox.read(self, name)
+
+    def __call__(self, /, *arguments: Any, **named: Any) -> Any:
+        return target_of(self).sandbox.call(self, arguments, named)
+
+    def __setattr__(self, name: str, value: Any = None) -> None:
+        raise Unrecordable(f"it sets the attribute {name}")
+
+    __delattr__ = __setattr__
+
+    def __bool__(self) -> bool:
+        for name in ("__bool__", "__len__"):
+            if (method := target_of(self).sandbox.special(self, name)) is not MISSING:
+                return bool(method())
+        return True
+
+    def __eq__(self, other: Any) -> Any:
+        return _required(self, "__eq__")(other)
+
+    def __hash__(self) -> int:
+        return _required(self, "__hash__")()
+
+    def __len__(self) -> int:
+        return _required(self, "__len__")()
+
+    def __iter__(self) -> Any:
+        return _required(self, "__iter__")()
+
+    def __getitem__(self, key: Any) -> Any:
+        return _required(self, "__getitem__")(key)
+
+    def __contains__(self, item: Any) -> bool:
+        return _required(self, "__contains__")(item)
+
+    def __repr__(self) -> str:
+        raise Unrecordable("it turns an object into text")
+
+
+@dataclass
+class Target:
+    sandbox: "Sandbox"
+    value: Any
+    path: str  # the guards' variable for it
+
+
+@dataclass
+class _Method:
+    function: Any
+    owner: Any
+
+
+@dataclass
+class _Super:
+    after: type
+    owner: StandIn
+
+
+def target_of(stand_in: Any) -> Target:
+    return object.__getattribute__(stand_in, "target")
+
+
+def _required(stand_in: StandIn, name: str) -> Any:
+    if (method := target_of(stand_in).sandbox.special(stand_in, name)) is MISSING:
+        raise Unrecordable(f"it needs {name} of a {type(target_of(stand_in).value).__name__}")
+    return method
+
+
+class _Globals(dict[str, Any]):
+    def __init__(self, sandbox: "Sandbox", real: dict[str, Any]) -> None:
+        super().__init__(__builtins__={"__import__": self._import})
+        self._sandbox, self._real = sandbox, real
+
+    def _import(self, name: str, _globals: Any, _locals: Any, members: Any, level: int) -> Any:
+        if level or name not in sys.modules:  # loading it would run its code
+            raise Unrecordable(f"it imports {name}")
+        name = name if members else name.partition(".")[0]
+        return self._sandbox.wrap(sys.modules[name], f"{self._sandbox.guards.name(sys.modules)}[{name!r}]")
+
+    def __missing__(self, name: str) -> Any:
+        guards, source = self._sandbox.guards, self._real
+        if name not in source:
+            guards.require(f"{name!r} not in {guards.name(source)}")
+            source = vars(builtins)
+        return self._sandbox.wrap(source[name], f"{guards.name(source)}[{name!r}]")
+
+
+@functools.lru_cache(maxsize=4096)
+def _inspect(code: types.CodeType, shared: tuple[str, ...]) -> tuple[str, bool]:
+    """Why the code cannot be recorded, if so, and whether it compares objects by identity.
+
+    These instructions are all that can get past a stand-in. `shared` names the variables of its closure.
+    """
+    instructions, compares = list(dis.get_instructions(code)), False
+    for before, each, after in zip(instructions, instructions[1:], instructions[2:], strict=False):
+        stores = each.opname.startswith(("STORE_", "DELETE_"))
+        if stores and (
+            each.opname.endswith("_GLOBAL") or (each.opname.endswith("_DEREF") and each.argval in shared)
+        ):
+            return f"{code.co_qualname} sets the variable {each.argval}", False
+        if each.opname == "PUSH_EXC_INFO" and after.opname != "WITH_EXCEPT_START":
+            return f"{code.co_qualname} has a try block", False
+        compares |= each.opname == "IS_OP" and before.opname != "LOAD_CONST"
+    inner = [_inspect(each, shared) for each in code.co_consts if isinstance(each, types.CodeType)]
+    return next((reason for reason, _ in inner if reason), ""), compares or any(each for _, each in inner)
+
+
+class Sandbox:
+    def __init__(self, call_module: Callable[..., Any]) -> None:
+        self.guards = Guards()
+        self.graph = Graph(self.guards, self._read_tensor)
+        self.inputs: list[tuple[str, torch.Size]] = []
+        self._is_wrapping_inputs = False
+        self._compares_identities = False
+        self._by_expression: dict[str, Any] = {}
+        self._by_identity: dict[int, tuple[Any, Any, str]] = {}
+        self._targets: list[Target] = []
+        self._copies: list[tuple[Any, list[Any]]] = []
+        self._functions: dict[Any, Callable[..., Any]] = {}
+        self._models: dict[int, Any] = {
+            id(real): model
+            for real, model in [
+                (nn.Module._wrapped_call_impl, call_module),
+                (nn.Module.__getattr__, self._module_attribute),
+                (isinstance, lambda value, classes: issubclass(self._type_of(value), _real(classes))),
+                (issubclass, lambda kind, classes: issubclass(_real(kind), _real(classes))),
+                (type, self._type),
+                (super, self._super),
+                (callable, lambda value: self.member(self._type_of(value), "__call__") is not MISSING),
+                (object.__eq__, self._is_identical),
+                (object.__hash__, lambda value: id(value)),
+                (torch._C._log_api_usage_once, lambda name: None),
+                # A program runs under no mode, and on no subclass.
+                (torch._C._has_torch_function, lambda *_: False),
+                (torch._C._has_torch_function_unary, lambda *_: False),
+                (torch._C._has_torch_function_variadic, lambda *_: False),
+            ]
+        }
+
+    # Values.
+
+    def wrap(self, value: Any, expression: str) -> Any:
+        """What the code gets for a value from outside, which `expression` finds again."""
+        if expression not in self._by_expression:
+            self._by_expression[expression] = self._wrap(value, expression)
+        return self._by_expression[expression]
+
+    def wrap_inputs(self, arguments: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, Any]:
+        self._is_wrapping_inputs = True
+        wrapped = self.wrap(arguments, "arguments"), self.wrap(named, "named")
+        self._is_wrapping_inputs = False
+        return wrapped
+
+    def close(self) -> None:
+        """Stand-ins refer back to the sandbox, so only the garbage collector would free the tensors."""
+        for target in self._targets:
+            target.value = None
+        vars(self.graph).clear()
+        vars(self).clear()
+
+    def _stand_in(self, value: Any, path: str) -> StandIn:
+        self._targets.append(Target(self, value, path))
+        return StandIn(self._targets[-1])
+
+    def _wrap(self, value: Any, expression: str) -> Any:
+        guards, kind = self.guards, type(value)
+        if is_constant(value):
+            guards.require_constant(expression, value)
+            return value
+        if value is MISSING or issubclass(kind, _IDENTIFIED + _SLOT_METHODS):
+            guards.require(f"{expression} is {guards.name(value)}")
+            return value if value is MISSING else self._fixed(value)
+        path = guards.bind(expression)
+        if id(value) in self._by_identity:
+            _, wrapped, first_path = self._by_identity[id(value)]
+            guards.require(f"{path} is {first_path}")
+            return wrapped
+        guards.require(f"type({path}) is {guards.name(kind)}")
+        if kind is types.MethodType:
+            parts = (
+                self.wrap(value.__func__, f"{path}.__func__"),
+                self.wrap(value.__self__, f"{path}.__self__"),
+            )
+            return self._internal(_Method(*parts))
+        if kind in (Tensor, nn.Parameter):
+            wrapped = self.graph.outside(value, path, self._is_wrapping_inputs)
+            if self._is_wrapping_inputs:
+                self.inputs.append((path, value.shape))
+        elif issubclass(kind, Tensor):
+            raise Unrecordable(f"it uses a {kind.__name__}")
+        elif kind in _CONTAINERS:
+            wrapped = self._copy(value, path)
+        else:
+            wrapped = self._stand_in(value, path)
+        self._by_identity[id(value)] = value, wrapped, path
+        return wrapped
+
+    def _fixed(self, value: Any) -> Any:
+        """A class, function or Python module, which the guards know by its identity."""
+        if type(value) is type and value in _HARMLESS_TYPES:
+            return value
+        name = self.guards.name(value)
+        if name not in self._by_expression:
+            self._by_expression[name] = self._stand_in(value, name)
+        return self._by_expression[name]
+
+    def _internal(self, value: Any) -> StandIn:
+        return self._stand_in(value, "")
+
+    def _copy(self, container: Any, path: str) -> Any:
+        if len(container) > MAX_ITEMS:
+            self.guards.require(f"len({path}) > {MAX_ITEMS}")
+            raise Unrecordable(f"it reads a collection of more than {MAX_ITEMS} items")
+        if isinstance(container, dict):
+            if not is_constant(tuple(container)):
+                raise Unrecordable("it reads a dictionary whose keys are objects")
+            self.guards.require(f"[*{path}] == {self.guards.name(list(container))}")
+            items: Any = {
+                key: self.wrap(each, f"{path}[{self.guards.name(key)}]") for key, each in container.items()
+            }
+        else:
+            self.guards.require(f"len({path}) == {len(container)}")
+            items = [self.wrap(each, f"{path}[{index}]") for index, each in enumerate(container)]
+        copy = type(container)(items)
+        self._copies.append((copy, _contents(copy)))
+        return copy
+
+    def finish(self, result: Any) -> None:
+        """Checks what could not be seen at the time."""
+        for copy, contents in self._copies:
+            if list(map(id, contents)) != list(map(id, _contents(copy))):
+                raise Unrecordable("it changes a list or a dictionary")
+            if type(copy) is not tuple and _holds(result, copy):
+                raise Unrecordable("it returns a list or a dictionary that it did not make")
+        if self._compares_identities:
+            if self.graph.may_have_returned_argument:
+                raise Unrecordable("it may compare tensors by identity")
+            paths = [path for _, _, path in self._by_identity.values()]
+            self.guards.require(f"len({{*map(id, [{', '.join(paths)}])}}) == {len(paths)}")
+
+    # Attributes.
+
+    def member(self, kind: type, name: str, after: type | None = None) -> Any:
+        """The class's attribute as it is stored, with a guard."""
+        guards = self.guards
+        classes = kind.__mro__ if after is None else kind.__mro__[kind.__mro__.index(after) + 1 :]
+        found = class_member(classes, name)
+        is_plain = not hasattr(type(found), "__get__") or type(found) in (
+            types.FunctionType,
+            property,
+            *_SLOT_METHODS,
+        )
+        if after is None and is_plain and getattr(kind, name, MISSING) is found:  # the same, and faster
+            guards.require(f"getattr({guards.name(kind)}, {name!r}, MISSING) is {guards.name(found)}")
+        else:
+            guards.require(f"{guards.name(kind)}.__mro__ == {guards.name(kind.__mro__)}")
+            guards.require(f"class_member({guards.name(classes)}, {name!r}) is {guards.name(found)}")
+        return found
+
+    def _described(self, found: Any, owner: Any, name: str) -> Any:
+        """What a class's attribute gives on an instance."""
+        kind, text = type(found), self.guards.name(found)
+        if kind is types.FunctionType or kind in _SLOT_METHODS:
+            return self._internal(_Method(self._fixed(found), owner))
+        if kind is staticmethod:
+            return self.wrap(found.__func__, f"{text}.__func__")
+        if kind is classmethod:
+            return self._internal(_Method(self.wrap(found.__func__, f"{text}.__func__"), self._type(owner)))
+        if kind is property:
+            return self.wrap(found.fget, f"{text}.fget")(owner)
+        if kind in (types.MemberDescriptorType, types.GetSetDescriptorType) and type(owner) is StandIn:
+            return self._live(target_of(owner), name)
+        if hasattr(kind, "__get__"):
+            raise Unrecordable(f"{name} is a {kind.__name__}")
+        return self.wrap(found, text)
+
+    def _live(self, target: Target, name: str) -> Any:
+        found = self.wrap(getattr(target.value, name, MISSING), f"getattr({target.path}, {name!r}, MISSING)")
+        if found is MISSING:
+            raise AttributeError(name)
+        return found
+
+    def special(self, stand_in: StandIn, name: str) -> Any:
+        """A method that Python looks up in the class alone."""
+        found = self.member(self._type_of(stand_in), name)
+        return found if found is MISSING else self._described(found, stand_in, name)
+
+    def read(self, stand_in: StandIn, name: str) -> Any:
+        target = target_of(stand_in)
+        value = target.value
+        if type(value) is _Super:
+            found = self.member(self._type_of(value.owner), name, value.after)
+            if found is MISSING:
+                raise AttributeError(name)
+            return self._described(found, value.owner, name)
+        if issubclass(type(value), _IDENTIFIED):
+            return self._live(target, name)
+        try:
+            return self.special(stand_in, "__getattribute__")(name)
+        except AttributeError:
+            if (fallback := self.special(stand_in, "__getattr__")) is MISSING:
+                raise
+            return fallback(name)
+
+    def instance_dictionary(self, stand_in: StandIn) -> tuple[dict[str, Any], str]:
+        target = target_of(stand_in)
+        if not type(target.value).__dictoffset__:
+            return {}, "()"
+        getter = f"{self.guards.name(object.__getattribute__)}({target.path}, '__dict__')"
+        is_usual = type(type(target.value).__getattribute__) is types.WrapperDescriptorType
+        path = self.guards.bind(f"{target.path}.__dict__" if is_usual else getter)
+        return object.__getattribute__(target.value, "__dict__"), path
+
+    def _object_attribute(self, stand_in: StandIn, name: str) -> Any:
+        """`object.__getattribute__`."""
+        found = self.member(self._type_of(stand_in), name)
+        if not hasattr(type(found), "__set__"):
+            attributes, path = self.instance_dictionary(stand_in)
+            if name in attributes:
+                return self.wrap(attributes[name], f"{path}[{name!r}]")
+            self.guards.require(f"{name!r} not in {path}")
+        if found is MISSING:
+            raise AttributeError(name)
+        return self._described(found, stand_in, name)
+
+    def _module_attribute(self, stand_in: StandIn, name: str) -> Any:
+        """`nn.Module.__getattr__`, whose own code would put a guard on every attribute of the module."""
+        attributes, path = self.instance_dictionary(stand_in)
+        for table in ("_parameters", "_buffers", "_modules"):
+            table_path = self.guards.bind(f"{path}[{table!r}]")
+            if name in attributes[table]:
+                return self.wrap(attributes[table][name], f"{table_path}[{name!r}]")
+            self.guards.require(f"{name!r} not in {table_path}")
+        raise AttributeError(name)
+
+    def _read_tensor(self, symbol: Symbol, name: str) -> Any:
+        found = self.member(self._type_of(symbol), name)
+        if name in graph.QUERIES and type(found) is types.GetSetDescriptorType:
+            return self.graph.query(symbol, name)
+        if name in graph.QUERIES and (name == "__len__" or operators.is_tensor_operation(found)):
+            return self._internal(_Method(functools.partial(self.graph.query, symbol), name))
+        if name == "__class__":
+            return self._type(symbol)
+        if type(found) is types.FunctionType or type(found) in _SLOT_METHODS:
+            return self._described(found, symbol, name)
+        raise Unrecordable(f"it reads a tensor's {name}")
+
+    # Types.
+
+    def _type_of(self, value: Any) -> type:
+        if type(value) is Symbol:
+            return type(state_of(value).example)
+        if type(value) is not StandIn:
+            return type(value)
+        if not target_of(value).path:
+            raise Unrecordable("it inspects a method")
+        return type(target_of(value).value)
+
+    def _type(self, value: Any) -> Any:
+        return self._fixed(self._type_of(value))
+
+    def _is_identical(self, value: Any, other: Any) -> Any:
+        self._compares_identities = True
+        return value is other or NotImplemented
+
+    def _super(self, *arguments: Any) -> StandIn:
+        if not arguments:
+            frame: Any = sys._getframe()
+            while type(frame.f_globals) is not _Globals:
+                frame = frame.f_back
+            arguments = frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]]
+        return self._internal(_Super(_real(arguments[0]), arguments[1]))
+
+    # Calls.
+
+    def call(self, callee: StandIn, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        target = target_of(callee)
+        value, kind = target.value, type(target.value)
+        if kind is _Method:
+            return value.function(value.owner, *arguments, **named)
+        if id(value) in self._models:
+            return self._models[id(value)](*arguments, **named)
+        if kind is types.WrapperDescriptorType and value.__name__ == "__getattribute__":
+            return self._object_attribute(*arguments)
+        if kind is functools.partial:
+            return callee.func(*callee.args, *arguments, **(callee.keywords | named))
+        if not issubclass(kind, _IDENTIFIED + _SLOT_METHODS):
+            return _required(callee, "__call__")(*arguments, **named)
+        if any(value is each for each in _HARMLESS_FUNCTIONS):
+            return value(*arguments, **named)
+        if _is_setting_getter(value) and is_constant(arguments) and not named:
+            return self.wrap(value(*arguments), target.path + self.graph.call_text(arguments, {}))
+        if operators.is_tensor_operation(value):
+            return self.graph.apply(value, arguments, named)
+        if kind is types.FunctionType:
+            return self._confined(value, target.path)(*arguments, **named)
+        raise Unrecordable(f"it calls {getattr(value, '__qualname__', value.__name__)}")
+
+    def _confined(self, function: types.FunctionType, path: str) -> Callable[..., Any]:
+        """The same code, with stand-ins for all that it can reach."""
+        if function in self._functions:
+            return self._functions[function]
+        code = function.__code__
+        self.guards.require(f"{path}.__code__ is {self.guards.name(code)}")
+        reason, compares = _inspect(code, code.co_freevars)
+        if reason:
+            raise Unrecordable(reason)
+        # PyTorch's own code compares only types and sentinels so, which have guards of their own.
+        self._compares_identities |= (
+            compares and function.__globals__.get("__name__", "").split(".")[0] != "torch"
+        )
+        closure = tuple(
+            types.CellType(self.wrap(cell.cell_contents, f"{path}.__closure__[{index}].cell_contents"))
+            for index, cell in enumerate(function.__closure__ or ())
+        )
+        defaults = self.wrap(function.__defaults__, f"{path}.__defaults__")
+        confined = types.FunctionType(code, _Globals(self, function.__globals__), None, defaults, closure)
+        if code.co_kwonlyargcount:
+            confined.__kwdefaults__ = self.wrap(function.__kwdefaults__, f"{path}.__kwdefaults__")
+        self._functions[function] = confined
+        return confined
+
+
+def _is_setting_getter(function: Any) -> bool:
+    """Such as `torch.is_grad_enabled`. The guard calls it again."""
+    name = function.__name__
+    is_getter = name.startswith(("_get_", "is_", "_is_", "get_default_", "get_autocast_"))
+    return is_getter and getattr(torch._C, name, None) is function
+
+
+def _real(classes: Any) -> Any:
+    if type(classes) is tuple:
+        return tuple(map(_real, classes))
+    return target_of(classes).value if type(classes) is StandIn else classes
+
+
+def _contents(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+
+
+def _holds(value: Any, container: Any) -> bool:
+    if type(value) not in _CONTAINERS:
+        return False
+    return value is container or any(_holds(each, container) for each in _contents(value))
