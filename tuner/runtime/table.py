@@ -30,6 +30,7 @@ class Entry:
         self.data = structs.Entry(most_served=min(binding.most_calls for binding in bindings))
         self.is_provisional = any(binding.is_provisional for binding in bindings)
         self.served_at_last_sweep = 1
+        self.is_gone = False
 
     def expire_when_ready(self) -> None:
         data = self.data
@@ -84,13 +85,14 @@ def _remove(key: Hashable) -> None:
 def _free_removed() -> None:
     for entry in [each for each in _in_use if not each.data.users]:
         _in_use.remove(entry)
-        _count(entry, _served)
+        _count(entry, _served, entry.data.served)
+        entry.is_gone = True
 
 
-def _count(entry: Entry, counts: Counter[Use]) -> None:
-    for use in (binding.use for binding in entry.bindings if binding.use and entry.data.served):
+def _count(entry: Entry, counts: Counter[Use], calls: int) -> None:
+    for use in (binding.use for binding in entry.bindings if binding.use and calls):
         is_kept = use in counts or len(counts) < MOST_USES or counts is not _served
-        counts[use if is_kept else use._replace(problem=None)] += entry.data.served
+        counts[use if is_kept else use._replace(problem=None)] += calls
 
 
 def _evict() -> None:
@@ -136,7 +138,7 @@ def usage() -> Counter[Use]:
     with _lock:
         counts = Counter(_served)
         for entry in (*_in_use, *entries.values()):
-            _count(entry, counts)
+            _count(entry, counts, entry.data.served)
     return counts
 
 
@@ -173,7 +175,10 @@ def serve(
                 entry = make(replace(settings, workspace_limit=workspace_bytes // 2, find_mode=mode), True)
             except (NoSolverError, NotTunedError):
                 raise error from None
-    entry.data.served += 1
+    with _lock:
+        entry.data.served += 1
+        if entry.is_gone:  # another thread has evicted it meanwhile, and counted only its earlier calls
+            _count(entry, _served, 1)
     if entry is not known:
         _add(key if publish(entry) else None, entry, since_epoch)
     return result
