@@ -7,7 +7,7 @@ from torch import nn
 
 from solvers.problem import Problem
 from tuner.runtime import table
-from tuner.torch import fusion, layers, override, scope, survey
+from tuner.torch import fusion, inductor, layers, override, scope, survey
 from tuner.torch import ops as ops
 from tuner.torch.survey import Placement
 
@@ -27,11 +27,13 @@ def enable(force: bool = False) -> None:
     `force` uses convtune's kernels wherever they can run, on the CPU too, and waits for the compiler.
     """
     override.set_process_level(scope.FORCED if force else scope.ON)
+    inductor.install()
 
 
 def disable() -> None:
     """Undo `enable`. Converted models stay converted. No other thread may be inside a convolution."""
     override.set_process_level(scope.OFF)
+    inductor.uninstall()
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """A convolution with its epilogue, as one call. It knows nothing of autograd or autocast."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -25,6 +26,30 @@ class Geometry(NamedTuple):
     output_padding: Any
     groups: int
     padding_after: Any = None  # where the zeros at the end of an axis are not `padding`
+
+
+def with_padding(geometry: Geometry, widths: Sequence[Any]) -> Geometry | None:
+    """`F.pad` lists both ends of the last axis first. It must pad only spatial axes, and not crop."""
+    count = 2 * len(geometry.padding)
+    if (
+        geometry.transposed
+        or any(type(each) is not int or each < 0 for each in widths)
+        or any(widths[count:])
+    ):
+        return None
+    widths = (*widths, *(0,) * count)[:count]
+    before = tuple(map(sum, zip(geometry.padding, widths[-2::-2], strict=True)))
+    after = tuple(map(sum, zip(geometry.padding_after or geometry.padding, widths[::-2], strict=True)))
+    return geometry._replace(padding=before, padding_after=None if after == before else after)
+
+
+def padded_evenly(x: Tensor, geometry: Geometry) -> tuple[Tensor, Geometry]:
+    """The same convolution in a form that PyTorch takes."""
+    if geometry.padding_after is None:
+        return x, geometry
+    ends = zip(reversed(geometry.padding), reversed(geometry.padding_after), strict=True)
+    x = torch.nn.functional.pad(x, [width for pair in ends for width in pair])
+    return x, geometry._replace(padding=(0,) * len(geometry.padding), padding_after=None)
 
 
 class Norm(NamedTuple):

@@ -3,8 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from tuner.torch.fused import Geometry
-from tuner.torch.fusion import geometry
+from tuner.torch.fused import Geometry, with_padding
 from tuner.torch.fusion.graph import Node
 
 
@@ -130,7 +129,7 @@ def _start(convolution: Node, nodes: list[Node]) -> Chain:
     assert own is not None
     pad = x.given if x.name == "pad" and len(x.users) == 1 and not x.checks else None
     if pad and pad["mode"] == "constant" and pad["value"] in (None, 0):
-        joined = geometry.with_padding(own, pad["pad"])
+        joined = with_padding(own, pad["pad"])
         if joined and not _is_disturbed([x, convolution], nodes):
             return Chain(convolution, [x, convolution], pad["input"], joined)
     return Chain(convolution, [convolution], x, own)

@@ -38,7 +38,7 @@ class Recordings:
     def __init__(self, module: nn.Module | None) -> None:
         self.kept: list[tuple[Any, Recording]] = []  # replaced as a whole, since other threads read it
         self.allowance: float = MOST_RECORDINGS
-        self._module: Callable[[], Any] = weakref.ref(module) if module is not None else lambda: None
+        self._module: Any = weakref.ref(module) if module is not None else lambda: None
         if module is not None:
             vars(module).setdefault(_SLOT, self)
 
@@ -54,7 +54,7 @@ class Recordings:
         if is_dynamo_compiling():
             return self._module()._call_impl(*arguments, **named)
         # The caller is not always the module that this was made for: `DataParallel`'s replicas share it.
-        module = sys._getframe(1).f_locals["self"]
+        module: Any = sys._getframe(1).f_locals["self"]
         if (
             (module.training and _C.is_grad_enabled())
             or _dynamo.get_eval_frame_callback() is not None

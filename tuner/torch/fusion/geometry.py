@@ -1,4 +1,4 @@
-"""Turns the arguments of `F.conv*` and `F.pad` into a `Geometry`. None stands for what is left to PyTorch."""
+"""Turns the arguments of `F.conv*` into a `Geometry`. None stands for what is left to PyTorch."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -27,24 +27,3 @@ def of_convolution(given: Mapping[str, Any], filter_shape: Sequence[int]) -> Geo
     return Geometry(
         stride, before, dilation, transposed, output_padding, groups, None if after == before else after
     )
-
-
-def with_padding(geometry: Any, widths: Sequence[Any]) -> Geometry | None:
-    """`F.pad` lists both ends of the last axis first. It must pad only spatial axes, and not crop."""
-    count = 2 * len(geometry.padding)
-    if (
-        geometry.transposed
-        or any(type(each) is not int or each < 0 for each in widths)
-        or any(widths[count:])
-    ):
-        return None
-    widths = (*widths, *(0,) * count)[:count]
-    before = tuple(map(sum, zip(geometry.padding, widths[-2::-2], strict=True)))
-    after = tuple(map(sum, zip(geometry.padding_after or geometry.padding, widths[::-2], strict=True)))
-    return geometry._replace(padding=before, padding_after=None if after == before else after)
-
-
-def padding_widths(geometry: Any) -> list[int]:
-    """All of a geometry's padding, as `F.pad` takes it."""
-    ends = zip(geometry.padding, geometry.padding_after or geometry.padding, strict=True)
-    return [width for pair in reversed(list(ends)) for width in pair]

@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from tuner.torch import kernels, routes, scope
-from tuner.torch.fused import Geometry
+from tuner.torch.fused import Geometry, padded_evenly
 from tuner.torch.fusion import geometry, operators
 from tuner.torch.fusion.guards import Guards, Unrecordable, is_constant
 
@@ -298,17 +297,15 @@ def _copy_of(tensor: Tensor) -> Tensor:
     return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
 
 
-def by_pytorch(x: Tensor, w: Tensor, bias: Tensor | None, found: Any) -> Tensor:
+def by_pytorch(x: Tensor, w: Tensor, bias: Tensor | None, found: Geometry) -> Tensor:
     """A convolution that convtune neither serves nor lists, so that it compiles no kernel for it."""
-    kind, padding = x.device.type, found.padding
+    kind = x.device.type
     if torch.is_autocast_enabled(kind):
         x, w, bias = (_autocast(each, torch.get_autocast_dtype(kind)) for each in (x, w, bias))
-    if found.padding_after is not None:
-        x, padding = functional.pad(x, geometry.padding_widths(found)), (0,) * len(padding)
-    sizes = found.stride, padding, found.dilation, found.transposed, found.output_padding, found.groups
+    x, found = padded_evenly(x, found)
     kernel = kernels.pytorch_kernel(kernels.FORWARD_OPERATOR, kind.upper())
     tf32, deterministic = routes.switches()
-    return kernel(x, w, bias, *sizes, False, deterministic, torch.backends.cudnn.enabled, tf32)
+    return kernel(x, w, bias, *found[:6], False, deterministic, torch.backends.cudnn.enabled, tf32)
 
 
 def _autocast(tensor: Any, dtype: torch.dtype) -> Any:

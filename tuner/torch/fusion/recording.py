@@ -11,12 +11,12 @@ from tuner.torch.fusion import program
 from tuner.torch.fusion.chains import find_chains
 from tuner.torch.fusion.graph import Node, OperationFailed, unwrap
 from tuner.torch.fusion.guards import Unrecordable
-from tuner.torch.fusion.sandbox import Sandbox, StandIn, target_of
+from tuner.torch.fusion.sandbox import Sandbox, StandIn, pytorchs_own, target_of
 
 OWN_CODE: Any = object()  # from a program whose guards say that recording would fail again
 
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-CALL_IMPL: Any = nn.Module._call_impl
+CALL_IMPL = pytorchs_own("_call_impl")
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,12 @@ _IDENTIFIED = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, 
 _SLOT_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType)
 
 
+def pytorchs_own(name: str) -> Any:
+    """This method of `nn.Module`, or MISSING if someone has replaced it."""
+    method = vars(nn.Module)[name]
+    return method if getattr(method, "__globals__", None) is vars(nn.modules.module) else MISSING
+
+
 class StandIn:
     """What the model's code holds in place of an object from outside."""
 
@@ -174,8 +180,8 @@ class Sandbox:
         self._models: dict[int, Any] = {
             id(real): model
             for real, model in [
-                (nn.Module._wrapped_call_impl, call_module),
-                (nn.Module.__getattr__, self._module_attribute),
+                (pytorchs_own("_wrapped_call_impl"), call_module),
+                (pytorchs_own("__getattr__"), self._module_attribute),
                 (isinstance, lambda value, classes: issubclass(self._type_of(value), _real(classes))),
                 (issubclass, lambda kind, classes: issubclass(_real(kind), _real(classes))),
                 (type, self._type),
