@@ -59,7 +59,8 @@ class Recordings:
             (module.training and _C.is_grad_enabled())
             or _dynamo.get_eval_frame_callback() is not None
             or _is_watched()
-            or getattr(module._call_impl, "__func__", None) is not CALL_IMPL
+            or type(module)._call_impl is not CALL_IMPL
+            or "_call_impl" in module.__dict__
         ):
             return module._call_impl(*arguments, **named)
         if has_users_hooks(module):
