@@ -1,5 +1,7 @@
 """Time cold lookups, and measure the memory of merge and export, at 100,000 and a million trials.
 
+One merge runs beside `db-only` lookups in the file that it writes.
+
 Usage: python scripts/benchmark_database.py
 """
 
@@ -10,10 +12,12 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+import tuner
 from perfdb import Database, Entry, Search, Trial, UserRecords, best_records
 
 DEVICE = "NVIDIA H100 80GB HBM3"
@@ -73,6 +77,24 @@ def peak_mb(label: str, *arguments: str | Path) -> float:
     return usage.ru_maxrss / 1e3
 
 
+def merge_beside_lookups(source: Path, target: Path) -> tuple[float, int]:
+    """The merge's peak memory, and how many lookups failed meanwhile."""
+    problem, waits_s, failures = "fwd-fp32-NCHW-n2-c3-k4-g1-i6x6-f3x3-p0x0-s1x1-d1x1", [], 0
+    with tuner.options(db=target, find_mode="db-only"), ThreadPoolExecutor() as pool:
+        tuner.tune(problem, trials=2, device="cpu")
+        merge = pool.submit(peak_mb, "merge of the database", "merge", source, "--db", target)
+        while not merge.done():
+            start = time.perf_counter()
+            try:
+                tuner.find(problem, "cpu")
+            except tuner.NotTunedError:
+                failures += 1
+            waits_s.append(time.perf_counter() - start)
+            time.sleep(0.02)
+    print(f"db-only meanwhile: {failures} of {len(waits_s):,} failed, the slowest took {max(waits_s):.2f} s")
+    return merge.result(), failures
+
+
 def main() -> int:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -86,12 +108,17 @@ def main() -> int:
         for (size, path), time_us in zip(paths.items(), (small_us, large_us), strict=True):
             print(f"{size:,} trials, {path.stat().st_size / 1e6:.0f} MB: median lookup {time_us:.0f} us")
         large, text = paths[SIZES[-1]], folder / "export.jsonl"
+        merge_mb, failures = merge_beside_lookups(large, paths[SIZES[0]])
         memory_mb = max(
             peak_mb("export", "export", "--db", large, "-o", text),
             peak_mb("merge of the export", "merge", text, "--db", folder / "from-text.db"),
-            peak_mb("merge of the database", "merge", large, "--db", paths[SIZES[0]]),
+            merge_mb,
         )
-    passed = large_us < min(LOOKUP_LIMIT_US, GROWTH_LIMIT * small_us) and memory_mb < MEMORY_LIMIT_MB
+    passed = (
+        large_us < min(LOOKUP_LIMIT_US, GROWTH_LIMIT * small_us)
+        and memory_mb < MEMORY_LIMIT_MB
+        and not failures
+    )
     print("within the targets" if passed else "outside the targets")
     return 0 if passed else 1
 

@@ -1,5 +1,6 @@
 """`convtune db`, as a user runs it."""
 
+import gzip
 import itertools
 import sqlite3
 import subprocess
@@ -244,3 +245,14 @@ def test_a_writer_ends_wal_mode_or_says_that_it_cannot(tuned, caplog):
     Database(tuned).prepare()
     with closing(sqlite3.connect(tuned)) as other:
         assert other.execute("PRAGMA journal_mode").fetchone() == ("delete",)
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [(gzip.compress(b"{}"), "compressed"), (b'[\n {"convtune": 1}]', "JSON array")],
+    ids=["gzip", "array"],
+)
+def test_a_compressed_file_or_an_array_is_named_for_what_it_is(convtune, tmp_path, content, words):
+    (path := tmp_path / "rows").write_bytes(content)
+    for result in (convtune("db", "merge", path), convtune("compare", path, path)):
+        assert (result.status, words in result.err) == (2, True)

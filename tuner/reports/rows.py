@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from perfdb.exchange import check_is_json_lines
 from solvers.device import CPU
 from solvers.problem import Problem
 
@@ -103,6 +104,10 @@ def read_rows(path: Path) -> list[BenchRow]:
         data = file.read(MAX_FILE_BYTES + 1)
     if len(data) > MAX_FILE_BYTES:
         raise ValueError(f"{path}: larger than {MAX_FILE_BYTES >> 20} MiB")
+    try:
+        check_is_json_lines(data[:4096])
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
     rows: dict[str, BenchRow] = {}
     lines = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors="replace")
     for number, line in enumerate(lines, start=1):

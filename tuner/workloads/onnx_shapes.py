@@ -28,6 +28,8 @@ _SHAPED_LIKE = {
     "QLinearGlobalAveragePool": ("GlobalAveragePool", slice(1)),
     "QLinearConcat": ("Concat", slice(2, None, 3)),
     "FusedConv": ("Conv", slice(2)),
+    # ONNX has no inference for these two of its own.
+    **dict.fromkeys(("GroupNormalization", "MeanVarianceNormalization"), ("Identity", slice(1))),
 }
 
 Size = int | str  # an open size is its symbol
@@ -104,7 +106,7 @@ class ShapeWalk:
     def _outputs(self, node: onnx.NodeProto, inputs: list[Tensor]) -> list[Tensor]:
         """Nothing, for a node that is unknown or broken. The convolutions that depend on it are reported."""
         try:
-            if node.domain == ONNX_RUNTIME and node.op_type in _SHAPED_LIKE:
+            if node.domain in ("", ONNX_RUNTIME) and node.op_type in _SHAPED_LIKE:
                 return self._like_standard(node, inputs)
             if node.domain in ("", "ai.onnx") or node.op_type in ("QuantizeLinear", "DequantizeLinear"):
                 return self._evaluated(node, inputs, self._inferred(node, inputs))
@@ -140,6 +142,8 @@ class ShapeWalk:
             if each.value is not None
         }
         schema = onnx.defs.get_schema(node.op_type, self._opset)
+        if not schema.has_type_and_shape_inference_function:  # some operators only gained one later
+            schema = onnx.defs.get_schema(node.op_type)
         found = onnx.shape_inference.infer_node_outputs(schema, node, types, values)
         self._sequences.update({name: kind for name, kind in found.items() if kind.HasField("sequence_type")})
         return [declared(found[name], {}) if name in found else Tensor() for name in node.output]

@@ -260,3 +260,16 @@ def test_the_node_that_loses_the_sizes_is_named(read):
     nodes = [node("Mystery", "x", "a", domain="own"), node("Relu", "a", "b"), node("Conv", "b w", "y")]
     _, workload = read(model(nodes, [1, 4, 8, 8], w=ones(4, 4, 1, 1)).SerializeToString(), "net.onnx")
     assert "depends on a Mystery node" in workload.errors[0]
+
+
+def test_operators_that_an_older_opset_defines_only_as_functions_pass_their_sizes_on(read):
+    nodes = [
+        node("MeanVarianceNormalization", "x", "a"),
+        node("GreaterOrEqual", "a a", "b"),
+        node("Cast", "b", "c", to=TYPES.FLOAT),
+        node("Conv", "c w", "y"),
+    ]
+    layers = model(nodes, [1, 4, 8, 8], w=ones(4, 4, 1, 1))
+    layers.opset_import[0].version = 13
+    (problem,) = read(layers.SerializeToString(), "net.onnx")[1].problems
+    assert problem.input == (1, 8, 8)
