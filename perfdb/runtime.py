@@ -125,7 +125,7 @@ class UserRecords:
             with holding_off_forks():
                 return not _probe(self.path, *owner, file.st_ino, file.st_ctime_ns).has(device, key)
         except FileNotFoundError:
-            return not self._warn_if_missing
+            return not self._warn_if_missing or self.path in _warned
         except (OSError, sqlite3.Error, UnicodeDecodeError):
             return False
 

@@ -50,12 +50,16 @@ def with_norm(plan: Plan, problem: Problem, dtypes: Mapping[str, str]) -> Plan:
     sources = {field: per_channel(name, dtypes.get(name)) for field, name in _SOURCES.items()}
     normed = plain | {"channels": sources | {"epsilon": Scalar("epsilon")}}
 
-    def swapped(value: Any) -> Any:
-        if isinstance(value, dict):
-            return normed if value == plain else {name: swapped(field) for name, field in value.items()}
-        if isinstance(value, Pointer) and value.buffer in ("scale", "bias"):
-            raise ValueError(f"a kernel must reach the {value.buffer} through `epilogue_params`")
-        return value
+    def swapped(fields: dict[str, Any]) -> dict[str, Any]:
+        if fields == plain:
+            return normed
+        changed = {}
+        for name, value in fields.items():
+            if type(value) is dict:
+                changed[name] = swapped(value)
+            elif type(value) is Pointer and value.buffer in ("scale", "bias"):
+                raise ValueError(f"a kernel must reach the {value.buffer} through `epilogue_params`")
+        return fields | changed if changed else fields
 
     def step_with_norm(step: Launch | LibraryCall | HostCall) -> Launch | LibraryCall | HostCall:
         if isinstance(step, HostCall):

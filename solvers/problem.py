@@ -42,6 +42,8 @@ def output_size(size: int, taps: int, pad: int, stride: int, dilation: int) -> i
 
 
 def whole_number(name: str, value: Any, least: int) -> int:
+    if type(value) is int and least <= value <= MAX_SIZE:  # the usual case, dozens of times for a new shape
+        return value
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     number = operator.index(value)
@@ -101,10 +103,12 @@ class Problem:
         self._settle_epilogue()
         self._settle_channels()
         self._settle_axes()
+        layout_matters = False
         for name in ("x", "w", "y"):
-            if math.prod(self.shape(name)) > MAX_ELEMENTS:
-                raise ValueError(f"{name} would hold more than 2^40 elements: {_joined(self.shape(name))}")
-        layout_matters = any(shape[1] > 1 and math.prod(shape[2:]) > 1 for shape in map(self.shape, "xwy"))
+            shape = self.shape(name)
+            if (elements := math.prod(shape)) > MAX_ELEMENTS:
+                raise ValueError(f"{name} would hold more than 2^40 elements: {_joined(shape)}")
+            layout_matters |= shape[1] > 1 and elements > shape[0] * shape[1]
         self._set(
             channels_last=bool(self.channels_last) and layout_matters,
             **{name: bool(getattr(self, name)) for name in OPTIONAL_OPERANDS},
@@ -166,8 +170,8 @@ class Problem:
             given = getattr(self, name)
             if len(given) != rank and (len(given) or name == "filter"):
                 raise ValueError(f"{name} must have {rank} entries, one per spatial axis, not {len(given)}")
-            entries = tuple(whole_number(name, entry, unused) for entry in given)
-            self._set(**{name: (unused,) * (3 - len(entries)) + entries})
+            entries = [whole_number(name, entry, unused) for entry in given]
+            self.__dict__[name] = (unused,) * (3 - len(entries)) + tuple(entries)
         spans = [d * (f - 1) + 1 for f, d in zip(self.filter, self.dilation, strict=True)]
         padded = [size + 2 * pad for size, pad in zip(self.input, self.pad, strict=True)]
         if not explicit_output:

@@ -2,8 +2,9 @@
 
 import contextlib
 import ctypes
-from collections.abc import Iterator
-from ctypes import c_int, c_uint32, c_uint64, c_void_p
+from array import array
+from collections.abc import Iterator, Sequence
+from ctypes import c_int, c_void_p
 from functools import cache, cached_property
 from typing import Any
 
@@ -50,6 +51,10 @@ def _encoder(name: str) -> Any:
     return ctypes.PYFUNCTYPE(c_int)(_address(name))
 
 
+def _c_array(type_code: str, items: Sequence[int]) -> bytes:
+    return array(type_code, items).tobytes()
+
+
 class Context:
     def __init__(self, ordinal: int) -> None:
         self.ordinal, self.device = ordinal, probe_device(ordinal)
@@ -93,18 +98,18 @@ class Context:
         """Write the descriptor to a 64-byte aligned place. The context must be current."""
         sizes, box = tensor_map.sizes, tensor_map.box
         if tensor_map.lower_corner:
-            corners = (
-                structs.array(c_int, each) for each in (tensor_map.lower_corner, tensor_map.upper_corner)
-            )
-            steps = structs.array(c_uint32, (1, *tensor_map.pixel_steps, 1))
+            corners = _c_array("i", tensor_map.lower_corner), _c_array("i", tensor_map.upper_corner)
+            steps = _c_array("I", (1, *tensor_map.pixel_steps, 1))
             encode, window = _encoder("cuTensorMapEncodeIm2col"), (*corners, *box, steps)
         else:
-            steps = structs.array(c_uint32, [1] * len(box))
-            encode, window = _encoder("cuTensorMapEncodeTiled"), (structs.array(c_uint32, box), steps)
+            encode, window = (
+                _encoder("cuTensorMapEncodeTiled"),
+                (_c_array("I", box), _c_array("I", [1] * len(box))),
+            )
         status = encode(
             *(c_void_p(target_address), _TYPE_BY_BYTES[tensor_map.element_bytes], len(sizes)),
             c_void_p(self._placeholder_address),
-            *(structs.array(c_uint64, sizes), structs.array(c_uint64, tensor_map.strides_bytes), *window),
+            *(_c_array("Q", sizes), _c_array("Q", tensor_map.strides_bytes), *window),
             *(_NO_INTERLEAVE, _SWIZZLE_BY_BYTES[tensor_map.swizzle_bytes], _L2_PROMOTION, _ZERO_FILL),
         )
         if status:

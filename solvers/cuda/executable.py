@@ -1,6 +1,7 @@
 """A plan made ready on one GPU, so that a run only fills in addresses and launches."""
 
 import ctypes
+import struct
 from collections.abc import Mapping
 from functools import cache
 from typing import Any
@@ -11,10 +12,11 @@ from solvers.cuda.compiler import KernelCache
 from solvers.cuda.context import Context, context_of
 from solvers.cuda.native import structs
 from solvers.cuda.params import pack_params
-from solvers.cuda.program import Program
+from solvers.cuda.program import Entered, Program
 from solvers.plan import BUFFERS, SCALARS, Launch, LibraryCall, Plan, Pointer
 
 _TENSOR_MAP_ALIGNMENT_BYTES = 64
+_PATCH = struct.Struct("4q")  # a structs.Patch, packed much faster than ctypes does it
 
 
 @cache
@@ -27,8 +29,8 @@ def _attributes(is_early: bool, cluster_blocks: int) -> Any:
     return structs.array(structs.LaunchAttribute, attributes)
 
 
-def _patch(at_bytes: int, pointer: Pointer, is_tensor_map: bool) -> tuple[int, ...]:
-    return at_bytes, BUFFERS.index(pointer.buffer), pointer.offset_bytes, is_tensor_map
+def _patch(at_bytes: int, pointer: Pointer, is_tensor_map: bool) -> bytes:
+    return _PATCH.pack(at_bytes, BUFFERS.index(pointer.buffer), pointer.offset_bytes, is_tensor_map)
 
 
 def _bind(launch: Launch, context: Context, kernels: KernelCache, scalars: Mapping[str, float]) -> Any:
@@ -44,9 +46,8 @@ def _bind(launch: Launch, context: Context, kernels: KernelCache, scalars: Mappi
     attributes = _attributes(context.allows_early_launch, launch.cluster_blocks)
     config = (launch.grid, (launch.threads, 1, 1), launch.shared_bytes, None, attributes, len(attributes))
     function = context.function(launch.kernel, kernels)
-    step = structs.Launch(
-        function, config, params, structs.array(structs.Patch, patches), size_bytes, len(patches)
-    )
+    patch_array = (structs.Patch * len(patches)).from_buffer_copy(b"".join(patches))
+    step = structs.Launch(function, config, params, patch_array, size_bytes, len(patches))
     step.owner = storage
     return step
 
@@ -57,9 +58,12 @@ class Executable(Program):
     ) -> None:
         self.workspace_bytes = plan.workspace_bytes
         context, steps = context_of(ordinal), []
-        with context.loading():
+        with Entered(context.driver):
             for step in plan.steps:
-                assert isinstance(step, Launch | LibraryCall), "a plan for the CPU cannot run on a GPU"
-                is_launch = isinstance(step, Launch)
-                steps.append(_bind(step, context, kernels, scalars) if is_launch else step.bind())  # type: ignore[arg-type, union-attr]
+                if isinstance(step, Launch):
+                    steps.append(_bind(step, context, kernels, scalars))
+                else:
+                    assert isinstance(step, LibraryCall), "a plan for the CPU cannot run on a GPU"
+                    with context.loading():
+                        steps.append(step.bind())
         super().__init__(steps, context.driver)

@@ -1,9 +1,8 @@
 """A plan's steps as plain data, which the C library runs, or else Python in the same way."""
 
-import contextlib
 import ctypes
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from solvers.cuda import native
@@ -50,22 +49,25 @@ def _check(status: int) -> None:
         raise CudaError(driver.CUresult(status).name)
 
 
-@contextlib.contextmanager
-def _entered(driver: Any) -> Iterator[None]:
-    popped = ctypes.c_void_p()
-    if driver:
-        _check(driver.push_context(driver.context))
-    try:
-        yield
-    finally:
-        if driver:
-            driver.pop_context(ctypes.byref(popped))
+class Entered:
+    """Makes a driver's context current. The CPU has no driver."""
+
+    def __init__(self, driver: Any) -> None:
+        self._driver = driver
+
+    def __enter__(self) -> None:
+        if self._driver:
+            _check(self._driver.push_context(self._driver.context))
+
+    def __exit__(self, *_: object) -> None:
+        if self._driver:
+            self._driver.pop_context(ctypes.byref(ctypes.c_void_p()))
 
 
 def is_capturing(driver: Any, stream: int) -> bool:
     """Asking about the default stream fails while another one captures, so a failure counts as yes."""
     status = ctypes.c_int()
-    with _entered(driver):
+    with Entered(driver):
         return bool(driver.is_capturing(stream, ctypes.byref(status)) or status)
 
 
@@ -122,7 +124,7 @@ class Program:
     def __call__(self, addresses: tuple[int, ...], stream: int) -> None:
         if self._library:
             return _check(self._library.run(ctypes.addressof(self.data), _Addresses(*addresses), stream))
-        with _entered(self._driver):
+        with Entered(self._driver):
             for step in self._steps:
                 if isinstance(step, structs.Launch):
                     _launch(self._driver, step, addresses, stream)

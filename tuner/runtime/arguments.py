@@ -48,8 +48,7 @@ class Options(NamedTuple):
     epsilon: Any = SCALARS["epsilon"]
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
     problem: Problem  # with a batch of one if the batch is empty
     is_empty: bool
     channels_last: bool  # also where it makes no difference to the problem
@@ -59,7 +58,7 @@ class Request:
 
 
 def _is_sequence(value: Any) -> bool:
-    return isinstance(value, tuple | list) or getattr(value, "ndim", 0) == 1
+    return isinstance(value, (tuple, list)) or getattr(value, "ndim", 0) == 1
 
 
 def _per_axis(name: str, value: Any, rank: int, least: int) -> tuple[int, ...]:
@@ -80,7 +79,7 @@ def _check_first(function: Function, first: Operand) -> None:
 
 
 def _scalar(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    if isinstance(value, bool) or not isinstance(value, (float, numbers.Real)):
         raise TypeError(f"{name} must be a number, not {value!r:.80}")
     if not abs(float(value)) <= _LARGEST_FLOAT32:
         raise ValueError(f"{name} must be finite in fp32, not {value!r:.80}")
@@ -161,7 +160,6 @@ def _geometry(
         )
     c = group_channels * groups
     fields = dict(input=sizes, filter=taps, pad=pad, stride=stride, dilation=dilation, output=output)
-    fields = {name: tuple(value) for name, value in fields.items()}
     counts = {"n": max(n, 1), "c": c, "k": k, "groups": groups}
     return {**fields, **counts}, {"x": (n, c, *sizes), "w": w_shape, "y": (n, k, *output)}
 

@@ -1,9 +1,9 @@
 """Chooses for a call and binds it, or says why it stays with the caller's own kernel for now."""
 
 import contextlib
+import logging
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -30,8 +30,7 @@ class Use(NamedTuple):
     source: str
 
 
-@dataclass(frozen=True)
-class Binding:
+class Binding(NamedTuple):
     call: BoundCall | None  # None where PyTorch's kernel runs
     use: Use | None = None  # None for what is not convtune's business
     most_calls: int = FOREVER  # then it is chosen again
@@ -47,15 +46,17 @@ def declined(problem: Problem | None, reason: str) -> Binding:
     return Binding(None, Use(problem, "pytorch", reason))
 
 
-def _bound(site: Site, solution: Solution, settings: Settings, **limits: Any) -> Binding:
-    if (
-        site.context
-        and len(needed := background.uncompiled(solution.plan, site.context, settings.kernels)) > 1
-    ):
+def _compile_side_by_side(site: Site, solution: Solution, settings: Settings) -> None:
+    needed = background.uncompiled(solution.plan, site.context, settings.kernels) if site.context else []
+    if len(needed) > 1:
         with ThreadPoolExecutor(len(needed)) as threads:
             list(threads.map(settings.kernels.cubin, needed, [site.device.architecture] * len(needed)))
+
+
+def _bound(site: Site, solution: Solution, settings: Settings, **limits: Any) -> Binding:
     call = BoundCall(site, solution, settings)
-    log.info("%s: %s [%s], %s", site.problem, solution.solver, solution.config_text, solution.source)
+    if log.isEnabledFor(logging.INFO):
+        log.info("%s: %s [%s], %s", site.problem, solution.solver, solution.config_text, solution.source)
     return Binding(call, Use(site.problem, solution.solver, solution.source), **limits)
 
 
@@ -95,13 +96,14 @@ def _without_waiting(
         if future.done() and (error := future.exception()):
             raise RuntimeError(error)
     if not awaited:
+        _compile_side_by_side(site, best, settings)
         binding = _bound(site, best, settings)
     elif reused:
         binding = _bound(site, reused, settings, awaited=awaited)
     else:
-        binding = replace(declined(site.problem, COMPILING), awaited=awaited)
+        binding = declined(site.problem, COMPILING)._replace(awaited=awaited)
     reuse.remember(layer, best)
-    return replace(binding, **limits)
+    return binding._replace(**limits)
 
 
 def bind(
@@ -128,6 +130,7 @@ def bind(
             if reason := objection and objection(solution):
                 binding = declined(site.problem, reason)
             elif waits:
+                _compile_side_by_side(site, solution, settings)
                 binding = _bound(site, solution, settings)
             else:
                 binding = _without_waiting(site, solution, settings, has_earned, objection is not None)
@@ -140,7 +143,7 @@ def bind(
             raise failure[1]
         _warn_once(site.problem, f"{failure[0]} cannot be loaded, so PyTorch's kernel runs: {failure[1]}")
         binding = declined(site.problem, f"{failure[0]} cannot be loaded")
-    return binding if choice.is_final else replace(binding, most_calls=0)
+    return binding if choice.is_final else binding._replace(most_calls=0)
 
 
 _warned: set[str] = set()

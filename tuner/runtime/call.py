@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,16 @@ Arrays = Mapping[str, Any]
 _WORKSPACE = BUFFERS.index("workspace")
 
 
+@cache
+def context_at(ordinal: int | None) -> Any:
+    """None for the CPU, which needs no CUDA bindings."""
+    if ordinal is None:
+        return None
+    from solvers.cuda.context import context_of
+
+    return context_of(ordinal)
+
+
 class Site:
     """A call whose arguments have been checked, before anything is chosen for it. It keeps no array."""
 
@@ -40,15 +50,7 @@ class Site:
         self.ordinal = next(iter(self.operands.values())).ordinal
         self.device = CPU if self.ordinal is None else probe_device(self.ordinal)
         self.stream = self.library.stream_getter(self.ordinal)
-
-    @property
-    def context(self) -> Any:
-        """None on the CPU, which needs no CUDA bindings."""
-        if self.ordinal is None:
-            return None
-        from solvers.cuda.context import context_of
-
-        return context_of(self.ordinal)
+        self.context = context_at(self.ordinal)
 
     def is_capturing(self) -> bool:
         return self.ordinal is not None and is_capturing(self.context.driver, self.stream())

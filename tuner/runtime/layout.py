@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
 
 from solvers.problem import FULL_ALIGNMENT_BYTES
 
 
+@cache
 def memory_order(axes: int, channels_last: bool) -> tuple[int, ...]:
     """The axes from the outermost in memory to the contiguous one."""
     return (0, *range(2, axes), 1) if channels_last and axes > 2 else tuple(range(axes))
@@ -17,7 +19,7 @@ def dense_strides(shape: Sequence[int], channels_last: bool) -> tuple[int, ...]:
     strides, step = [0] * len(shape), 1
     for axis in reversed(memory_order(len(shape), channels_last)):
         strides[axis] = step
-        step *= max(shape[axis], 1)
+        step *= shape[axis] or 1
     return tuple(strides)
 
 
@@ -31,8 +33,7 @@ def suggests_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool
     return True
 
 
-@dataclass(frozen=True)
-class Operand:
+class Operand(NamedTuple):
     """An array of any library, without its values."""
 
     name: str

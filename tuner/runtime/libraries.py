@@ -13,6 +13,7 @@ from solvers.dtypes import TYPES, short_name
 from tuner.runtime.layout import Operand, dense_strides, memory_order
 
 _NOTHING = contextlib.nullcontext()
+_torch_name = cache(short_name)
 
 
 def _library_name(dtype: str) -> str:
@@ -118,7 +119,7 @@ class _PyTorch(Library):
     def describe(self, name: str, array: Any) -> Operand:
         torch = self.module
         is_wrapper = type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-        if array.layout != torch.strided or array.is_nested or is_wrapper:
+        if array.layout is not torch.strided or array.is_nested or is_wrapper:
             raise TypeError(
                 f"{name} must be a plain dense tensor, not a {array.layout} {type(array).__name__}"
             )
@@ -128,12 +129,12 @@ class _PyTorch(Library):
             raise ValueError(
                 f"{name} has the negative bit, so its memory is not its values: use resolve_neg()"
             )
-        if not array.data_ptr() and array.numel():
+        if not (address := array.data_ptr()) and array.numel():
             raise ValueError(f"{name} has no memory")
         size = array.element_size()
         strides_bytes = tuple([size * step for step in array.stride()])
-        place = (array.get_device() if array.is_cuda else None, array.data_ptr())
-        return Operand(name, tuple(array.shape), strides_bytes, size, short_name(array.dtype), *place)
+        place = (array.get_device() if array.is_cuda else None, address)
+        return Operand(name, tuple(array.shape), strides_bytes, size, _torch_name(array.dtype), *place)
 
     def allocator(
         self, shape: tuple[int, ...], channels_last: bool, dtype: str, ordinal: int | None

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import os
 import threading
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,10 +12,10 @@ from tuner import settings
 from tuner.forks import fork_safe_lock
 
 MAX_NOTED = 4096  # by one process
-_DELAY_S = 0.1  # a model's misses come in a burst, and waking a thread for each would slow it
+_DELAY_S = 2.0  # a model's misses come in a burst, which a thread that woke for each would slow
 _noted: set[tuple[Path, str]] = set()  # a database, and a key
 _unwritten: list[tuple[Path, str]] = []
-_timers: list[threading.Timer] = []
+_waiting: list[threading.Thread] = []
 _writing = fork_safe_lock()
 
 
@@ -25,14 +26,22 @@ def _folder(db: Path | None) -> Path:
 @atexit.register
 def _write() -> None:
     with _writing:
-        _timers.clear()
+        _waiting.clear()
+        made: set[Path] = set()
         while _unwritten:
             db, key = _unwritten.pop()
             try:
-                _folder(db).mkdir(parents=True, exist_ok=True)
-                (_folder(db) / key).touch()
+                if db not in made:
+                    _folder(db).mkdir(parents=True, exist_ok=True)
+                    made.add(db)
+                os.close(os.open(f"{db}.misses/{key}", os.O_CREAT | os.O_RDONLY, 0o666))
             except OSError as error:
                 settings.log.debug("cannot note a miss: %s", error)
+
+
+def _write_soon() -> None:
+    threading.main_thread().join(_DELAY_S)  # at once, if the program ends
+    _write()
 
 
 def note(problem: Problem, db: Path | None = None) -> None:
@@ -41,10 +50,10 @@ def note(problem: Problem, db: Path | None = None) -> None:
     if len(_noted) < MAX_NOTED and miss not in _noted:
         _noted.add(miss)
         _unwritten.append(miss)
-        if not any(timer.is_alive() for timer in _timers):  # none is, in a forked process
-            _timers.append(timer := threading.Timer(_DELAY_S, _write))
+        if not any(thread.is_alive() for thread in _waiting):  # none is, in a forked process
+            _waiting.append(thread := threading.Thread(target=_write_soon, name="convtune-miss"))
             with contextlib.suppress(RuntimeError):  # no thread can start while Python exits
-                timer.start()
+                thread.start()
 
 
 def read(db: Path | None = None) -> list[Problem]:

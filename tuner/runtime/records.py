@@ -56,7 +56,13 @@ def known(problem: Problem, device: Device, settings: Settings) -> Known:
 
 def has_own(problem: Problem, device: Device, settings: Settings) -> bool:
     """Whether any record is stored under this very key, usable or not."""
-    return any(store.timings(device.name, problem.key) for store in (user_records(settings), SHIPPED))
+    is_shipped = problem.key in _shipped_keys(SHIPPED, device.name)
+    return is_shipped or bool(user_records(settings).lookup(device.name, problem.key).records)
+
+
+@lru_cache(maxsize=16)
+def _shipped_keys(shipped: ShippedRecords, device_name: str) -> frozenset[str]:
+    return frozenset(shipped.keys(device_name))
 
 
 def _known_by(key: str, problem: Problem, device: Device, settings: Settings) -> Known:

@@ -26,7 +26,7 @@ SLOWER_RATIO, SLOWER_US = 1.3, 10.0
 _MOST_SIZES = 32  # remembered for each layer
 _MOST_TRIED = 4
 
-_chosen: Memo[list[Solution]] = Memo(4096)
+_chosen: Memo[list[tuple[float, Solution]]] = Memo(4096)  # for each layer, with `_log_pixels`
 _SIZES = ("n", "input", "output")
 _KEPT = [name for name in Problem.__dataclass_fields__ if name not in _SIZES]
 
@@ -44,21 +44,19 @@ def layer_key(site: Site, settings: Settings, has_fallback: bool) -> Hashable:
     return settings, site.ordinal, has_fallback, *map(vars(site.problem).get, _KEPT)
 
 
-def _distance(first: Problem, second: Problem) -> float:
-    return abs(math.log(first.n * math.prod(first.input) / (second.n * math.prod(second.input))))
+def _log_pixels(problem: Problem) -> float:
+    return math.log(problem.n * math.prod(problem.input))
 
 
 def remember(layer: Hashable, solution: Solution) -> None:
-    others = [each for each in _chosen.get(layer, ()) if each.problem != solution.problem]
-    _chosen.remember(layer, [solution, *others][:_MOST_SIZES])
+    others = [each for each in _chosen.get(layer, ()) if each[1].problem != solution.problem]
+    _chosen.remember(layer, [(_log_pixels(solution.problem), solution), *others][:_MOST_SIZES])
 
 
 def _ready(site: Site, layer: Hashable, settings: Settings, most_distance: float) -> Iterator[Solution]:
     """The nearest sizes' configs that are valid here and need no compiler."""
-    problem, device = site.problem, site.device
-    chosen = sorted(
-        ((_distance(each.problem, problem), each) for each in _chosen.get(layer, ())), key=itemgetter(0)
-    )
+    problem, device, size = site.problem, site.device, _log_pixels(site.problem)
+    chosen = sorted([(abs(other - size), each) for other, each in _chosen.get(layer, ())], key=itemgetter(0))
     distinct = {(each.solver, *each.config.values()): each for far, each in chosen if far <= most_distance}
     for each in islice(distinct.values(), _MOST_TRIED):
         solver = all_solvers()[each.solver]
@@ -76,7 +74,7 @@ def _is_compiled(site: Site, solution: Solution, settings: Settings) -> bool:
 
 def for_varying_sizes(site: Site, layer: Hashable, best: Solution, settings: Settings) -> Solution | None:
     """What to compile in place of the best, if the layer has already run at another size."""
-    others = (each for each in _chosen.get(layer, ()) if each.problem != site.problem)
+    others = (each for _, each in _chosen.get(layer, ()) if each.problem != site.problem)
     if any(_is_compiled(site, each, settings) for each in others):
         general = ForAnySize(best.solver, best.config, None, best.source, best.problem, best.device)
         return general if general.plan.kernels != best.plan.kernels and general.fits(settings) else None

@@ -1,7 +1,6 @@
 """A convolution with its epilogue, as one call. It knows nothing of autograd or autocast."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -73,7 +72,7 @@ def _entry(
     layer = routes.Layer(x, w, function is TRANSPOSE)
     binding, site = routes.route(function, arrays, options, layer, level, settings, has_earned)
     # What is left to PyTorch comes back unfused, and is counted then.
-    return table.Entry([binding if binding.call else replace(binding, use=None)], site)
+    return table.Entry([binding if binding.call else binding._replace(use=None)], site)
 
 
 _MAKERS = [partial(_entry, level) for level in range(scope.SURVEY + 1)]

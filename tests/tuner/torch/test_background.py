@@ -45,7 +45,7 @@ def gpu(path, recorder, monkeypatch, tmp_path):
         return cubin(process, kernels, kernel, architecture)
 
     monkeypatch.setattr(call, "CPU", H100)
-    monkeypatch.setattr(call.Site, "context", context)
+    monkeypatch.setattr(call, "context_at", lambda ordinal: context)
     monkeypatch.setattr(call, "load", load_and_compute)
     monkeypatch.setattr(compiler_process.CompilerProcess, "cubin", held_back)
     monkeypatch.setattr(binding, "_warned", set())
