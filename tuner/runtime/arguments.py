@@ -39,13 +39,13 @@ class Options(NamedTuple):
     groups: Any
     tf32: Any
     deterministic: Any
-    result_shape: Any = None
-    output_padding: Any = 0
-    padding_after: Any = None  # where it differs from `padding`
     activation: Any = None
     out_dtype: Any = None
     negative_slope: Any = SCALARS["negative_slope"]
     epsilon: Any = SCALARS["epsilon"]
+    result_shape: Any = None
+    output_padding: Any = 0
+    padding_after: Any = None  # where it differs from `padding`
 
 
 class Request(NamedTuple):

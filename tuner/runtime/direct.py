@@ -14,12 +14,12 @@ from tuner.runtime.libraries import library_of
 from tuner.runtime.memo import Memo
 from tuner.settings import Settings, current
 
-# Makes the entry for a new call: (function, arrays, options, settings, whether it has earned its best
-# kernel).
+# Makes a new call's entry. It is told last whether the shape has earned its best kernel.
 Maker = Callable[[Function, Arrays, Options, Settings, bool], table.Entry]
 
 _numbers: Memo[int] = Memo(2 * table.MOST_ENTRIES)  # for all of a call but its tensors
 _counter = itertools.count()
+_IMMUTABLE = frozenset((int, float, bool, str, tuple, type(None)))
 
 
 @cache
@@ -45,8 +45,16 @@ def _signature(arrays: Arrays, others: Hashable) -> Hashable:
 def run(function: Function, arrays: Arrays, options: Options, make: Maker) -> Any:
     """The result, or None if the entry leaves the call to PyTorch."""
     epoch, settings, tensors = table.epoch(), current(), [*arrays.values()]
-    # The options' text tells 1 from 1.0 and True, and serves for lists, which have no hash.
-    others = (function, make, settings, tuple.__repr__(options), *arrays)
+    # Their types tell 1 from 1.0 and True. Lists and arrays can change, so those go by their text.
+    kinds = (*map(type, options),)
+    others = (
+        function,
+        make,
+        settings,
+        kinds,
+        options if _IMMUTABLE.issuperset(kinds) else repr(options),
+        *arrays,
+    )
     key: Any = None
     publish: Any = bool
     if link := "out" not in arrays and _link(*map(type, tensors)):
@@ -73,30 +81,17 @@ def run(function: Function, arrays: Arrays, options: Options, make: Maker) -> An
     )
 
 
-class _EmptyBatchError(Exception):
-    """Carries the site of a call that needs no kernel."""
+class _DetourError(Exception):
+    """Raised on a miss, with the function that serves a rare kind of call. Warm calls then never look for
+    it."""
 
 
-class _NegatedError(Exception):
-    """An input has PyTorch's negative bit, so its memory is not its values."""
+def _is_negated(name: str, array: Any) -> bool:
+    """PyTorch's negative bit means that an input's memory is not its values."""
+    return name != "out" and hasattr(array, "is_neg") and array.is_neg()
 
 
-def _is_negated(array: Any) -> bool:
-    return hasattr(array, "is_neg") and array.is_neg()
-
-
-def _own_entry(
-    function: Function, arrays: Arrays, options: Options, settings: Settings, has_earned: bool
-) -> table.Entry:
-    if any(name != "out" and _is_negated(array) for name, array in arrays.items()):
-        raise _NegatedError
-    site = Site(function, arrays, options)
-    if site.request.is_empty:
-        raise _EmptyBatchError(site)
-    return table.Entry([bind(site, settings, has_earned, None, waits=False)], site)
-
-
-def _is_unbatched(function: Function, arrays: Arrays, options: Options) -> bool:
+def _is_unbatched(arrays: Arrays, options: Options) -> bool:
     try:
         filter_axes = arrays["w"].ndim if "w" in arrays else len(options.result_shape)
         return next(iter(arrays.values())).ndim == filter_axes - 1 >= 2
@@ -104,33 +99,36 @@ def _is_unbatched(function: Function, arrays: Arrays, options: Options) -> bool:
         return False
 
 
-def _convolve_unbatched(function: Function, arrays: Arrays, options: Options) -> Any:
-    """As a batch of one. Filters and vectors have no batch axis."""
-    has_batch = function.direction != "bwd-weights"
-    batched = {
-        name: array[None]
-        if name in ("x", "y", "residual", has_batch and "out") and hasattr(array, "ndim")
-        else array
-        for name, array in arrays.items()
-    }
+def _as_batch_of_one(function: Function, arrays: Arrays, options: Options) -> Any:
+    has_batch = function.direction != "bwd-weights"  # of the result
+    names = ("x", "y", "residual", has_batch and "out")
+    batched = {name: a[None] if name in names and hasattr(a, "ndim") else a for name, a in arrays.items()}
     if function.shape_name == "x_shape" and hasattr(options.result_shape, "__len__"):
         options = options._replace(result_shape=(1, *options.result_shape))
     result = convolve(function, batched, options)
     return arrays.get("out", result[0] if has_batch else result)
 
 
+def _own_entry(
+    function: Function, arrays: Arrays, options: Options, settings: Settings, has_earned: bool
+) -> table.Entry:
+    if _is_unbatched(arrays, options):
+        raise _DetourError(partial(_as_batch_of_one, function, arrays, options))
+    if any(itertools.starmap(_is_negated, arrays.items())):
+        resolved = {name: a.resolve_neg() if _is_negated(name, a) else a for name, a in arrays.items()}
+        raise _DetourError(partial(convolve, function, resolved, options))
+    site = Site(function, arrays, options)
+    if site.request.is_empty:
+        raise _DetourError(partial(site.zeros, arrays.get("out")))
+    return table.Entry([bind(site, settings, has_earned, None, waits=False)], site)
+
+
 def convolve(function: Function, arrays: dict[str, Any], options: Options, **optional: Any) -> Any:
     for name, array in optional.items():
         if array is not None:
             arrays[name] = array
-    if _is_unbatched(function, arrays, options):
-        return _convolve_unbatched(function, arrays, options)
     try:
         return run(function, arrays, options, _own_entry)
-    except _EmptyBatchError as empty:
-        return empty.args[0].zeros(arrays.get("out"))
-    except _NegatedError:
-        resolved = {
-            name: a.resolve_neg() if name != "out" and _is_negated(a) else a for name, a in arrays.items()
-        }
-        return convolve(function, resolved, options)
+    except _DetourError as detour:
+        (serve,) = detour.args
+    return serve()

@@ -34,10 +34,7 @@ def conv_forward(
     `scale` is fp32. The result has the layout of x. 8-bit operands can choose its type with `out_dtype`.
     """
     options = Options(
-        *(stride, padding, dilation, groups, tf32, deterministic),
-        activation=activation,
-        out_dtype=out_dtype,
-        negative_slope=negative_slope,
+        stride, padding, dilation, groups, tf32, deterministic, activation, out_dtype, negative_slope
     )
     return convolve(FORWARD, {"x": x, "w": w}, options, scale=scale, bias=bias, residual=residual, out=out)
 

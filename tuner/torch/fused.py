@@ -115,6 +115,8 @@ def convolve(
             arrays["norm_bias"] = norm_bias
     # The C library puts PyTorch's switches in every key. Without it, they must be among the options.
     flags = None if torch_link.linked() else torch_link.flags()
-    sizes = stride, padding, dilation, groups, flags, None, None, output_padding, padding_after
-    options = Options(*sizes, activation, None, negative_slope, epsilon)
+    epilogue = activation, None, negative_slope, epsilon
+    options = Options(
+        stride, padding, dilation, groups, flags, None, *epilogue, None, output_padding, padding_after
+    )
     return direct.run(TRANSPOSE if transposed else FORWARD, arrays, options, _MAKERS[level])

@@ -48,14 +48,14 @@ def _backward_parts(arguments: Sequence[Any]) -> list[_Part | None]:
     _dy, x, w, _, stride, padding, dilation, transposed, output_padding, groups, wanted = arguments
     options = partial(Options, stride, padding, dilation, groups, *routes.switches())
     if not transposed:
-        of_x = _Part(BACKWARD_DATA, ("y", "", "w"), options(x.shape))
-        of_w = _Part(BACKWARD_WEIGHTS, ("y", "x", ""), options(w.shape))
+        of_x = _Part(BACKWARD_DATA, ("y", "", "w"), options(result_shape=x.shape))
+        of_w = _Part(BACKWARD_WEIGHTS, ("y", "x", ""), options(result_shape=w.shape))
     # Output padding of a stride or more makes the ordinary convolution of dy larger than x.
     elif max(output_padding) < min(stride) or (
         len(output_padding) == len(stride) and all(map(operator.lt, output_padding, stride))
     ):
         of_x = _Part(FORWARD, ("x", "", "w"), options())
-        of_w = _Part(BACKWARD_WEIGHTS, ("x", "y", ""), options(w.shape))
+        of_w = _Part(BACKWARD_WEIGHTS, ("x", "y", ""), options(result_shape=w.shape))
     else:
         return [None, None]
     return [of_x if wanted[0] else None, of_w if wanted[1] else None]
