@@ -1,7 +1,7 @@
 """convtune for PyTorch models."""
 
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import nn
 
@@ -11,7 +11,21 @@ from tuner.torch import fusion, inductor, layers, override, scope, survey
 from tuner.torch import ops as ops
 from tuner.torch.survey import Placement
 
-__all__ = ["Placement", "Usage", "convert", "disable", "enable", "placements", "problems", "revert", "usage"]
+if TYPE_CHECKING:
+    from tuner.torch.comparison import Benchmark
+
+__all__ = [
+    "Placement",
+    "Usage",
+    "benchmark",
+    "convert",
+    "disable",
+    "enable",
+    "placements",
+    "problems",
+    "revert",
+    "usage",
+]
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -82,7 +96,7 @@ def problems(model: nn.Module, /, *inputs: Any, fuse: bool = False, **named_inpu
     The model is left as it was, converted or not. `fuse` asks about one that is not fused yet.
     """
     _check(model)
-    return list(dict.fromkeys(site.problem for _, site in survey.calls(model, inputs, named_inputs, fuse)))
+    return list(dict.fromkeys(call.site.problem for call in survey.calls(model, inputs, named_inputs, fuse)))
 
 
 def placements(model: nn.Module, /, *inputs: Any, fuse: bool = False, **named_inputs: Any) -> list[Placement]:
@@ -95,5 +109,16 @@ def placements(model: nn.Module, /, *inputs: Any, fuse: bool = False, **named_in
 
     calls = survey.calls(model, inputs, named_inputs, fuse)
     return list(
-        dict.fromkeys(survey.placement(names[layer], site, is_forced(layer)) for layer, site in calls)
+        dict.fromkeys(survey.placement(names[layer], site, is_forced(layer)) for layer, site, _ in calls)
     )
+
+
+def benchmark(model: nn.Module, /, *inputs: Any, **named_inputs: Any) -> "Benchmark":
+    """Time a step with and without convtune, and each of its problems. The result prints as a table.
+
+    Call it under the autocast and gradient mode of the real run. The model is left as it was.
+    """
+    from tuner.torch import comparison  # which loads the whole of measuring
+
+    _check(model)
+    return comparison.compare(model, inputs, named_inputs)

@@ -2,9 +2,9 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +29,12 @@ class Placement:
 
     def __str__(self) -> str:
         return f"{self.layer}  {self.problem}  {self.solver} ({self.source})"
+
+
+class Call(NamedTuple):
+    layer: nn.Module
+    site: Site
+    remark: str  # why no more is fused into it
 
 
 @contextlib.contextmanager
@@ -66,12 +72,11 @@ class _Listener:
     running."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.calls: list[tuple[nn.Module, Site]] = []
+        self.calls: list[Call] = []
         self._model, self._members = model, set(model.modules())
         self._running, self._thread = [model], threading.get_ident()
         self._layers: dict[int, nn.Module] = {}  # by the address of an operand, for the backward pass
         self.refusals: dict[nn.Module, str] = {}  # why fused modules run their own code
-        self.remarks: list[str] = []  # for each call, why no more is fused into it
         self._remark: str | None = None
 
     @contextlib.contextmanager
@@ -103,26 +108,41 @@ class _Listener:
     def __call__(self, site: Site, w: Tensor) -> None:
         if len(self._running) > 1 or w.data_ptr() not in self._layers:
             self._layers[w.data_ptr()] = self._owner(w) or self._running[-1]
-        self.calls.append((self._layers[w.data_ptr()], site))
         refused = [each for each in self._running if each in self.refusals]
         reason = f"{type(refused[-1]).__name__}: {self.refusals[refused[-1]]}" if refused else ""
-        self.remarks.append(reason if self._remark is None else self._remark)
+        self.calls.append(
+            Call(self._layers[w.data_ptr()], site, reason if self._remark is None else self._remark)
+        )
 
 
-def calls(
-    model: nn.Module, inputs: Sequence[Any], named_inputs: Mapping[str, Any], fuse: bool
-) -> list[tuple[nn.Module, Site]]:
-    """Each convolution call of one step, with its layer."""
+@contextlib.contextmanager
+def stepping(
+    model: nn.Module, inputs: Sequence[Any], named_inputs: Mapping[str, Any]
+) -> Iterator[Callable[[], None]]:
+    """What takes an eager step, with the backward pass if the model is training. Steps leave no trace."""
     inputs, named_inputs = tree_map_only(Tensor, _stand_in, (inputs, named_inputs))
     tensors = [
         each
         for each in (*tree_leaves((inputs, named_inputs)), *model.parameters())
         if isinstance(each, Tensor)
     ]
+
+    def step() -> None:
+        outputs = tree_leaves(model(*inputs, **named_inputs))
+        results = [each for each in outputs if isinstance(each, Tensor) and each.requires_grad]
+        if model.training and results:
+            sources = [each for each in tensors if each.requires_grad]
+            torch.autograd.grad(results, sources, list(map(torch.ones_like, results)), allow_unused=True)
+
+    with _state_kept(model, tensors), torch.compiler.set_stance("force_eager"):
+        yield step
+
+
+def calls(model: nn.Module, inputs: Sequence[Any], named_inputs: Mapping[str, Any], fuse: bool) -> list[Call]:
+    """Each convolution call of one step."""
     listener = _Listener(model)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_state_kept(model, tensors))
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        step = stack.enter_context(stepping(model, inputs, named_inputs))
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.enter_context(override.at_least(scope.SURVEY))
         for module in model.modules():
@@ -134,11 +154,7 @@ def calls(
         if fuse and not fusion.is_fused(model):
             stack.callback(fusion.unfuse, model)
             fusion.fuse(model)
-        outputs = tree_leaves(model(*inputs, **named_inputs))
-        results = [each for each in outputs if isinstance(each, Tensor) and each.requires_grad]
-        if model.training and results:
-            sources = [each for each in tensors if each.requires_grad]
-            torch.autograd.grad(results, sources, list(map(torch.ones_like, results)), allow_unused=True)
+        step()
     return listener.calls
 
 

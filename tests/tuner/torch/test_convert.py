@@ -239,7 +239,7 @@ def test_who_runs_a_problem_on_a_gpu(user_db, monkeypatch):
     monkeypatch.setattr(call, "CPU", a100)
 
     def verdict(layer, force=False):
-        ((_, site),) = survey.calls(layer.eval(), [torch.randn(1, layer.in_channels, 8, 8)], {}, False)
+        ((_, site, _),) = survey.calls(layer.eval(), [torch.randn(1, layer.in_channels, 8, 8)], {}, False)
         return survey.placement("", site, force)
 
     layer = nn.Conv2d(8, 8, 1)

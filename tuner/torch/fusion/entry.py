@@ -26,6 +26,7 @@ _dynamo = _C._dynamo.eval_frame
 # `nn.Module.__call__` runs this attribute if it is set. `Module.compile` sets it too, and so takes over.
 _SLOT = "_compiled_call_impl"
 _RECORDINGS = "_convtune_recordings"
+ATTRIBUTES = (_SLOT, _RECORDINGS)  # all that fusing adds to a module
 
 
 class Recordings:

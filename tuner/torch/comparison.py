@@ -1,0 +1,182 @@
+"""Times a model with and without convtune, as a whole and problem by problem."""
+
+import contextlib
+import copy
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+from torch import nn
+
+from solvers.problem import Problem
+from tuner.reports.benchmark import run_benchmark
+from tuner.runtime import background
+from tuner.runtime.call import Site
+from tuner.torch import fusion, layers, override, scope, survey
+
+_ROUNDS = 5
+_ROUND_S = 0.05
+# All of a module that converting changes.
+_CONVERSION = ("_forward_pre_hooks", "_forward_hooks", "_forward_hooks_always_called", *fusion.ATTRIBUTES)
+
+
+@dataclass(frozen=True)
+class Row:
+    """One problem. Its times are for one call with its epilogue, or None if they cannot be measured."""
+
+    problem: Problem
+    calls: int  # in a step
+    pytorch_us: float | None
+    convtune_us: float | None
+    solver: str  # "pytorch" where PyTorch's kernel runs
+    source: str  # the solution's, or the reason why PyTorch runs it
+    fused: tuple[str, ...]
+    not_fused: str  # why no more is
+
+
+@dataclass(frozen=True, repr=False)
+class Benchmark:
+    """The wall time of a step, and its problems with the most costly first. It prints as a table."""
+
+    pytorch_ms: float
+    convtune_ms: float
+    rows: tuple[Row, ...]
+
+    @property
+    def speedup(self) -> float:
+        return self.pytorch_ms / self.convtune_ms
+
+    def __repr__(self) -> str:
+        numbers = [Column(name, justify="right") for name in ("calls", "PyTorch us", "convtune us")]
+        table = Table("problem", *numbers, "solver", "fused", "why no more", box=None, pad_edge=False)
+        for row in self.rows:
+            times = [f"{each:.1f}" if each else "-" for each in (row.pytorch_us, row.convtune_us)]
+            fused = " ".join(row.fused) or "-"
+            cells = row.problem, row.calls, *times, f"{row.solver} ({row.source})", fused, row.not_fused
+            table.add_row(*[Text(str(each)) for each in cells])
+        console = Console(width=10_000, color_system=None, force_jupyter=False)
+        with console.capture() as captured:
+            console.print(table)
+        step = (
+            f"a step takes {self.pytorch_ms:.2f} ms with PyTorch and {self.convtune_ms:.2f} ms with convtune"
+        )
+        return "\n".join([*map(str.rstrip, captured.get().splitlines()), f"{step}: {self.speedup:.2f}x"])
+
+
+def _remembered(model: nn.Module) -> Callable[[], None]:
+    """What brings the model's conversion and the process's level back to how they are now."""
+    level, saved = scope.process_level(), []
+    for module in model.modules():
+        found = {name: each for name, each in vars(module).items() if name in _CONVERSION}
+        saved.append(
+            (module, found, {name: copy.copy(each) for name, each in found.items() if isinstance(each, dict)})
+        )
+
+    def restore() -> None:
+        for module, found, tables in saved:
+            for name in fusion.ATTRIBUTES:
+                vars(module).pop(name, None)
+            vars(module).update(found)
+            for name, hooks in tables.items():  # in place, since a hook's handle knows its table
+                found[name].clear()
+                found[name].update(hooks)
+        override.set_process_level(level)
+
+    return restore
+
+
+@contextlib.contextmanager
+def _sides(model: nn.Module, level: int) -> Iterator[tuple[Callable[[], None], Callable[[], None]]]:
+    """What switches to plain PyTorch, and what to convtune. A copy would double the model's memory."""
+    restore = _remembered(model)
+    try:
+        fusion.unfuse(model)
+        layers.revert(model)
+        override.set_process_level(scope.OFF)
+        to_pytorch = _remembered(model)
+        override.set_process_level(level)
+        fusion.fuse(model)
+        yield to_pytorch, _remembered(model)
+    finally:
+        restore()
+
+
+def _seconds(step: Callable[[], None], count: int, ordinals: set[int]) -> float:
+    def synchronize() -> None:
+        for ordinal in ordinals:
+            torch.cuda.synchronize(ordinal)
+
+    synchronize()
+    start = time.perf_counter()
+    for _ in range(count):
+        step()
+    synchronize()
+    return (time.perf_counter() - start) / count
+
+
+def _steps_ms(
+    step: Callable[[], None], sides: Sequence[Callable[[], None]], ordinals: set[int]
+) -> list[float]:
+    """The sides take turns, so that a change of clocks or load meets both."""
+    counts, samples = [], [list[float]() for _ in sides]
+    for switch in sides:
+        switch()
+        for _ in range(2):  # a shape that comes again earns a better kernel
+            step()
+            background.wait(None)
+        counts.append(max(1, round(_ROUND_S / _seconds(step, 2, ordinals))))
+        background.wait(None)
+    for _ in range(_ROUNDS):
+        for switch, count, times in zip(sides, counts, samples, strict=True):
+            switch()
+            times.append(1e3 * _seconds(step, count, ordinals))
+    return [statistics.median(times) for times in samples]
+
+
+def _fused_parts(site: Site) -> tuple[str, ...]:
+    problem, has_norm = site.problem, "mean" in site.operands
+    parts = {
+        "padding": problem.is_padded_unevenly,
+        "scale": "scale" in site.operands,
+        "bias": "bias" in site.operands,
+        "norm": has_norm,
+        "residual": problem.residual,
+        problem.activation or "": problem.activation,
+    }
+    return tuple(name for name, is_there in parts.items() if is_there)
+
+
+def _rows(calls: Sequence[survey.Call], force: bool) -> tuple[Row, ...]:
+    groups: dict[tuple[int | None, Problem], list[survey.Call]] = defaultdict(list)
+    for call in calls:
+        groups[call.site.ordinal, call.site.problem].append(call)
+    rows = []
+    for ordinal in {ordinal for ordinal, _ in groups}:
+        problems = [problem for each, problem in groups if each == ordinal]
+        for problem, timed in zip(problems, run_benchmark(problems, ordinal, 1, True), strict=True):
+            group = groups[ordinal, problem]
+            placed = survey.placement("", group[0].site, force)
+            fused = tuple(dict.fromkeys(part for call in group for part in _fused_parts(call.site)))
+            remarks = "; ".join(dict.fromkeys(call.remark for call in group if call.remark))
+            times = timed["torch_us"], timed["time_us"]
+            rows.append(Row(problem, len(group), *times, placed.solver, placed.source, fused, remarks))
+    return tuple(sorted(rows, key=lambda row: -row.calls * (row.pytorch_us or row.convtune_us or 0)))
+
+
+def compare(model: nn.Module, inputs: Sequence[Any], named_inputs: Mapping[str, Any]) -> Benchmark:
+    force = scope.FORCED in (scope.process_level(), scope.level_of(model))
+    with _sides(model, scope.FORCED if force else scope.ON) as sides:
+        calls = survey.calls(model, inputs, named_inputs, fuse=True)
+        ordinals = {call.site.ordinal for call in calls if call.site.ordinal is not None}
+        with survey.stepping(model, inputs, named_inputs) as step:
+            pytorch_ms, convtune_ms = _steps_ms(step, sides, ordinals)
+    if model.training and torch.is_grad_enabled():
+        calls = [call._replace(remark="a gradient is needed") for call in calls]
+    return Benchmark(pytorch_ms, convtune_ms, _rows(calls, force))
