@@ -24,12 +24,20 @@ class Chain:
     end: str = ""  # why it goes no further
 
     def operands(self) -> list[Node]:
-        return [each for node in self.nodes for each in node.operands() if each not in self.nodes]
+        return _operands(self.nodes)
 
     @property
     def position(self) -> int:
-        """It runs as early as it can, so that its input is freed as early as in PyTorch."""
-        return max(self.convolution.index, *[each.index for each in self.operands()])
+        return _position(self.nodes)
+
+
+def _operands(members: list[Node]) -> list[Node]:
+    return [each for node in members for each in node.operands() if each not in members]
+
+
+def _position(members: list[Node]) -> int:
+    """The node after which they run. That is as early as can be, so that the input is freed as in PyTorch."""
+    return max(members[0].index, *[each.index for each in _operands(members)])
 
 
 def _is_number(value: Any) -> bool:
@@ -102,10 +110,17 @@ def _take_activation(chain: Chain, node: Node) -> bool:
 
 
 def _is_disturbed(members: list[Node], nodes: list[Node]) -> bool:
-    """Whether something among the members changes an operand in place, so that their order matters."""
-    read = frozenset().union(*[each.memory for node in members for each in node.operands()])
-    between = nodes[members[0].index : members[-1].index]
-    return any(node.in_place and node not in members and node.memory & read for node in between)
+    """Whether running the members together would move a read past a change to the same memory."""
+    position = _position(members)
+    for member in members:
+        read = frozenset().union(*[each.memory for each in member.operands() if each not in members])
+        first, last = sorted((member.index, position))
+        if any(
+            each.in_place and each not in members and each.memory & read
+            for each in nodes[first + 1 : last + 1]
+        ):
+            return True
+    return False
 
 
 def _obstacle(chain: Chain, nodes: list[Node], taken: set[Node]) -> str:

@@ -145,6 +145,10 @@ def _is_watched() -> bool:
     )
 
 
+def _run_hook(hook: Callable[..., Any], module: nn.Module, _: Any, *arguments: Any) -> Any:
+    return hook(module, *arguments)
+
+
 class _WithProgram:
     """Takes a module's place in `nn.Module._call_impl`, so that PyTorch itself runs its hooks."""
 
@@ -152,13 +156,10 @@ class _WithProgram:
         self._module, self._recordings, self._forward = module, recordings, module.forward
         for table in ("_forward_pre_hooks", "_forward_hooks"):
             hooks = getattr(module, table).items()
-            setattr(self, table, {key: partial(self._run_hook, hook) for key, hook in hooks})
+            setattr(self, table, {key: partial(_run_hook, hook, module) for key, hook in hooks})
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._module, name)
-
-    def _run_hook(self, hook: Callable[..., Any], _: Any, *arguments: Any) -> Any:
-        return hook(self._module, *arguments)
 
     def forward(self, /, *arguments: Any, **named: Any) -> Any:
         # A pre-hook may have entered a mode, or replaced `forward` too late for this call.

@@ -1,11 +1,13 @@
 """The tensor operations of one call, in order. They are noted as they run, on copies of the inputs."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from tuner.torch import kernels, routes, scope
 from tuner.torch.fused import Geometry, padded_evenly
@@ -14,6 +16,7 @@ from tuner.torch.fusion.guards import Guards, Unrecordable, is_constant
 
 _C: Any = torch._C
 
+CONTAINERS = (tuple, list, dict, OrderedDict)
 # What a model may ask about a tensor. Each answer becomes a guard.
 _SIZE_QUERIES = ("shape", "size", "numel", "nelement", "__len__")
 _RANK_QUERIES = ("ndim", "dim", "ndimension")
@@ -72,8 +75,8 @@ class Node:
 def nodes_in(value: Any) -> Iterator[Node]:
     if type(value) is Node:
         yield value
-    elif type(value) in (tuple, list, dict):
-        for each in value.values() if type(value) is dict else value:
+    elif type(value) in CONTAINERS:
+        for each in value.values() if isinstance(value, dict) else value:
             yield from nodes_in(each)
 
 
@@ -134,6 +137,7 @@ class Graph:
         self.may_have_returned_argument = False
         self.level, self.layer = scope.OFF, "module"  # of the module that is being recorded
         self._state: list[Tensor] = []
+        self._modes = _C._len_torch_function_stack()
 
     def outside(self, tensor: Tensor, variable: str, is_input: bool) -> Symbol:
         """An input, a parameter or a buffer."""
@@ -156,7 +160,7 @@ class Graph:
         )
 
     def _symbol(self, node: Node, example: Tensor) -> Symbol:
-        node.shape, node.strides, node.dtype = example.shape, example.stride(), example.dtype
+        _describe(node, example)
         return Symbol(node, example, self._read)
 
     def query(self, symbol: Symbol, name: str, /, *arguments: Any, **named: Any) -> Any:
@@ -188,6 +192,8 @@ class Graph:
             return value.variable
         if type(value) is list:
             return f"[{', '.join(map(self.text, value))}]"
+        if type(value) is OrderedDict:
+            return f"{self._guards.name(OrderedDict)}({self.text(dict(value))})"
         if type(value) is dict:
             return (
                 "{" + ", ".join(f"{self.text(key)}: {self.text(each)}" for key, each in value.items()) + "}"
@@ -212,7 +218,10 @@ class Graph:
             raise Unrecordable(f"{function.__name__} draws random numbers or changes state")
         if node.in_place:
             self._admit_change(arguments[0] if arguments else None)
-        result = self._run(node, *unwrap((arguments, named), "example"))
+        if _C._len_torch_function_stack() != self._modes:  # `torch.device` is the one that it can reach
+            raise Unrecordable("it enters a mode")
+        examples = unwrap((arguments, named), "example")
+        result = self._run(node, *examples)
         if operators.is_idle_dropout(operator, node.given):
             return arguments[0] if arguments else named["input"]
         operands = node.operands()
@@ -220,15 +229,15 @@ class Graph:
             each.users.append(node)
         node.comes_from_input = any(each.comes_from_input for each in operands)
         self.nodes.append(node)
-        examples = [state_of(each).example for each in arguments if type(each) is Symbol]
-        is_argument = any(result is each for each in examples)
         if node.in_place:
             node.memory = operands[0].memory
             state_of(arguments[0]).node = node
-            self._symbol(node, examples[0])
+            _describe(node, state_of(arguments[0]).example)
             return None if result is None else arguments[0]
-        self.may_have_returned_argument |= is_argument
-        shared = [each.memory for each in operands] if operator.may_alias or is_argument else []
+        pairs = [(a, b) for a in _tensors_in(result) for b in _tensors_in(examples)]
+        self.may_have_returned_argument |= any(a is b for a, b in pairs)
+        may_alias = operator.may_alias or any(_C._is_alias_of(a, b) for a, b in pairs)
+        shared = [each.memory for each in operands] if may_alias else []
         node.memory = frozenset([node]).union(*shared)
         if isinstance(result, Tensor):
             return self._symbol(node, result)
@@ -286,15 +295,26 @@ class Graph:
         return lambda *_, **__: by_pytorch(x, w, given["bias"], found)
 
 
+def _describe(node: Node, example: Tensor) -> None:
+    node.shape, node.strides, node.dtype = example.shape, example.stride(), example.dtype
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    return [each for each in tree_leaves(value) if isinstance(each, Tensor)]
+
+
 def _element_of(results: Any, position: int) -> Tensor:
     return results[position]
 
 
 def _copy_of(tensor: Tensor) -> Tensor:
     """With the same strides, and free to be changed in place."""
-    if not all(tensor.stride()):
-        return tensor.clone()
-    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+    try:
+        strided = tensor.new_empty_strided(tensor.shape, tensor.stride())
+        copy = strided.copy_(tensor) if all(tensor.stride()) else tensor.clone()
+    except RuntimeError as error:
+        raise OperationFailed from error
+    return nn.Parameter(copy, tensor.requires_grad) if type(tensor) is nn.Parameter else copy
 
 
 def by_pytorch(x: Tensor, w: Tensor, bias: Tensor | None, found: Geometry) -> Tensor:
@@ -320,8 +340,8 @@ def unwrap(value: Any, part: str) -> Any:
         return getattr(state_of(value), part)
     if kind in (tuple, list):
         return kind([unwrap(each, part) for each in value])
-    if kind is dict and is_constant(tuple(value)):
-        return {key: unwrap(each, part) for key, each in value.items()}
+    if kind in CONTAINERS and is_constant(tuple(value)):
+        return kind({key: unwrap(each, part) for key, each in value.items()})
     if is_constant(value):
         return value
     raise Unrecordable("it passes on an object that is neither a tensor nor a constant")

@@ -90,7 +90,7 @@ class Guards:
             "def program(module, arguments, named):",
             "    try:",
             *[f"        {line}" for line in self.lines],
-            "    except (LookupError, AttributeError): return MISSING",
+            "    except (LookupError, AttributeError, ValueError): return MISSING",
             *[f"    {line}" for line in body],
         ]
         exec(compile("\n".join(lines), f"<convtune: {title}>", "exec"), self.namespace)

@@ -6,7 +6,6 @@ while they hold, the code would take the same path and ask for the same tensor o
 """
 
 import builtins
-import collections
 import dis
 import functools
 import itertools
@@ -22,15 +21,14 @@ import torch
 from torch import Tensor, nn
 
 from tuner.torch.fusion import graph, operators
-from tuner.torch.fusion.graph import Graph, Symbol, state_of
+from tuner.torch.fusion.graph import CONTAINERS, Graph, Symbol, state_of
 from tuner.torch.fusion.guards import MISSING, Guards, Unrecordable, class_member, is_constant
 
 MAX_ITEMS = 1024  # of a list or a dictionary, each of which gets a guard
 
-_CONTAINERS = (tuple, list, dict, collections.OrderedDict)
 # The code gets these as they are. They act only on their arguments, which are stand-ins or its own.
 _HARMLESS_TYPES = {
-    *_CONTAINERS,
+    *CONTAINERS,
     *(bool, int, float, str, set, frozenset, slice, range, enumerate, zip, map, filter, reversed),
     *(itertools.chain, itertools.islice, itertools.repeat, types.NoneType),
     *(torch.Size, torch.device, torch.dtype),
@@ -248,7 +246,7 @@ class Sandbox:
                 self.inputs.append((path, value.shape))
         elif issubclass(kind, Tensor):
             raise Unrecordable(f"it uses a {kind.__name__}")
-        elif kind in _CONTAINERS:
+        elif kind in CONTAINERS:
             wrapped = self._copy(value, path)
         else:
             wrapped = self._stand_in(value, path)
@@ -499,6 +497,6 @@ def _contents(container: Any) -> list[Any]:
 
 
 def _holds(value: Any, container: Any) -> bool:
-    if type(value) not in _CONTAINERS:
+    if type(value) not in CONTAINERS:
         return False
     return value is container or any(_holds(each, container) for each in _contents(value))

@@ -1,5 +1,8 @@
 """What is fused, and what must not be."""
 
+import random
+from collections import OrderedDict
+
 import pytest
 import torch
 from torch import nn
@@ -89,6 +92,20 @@ def residual_changed_through_a_view(self, x):
     return y + other
 
 
+def changed_through_einsum(self, x):
+    """Its schema does not say that it may return a view."""
+    other = x + 1
+    y = self.conv(x)
+    torch.einsum("nchw->nwhc", other).mul_(2)
+    return y + other
+
+
+def switches_the_device(self, x):
+    with torch.device("meta"):
+        nothing = torch.ones(1)
+    return self.conv(x).relu() * (2 if nothing.is_cpu else 3)
+
+
 def changed_through_a_view(self, x):
     y = self.conv(x)
     y[:, 0] = 1
@@ -163,6 +180,9 @@ CASES = {
     "returns an intermediate": (returns_an_intermediate, ["bias norm"]),
     "input changed": (input_changed_meanwhile, ["bias"]),
     "residual changed": (residual_changed_through_a_view, ["bias"]),
+    "residual made in place": (lambda self, x: self.conv(x) + x.sin().relu_(), ["bias residual"]),
+    "changed through einsum": (changed_through_einsum, ["bias"]),
+    "ordered results": (lambda self, x: OrderedDict(y=self.conv(x).relu()), ["bias relu"]),
     "value changed": (changed_through_a_view, ["bias"]),
     "padded input changed": (padded_input_changed_meanwhile, ["bias"]),
     "adds into its input": (adds_into_its_input, ["bias norm"]),
@@ -192,6 +212,7 @@ CASES = {
     "noise": (lambda self, x: self.conv(x).relu() + torch.empty(6).normal_(), []),
     "dropout": (lambda self, x: F.dropout(self.conv(x).relu()), []),
     "unbatched": (lambda self, x: self.conv(x[0]).relu(), []),
+    "switches the device": (switches_the_device, []),
     "counts calls": (counts_calls, []),
     "keeps a record": (keeps_a_record, []),
     "moves a buffer": (moves_a_buffer, []),
@@ -240,3 +261,38 @@ def test_pytorchs_operations_run_where_convtune_declines(monkeypatch):
     monkeypatch.setattr(tuner.torch.fused, "convolve", lambda *arguments, **named: None)
     plain = network()
     assert_same(plain, fused(plain))
+
+
+def random_forward(seed):
+    """Convolutions, views and in-place changes in any order, on any of the latest values."""
+    steps = [
+        *[lambda self, a, b: self.conv(a)] * 3,
+        lambda self, a, b: self.unpadded(F.pad(a, (2, 0, 1, 1))),
+        lambda self, a, b: self.bn(a),
+        lambda self, a, b: a + b,
+        lambda self, a, b: a.add_(b.clone()),
+        lambda self, a, b: a.add_(self.conv(b)),
+        lambda self, a, b: a * self.channel,
+        lambda self, a, b: a.sub_(self.channel),
+        lambda self, a, b: a.relu_(),
+        lambda self, a, b: F.silu(a),
+        lambda self, a, b: a.view(a.shape),
+        lambda self, a, b: a.contiguous(),
+    ]
+    choose = random.Random(seed)
+    plan = [(choose.choice(steps), choose.choice([1, 1, 1, 2, 3]), choose.randint(1, 4)) for _ in range(10)]
+
+    def forward(self, x):
+        values = [x + 0] * 4
+        for step, first, second in plan:
+            values.append(step(self, values[-first], values[-second]))
+        return values[-1], values[-3]
+
+    return forward
+
+
+def test_random_code(epilogues):
+    for seed in range(60):
+        plain = written(random_forward(seed))
+        assert_same(plain, fused(plain))
+    assert {"bias norm", "bias residual", "bias relu", "scale bias", "uneven bias"} <= set(epilogues())

@@ -157,6 +157,7 @@ def test_a_traced_module_is_fused_and_can_be_saved(epilogues):
 def test_nothing_is_kept_alive_even_without_the_garbage_collector():
     ours, x = fused(network()), torch.randn(SHAPE)
     ours[6].register_forward_hook(lambda *_: None)  # so that some recordings fail
+    ours[0].register_forward_hook(lambda *_: None)
     gc.disable()
     try:
         infer(ours, x)
