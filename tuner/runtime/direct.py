@@ -34,32 +34,33 @@ def _link(*array_types: type) -> Any:
     return torch_link if is_plain and torch_link.linked() else None
 
 
-def _signature(arrays: Arrays, others: Hashable) -> Hashable:
+def _signature(arrays: Arrays, number: int) -> Hashable:
     """Equal for calls that can share an entry, and None if the arrays are not even of the right kind."""
     try:
-        return others, *library_of(type(next(iter(arrays.values())))).signature(arrays.values())  # type: ignore[arg-type, union-attr]
+        return number, *library_of(type(next(iter(arrays.values())))).signature(arrays.values())  # type: ignore[arg-type, union-attr]
     except (AttributeError, TypeError, RuntimeError):
         return None
+
+
+def _number(place: tuple[Any, ...], options: Options) -> int:
+    kinds = (*map(type, options),)  # they tell 1 from 1.0 and True
+    key = place, kinds, options if _IMMUTABLE.issuperset(kinds) else repr(options)
+    try:
+        number = _numbers.get(key)
+    except TypeError:  # a tuple holds what has no hash
+        number = _numbers.get(key := (place, kinds, repr(options)))
+    if number is None:
+        _numbers.remember(key, number := next(_counter))
+    return number
 
 
 def run(function: Function, arrays: Arrays, options: Options, make: Maker) -> Any:
     """The result, or None if the entry leaves the call to PyTorch."""
     epoch, settings, tensors = table.epoch(), current(), [*arrays.values()]
-    # Their types tell 1 from 1.0 and True. Lists and arrays can change, so those go by their text.
-    kinds = (*map(type, options),)
-    others = (
-        function,
-        make,
-        settings,
-        kinds,
-        options if _IMMUTABLE.issuperset(kinds) else repr(options),
-        *arrays,
-    )
+    number = _number((function, make, settings, *arrays), options)
     key: Any = None
     publish: Any = bool
     if link := "out" not in arrays and _link(*map(type, tensors)):
-        if (number := _numbers.get(others)) is None:
-            _numbers.remember(others, number := next(_counter))
         try:
             result = link.replay(tensors, number)
         except RuntimeError:  # the dispatcher has no kernel for this kind of tensor, which `Site` will name
@@ -70,7 +71,7 @@ def run(function: Function, arrays: Arrays, options: Options, make: Maker) -> An
             raise_pending()
             publish = partial(link.publish, key, [[*arrays]])
     else:
-        key = _signature(arrays, others)
+        key = _signature(arrays, number)
     return table.serve(
         key,
         settings,

@@ -192,6 +192,7 @@ INT8 = dict(x=X.astype(np.int8), w=W.astype(np.int8))
         (dict(x=X[:, :, :0]), ValueError, "x .* is empty"),
         (dict(stride=0), ValueError, "stride"),
         (dict(stride=1.0), TypeError, "stride"),
+        (dict(stride=([1], 1)), TypeError, "stride"),
         (dict(stride=(1, 1, 1)), ValueError, "stride"),
         (dict(groups=True), TypeError, "groups"),
         (dict(groups=3), ValueError, "groups"),
