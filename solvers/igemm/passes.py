@@ -45,7 +45,8 @@ def kernel_of(name: str, problem: Problem, finishes: bool, /, **choices: int) ->
 
 def _job_param(job: PackJob, access_width: int) -> dict[str, Any]:
     columns, accesses = job.columns, job.pitch // access_width
-    # A warp's lanes are shared between a run along the source's rows and one along the target's.
+    # Up to all 2^5 lanes of a warp write along one packed row. A transposing job gives that only 2 or 4,
+    # and the other lanes take further rows, which are neighbours in the source.
     transposes = not job.stack and columns.column_stride > 1 and columns.segment_width > access_width
     is_wide = job.vector == 8 or (job.vector == 1 and coalesce(job.row_modes)[0][1] == 1)
     lanes_log2 = min((accesses - 1).bit_length(), 1 + is_wide if transposes else 5)

@@ -67,7 +67,8 @@ class ImplicitGemm(Solver):
         tap_channels = gemm.a_channels + MOST_CHANNEL_PADDING
         if max(problem.c, problem.k, gemm.taps * tap_channels) > 2**29:
             return refuse("indexes channels and taps in 32 bits, and there are more than 2^29")
-        may_split = gemm.is_wgrad or gemm.most_taps * tap_channels > 8 * MOST_FP32_TERMS  # of 8 at least
+        # The shortest sum that accuracy splits is exact fp32's, in steps of 8 channels (32 bytes).
+        may_split = gemm.is_wgrad or gemm.most_taps * tap_channels > 8 * MOST_FP32_TERMS
         if may_split and gemm.result_elements > MOST_INDICES and not self.configs(problem, device):
             return refuse("a sum this long is split, which needs a result of under 2^31 elements")
         return Applicability(self.loop.load_refusal(gemm))

@@ -46,7 +46,7 @@ def _tile_shapes(loop: MainLoop, gemm: Gemm, swapped: int) -> list[tuple[int, in
     counts = gemm.taps * gemm.a_channels if gemm.is_wgrad else pixels, gemm.b_channels
     rows, columns = counts[::-1] if swapped else counts
     column_sizes = tile_ns if gemm.has_halo_columns else _snug(tile_ns, columns)
-    # Narrow tiles only pay where there is little work to share out.
+    # Narrow tiles only pay where there is little work to share out. 48 is three shared taps of 16 channels.
     little_work = pixels * gemm.b_channels <= 2**20 and not gemm.is_wgrad
     least_columns = min(max(column_sizes), 32 if little_work else 48 if gemm.has_halo_columns else 64)
     row_sizes = _snug(loop.parameters["tile_m"], rows)
@@ -68,6 +68,7 @@ def _lowerings(loop: MainLoop, problem: Problem, parameters: Parameters) -> Iter
         yield from _forms(loop, problem, parameters, first | {"interleave": DEPTH_TO_SPACE})
 
 
+# A form is the part of a config that comes before the tile: the step, shared taps, the swap and words.
 def _forms(
     loop: MainLoop, problem: Problem, parameters: Parameters, first: dict[str, int]
 ) -> Iterator[tuple[Config, Gemm]]:
@@ -77,7 +78,8 @@ def _forms(
     for k_bytes, shares_taps, swapped in itertools.product(ks_bytes, sharings, (0, 1)):
         form = first | {"depth_bytes": k_bytes, "shares_taps": shares_taps, "swapped": swapped}
         gemm = loop.lower(problem, form)
-        # A shorter step is for stages that shared taps, low parts or a fixed count make too large.
+        # Shorter steps are tried where shared memory is tight (shared taps, fp32, or the portable loop's
+        # fixed number of stages), for groups, and where steps of 64 channels would be padded.
         is_crowded = shares_taps or problem.dtype == "fp32" or loop.pipelining == "stages"
         if k_bytes == ks_bytes[-1] or is_crowded or problem.groups > 1 or gemm.a_channels % 64:
             yield form, gemm
@@ -136,7 +138,8 @@ def _variants(loop: MainLoop, config: Config, base: Tiling) -> Iterator[tuple[Co
     multicasts: list[Config] = [{}]
     is_large = base.tile.accumulators >= MULTICAST_ACCUMULATORS and grid.most_steps >= MULTICAST_STEPS
     if "sharing" in loop.parameters and base.pipeline.blocks_per_sm == 1 and is_large:
-        pairs = {MULTICAST_A: grid.b_tiles, MULTICAST_B: grid.a_tiles}  # an odd tile's partner is wasted
+        # With an odd count, the last cluster has an idle block. Beyond 8 tiles that is a tenth at most.
+        pairs = {MULTICAST_A: grid.b_tiles, MULTICAST_B: grid.a_tiles}
         multicasts += [{"sharing": value} for value, tiles in pairs.items() if tiles % 2 == 0 or tiles > 8]
     for multicast in multicasts:
         seen_splits = set()

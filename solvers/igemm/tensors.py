@@ -12,6 +12,7 @@ ACCESS_BYTES = 16  # of one load. TMA and cp.async need every row to start at a 
 Mode = tuple[int, int]  # as in CuTe: a size, and a stride in elements. Lists of them run fastest first
 
 
+# The elements in one load, which is called an access.
 def access(problem: Problem) -> int:
     return ACCESS_BYTES // problem.element_bytes
 

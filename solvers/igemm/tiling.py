@@ -11,6 +11,7 @@ from solvers.solver import Config
 
 MULTICAST_NONE, MULTICAST_A, MULTICAST_B = range(3)  # the values of the parameter `sharing`
 # Tensor cores truncate as they add, and fp32 rounds. Longer sums are split to keep either error small.
+# The first limit counts products. The second counts exact fp32's additions to its total, one a step and tap.
 MOST_TENSOR_TERMS, MOST_FP32_TERMS = 65536, 2048
 BAND_BYTES = 8 << 20  # of A, which every phase then reads from L2
 
@@ -79,7 +80,7 @@ def grid_of(gemm: Gemm, tile: Tile, config: Config, slots: int, multicast: int =
     cluster_blocks = 2 if multicast else 1
     slots = max(1, slots // cluster_blocks) * cluster_blocks
     row_tiles, bands = b_tiles * gemm.gemm_count * cluster_blocks, 1
-    if phases > 1:  # but a band's phase still fills the GPU twice
+    if phases > 1:  # bands of about BAND_BYTES, but so few that each phase of one has two waves of tiles
         a_bytes = pixels * gemm.a.channels * gemm.problem.element_bytes
         bands = max(1, min(a_bytes // BAND_BYTES, a_tiles * row_tiles // (2 * slots)))
     unsplit_tiles = round_up(a_tiles, bands) * phases * row_tiles

@@ -22,13 +22,18 @@ constexpr int TILE_WARPGROUPS = CFG_TILE_WARPGROUPS;  // that divide a tile's ro
 constexpr int A_ATOM_WIDTH = CFG_A_ATOM_WIDTH, B_ATOM_WIDTH = CFG_B_ATOM_WIDTH;
 // So many taps along the filter's width share one load of A, which has a halo of more pixels for them.
 // Each tap reads it TAP_DILATION pixels further on. They are 1 and 0 where every tap has a load of its own.
+// In WGRAD the taps are not summed, so they lie side by side as the tile's columns, which needs SWAP_AB.
 constexpr int SHARED_TAPS = CFG_SHARED_TAPS, TAP_DILATION = CFG_TAP_DILATION;
-// Above 1, merged groups make B's tile block-diagonal, and only so many blocks are loaded and multiplied.
+// Merged groups make B's tile block-diagonal. Above 1, it has so many blocks, and the zeros between them are neither
+// loaded nor multiplied. A block is one group, or as many as fill an MMA's 16 along K. Only wgmma does this.
 constexpr int DIAGONAL_BLOCKS = CFG_DIAGONAL_BLOCKS;
 
 // Their epilogue.
-constexpr bool STORES_SUMS = CFG_STORES_SUMS;  // unrounded, into the workspace, for a second kernel to finish
-// With EPILOGUE_SCALES (epilogue.cuh) the bias is part of the channels' terms, and BIAS is false.
+// Unrounded sums go to the workspace, for a second kernel to finish: with split-K, with a dw that has to be
+// rearranged, and with interleaved phases that have an epilogue.
+constexpr bool STORES_SUMS = CFG_STORES_SUMS;
+// With EPILOGUE_SCALES (epilogue.cuh) each channel has a scale and a shift, its `terms`. The shift includes the
+// bias, so BIAS is then false.
 constexpr bool BIAS = CFG_BIAS, RESIDUAL = CFG_RESIDUAL;  // added here, so never with STORES_SUMS
 constexpr int ACTIVATION = CFG_ACTIVATION;                // an `Activation` of epilogue.cuh
 constexpr bool STORES_DIAGONAL = CFG_STORES_DIAGONAL;  // WGRAD of merged groups drops products across groups
@@ -40,7 +45,8 @@ constexpr int STORE_VECTOR = CFG_STORE_VECTOR;
 // Shared memory as the host has planned it. Static assertions hold these to the kernels' own layout.
 constexpr int STAGE_BYTES = CFG_STAGE_BYTES;  // one step's operands
 constexpr int TABLE_BYTES = CFG_TABLE_BYTES, STAGING_BYTES = CFG_STAGING_BYTES;  // one warpgroup's epilogue
-constexpr int FIXED_SHARED_BYTES = CFG_FIXED_SHARED_BYTES;  // all but the stages, or what exceeds them
+// A block's shared memory less its stages. igemm_mma.cu reuses the stages for staging, so only the excess counts.
+constexpr int FIXED_SHARED_BYTES = CFG_FIXED_SHARED_BYTES;
 #endif
 
 #ifdef CFG_STAGES  // igemm_mma.cu. On Hopper these three are run-time arguments.
@@ -54,27 +60,28 @@ constexpr bool PINGPONG = CFG_PINGPONG;  // two warpgroups take tiles in turn: o
 // Planes that TMA cannot address are copied by cp.async, in words of 4 or 8 bytes (words.cuh).
 constexpr bool A_IN_WORDS = CFG_A_IN_WORDS, B_IN_WORDS = CFG_B_IN_WORDS;
 constexpr int WORD_BYTES = CFG_WORD_BYTES;
-constexpr bool ODD_PLANES = CFG_ODD_PLANES;  // those planes end in the middle of a word
+constexpr bool ODD_PLANES = CFG_ODD_PLANES;  // 16-bit planes of an odd size: every other one is shifted into place
 // The instruction's text spells these out, so they stay macros (ptx/wgmma.cuh).
 #define WGMMA_COLUMNS CFG_WGMMA_COLUMNS           // int: TILE_N / DIAGONAL_BLOCKS, or half of a wide fp8 tile
 #define WGMMA_TRANSPOSE_A CFG_ROWS_MN_MAJOR       // bool: the operand that gives the rows is MN-major
 #define WGMMA_TRANSPOSE_B CFG_COLUMNS_MN_MAJOR    // bool: so is the one that gives the columns
 #endif
 
-#ifdef CFG_STACKS  // igemm_pack.cu
-constexpr bool STACKS = CFG_STACKS;  // some job has a stem's `Stack`
-constexpr bool ROW_TAPS = CFG_ROW_TAPS;  // some job arranges w for DEPTH_TO_SPACE
-// The most rows that one load of any other job spans, which sets the registers. 0 if there is no other job.
+#ifdef CFG_STACKS  // igemm_pack.cu, where a job copies one operand into the workspace.
+constexpr bool STACKS = CFG_STACKS;  // some job folds a stem, stacking several lines of pixels as channels (stems.py)
+constexpr bool ROW_TAPS = CFG_ROW_TAPS;  // some job packs w for DEPTH_TO_SPACE: each row looks up its filter tap
+// The elements in the widest load. Each goes to another packed row, of which a thread holds 16 bytes, so this
+// sets the registers. 0 if all jobs fold a stem, as those load single elements.
 constexpr int MOST_VECTOR = CFG_MOST_VECTOR;
 #endif
 
 #ifdef CFG_CONTIGUOUS  // igemm_reduce.cu, where a thread finishes a few neighbours in the result.
 constexpr bool CONTIGUOUS = CFG_CONTIGUOUS;                  // they are neighbours in the partial sums too
-constexpr int MOST_UNROLL = CFG_MOST_UNROLL;                 // of `split_unroll`: 2 saves registers for a gather
+constexpr int MOST_UNROLL = CFG_MOST_UNROLL;                 // splits loaded at once: up to 4, or 2 to save registers
 constexpr bool CHANNELS_ARE_INNER = CFG_CHANNELS_ARE_INNER;  // each of the neighbours has a bias of its own
 #endif
 
 #ifdef CFG_FROM_SUMS  // igemm_interleave.cu
-constexpr bool FROM_SUMS = CFG_FROM_SUMS;  // the phases hold unrounded sums, which still need their epilogue
-constexpr bool BIAS_ONLY = CFG_BIAS_ONLY;  // it has no residual or activation, whose code would cost registers
+constexpr bool FROM_SUMS = CFG_FROM_SUMS;  // the layer has an epilogue, so the phases hold unrounded sums
+constexpr bool BIAS_ONLY = CFG_BIAS_ONLY;  // that has no residual or activation, whose code would cost registers
 #endif

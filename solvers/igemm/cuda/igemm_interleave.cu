@@ -21,7 +21,7 @@ struct Params {
   int vector;      // the pixels of dx in one store
   Divisor plane_vectors, channels;
   PhaseAxis axes[3];
-  int phase_offsets[72];  // negative where a phase has no taps
+  int phase_offsets[72];  // MOST_PHASES on the host. Negative where a phase has no taps
 };
 
 constexpr int THREADS = 256, BATCH = 4;  // the planes whose loads are in flight together

@@ -20,9 +20,10 @@ DEVICE u64 descriptor(u32 address) {
   return (address & 0x3ffff) / 16 | ATOM_STRIDE << 16 | EIGHT_ROWS << 32 | SWIZZLE << 62;
 }
 
-// The address never carries out of its field, so a 32-bit addition does.
+// The address never carries out of its field, so a 32-bit addition is enough.
 DEVICE u64 moved(u64 descriptor, u32 bytes) { return descriptor >> 32 << 32 | u32(descriptor) + bytes / 16; }
 
+// Keeps the compiler from moving a use of the sums across an asynchronous wgmma or its wait.
 DEVICE void pin_all(Accumulators& sums) {
 #pragma unroll
   for (int t = 0; t < ROW_BLOCKS; ++t)
@@ -134,6 +135,7 @@ DEVICE void release(u32 empty, bool clustered) {
   }
 }
 
+// With PINGPONG, `side` is which of the two consumers this is, and `turn` counts the block's tiles.
 template <class T>
 DEVICE void consume(const Params& p, Pipeline pipeline, Tile tile, int consumer) {
   const int side = consumer / TILE_WARPGROUPS, first_row = consumer % TILE_WARPGROUPS * WARPGROUP_ROWS;
@@ -186,6 +188,7 @@ igemm_wgmma(const __grid_constant__ Params p) {
   if (warp < 2 && elect_one()) {  // two warps share the barriers out, as small layers feel every microsecond
 #pragma unroll 1
     for (Pipeline each = pipeline; each.stage < each.stages; ++each.stage) {
+      // The counts are of arrivals: a warpgroup has 4 warps, and 128 threads that copy words.
       if (warp) init_barrier(each.full(), FULL_ARRIVALS);
       else init_barrier(each.empty(), 4 * TILE_WARPGROUPS * ((LANES_RELEASE ? 32 : 1) + (multicast ? 1 : 0)));
       if (COPIES_WORDS && warp) init_barrier(each.landed(), 128);

@@ -3,6 +3,7 @@
 #include "types.cuh"
 
 // Rounding would carry a NaN's bits into its sign, and the largest finite values into infinity.
+// The bound is just under the largest TF32 value, 3.401e38.
 DEVICE bool can_round(u32 bits) { return fabsf(__uint_as_float(bits)) < 3.4e38f; }
 DEVICE u32 nearest_tf32(u32 bits) { return bits + (1 << 12) & ~0u << 13; }
 
