@@ -21,6 +21,7 @@ import tuner
 from solvers.cpu.im2col import Im2colGemm
 from solvers.plan import HostCall, Plan
 from tuner.runtime import call, table
+from tuner.runtime.libraries import library_of
 from tuner.torch import disable, enable
 
 pytestmark = pytest.mark.usefixtures("path")
@@ -277,6 +278,21 @@ def test_each_field_is_in_the_key(field):
     assert forward or field.startswith(("dy", "mask"))
     assert backward or "bias" in field
     assert direct or not field.startswith(("x", "w", "bias", "dy", "si", "dt", "no", "st", "di", "op"))
+
+
+def test_a_traces_own_switches_and_the_lists_lengths_are_in_the_key():
+    enable(force=True)
+    x, w, _ = operands()
+    for switches in itertools.product((False, True), repeat=3):
+        torch._convolution(x, w, None, [1], [0], [1], False, [0], 1, False, *switches)
+    assert len(table.entries) == 8
+    assert [F.conv2d(x, w, None, *sizes).shape[2] for sizes in [((1, 1), (0,)), ((1,), (1, 0))]] == [4, 6]
+
+
+def test_the_device_is_in_the_key():
+    """The C library's start-up check compares its own key's words."""
+    signature = library_of(torch.Tensor).signature
+    assert signature([torch.empty(0)]) != signature([torch.empty(0, device="meta")])
 
 
 def test_groups_are_in_the_key():
