@@ -56,7 +56,9 @@ def _step_us(tiling: Tiling, fit: Fit) -> float:
     pause_us = fit.lone_step_us
     if gemm.problem.dtype == "fp32":  # a warpgroup loads, splits and adds between its MMAs
         pause_us = fit.fp32_step_us * tile.b_parts * tile.row_blocks * tile.step_taps
-    elif gemm.problem.dtype == "fp8":  # it waits for each tap's partial sums, and adds them
+    elif (
+        gemm.problem.dtype == "fp8" and pipeline.waits_to_promote
+    ):  # it waits for each tap's partial sums, and adds them
         pause_us = fit.fp32_step_us * tile.row_blocks * tile.step_taps * ceil_div(tile.n, 192)
     resident_blocks = min(pipeline.blocks_per_sm, ceil_div(grid.tiles, device.sm_count))
     # Without wgmma, each of four warps reads the columns for itself.

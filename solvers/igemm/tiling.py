@@ -39,6 +39,7 @@ class Pipeline(NamedTuple):
     blocks_per_sm: int
     uses_wgmma: bool = False
     pingpong: bool = False
+    waits_to_promote: bool = True  # fp8: a warpgroup has no MMA running while it adds its partial sums
 
 
 class Tiling(NamedTuple):

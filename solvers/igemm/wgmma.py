@@ -17,6 +17,7 @@ ALONE, TWO_BLOCKS, PINGPONG = range(3)  # the values of the parameter `overlap`
 MOST_TMA_STRIDE = 8
 TMA_OFFSET_BITS = {1: 16, 2: 8, 3: 5}  # of corners and offsets, by the number of spatial axes
 MOST_STAGES = 16
+LEAST_HALVED_COLUMNS = 160  # each half reads the rows again, so narrower ones would wait for shared memory
 BARRIER_BYTES = 8 * (2 + 3 * MOST_STAGES)  # as in pipeline.cuh
 RESERVED_SHARED_BYTES = 1024  # that the driver keeps for each block
 
@@ -36,22 +37,33 @@ def _check_words(gemm: Gemm, tile: Tile, config: Config) -> None:
         raise Misfit("words need the SM's registers for one block, and cannot be multicast")
 
 
-def _wgmma_columns(gemm: Gemm, tile: Tile) -> int:
-    """fp8 takes the widest tile in halves, to leave registers for its partial sums."""
-    return tile.n // (2 if gemm.problem.dtype == "fp8" and tile.n > 192 else gemm.diagonal_blocks)
+def _most_accumulators(gemm: Gemm, tile: Tile, pingpong: bool) -> int:
+    """A consumer has 224 registers in a block of three warpgroups, else 200. Addresses take 32 to 40.
+    fp32 also holds fragments of A, and exact fp32 a second set of accumulators."""
+    if gemm.problem.dtype == "fp32":
+        return 128 // tile.b_parts
+    return 192 if _warpgroups(gemm, tile, pingpong) == 3 else 160
+
+
+def _pieces(gemm: Gemm, tile: Tile, pingpong: bool) -> tuple[int, int]:
+    """One wgmma's columns, and how many partial sums of that size fp8 holds beside its totals."""
+    if gemm.problem.dtype != "fp8":
+        return tile.n // gemm.diagonal_blocks, 0
+    spare = _most_accumulators(gemm, tile, pingpong) - tile.accumulators
+    for columns in (tile.n, tile.n // 2) if tile.n >= LEAST_HALVED_COLUMNS else (tile.n,):
+        if columns <= spare:  # each partial sum takes half as many registers
+            return columns, 2
+    return tile.n // (2 if tile.n > 192 else 1), 1
 
 
 def _check_registers(gemm: Gemm, tile: Tile, overlap: int) -> None:
     if tile.warpgroups > 1 and overlap != ALONE:
         raise Misfit("an SM has registers for two consumer warpgroups")
-    # A consumer has 224 registers in a block of three warpgroups, and otherwise 200. Addresses take 32 to 40.
-    # fp32 also holds fragments of A, and exact fp32 a second set of accumulators.
-    has_224 = _warpgroups(gemm, tile, overlap == PINGPONG) == 3
-    most = 128 // tile.b_parts if gemm.problem.dtype == "fp32" else 192 if has_224 else 160
-    if gemm.problem.dtype == "fp8":  # one instruction's partial sums wait beside the totals
-        most -= _wgmma_columns(gemm, tile) // 2
+    pingpong = overlap == PINGPONG
+    columns, partial_sums = _pieces(gemm, tile, pingpong)
+    most = _most_accumulators(gemm, tile, pingpong) - partial_sums * columns // 2
     # ptxas also wants one wgmma to fit the registers that a thread starts with, which are then only 128.
-    if tile.accumulators > most or (tile.n > 192 and not has_224):
+    if tile.accumulators > most or (tile.n > 192 and _warpgroups(gemm, tile, pingpong) != 3):
         raise Misfit("the accumulators do not fit in registers")
 
 
@@ -127,20 +139,24 @@ class WgmmaLoop(MainLoop):
         stages = config["word_stages"] or max(2, min(MOST_STAGES, block_steps, fitting_stages))
         if stages > fitting_stages:
             raise Misfit("the stages do not fit in shared memory")
-        pipeline = Pipeline(stages, stages * tile.stage_bytes + fixed_bytes, blocks_per_sm, True, pingpong)
+        shared_bytes, waits = stages * tile.stage_bytes + fixed_bytes, _pieces(gemm, tile, pingpong)[1] == 1
+        pipeline = Pipeline(stages, shared_bytes, blocks_per_sm, True, pingpong, waits)
         return Tiling(gemm, device, tile, grid, epilogue, pipeline)
 
     def launch(self, tiling: Tiling, choices: dict[str, int], params: dict[str, Any]) -> Launch:
         gemm, _, tile, grid, _, pipeline = tiling
         a, b = views(tiling, gemm.rank)
         rows, columns = (tile.b, tile.a) if tile.swap_ab else (tile.a, tile.b)
+        wgmma_columns, partial_sums = _pieces(gemm, tile, pipeline.pingpong)
         choices |= {
             "pingpong": pipeline.pingpong,
             "a_in_words": gemm.a.word_bytes > 0,
             "b_in_words": gemm.b.word_bytes > 0,
             "word_bytes": gemm.word_bytes or 4,
             "odd_planes": gemm.has_odd_planes,
-            "wgmma_columns": _wgmma_columns(gemm, tile),
+            "wgmma_columns": wgmma_columns,
+            "two_partial_sums": partial_sums == 2,
+            "alternates": partial_sums == 1 and tile.warpgroups == 2,
             "rows_mn_major": rows.atom_width > 0,
             "columns_mn_major": columns.atom_width > 0,
         }

@@ -12,6 +12,7 @@ from solvers import Problem, registry
 from solvers.cuda.compiler import compile_kernel
 from solvers.cuda.driver import probe_device
 from solvers.reference import NUMPY_DTYPES, compare, convolve, dense_array, random_operands
+from tests.emulator import H100, check
 from tests.solvers.runs import RUNNERS, results
 from tuner.contract import Rule, check_rules
 from tuner.contract.cases import random_problem, sampled_cases
@@ -164,3 +165,40 @@ def test_nvrtc_compiles_the_first_choice_for_each_generation(name, dtype):
     assert best.solver.startswith("igemm" if has_tensor_cores else "direct")
     for kernel in best.plan.kernels:
         assert compile_kernel(kernel, best.device.architecture)[0].startswith(b"\x7fELF")
+
+
+# As (tile_m, tile_n, warpgroups, overlap), with each way of promoting fp8 sums in promotion.cuh.
+PROMOTING_TILES = {
+    "a piece ahead": (128, 128, 2, 0),
+    "half a tile ahead": (128, 192, 2, 0),
+    "ahead, in ping-pong": (128, 96, 1, 2),
+    "alternating": (256, 128, 2, 0),
+    "alone": (128, 128, 1, 2),
+}
+
+
+def promoting(tile, **more):
+    solver = registry.all_solvers()["igemm-fwd-wgmma"]
+    config = {name: values[0] for name, values in solver.parameters.items()} | {
+        "depth_bytes": 128,
+        "swapped": 1,
+    }
+    names = "tile_m", "tile_n", "warpgroups", "overlap"
+    return solver, config | dict(zip(names, PROMOTING_TILES[tile], strict=True)) | more
+
+
+@pytest.mark.parametrize("tile", PROMOTING_TILES)
+def test_every_piece_is_promoted_once_whatever_the_number_of_steps(tile):
+    solver, config = promoting(tile)
+    for steps in (1, 2, 3, 4):
+        problem = Problem.parse(f"fwd-fp8-NHWC-n1-c{128 * steps}-k144-g1-i20x20-{POINTWISE}-outbf16")
+        check(solver, problem, replace(H100, sm_count=1), config)
+
+
+@pytest.mark.parametrize("tile", PROMOTING_TILES)
+def test_ptxas_leaves_fp8_wgmmas_running_side_by_side(tile):
+    pytest.importorskip("cuda.bindings.nvrtc")
+    solver, config = promoting(tile, shares_taps=1, depth_bytes=64)
+    problem = Problem.parse("fwd-fp8-NHWC-n8-c256-k256-g1-i28x28-f3x3-p1x1-s1x1-d1x1-scale-outfp8")
+    (kernel,) = solver.plan(problem, H100, config).kernels
+    assert "wgmma." not in compile_kernel(kernel, H100.architecture)[1]

@@ -134,7 +134,8 @@ def test_a_value_that_is_not_finite_fails(value):
 def test_the_gpu_reference_agrees_with_the_cpu_reference():
     import cupy
 
-    for problem in map(random_problem, range(100)):
+    # CuPy has no fp8. The emulated test of the same kernel, and every checked run on a GPU, cover it.
+    for problem in (each for each in map(random_problem, range(100)) if each.dtype != "fp8"):
         operands = random_operands(problem)
         on_gpu = convolve(problem, {name: cupy.asarray(array.copy()) for name, array in operands.items()})
         np.testing.assert_allclose(on_gpu.get(), convolve(problem, operands), 0, 1e-12, err_msg=problem.key)

@@ -21,12 +21,11 @@ struct alignas(8) ChannelTerms {
   DEVICE float applied_to(float sum) const { return fmaf(sum, scale, shift); }
 };
 
-// Loads with nothing that depends on them, so that all of a channel's are in flight together.
 struct ChannelValue {
   float fp32 = 0;
   Element half = {};
 
-  DEVICE ChannelValue(const PerChannel& from, int channel) {
+  DEVICE void load(const PerChannel& from, int channel) {
     if (from.fp32) fp32 = from.fp32[channel];
     if (sizeof(Element) == 2 && from.half) half = from.half[channel];
   }
@@ -36,11 +35,25 @@ struct ChannelValue {
 
 DEVICE bool is_given(const PerChannel& values) { return values.fp32 || values.half; }
 
+// Nothing in `load` uses what it loads, so the loads are in flight together, and other work can hide them.
+struct ChannelValues {
+  ChannelValue scale, bias, mean, variance, norm_bias;
+
+  DEVICE void load(const ChannelSources& from, int channel) {
+    scale.load(from.scale, channel), bias.load(from.bias, channel), mean.load(from.mean, channel);
+    variance.load(from.variance, channel), norm_bias.load(from.norm_bias, channel);
+  }
+
+  DEVICE ChannelTerms terms(const ChannelSources& from) const {
+    const float weight = is_given(from.scale) ? scale.value() : 1.0f;
+    const float normalised = weight * rsqrtf(variance.value() + from.epsilon);
+    const float shift = fmaf(bias.value() - mean.value(), normalised, norm_bias.value());
+    return is_given(from.variance) ? ChannelTerms{normalised, shift} : ChannelTerms{weight, bias.value()};
+  }
+};
+
 DEVICE ChannelTerms channel_terms(const ChannelSources& from, int channel) {
-  const ChannelValue scale(from.scale, channel), bias(from.bias, channel), mean(from.mean, channel),
-      variance(from.variance, channel), norm_bias(from.norm_bias, channel);
-  const float weight = is_given(from.scale) ? scale.value() : 1.0f;
-  const float normalised = weight * rsqrtf(variance.value() + from.epsilon);
-  const float shift = fmaf(bias.value() - mean.value(), normalised, norm_bias.value());
-  return is_given(from.variance) ? ChannelTerms{normalised, shift} : ChannelTerms{weight, bias.value()};
+  ChannelValues values;
+  values.load(from, channel);
+  return values.terms(from);
 }

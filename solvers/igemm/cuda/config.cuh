@@ -61,8 +61,10 @@ constexpr bool PINGPONG = CFG_PINGPONG;  // two warpgroups take tiles in turn: o
 constexpr bool A_IN_WORDS = CFG_A_IN_WORDS, B_IN_WORDS = CFG_B_IN_WORDS;
 constexpr int WORD_BYTES = CFG_WORD_BYTES;
 constexpr bool ODD_PLANES = CFG_ODD_PLANES;  // 16-bit planes of an odd size: every other one is shifted into place
+// How fp8 keeps the tensor cores busy while it promotes its sums (promotion.cuh).
+constexpr bool TWO_PARTIAL_SUMS = CFG_TWO_PARTIAL_SUMS, ALTERNATES = CFG_ALTERNATES;
 // The instruction's text spells these out, so they stay macros (ptx/wgmma.cuh).
-#define WGMMA_COLUMNS CFG_WGMMA_COLUMNS           // int: TILE_N / DIAGONAL_BLOCKS, or half of a wide fp8 tile
+#define WGMMA_COLUMNS CFG_WGMMA_COLUMNS           // int: TILE_N / DIAGONAL_BLOCKS, or fp8's piece of a tile
 #define WGMMA_TRANSPOSE_A CFG_ROWS_MN_MAJOR       // bool: the operand that gives the rows is MN-major
 #define WGMMA_TRANSPOSE_B CFG_COLUMNS_MN_MAJOR    // bool: so is the one that gives the columns
 #endif

@@ -145,12 +145,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) igemm_mma(const __grid_con
   const Tile tile = find_tile(p.schedule, p.phases, blockIdx.x);
   Step step = Step::first(p.schedule, tile);
   await_predecessor();
+  const auto terms = epilogue.request_terms(tile);
   epilogue.prepare(tile);
 
   Accumulators sums = {};
 #pragma unroll 1
   for (int number = 0; number < STAGES - 1; ++number) load_step(p, pipeline, tile, step, number);
-  epilogue.load_terms(tile);
+  epilogue.keep_terms(terms);
 #pragma unroll 1
   for (u32 number = 0; number < tile.steps; ++number) {
     await_copies<STAGES - 2>();

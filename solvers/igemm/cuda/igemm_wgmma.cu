@@ -1,7 +1,7 @@
 // The Hopper main loop, persistent and warp-specialised: producer warps fill a pipeline of stages by TMA,
 // and consumer warpgroups multiply them by wgmma.
 #include "producers.cuh"
-#include "ptx/wgmma.cuh"
+#include "promotion.cuh"
 #include "tf32.cuh"
 
 constexpr int CONSUMERS = PINGPONG ? 2 : TILE_WARPGROUPS, PRODUCERS = 1 + COPIES_WORDS;
@@ -11,17 +11,6 @@ constexpr int WARPGROUPS = CONSUMERS + PRODUCERS, BLOCKS_PER_SM = WARPGROUPS == 
 constexpr int PRODUCER_REGISTERS = 56, CONSUMER_REGISTERS = WARPGROUPS == 3 ? 224 : 200;
 static_assert(STAGE_BYTES == TILES_BYTES + ODD_PLANES * STAGE_SPILL_BYTES, "as the host plans");
 static_assert(FIXED_SHARED_BYTES == BARRIER_BYTES + CONSUMERS * (TABLE_BYTES + STAGING_BYTES), "likewise");
-
-// wgmma's matrix descriptor. The address and the two strides count units of 16 bytes.
-template <class Layout>
-DEVICE u64 descriptor(u32 address) {
-  constexpr u64 SWIZZLE = Layout::ROW_BYTES == 128 ? 1 : Layout::ROW_BYTES == 64 ? 2 : 3;
-  constexpr u64 ATOM_STRIDE = Layout::MN_MAJOR ? Layout::ATOM_STRIDE_BYTES / 16 : 1, EIGHT_ROWS = Layout::ROW_BYTES / 2;
-  return (address & 0x3ffff) / 16 | ATOM_STRIDE << 16 | EIGHT_ROWS << 32 | SWIZZLE << 62;
-}
-
-// The address never carries out of its field, so a 32-bit addition is enough.
-DEVICE u64 moved(u64 descriptor, u32 bytes) { return descriptor >> 32 << 32 | u32(descriptor) + bytes / 16; }
 
 // Keeps the compiler from moving a use of the sums across an asynchronous wgmma or its wait.
 DEVICE void pin_all(Accumulators& sums) {
@@ -92,34 +81,29 @@ DEVICE void multiply_fp32(Total& sums, u32 stage, int first_row) {
   }
 }
 
-// fp8 tensor cores keep only 13 bits of a running sum's fraction, and truncate. So each tap, of at most 128
-// terms, is summed afresh and then promoted: added to the fp32 total. That goes one instruction's rows and
-// columns at a time, as there are no registers for a second copy of the whole tile.
-template <class T>
-DEVICE void multiply_fp8(Accumulators& sums, u32 stage, int first_row) {
-  const u64 rows = descriptor<RowTile>(stage + RowTile::offset_bytes(first_row, 0));
-  const u64 columns = descriptor<ColumnTile>(stage);
-#pragma unroll
-  for (int tap = 0; tap < STEP_TAPS; ++tap)
-#pragma unroll
-    for (int t = 0; t < ROW_BLOCKS; ++t)
-#pragma unroll
-      for (int column = 0; column < TILE_N; column += WGMMA_COLUMNS) {
-        Sum fresh[WGMMA_COLUMNS / 2];
-        begin_products();
-#pragma unroll
-        for (int k = 0; k < TILE_K; k += MMA_K)
-          wgmma<T>(fresh, moved(rows, rows_start(tap) + RowTile::offset_bytes(64 * t, k)),
-                   moved(columns, columns_start(tap, 0) + ColumnTile::offset_bytes(column, k)), k > 0);
-        commit_products();
-        await_products<0>();
-#pragma unroll
-        for (int i = 0; i < WGMMA_COLUMNS / 2; ++i) {
-          pin(fresh[i]);
-          sums[t][column / 2 + i] += fresh[i];
-          pin(sums[t][column / 2 + i]);  // or the addition may be put off, and hold `fresh` alive
-        }
-      }
+// A tile's main loop. `hand_over` is called once its last MMAs have started. promotion.cuh has fp8's.
+template <class T, class Release, class HandOver>
+DEVICE void multiply(Accumulators& sums, Pipeline& pipeline, int steps, int first_row, Release release,
+                     HandOver hand_over) {
+  u32 running = 0;  // the `empty` barrier of the stage whose MMAs may still be reading it
+#pragma unroll 1
+  for (int left = steps; left > 0; --left, pipeline.advance()) {
+    await_barrier(pipeline.full(), pipeline.parity);
+    if constexpr (is_same<T, float>) {
+      multiply_fp32(reinterpret_cast<T(&)[ROW_BLOCKS][TILE_N / 2]>(sums), pipeline.tiles(), first_row);
+      __syncwarp();  // an arrival only orders its own lane's reads
+      release(pipeline.empty());
+    } else {
+      multiply_shared<T>(sums, pipeline.tiles(), first_row);
+      await_products<1>();
+      if (running) release(running);
+      running = pipeline.empty();
+    }
+  }
+  hand_over();
+  await_products<0>();
+  pin_all(sums);
+  if (running) release(running);
 }
 
 // Gives a stage back. In a cluster, every warp tells both blocks, since either may load into it.
@@ -143,38 +127,30 @@ DEVICE void consume(const Params& p, Pipeline pipeline, Tile tile, int consumer)
       shared_memory() + p.stages * STAGE_BYTES + BARRIER_BYTES + consumer * (TABLE_BYTES + STAGING_BYTES);
   TileEpilogue epilogue = {p.output, reinterpret_cast<i64*>(scratch), scratch + TABLE_BYTES, 1 + consumer, first_row};
   int number = blockIdx.x, turn = 0;
+  u32 piece_parity = consumer == 0;  // the first warpgroup's first turn passes at once
   do {
     if (PINGPONG && turn % 2 != side) {
       pipeline.skip(tile.steps);
     } else {
+      const auto terms = epilogue.request_terms(tile);
       epilogue.prepare(tile);
-      epilogue.load_terms(tile);
+      epilogue.keep_terms(terms);
       Accumulators sums = {};
       pin_all(sums);
       // Waits for the other side's main loop. Turn 0 asks for the parity that a new barrier passes at once.
       if (PINGPONG) await_barrier(pipeline.turn_barrier(side), (turn + 3) / 2 % 2);
-      u32 running = 0;  // the `empty` barrier of the stage whose MMAs may still be reading it
-#pragma unroll 1
-      for (int left = tile.steps; left > 0; --left, pipeline.advance()) {
-        await_barrier(pipeline.full(), pipeline.parity);
-        if constexpr (is_same<T, float>) {
-          multiply_fp32(reinterpret_cast<T(&)[ROW_BLOCKS][TILE_N / 2]>(sums), pipeline.tiles(), first_row);
-          __syncwarp();  // an arrival only orders its own lane's reads
-          release(pipeline.empty(), p.schedule.multicast);
-        } else if constexpr (is_same<T, Float8>) {
-          multiply_fp8<T>(sums, pipeline.tiles(), first_row);
-          release(pipeline.empty(), p.schedule.multicast);
-        } else {
-          multiply_shared<T>(sums, pipeline.tiles(), first_row);
-          await_products<1>();
-          if (running) release(running, p.schedule.multicast);
-          running = pipeline.empty();
-        }
+      const auto give_back = [&](u32 empty) { release(empty, p.schedule.multicast); };
+      const auto hand_over = [&] {
+        if (PINGPONG && elect_one()) arrive(pipeline.turn_barrier(1 - side));
+      };
+      if constexpr (!is_same<T, Float8>) {
+        multiply<T>(sums, pipeline, tile.steps, first_row, give_back, hand_over);
+      } else if constexpr (TWO_PARTIAL_SUMS) {
+        multiply_ahead(sums, pipeline, tile.steps, first_row, give_back, hand_over);
+      } else {
+        multiply_in_turns(sums, pipeline, tile.steps, first_row, piece_parity, give_back);
+        hand_over();
       }
-      if (PINGPONG && elect_one()) arrive(pipeline.turn_barrier(1 - side));
-      await_products<0>();
-      pin_all(sums);
-      if (running) release(running, p.schedule.multicast);
       epilogue.store(sums);
     }
     ++turn;
@@ -193,7 +169,7 @@ igemm_wgmma(const __grid_constant__ Params p) {
       else init_barrier(each.empty(), 4 * TILE_WARPGROUPS * ((LANES_RELEASE ? 32 : 1) + (multicast ? 1 : 0)));
       if (COPIES_WORDS && warp) init_barrier(each.landed(), 128);
     }
-    if (PINGPONG) init_barrier(pipeline.turn_barrier(warp), 4);
+    if (PINGPONG || ALTERNATES) init_barrier(pipeline.turn_barrier(warp), 4);
     publish_barriers();
   }
   if (warp == 2 && elect_one()) {

@@ -16,7 +16,7 @@ struct Params {
   Phases phases;
 };
 
-// The mbarriers follow the stages: two that order the turns of PINGPONG, then three for each stage.
+// The mbarriers follow the stages: two that order the turns of PINGPONG or ALTERNATES, then three for each stage.
 constexpr int MOST_STAGES = 16, BARRIER_BYTES = 8 * (2 + 3 * MOST_STAGES);
 
 // A place in the pipeline. The parity flips with each round, as that of the barriers does.

@@ -140,21 +140,34 @@ struct TileEpilogue {
     }
   }
 
-  // Comes after `prepare`, while the first operands are on their way. A norm has too many values to carry
-  // through the main loop as a bias is, so this waits for them. A block's next tile often has the same channels.
-  DEVICE void load_terms(const Tile& tile) {
-    if constexpr (EPILOGUE_SCALES) {
-      const int start = tile.b_start + (SWAP_AB ? first_row : 0);
-      const int index = tile.gemm * output.b_channels + min(start, output.b_channels - 1);
-      if (index == terms_index) return;
-      terms_index = index;
+  // A norm has too many values to carry through the main loop as a bias is. They are asked for before `prepare`,
+  // and become the table's terms after it, while the first operands are on their way.
+  struct RequestedTerms {
+    bool are_new = false;  // a block's next tile often has the same channels
+    ChannelValues values[(BIAS_ENTRIES + 127) / 128];
+  };
+
+  DEVICE RequestedTerms request_terms(const Tile& tile) {
+    RequestedTerms requested;
+    const int start = tile.b_start + (SWAP_AB ? first_row : 0);
+    const int index = tile.gemm * output.b_channels + min(start, output.b_channels - 1);
+    if (EPILOGUE_SCALES && index != terms_index) {
+      requested.are_new = true, terms_index = index;
 #pragma unroll
-      for (int first = 0; first < BIAS_ENTRIES; first += 128) {
-        const int entry = min(first + int(threadIdx.x % 128), BIAS_ENTRIES - 1);
-        const ChannelTerms loaded = channel_terms(output.epilogue.channels, result_channel(output, tile, start + entry));
-        if (first + threadIdx.x % 128 < BIAS_ENTRIES) terms()[entry] = loaded;
+      for (int i = 0; 128 * i < BIAS_ENTRIES; ++i) {
+        const int entry = min(128 * i + int(threadIdx.x % 128), BIAS_ENTRIES - 1);
+        requested.values[i].load(output.epilogue.channels, result_channel(output, tile, start + entry));
       }
     }
+    return requested;
+  }
+
+  DEVICE void keep_terms(const RequestedTerms& requested) const {
+    if (!requested.are_new) return;
+#pragma unroll
+    for (int i = 0; 128 * i < BIAS_ENTRIES; ++i)
+      if (128 * i + threadIdx.x % 128 < BIAS_ENTRIES)
+        terms()[128 * i + threadIdx.x % 128] = requested.values[i].terms(output.epilogue.channels);
   }
 
   // A thread's eight elements of its warp's 16 x 16 block: four pairs along a row.
