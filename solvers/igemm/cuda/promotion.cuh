@@ -18,14 +18,15 @@ struct Piece {
       : tap(number / COLUMN_PIECES / ROW_BLOCKS % STEP_TAPS), row_block(number / COLUMN_PIECES % ROW_BLOCKS),
         column(number % COLUMN_PIECES * WGMMA_COLUMNS) {}
 
+  template <class T = Element>  // so that only fp8's kernels compile it
   DEVICE void start(PartialSums& partial, u32 stage, int first_row) const {
     const u64 rows = descriptor<RowTile>(stage + RowTile::offset_bytes(first_row, 0));
     const u64 columns = descriptor<ColumnTile>(stage);
     begin_products();
 #pragma unroll
     for (int k = 0; k < TILE_K; k += MMA_K)
-      wgmma<Element>(partial, moved(rows, rows_start(tap) + RowTile::offset_bytes(64 * row_block, k)),
-                     moved(columns, columns_start(tap, 0) + ColumnTile::offset_bytes(column, k)), k > 0);
+      wgmma<T>(partial, moved(rows, rows_start(tap) + RowTile::offset_bytes(64 * row_block, k)),
+               moved(columns, columns_start(tap, 0) + ColumnTile::offset_bytes(column, k)), k > 0);
     commit_products();
   }
 
