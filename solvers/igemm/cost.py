@@ -1,7 +1,7 @@
 """A rough time for a tiling, from the limits that it meets: tensor cores, shared memory, loads and stores.
 
-scripts/fit_igemm_cost.py fits the constants to an H100's times, and writes them to cost_fit.json. A `share`
-multiplies a time at the device's peak rate, so it carries over to other GPUs.
+scripts/records/fit_igemm_cost.py fits the constants to an H100's times, and writes them to cost_fit.json.
+A `share` multiplies a time at the device's peak rate, so it carries over to other GPUs.
 """
 
 import json

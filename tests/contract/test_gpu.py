@@ -1,4 +1,4 @@
-"""The contract on a real GPU. scripts/validate_gpu.py does the same at length."""
+"""The contract on a real GPU. scripts/checks/validate_gpu.py does the same at length."""
 
 import itertools
 from dataclasses import replace

@@ -52,7 +52,8 @@ def run(samples, folder):
     for name, arguments in (("convtune", "-P -m tuner"), ("python", "")):
         (programs / name).write_text(PROGRAM.format(python=sys.executable, arguments=arguments))
         (programs / name).chmod(0o755)
-    environment = os.environ | {"PATH": f"{programs}:{os.environ['PATH']}", "PYTHONPATH": str(ROOT)}
+    packages = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
+    environment = os.environ | {"PATH": f"{programs}:{os.environ['PATH']}", "PYTHONPATH": packages}
     command = [sys.executable, "-c", RUNNER, json.dumps(samples)]
     subprocess.run(command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, check=True, timeout=300)
 

@@ -12,7 +12,7 @@ from solvers.problem import Problem
 from solvers.registry import all_solvers
 from tests.perfdb.rows import searched
 
-SCRIPT = Path(__file__).parents[3] / "scripts" / "fit_igemm_cost.py"
+SCRIPT = Path(__file__).parents[3] / "scripts" / "records" / "fit_igemm_cost.py"
 
 
 def test_the_fitting_script_learns_slower_tensor_cores_from_trials(tmp_path, monkeypatch):

@@ -6,8 +6,9 @@ import json
 import pytest
 from torch import nn
 
-from scripts import networks, prediction_quality, rebuild_records
-from scripts.spread import spread
+from scripts.benchmarks import prediction_quality
+from scripts.records import networks, rebuild_records
+from scripts.records.spread import spread
 from solvers import Problem
 
 ONE_CASE = ["--networks", "small", "--modes", "inference-1", "--layouts", "NHWC"]

@@ -1,4 +1,4 @@
-"""Time cuDNN's fp8 convolution on the layers of benchmark_quantised.py, with its heuristic's first choice.
+"""Time cuDNN's fp8 convolution on the layers of quantised.py, with its heuristic's first choice.
 
 PyTorch does not offer it, so this needs the package nvidia-cudnn-frontend. Calls are timed as PyTorch's are.
 """
@@ -8,12 +8,12 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[2]))
 
 import cudnn
 import torch
 
-from scripts.benchmark_quantised import SUITES, quantised, wide_layers
+from scripts.benchmarks.quantised import SUITES, quantised, wide_layers
 from solvers import Problem
 from tuner.measure.rig import set_count
 from tuner.measure.torch_peer import graph_us

@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Time convtune beside cuDNN on the same tensors, in one run, and check its results.
 
-    python scripts/versus_cudnn.py SUITE... [--cudnn-only] [--tf32] [--fused] [--csv FILE] [--deadline
-    SECONDS]
+    python scripts/benchmarks/versus_cudnn.py SUITE... [--cudnn-only] [--tf32] [--fused]
+        [--csv FILE] [--deadline SECONDS]
 
 A suite is a file from tuner/workloads/suites, or the output of `convtune problems --json`.
 Needs a GPU and PyTorch. Only convtune's public API is used, with whatever find mode and

@@ -1,6 +1,6 @@
 """Time fp8 and int8 layers, with a scale and 8-bit results, beside the same layers in 16 bits.
 
-Usage: python scripts/benchmark_quantised.py [--trials N] [--db work.db] [--records winners.jsonl]
+Usage: python scripts/benchmarks/quantised.py [--trials N] [--db work.db] [--records winners.jsonl]
 
 The layers are the forward ones of resnet50-nhwc and unet with at least 128 channels in and out. Each is
 timed with the config that a call gets, and again after a search. The 16-bit layers run their records.
@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[2]))
 
 import tuner
 from perfdb import Database, exchange

@@ -2,7 +2,7 @@
 
 One merge runs beside `db-only` lookups in the file that it writes.
 
-Usage: python scripts/benchmark_database.py
+Usage: python scripts/benchmarks/database.py
 """
 
 import os
@@ -15,7 +15,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[2]))
 
 import tuner
 from perfdb import Database, Entry, Search, Trial, UserRecords, best_records

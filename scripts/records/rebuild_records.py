@@ -1,6 +1,6 @@
 """Tune the built-in suites, three networks and a spread of layers, and write the records that ship.
 
-Usage: python scripts/rebuild_records.py --db work.db [--deadline SECONDS]
+Usage: python scripts/records/rebuild_records.py --db work.db [--deadline SECONDS]
 
 The same command resumes: from the working database, or without one, from the records already written.
 """
@@ -16,16 +16,16 @@ from collections.abc import Generator, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[2]))
 
 import torch
 
 import tuner
 from perfdb import Database, exchange
 from perfdb.runtime import SHIPPED_FOLDER
-from scripts import networks
-from scripts.benchmark_quantised import DTYPES, quantised, wide_layers
-from scripts.spread import spread
+from scripts.benchmarks.quantised import DTYPES, quantised, wide_layers
+from scripts.records import networks
+from scripts.records.spread import spread
 from solvers.device import NAMED_DEVICES
 from tuner.cli.output import write_whole
 from tuner.search.job import DEFAULT_TRIALS

@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Time whole models with and without convtune, as their users run them, and check the results.
 
-    python scripts/versus_pytorch.py scripts/models.py [--only NAME...] [--modes MODE...] [--convert-only]
-    [--profile]                                    [--csv FILE] [--deadline SECONDS]
+    python scripts/benchmarks/versus_pytorch.py scripts/benchmarks/models.py [--only NAME...]
+        [--modes MODE...] [--convert-only] [--profile] [--csv FILE] [--deadline SECONDS]
 
 The file of models defines `MODELS`. Each row is wall-clock time per step, host included:
 

@@ -1,6 +1,6 @@
 """How much slower predicted choices are than tuned ones, with each network's own records left out.
 
-Usage: python scripts/prediction_quality.py [--db work.db] [--sample N]
+Usage: python scripts/benchmarks/prediction_quality.py [--db work.db] [--sample N]
 
 A layer is left out at every batch, layout and epilogue, also where a suite or another network has it.
 Where the two choices differ, both are timed, one after the other.
@@ -14,11 +14,11 @@ import sys
 from collections.abc import Hashable, Iterable
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[2]))
 
 import tuner
 from perfdb.runtime import Timing
-from scripts import networks
+from scripts.records import networks
 from solvers.registry import all_solvers
 from tuner import settings
 from tuner.measure import measure

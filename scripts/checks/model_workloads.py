@@ -1,6 +1,6 @@
 """Whether real models' ONNX exports and profiler traces give the problems that the models themselves run.
 
-Usage: python scripts/check_model_workloads.py [--keep FOLDER] [MODEL...]
+Usage: python scripts/checks/model_workloads.py [--keep FOLDER] [MODEL...]
 
 It needs torchvision, timm, onnx and onnxscript, and no GPU. Models have random weights and small inputs.
 What a model runs is noted as PyTorch dispatches it, by code that shares nothing with the readers.
@@ -18,7 +18,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[2]))
 
 import torch
 from torch import nn

@@ -1,7 +1,7 @@
 """The host's cost of a warm call and of a new shape, and kernels and memory over many lengths. It needs a
 GPU.
 
-Usage: python scripts/benchmark_calls.py [warm] [new] [lengths] [--lengths N]
+Usage: python scripts/benchmarks/calls.py [warm] [new] [lengths] [--lengths N]
 """
 
 import argparse
@@ -17,13 +17,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[2]))
 
 import torch
 from torch import Tensor
 
 import tuner
-from scripts.models import MODELS
+from scripts.benchmarks.models import MODELS
 from solvers.cuda.context import context_of
 
 ROUNDS, CALLS_PER_ROUND = 15, 50  # few enough launches never to fill the driver's queue
