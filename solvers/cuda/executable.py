@@ -12,10 +12,9 @@ from solvers.cuda.compiler import KernelCache
 from solvers.cuda.context import Context, context_of
 from solvers.cuda.native import structs
 from solvers.cuda.params import pack_params
-from solvers.cuda.program import Entered, Program
+from solvers.cuda.program import Entered, Program, params_storage
 from solvers.plan import BUFFERS, SCALARS, Launch, LibraryCall, Plan, Pointer
 
-_TENSOR_MAP_ALIGNMENT_BYTES = 64
 _PATCH = struct.Struct("4q")  # a structs.Patch, packed much faster than ctypes does it
 
 
@@ -36,8 +35,7 @@ def _patch(at_bytes: int, pointer: Pointer, is_tensor_map: bool) -> bytes:
 def _bind(launch: Launch, context: Context, kernels: KernelCache, scalars: Mapping[str, float]) -> Any:
     packed = pack_params(launch, scalars)
     size_bytes = len(packed.data)
-    storage = ctypes.create_string_buffer(size_bytes + _TENSOR_MAP_ALIGNMENT_BYTES)
-    params = ctypes.addressof(storage) + -ctypes.addressof(storage) % _TENSOR_MAP_ALIGNMENT_BYTES
+    storage, params = params_storage(size_bytes)
     ctypes.memmove(params, bytes(packed.data), size_bytes)
     patches = [_patch(at_bytes, pointer, False) for at_bytes, pointer in packed.pointers]
     for at_bytes, tensor_map in packed.tensor_maps:

@@ -71,9 +71,14 @@ def is_capturing(driver: Any, stream: int) -> bool:
         return bool(driver.is_capturing(stream, ctypes.byref(status)) or status)
 
 
+def params_storage(size_bytes: int) -> tuple[Any, int]:
+    """A buffer, and an address in it that is aligned as the driver wants tensor maps."""
+    storage = ctypes.create_string_buffer(size_bytes + _TENSOR_MAP_ALIGNMENT_BYTES)
+    return storage, ctypes.addressof(storage) + -ctypes.addressof(storage) % _TENSOR_MAP_ALIGNMENT_BYTES
+
+
 def _launch(driver: Any, step: Any, addresses: Sequence[int], stream: int) -> None:
-    storage = ctypes.create_string_buffer(step.param_bytes + _TENSOR_MAP_ALIGNMENT_BYTES)
-    params = ctypes.addressof(storage) + -ctypes.addressof(storage) % _TENSOR_MAP_ALIGNMENT_BYTES
+    _storage, params = params_storage(step.param_bytes)
     ctypes.memmove(params, step.params, step.param_bytes)
     for patch in step.patches[: step.patch_count]:
         address = addresses[patch.buffer] + patch.offset_bytes
