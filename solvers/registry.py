@@ -3,6 +3,7 @@
 from functools import cache
 
 from solvers.cpu.im2col import Im2colGemm
+from solvers.depthwise.planes import DepthwisePlanes
 from solvers.depthwise.solver import Depthwise
 from solvers.device import Device
 from solvers.direct.solver import Direct
@@ -21,6 +22,7 @@ def all_solvers() -> dict[str, Solver]:
     built_in: list[Solver] = [
         Direct(),
         Depthwise(),
+        DepthwisePlanes(),
         GemmRewrite(),
         Im2colGemm(),
         *implicit_gemm_solvers(),
