@@ -219,6 +219,7 @@ def test_distributed_data_parallel(tmp_path, monkeypatch, looked_up):
     assert len(looked_up()) == 2
 
 
+@pytest.mark.xfail(torch.__version__ < "2.10", reason="its strict export refuses a torch.nn root with hooks")
 def test_a_traced_layer_has_second_derivatives_and_can_be_trained_after_export():
     before, x = nn.Conv2d(2, 3, 3, bias=False), torch.randn(1, 2, 5, 5, requires_grad=True)
     after = tuner.torch.convert(copy.deepcopy(before), force=True)

@@ -45,12 +45,19 @@ def transposed(x, w, bias):
     return F.conv_transpose2d(x, w, bias, stride=2, output_padding=1)
 
 
+def needs_torchscript():
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("this PyTorch has no TorchScript")
+
+
 def scripted():
+    needs_torchscript()
     with warnings.catch_warnings(action="ignore"):
         return torch.jit.script(functional)
 
 
 def traced():
+    needs_torchscript()
     with warnings.catch_warnings(action="ignore"):
         return torch.jit.trace(functional, operands(), check_trace=False)
 

@@ -229,7 +229,12 @@ def with_a_graph_break(model, x):
         with_a_graph_break,
         lambda model, x: torch.vmap(model)(torch.stack([x, -x])),
         lambda model, x: model(x.as_subclass(Marked)),
-        lambda model, x: torch.jit.trace(model, x, check_trace=False)(-x),
+        pytest.param(
+            lambda model, x: torch.jit.trace(model, x, check_trace=False)(-x),
+            marks=pytest.mark.skipif(
+                not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript"
+            ),
+        ),
         lambda model, x: torch.fx.symbolic_trace(model).shortcut._modules["0"](x),
         lambda model, x: torch.export.export(model, (x,)).module()(x),
         lambda model, x: torch.compile(model, backend="eager", fullgraph=True)(x),
