@@ -110,11 +110,14 @@ def run_plain(model, inputs):
 def run_fused(model, inputs):
     """The output, and how many norms ran inside one of convtune's convolutions."""
     convolve, count = fused.convolve, 0
+    # A frozen norm arrives as a scale. So does a layer scale, which must not count.
+    is_frozen = any(is_norm(each) and not hasattr(each, "momentum") for each in model.modules())
+    operand = "scale" if is_frozen else "norm"
 
     def counting(*arguments, **named):
         nonlocal count
         result = convolve(*arguments, **named)
-        count += result is not None and any(named.get(name) is not None for name in ("norm", "scale"))
+        count += result is not None and named.get(operand) is not None
         return result
 
     with mock.patch.object(fused, "convolve", counting):
@@ -145,7 +148,7 @@ def main():
             error = distance(found, expected)
             print(f"{name:34} error {error:7.1e}  fused {fused_norms:3} of {norms:3} norms", flush=True)
             models, wrong = models + 1, wrong + (not error <= TOLERANCE)
-            all_norms, all_fused = all_norms + norms, all_fused + min(fused_norms, norms)
+            all_norms, all_fused = all_norms + norms, all_fused + fused_norms
     print(f"{models} models, {wrong} wrong, {all_fused} of {all_norms} norms fused")
     return int(not models or wrong > 0 or all_fused < LEAST_SHARE * all_norms)
 

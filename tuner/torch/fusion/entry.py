@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as every_module
 from torch.utils._device import DeviceContext
 
+from tuner import settings
 from tuner.torch import layers, routes, scope
 from tuner.torch.fusion.guards import MISSING
 from tuner.torch.fusion.program import STALE
@@ -77,6 +78,7 @@ class Recordings:
         state = (
             level,
             scope.process_level(),
+            settings.current().find_mode,
             _C.is_grad_enabled(),
             _C._is_any_autocast_enabled() and _autocast(),
         )

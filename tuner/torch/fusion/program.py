@@ -1,11 +1,14 @@
 """Writes a recorded call as one Python function: its guards, then its operations, each chain as one."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tuner import settings
+from tuner.runtime.find import NotTunedError
 from tuner.torch import fused, routes, scope
 from tuner.torch.fusion.chains import Chain
 from tuner.torch.fusion.graph import Graph, Node, by_pytorch
@@ -56,7 +59,8 @@ def _unfused(chain: Chain, graph: Graph, guards: Guards) -> list[str]:
     return lines
 
 
-def _fused(chain: Chain, graph: Graph, guards: Guards) -> list[str]:
+def _one_call(chain: Chain, graph: Graph, guards: Guards) -> list[str]:
+    """Leaves the value, or None, in the chain's variable."""
     convolution, y, name, text = chain.convolution, chain.convolution.variable, guards.name, graph.text
     given = convolution.given or {}
     cast = f".to({name(convolution.dtype)})" if convolution.is_autocast else ""
@@ -79,14 +83,38 @@ def _fused(chain: Chain, graph: Graph, guards: Guards) -> list[str]:
         f"{text(node)}.shape == {name(node.shape)} and {text(node)}.dtype is x.dtype"
         for _, node in chain.steps
     ]
-    lines = [
-        f"x = {text(chain.x)}{cast}",
-        f"{y} = {call}" + (f" if {' and '.join(fits)} else None" if fits else ""),
-    ]
+    condition = f" if {' and '.join(fits)} else None" if fits else ""
+    return [f"x = {text(chain.x)}{cast}", f"{y} = {call}{condition}", "del x"]
+
+
+def _indented(lines: list[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
+
+
+def _first_tuned(ways: list[list[str]], guards: Guards) -> list[str]:
+    """The first way whose problem has a record. If none has, the error is the first one's."""
+    first, *others = ways
+    if not others:
+        return first
+    kind, error = guards.name(NotTunedError), f"untuned{len(others)}"
+    retry = ["try:", *_indented(_first_tuned(others, guards)), f"except {kind}: raise {error} from None"]
+    return ["try:", *_indented(first), f"except {kind} as {error}:", *_indented(retry)]
+
+
+def _fused(chain: Chain, graph: Graph, guards: Guards) -> list[str]:
+    convolution, y, name, text = chain.convolution, chain.convolution.variable, guards.name, graph.text
+    lines, unfused = _one_call(chain, graph, guards), _unfused(chain, graph, guards)
     if convolution.level == scope.SURVEY:
         listen, layer = name(routes.surveys.listen), convolution.layer
-        lines = [f"with {listen}.inside({layer}, {chain.end!r}):", *[f"    {line}" for line in lines]]
-    lines += ["del x", f"if {y} is None:", *[f"    {line}" for line in _unfused(chain, graph, guards)]]
+        lines = [f"with {listen}.inside({layer}, {chain.end!r}):", *_indented(lines)]
+    elif settings.current().find_mode == "db-only":
+        # The database may have been tuned by a release that fused less, and must go on serving.
+        ways, pad = [lines], chain.nodes[0]
+        if pad is not convolution and convolution.geometry:
+            unpadded = replace(chain, x=pad, geometry=convolution.geometry)
+            ways.append(_call(pad, graph, guards) + _one_call(unpadded, graph, guards))
+        lines = _first_tuned([*ways, unfused], guards)
+    lines += [f"if {y} is None:", *_indented(unfused)]
     if chain.residual_is_first:
         residual = text(chain.residual)
         lines.append(

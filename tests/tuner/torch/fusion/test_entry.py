@@ -270,3 +270,16 @@ def test_settings_that_change_between_calls(looked_up):
     assert sum("deterministic" in key for key in looked_up()) == 3
     with tuner.options(find_mode="db-only"), pytest.raises(tuner.NotTunedError):
         infer(model, x)
+
+
+def test_db_only_is_served_by_records_of_less_fused_problems(epilogues):
+    padded = nn.Sequential(nn.ZeroPad2d(1), nn.Conv2d(4, 5, 3), nn.ReLU())
+    plain, x = nn.Sequential(*padded, nn.Conv2d(5, 3, 1), nn.SiLU()).eval(), torch.randn(SHAPE)
+    with torch.no_grad():
+        tuned = problems(padded[1:], padded[0](x), fuse=True) + problems(plain[3], padded(x))
+    tuner.tune(tuned, device="cpu", trials=1)
+    with tuner.options(find_mode="db-only"):
+        assert_same(plain, ours := fused(plain), x)
+        assert epilogues() == ["bias relu"]
+        with pytest.raises(tuner.NotTunedError, match=r"p1x1.*relu"):
+            infer(ours, x[:1])
