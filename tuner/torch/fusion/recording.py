@@ -11,7 +11,8 @@ from tuner.torch.fusion import program
 from tuner.torch.fusion.chains import find_chains
 from tuner.torch.fusion.graph import Node, OperationFailed, unwrap
 from tuner.torch.fusion.guards import Unrecordable
-from tuner.torch.fusion.sandbox import Sandbox, StandIn, pytorchs_own, target_of
+from tuner.torch.fusion.sandbox import Sandbox, pytorchs_own
+from tuner.torch.fusion.stand_ins import StandIn, target_of
 
 OWN_CODE: Any = object()  # from a program whose guards say that recording would fail again
 

@@ -6,15 +6,10 @@ while they hold, the code would take the same path and ask for the same tensor o
 """
 
 import builtins
-import dis
 import functools
-import itertools
-import math
-import operator
 import sys
 import types
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -23,21 +18,11 @@ from torch import Tensor, nn
 from tuner.torch.fusion import graph, operators
 from tuner.torch.fusion.graph import CONTAINERS, Graph, Symbol, state_of
 from tuner.torch.fusion.guards import MISSING, Guards, Unrecordable, class_member, is_constant
+from tuner.torch.fusion.harmless import HARMLESS_FUNCTIONS, HARMLESS_TYPES, inspect_code, is_setting_getter
+from tuner.torch.fusion.stand_ins import Method, StandIn, Super, Target, required, target_of
 
 MAX_ITEMS = 1024  # of a list or a dictionary, each of which gets a guard
 
-# The code gets these as they are. They act only on their arguments, which are stand-ins or its own.
-_HARMLESS_TYPES = {
-    *CONTAINERS,
-    *(bool, int, float, str, set, frozenset, slice, range, enumerate, zip, map, filter, reversed),
-    *(itertools.chain, itertools.islice, itertools.repeat, types.NoneType),
-    *(torch.Size, torch.device, torch.dtype),
-}
-_HARMLESS_FUNCTIONS = (
-    *(abs, all, any, divmod, getattr, hasattr, iter, len, max, min, next, pow, round, sorted, sum),
-    *(operator.index, operator.add, operator.mul, operator.getitem, functools.reduce),
-    *filter(callable, vars(math).values()),
-)
 _IDENTIFIED = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type)
 _SLOT_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType)
 
@@ -46,82 +31,6 @@ def pytorchs_own(name: str) -> Any:
     """This method of `nn.Module`, or MISSING if someone has replaced it."""
     method = vars(nn.Module)[name]
     return method if getattr(method, "__globals__", None) is vars(nn.modules.module) else MISSING
-
-
-class StandIn:
-    """What the model's code holds in place of an object from outside."""
-
-    __slots__ = ("target",)
-
-    def __init__(self, target: "Target") -> None:
-        object.__setattr__(self, "target", target)
-
-    def __getattribute__(self, name: str) -> Any:
-        return target_of(self).sandbox.read(self, name)
-
-    def __call__(self, /, *arguments: Any, **named: Any) -> Any:
-        return target_of(self).sandbox.call(self, arguments, named)
-
-    def __setattr__(self, name: str, value: Any = None) -> None:
-        raise Unrecordable(f"it sets the attribute {name}")
-
-    __delattr__ = __setattr__
-
-    def __bool__(self) -> bool:
-        for name in ("__bool__", "__len__"):
-            if (method := target_of(self).sandbox.special(self, name)) is not MISSING:
-                return bool(method())
-        return True
-
-    def __eq__(self, other: Any) -> Any:
-        return _required(self, "__eq__")(other)
-
-    def __hash__(self) -> int:
-        return _required(self, "__hash__")()
-
-    def __len__(self) -> int:
-        return _required(self, "__len__")()
-
-    def __iter__(self) -> Any:
-        return _required(self, "__iter__")()
-
-    def __getitem__(self, key: Any) -> Any:
-        return _required(self, "__getitem__")(key)
-
-    def __contains__(self, item: Any) -> bool:
-        return _required(self, "__contains__")(item)
-
-    def __repr__(self) -> str:
-        raise Unrecordable("it turns an object into text")
-
-
-@dataclass
-class Target:
-    sandbox: "Sandbox"
-    value: Any
-    path: str  # the guards' variable for it
-
-
-@dataclass
-class _Method:
-    function: Any
-    owner: Any
-
-
-@dataclass
-class _Super:
-    after: type
-    owner: StandIn
-
-
-def target_of(stand_in: Any) -> Target:
-    return object.__getattribute__(stand_in, "target")
-
-
-def _required(stand_in: StandIn, name: str) -> Any:
-    if (method := target_of(stand_in).sandbox.special(stand_in, name)) is MISSING:
-        raise Unrecordable(f"it needs {name} of a {type(target_of(stand_in).value).__name__}")
-    return method
 
 
 class _Globals(dict[str, Any]):
@@ -141,26 +50,6 @@ class _Globals(dict[str, Any]):
             guards.require(f"{name!r} not in {guards.name(source)}")
             source = vars(builtins)
         return self._sandbox.wrap(source[name], f"{guards.name(source)}[{name!r}]")
-
-
-@functools.lru_cache(maxsize=4096)
-def _inspect(code: types.CodeType, shared: tuple[str, ...]) -> tuple[str, bool]:
-    """Why the code cannot be recorded, if so, and whether it compares objects by identity.
-
-    These instructions are all that can get past a stand-in. `shared` names the variables of its closure.
-    """
-    instructions, compares = list(dis.get_instructions(code)), False
-    for before, each, after in zip(instructions, instructions[1:], instructions[2:], strict=False):
-        stores = each.opname.startswith(("STORE_", "DELETE_"))
-        if stores and (
-            each.opname.endswith("_GLOBAL") or (each.opname.endswith("_DEREF") and each.argval in shared)
-        ):
-            return f"{code.co_qualname} sets the variable {each.argval}", False
-        if each.opname == "PUSH_EXC_INFO" and after.opname != "WITH_EXCEPT_START":
-            return f"{code.co_qualname} has a try block", False
-        compares |= each.opname == "IS_OP" and before.opname != "LOAD_CONST"
-    inner = [_inspect(each, shared) for each in code.co_consts if isinstance(each, types.CodeType)]
-    return next((reason for reason, _ in inner if reason), ""), compares or any(each for _, each in inner)
 
 
 class Sandbox:
@@ -239,7 +128,7 @@ class Sandbox:
                 self.wrap(value.__func__, f"{path}.__func__"),
                 self.wrap(value.__self__, f"{path}.__self__"),
             )
-            return self._internal(_Method(*parts))
+            return self._internal(Method(*parts))
         if kind in (Tensor, nn.Parameter):
             wrapped = self.graph.outside(value, path, self._is_wrapping_inputs)
             if self._is_wrapping_inputs:
@@ -255,7 +144,7 @@ class Sandbox:
 
     def _fixed(self, value: Any) -> Any:
         """A class, function or Python module, which the guards know by its identity."""
-        if type(value) is type and value in _HARMLESS_TYPES:
+        if type(value) is type and value in HARMLESS_TYPES:
             return value
         name = self.guards.name(value)
         if name not in self._by_expression:
@@ -319,11 +208,11 @@ class Sandbox:
         """What a class's attribute gives on an instance."""
         kind, text = type(found), self.guards.name(found)
         if kind is types.FunctionType or kind in _SLOT_METHODS:
-            return self._internal(_Method(self._fixed(found), owner))
+            return self._internal(Method(self._fixed(found), owner))
         if kind is staticmethod:
             return self.wrap(found.__func__, f"{text}.__func__")
         if kind is classmethod:
-            return self._internal(_Method(self.wrap(found.__func__, f"{text}.__func__"), self._type(owner)))
+            return self._internal(Method(self.wrap(found.__func__, f"{text}.__func__"), self._type(owner)))
         if kind is property:
             return self.wrap(found.fget, f"{text}.fget")(owner)
         if kind in (types.MemberDescriptorType, types.GetSetDescriptorType) and type(owner) is StandIn:
@@ -346,7 +235,7 @@ class Sandbox:
     def read(self, stand_in: StandIn, name: str) -> Any:
         target = target_of(stand_in)
         value = target.value
-        if type(value) is _Super:
+        if type(value) is Super:
             found = self.member(self._type_of(value.owner), name, value.after)
             if found is MISSING:
                 raise AttributeError(name)
@@ -396,7 +285,7 @@ class Sandbox:
         if name in graph.QUERIES and type(found) is types.GetSetDescriptorType:
             return self.graph.query(symbol, name)
         if name in graph.QUERIES and (name == "__len__" or operators.is_tensor_operation(found)):
-            return self._internal(_Method(functools.partial(self.graph.query, symbol), name))
+            return self._internal(Method(functools.partial(self.graph.query, symbol), name))
         if name == "__class__":
             return self._type(symbol)
         if type(found) is types.FunctionType or type(found) in _SLOT_METHODS:
@@ -427,14 +316,14 @@ class Sandbox:
             while type(frame.f_globals) is not _Globals:
                 frame = frame.f_back
             arguments = frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]]
-        return self._internal(_Super(_real(arguments[0]), arguments[1]))
+        return self._internal(Super(_real(arguments[0]), arguments[1]))
 
     # Calls.
 
     def call(self, callee: StandIn, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
         target = target_of(callee)
         value, kind = target.value, type(target.value)
-        if kind is _Method:
+        if kind is Method:
             return value.function(value.owner, *arguments, **named)
         if id(value) in self._models:
             return self._models[id(value)](*arguments, **named)
@@ -443,10 +332,10 @@ class Sandbox:
         if kind is functools.partial:
             return callee.func(*callee.args, *arguments, **(callee.keywords | named))
         if not issubclass(kind, _IDENTIFIED + _SLOT_METHODS):
-            return _required(callee, "__call__")(*arguments, **named)
-        if any(value is each for each in _HARMLESS_FUNCTIONS):
+            return required(callee, "__call__")(*arguments, **named)
+        if any(value is each for each in HARMLESS_FUNCTIONS):
             return value(*arguments, **named)
-        if _is_setting_getter(value) and is_constant(arguments) and not named:
+        if is_setting_getter(value) and is_constant(arguments) and not named:
             return self.wrap(value(*arguments), target.path + self.graph.call_text(arguments, {}))
         if operators.is_tensor_operation(value):
             return self.graph.apply(value, arguments, named)
@@ -460,7 +349,7 @@ class Sandbox:
             return self._functions[function]
         code = function.__code__
         self.guards.require(f"{path}.__code__ is {self.guards.name(code)}")
-        reason, compares = _inspect(code, code.co_freevars)
+        reason, compares = inspect_code(code, code.co_freevars)
         if reason:
             raise Unrecordable(reason)
         # PyTorch's own code compares only types and sentinels so, which have guards of their own.
@@ -477,13 +366,6 @@ class Sandbox:
             confined.__kwdefaults__ = self.wrap(function.__kwdefaults__, f"{path}.__kwdefaults__")
         self._functions[function] = confined
         return confined
-
-
-def _is_setting_getter(function: Any) -> bool:
-    """Such as `torch.is_grad_enabled`. The guard calls it again."""
-    name = function.__name__
-    is_getter = name.startswith(("_get_", "is_", "_is_", "get_default_", "get_autocast_"))
-    return is_getter and getattr(torch._C, name, None) is function
 
 
 def _real(classes: Any) -> Any:

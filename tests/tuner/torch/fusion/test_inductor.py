@@ -22,7 +22,9 @@ def enabled():
     torch.compiler.reset()
     tuner.torch.enable(force=True)
     # Or Inductor would hand CPU convolutions to oneDNN's own ops.
-    with torch.backends.mkldnn.flags(enabled=False), config.patch(fx_graph_cache=False):
+    # Probing the C++ compiler for vector instructions and precompiling headers would take most of a minute.
+    settings = {"fx_graph_cache": False, "cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
+    with torch.backends.mkldnn.flags(enabled=False), config.patch(settings):
         yield
     tuner.torch.disable()
 

@@ -1,0 +1,82 @@
+"""What a module's code holds, while it is recorded, in place of the objects from outside."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tuner.torch.fusion.guards import MISSING, Unrecordable
+
+
+class StandIn:
+    """Python's special methods go to the sandbox, like all attributes. Those that are missing raise."""
+
+    __slots__ = ("target",)
+
+    def __init__(self, target: "Target") -> None:
+        object.__setattr__(self, "target", target)
+
+    def __getattribute__(self, name: str) -> Any:
+        return target_of(self).sandbox.read(self, name)
+
+    def __call__(self, /, *arguments: Any, **named: Any) -> Any:
+        return target_of(self).sandbox.call(self, arguments, named)
+
+    def __setattr__(self, name: str, value: Any = None) -> None:
+        raise Unrecordable(f"it sets the attribute {name}")
+
+    __delattr__ = __setattr__
+
+    def __bool__(self) -> bool:
+        for name in ("__bool__", "__len__"):
+            if (method := target_of(self).sandbox.special(self, name)) is not MISSING:
+                return bool(method())
+        return True
+
+    def __eq__(self, other: Any) -> Any:
+        return required(self, "__eq__")(other)
+
+    def __hash__(self) -> int:
+        return required(self, "__hash__")()
+
+    def __len__(self) -> int:
+        return required(self, "__len__")()
+
+    def __iter__(self) -> Any:
+        return required(self, "__iter__")()
+
+    def __getitem__(self, key: Any) -> Any:
+        return required(self, "__getitem__")(key)
+
+    def __contains__(self, item: Any) -> bool:
+        return required(self, "__contains__")(item)
+
+    def __repr__(self) -> str:
+        raise Unrecordable("it turns an object into text")
+
+
+@dataclass
+class Target:
+    sandbox: Any  # which answers for it
+    value: Any
+    path: str  # the guards' variable for it
+
+
+@dataclass
+class Method:
+    function: Any
+    owner: Any
+
+
+@dataclass
+class Super:
+    after: type
+    owner: StandIn
+
+
+def target_of(stand_in: Any) -> Target:
+    return object.__getattribute__(stand_in, "target")
+
+
+def required(stand_in: StandIn, name: str) -> Any:
+    if (method := target_of(stand_in).sandbox.special(stand_in, name)) is MISSING:
+        raise Unrecordable(f"it needs {name} of a {type(target_of(stand_in).value).__name__}")
+    return method
