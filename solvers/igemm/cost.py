@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 from solvers.igemm.patches import store_run
 from solvers.igemm.tiling import MULTICAST_A, MULTICAST_B, Tiling
-from solvers.plan import ceil_div
+from solvers.plan import ceil_div, round_up
 from solvers.problem import ELEMENT_BYTES
 
 Fit = SimpleNamespace
@@ -93,6 +93,10 @@ def _store_us(tiling: Tiling, fit: Fit) -> float:
         store_ns += fit.scattered_store_ns * is_scattered
     chunk_us = fit.chunk_us + fit.residual_chunk_us * epilogue.stages_residual
     stores_us = 128 * tiling.tile.accumulators / vector * store_ns / 1e3
+    if tiling.grid.cluster_splits > 1:
+        stores_us += fit.exchange_us + fit.inbox_barrier_us * (not tiling.pipeline.inbox_bytes)
+        warps = round_up(4 * tiling.tile.warpgroups, tiling.grid.cluster_splits)
+        stores_us += warps * tiling.tile.accumulators * 128 * fit.exchange_us_per_mb / 1e6
     return fit.tile_us + epilogue.chunks / epilogue.staged_chunks**0.5 * chunk_us + stores_us
 
 
@@ -115,7 +119,7 @@ def _passes_us(tiling: Tiling, fit: Fit, result_bytes: int) -> float:
 def cost_us(tiling: Tiling, fit: Fit = FIT) -> float:
     gemm, device, _, grid, epilogue, pipeline = tiling
     problem, a, b, sm_tiles = gemm.problem, gemm.a, gemm.b, ceil_div(grid.tiles, device.sm_count)
-    steps = max(sm_tiles * grid.mean_steps, grid.most_steps) / grid.splits
+    steps = max(sm_tiles * grid.mean_steps, grid.most_steps) / grid.all_splits
     loop_us, store_us = steps * _step_us(tiling, fit), _store_us(tiling, fit)
     busy_us = loop_us + sm_tiles * store_us
     if pipeline.pingpong or pipeline.blocks_per_sm == 2:  # one tile's stores hide behind another's loop

@@ -149,7 +149,8 @@ def _schedule_params(tiling: Tiling, output: Output) -> dict[str, Any]:
         "band_tiles": ceil_div(grid.a_tiles, grid.bands),
         "axes": axes,
         "bands": grid.bands,
-        "splits": grid.splits,
+        "splits": grid.all_splits,
+        "cluster_splits": grid.cluster_splits,
         "k_blocks": grid.k_blocks,
         "gemm_stride": gemm.b_channels // (gemm.patch.pixels if gemm.patch else 1) * output.b_stride,
         "split_stride": output.split_stride,
@@ -158,7 +159,7 @@ def _schedule_params(tiling: Tiling, output: Output) -> dict[str, Any]:
 
 
 def _choices(tiling: Tiling, store_vector: int) -> dict[str, int]:
-    gemm, _, tile, _, epilogue, pipeline = tiling
+    gemm, _, tile, grid, epilogue, pipeline = tiling
     return {
         "wgrad": gemm.is_wgrad,
         "exact_fp32": tile.b_parts == 2,
@@ -172,10 +173,13 @@ def _choices(tiling: Tiling, store_vector: int) -> dict[str, int]:
         "shared_taps": gemm.shared_taps,
         "tap_dilation": tile.tap_dilation,
         "diagonal_blocks": gemm.diagonal_blocks,
+        "cluster_split": grid.cluster_splits > 1,
         "stores_diagonal": gemm.is_wgrad and gemm.merged_groups > 1,
         "depth_to_space": gemm.patch is not None,
         "store_vector": compiled_store_vector(tiling, store_vector),
         "stage_bytes": tile.stage_bytes,
-        "fixed_shared_bytes": pipeline.shared_bytes - pipeline.stages * tile.stage_bytes,
+        "fixed_shared_bytes": pipeline.shared_bytes
+        - pipeline.inbox_bytes
+        - pipeline.stages * tile.stage_bytes,
         **epilogue_choices(gemm.problem, tile, epilogue),
     }

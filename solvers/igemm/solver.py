@@ -111,7 +111,7 @@ class ImplicitGemm(Solver):
 
 class HopperImplicitGemm(ImplicitGemm):
     loop = WgmmaLoop()
-    parameters = loop.parameters
+    parameters, defaults = loop.parameters, {"cluster_splits": 1}
 
 
 def implicit_gemm_solvers() -> list[ImplicitGemm]:

@@ -96,6 +96,13 @@ def _fitting(loop: MainLoop, gemm: Gemm, device: Device, config: Config) -> Tili
         return None
 
 
+def _cluster_splits(loop: MainLoop, tiling: Tiling) -> list[int]:
+    """The clusters that the GPU has room for, if each tile gets one."""
+    grid = tiling.grid
+    most = min(grid.slots * grid.splits // grid.tiles, grid.most_steps // LEAST_SPLIT_STEPS)
+    return [blocks for blocks in loop.parameters.get("cluster_splits", ()) if 1 < blocks <= most]
+
+
 def likely_configs(loop: MainLoop, problem: Problem, device: Device) -> Iterator[tuple[Config, Tiling]]:
     """A few dozen configs among which there is nearly always a good one. There may be none."""
     few = {name: (0, 4) if name == "word_stages" else values for name, values in loop.parameters.items()}
@@ -110,6 +117,12 @@ def likely_configs(loop: MainLoop, problem: Problem, device: Device) -> Iterator
                     yield config, tiling
                     if tiling.grid.splits == 1:
                         break
+                    if not fill_percent:
+                        continue
+                    for blocks in _cluster_splits(loop, tiling)[-1:]:
+                        in_cluster = {**config, "split_fill_percent": 0, "cluster_splits": blocks}
+                        if tiling := _fitting(loop, gemm, device, in_cluster):
+                            yield in_cluster, tiling
 
 
 def all_configs(loop: MainLoop, problem: Problem, device: Device) -> Iterator[tuple[Config, Tiling]]:
@@ -133,23 +146,25 @@ def _leaves_consumers_idle(tiling: Tiling) -> bool:
 
 
 def _variants(loop: MainLoop, config: Config, base: Tiling) -> Iterator[tuple[Config, Tiling]]:
-    """A config with each distinct split of K, and each multicast that suits it."""
+    """A config with each distinct split of K, and each cluster that suits it."""
     grid = base.grid
-    multicasts: list[Config] = [{}]
+    clusters: list[Config] = [{}, *[{"cluster_splits": blocks} for blocks in _cluster_splits(loop, base)]]
     is_large = base.tile.accumulators >= MULTICAST_ACCUMULATORS and grid.most_steps >= MULTICAST_STEPS
     if "sharing" in loop.parameters and base.pipeline.blocks_per_sm == 1 and is_large:
         # With an odd count, the last cluster has an idle block. Beyond 8 tiles that is a tenth at most.
         pairs = {MULTICAST_A: grid.b_tiles, MULTICAST_B: grid.a_tiles}
-        multicasts += [{"sharing": value} for value, tiles in pairs.items() if tiles % 2 == 0 or tiles > 8]
-    for multicast in multicasts:
+        clusters += [{"sharing": value} for value, tiles in pairs.items() if tiles % 2 == 0 or tiles > 8]
+    for cluster in clusters:
         seen_splits = set()
         for percent in loop.parameters["split_fill_percent"]:
             if percent and grid.slots * percent // 100 < 2 * grid.tiles // grid.splits:
                 continue
-            variant = {**config, **multicast, "split_fill_percent": percent}
-            tiling = _fitting(loop, base.gemm, base.device, variant) if percent or multicast else base
+            if "cluster_splits" in cluster and percent and (percent != 100 or not base.gemm.is_wgrad):
+                continue  # only backward-weights has sums long enough for both kinds of split
+            variant = {**config, **cluster, "split_fill_percent": percent}
+            tiling = _fitting(loop, base.gemm, base.device, variant) if percent or cluster else base
             if tiling and tiling.grid.splits not in seen_splits:
                 seen_splits.add(tiling.grid.splits)
-                too_short = percent and grid.most_steps < LEAST_SPLIT_STEPS * tiling.grid.splits
+                too_short = percent and grid.most_steps < LEAST_SPLIT_STEPS * tiling.grid.all_splits
                 if not (too_short or _leaves_consumers_idle(tiling)):
                     yield variant, tiling

@@ -26,9 +26,14 @@ class TileGrid(NamedTuple):
     a_tiles: int  # here and in b_tiles, a cluster's pair of tiles counts as one
     b_tiles: int
     bands: int
-    splits: int
-    tiles: int
+    splits: int  # whose sums meet in the workspace
+    cluster_splits: int  # of each of those, whose sums meet in a cluster
+    tiles: int  # with each split of K counted
     slots: int  # the blocks that the GPU runs at once
+
+    @property
+    def all_splits(self) -> int:
+        return self.splits * self.cluster_splits
 
 
 class Pipeline(NamedTuple):
@@ -40,6 +45,7 @@ class Pipeline(NamedTuple):
     uses_wgmma: bool = False
     pingpong: bool = False
     waits_to_promote: bool = True  # fp8: a warpgroup has no MMA running while it adds its partial sums
+    inbox_bytes: int = 0  # of the shared bytes, for a cluster's sums. 0 if they lie over the stages
 
 
 class Tiling(NamedTuple):
@@ -78,16 +84,18 @@ def grid_of(gemm: Gemm, tile: Tile, config: Config, slots: int, multicast: int =
         raise Misfit("no phase has taps, so there is nothing to interleave")
     a_tiles = ceil_div(a_indices, tile.a.extent << (multicast == MULTICAST_B))
     b_tiles = ceil_div(gemm.b_channels, tile.b.extent << (multicast == MULTICAST_A))
-    cluster_blocks = 2 if multicast else 1
+    cluster_splits = config.get("cluster_splits", 1)
+    cluster_blocks = 2 if multicast else cluster_splits
     slots = max(1, slots // cluster_blocks) * cluster_blocks
     row_tiles, bands = b_tiles * gemm.gemm_count * cluster_blocks, 1
     if phases > 1:  # bands of about BAND_BYTES, but so few that each phase of one has two waves of tiles
         a_bytes = pixels * gemm.a.channels * gemm.problem.element_bytes
         bands = max(1, min(a_bytes // BAND_BYTES, a_tiles * row_tiles // (2 * slots)))
-    unsplit_tiles = round_up(a_tiles, bands) * phases * row_tiles
-    splits = _splits(gemm, tile, most_steps, slots * config["split_fill_percent"] // 100 // unsplit_tiles)
-    if max(a_indices, pixels, unsplit_tiles * splits) > MOST_INDICES:
+    split_tiles = round_up(a_tiles, bands) * phases * row_tiles
+    wanted_splits = slots * config["split_fill_percent"] // 100 // split_tiles
+    splits = _splits(gemm, tile, ceil_div(most_steps, cluster_splits), wanted_splits)
+    if max(a_indices, pixels, split_tiles * splits) > MOST_INDICES:
         raise Misfit("the padded pixels and the tiles are counted in 32 bits")
     along_k = k_blocks, most_steps, all_steps / phases
-    counts = a_tiles, b_tiles, bands, splits, unsplit_tiles * splits
+    counts = a_tiles, b_tiles, bands, splits, cluster_splits, split_tiles * splits
     return TileGrid(plane, tap_channels, *along_k, multicast, *counts, slots)

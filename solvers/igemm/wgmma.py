@@ -10,7 +10,7 @@ from solvers.igemm.passes import kernel_of
 from solvers.igemm.tensors import Tensor
 from solvers.igemm.tiles import Misfit, Tile, tile_of
 from solvers.igemm.tiling import MULTICAST_A, MULTICAST_B, Pipeline, Tiling, grid_of
-from solvers.plan import Launch, TensorMap, ceil_div
+from solvers.plan import Launch, TensorMap, ceil_div, round_up
 from solvers.solver import Config
 
 ALONE, TWO_BLOCKS, PINGPONG = range(3)  # the values of the parameter `overlap`
@@ -20,6 +20,7 @@ MOST_STAGES = 16
 LEAST_HALVED_COLUMNS = 160  # each half reads the rows again, so narrower ones would wait for shared memory
 BARRIER_BYTES = 8 * (2 + 3 * MOST_STAGES)  # as in pipeline.cuh
 RESERVED_SHARED_BYTES = 1024  # that the driver keeps for each block
+MOST_OWN_INBOX_BYTES = 32 * 1024  # a larger one lies over the stages, which costs a cluster a barrier
 
 
 def _warpgroups(gemm: Gemm, tile: Tile, pingpong: bool) -> int:
@@ -54,6 +55,16 @@ def _pieces(gemm: Gemm, tile: Tile, pingpong: bool) -> tuple[int, int]:
         if columns <= spare:  # each partial sum takes half as many registers
             return columns, 2
     return tile.n // (2 if tile.n > 192 else 1), 1
+
+
+def _inbox_bytes(tile: Tile, config: Config) -> int:
+    """Where a block of a cluster gets every block's sums, for the warps whose rows it stores."""
+    blocks = config["cluster_splits"]
+    if blocks == 1:
+        return 0
+    if config["sharing"] or config["overlap"] == PINGPONG:
+        raise Misfit("a cluster that splits K has one tile, so it has no multicast and takes no turns")
+    return round_up(4 * tile.warpgroups, blocks) * 32 * tile.accumulators * 4
 
 
 def _check_registers(gemm: Gemm, tile: Tile, overlap: int) -> None:
@@ -96,6 +107,7 @@ class WgmmaLoop(MainLoop):
         "overlap": (ALONE, TWO_BLOCKS, PINGPONG),
         "sharing": (0, MULTICAST_A, MULTICAST_B),
         "word_stages": (0, 3, 4, 6, 8),
+        "cluster_splits": (1, 2, 3, 4, 6, 8),
     }
     likely_tiles: ClassVar = [
         *((64, tile_n, 1, ALONE) for tile_n in (16, 32, 64, 96, 192)),
@@ -131,16 +143,20 @@ class WgmmaLoop(MainLoop):
         grid = grid_of(gemm, tile, config, device.sm_count * blocks_per_sm, multicast)
         epilogue = epilogue_of(gemm, tile, grid.splits, config["interleave"] == 1)
         consumers = 2 if pingpong else tile.warpgroups
-        fixed_bytes = BARRIER_BYTES + consumers * (epilogue.table_bytes + epilogue.staging_bytes)
+        inbox_bytes = _inbox_bytes(tile, config)
+        own_bytes = inbox_bytes if inbox_bytes <= MOST_OWN_INBOX_BYTES else 0
+        fixed_bytes = BARRIER_BYTES + consumers * (epilogue.table_bytes + epilogue.staging_bytes) + own_bytes
         budget_bytes = (device.shared_bytes - (blocks_per_sm - 1) * RESERVED_SHARED_BYTES) // blocks_per_sm
         fitting_stages = (budget_bytes - fixed_bytes) // tile.stage_bytes
         # Stages that would never fill are left to the next kernel, which can then start beside this one.
-        block_steps = ceil_div(grid.tiles, grid.slots) * ceil_div(grid.most_steps, grid.splits)
+        block_steps = ceil_div(grid.tiles, grid.slots) * ceil_div(grid.most_steps, grid.all_splits)
         stages = config["word_stages"] or max(2, min(MOST_STAGES, block_steps, fitting_stages))
-        if stages > fitting_stages:
+        covered_stages = ceil_div(inbox_bytes - own_bytes, tile.stage_bytes)
+        stages = max(stages, covered_stages)
+        if stages > fitting_stages or covered_stages >= MOST_STAGES:
             raise Misfit("the stages do not fit in shared memory")
         shared_bytes, waits = stages * tile.stage_bytes + fixed_bytes, _pieces(gemm, tile, pingpong)[1] == 1
-        pipeline = Pipeline(stages, shared_bytes, blocks_per_sm, True, pingpong, waits)
+        pipeline = Pipeline(stages, shared_bytes, blocks_per_sm, True, pingpong, waits, own_bytes)
         return Tiling(gemm, device, tile, grid, epilogue, pipeline)
 
     def launch(self, tiling: Tiling, choices: dict[str, int], params: dict[str, Any]) -> Launch:
@@ -166,11 +182,15 @@ class WgmmaLoop(MainLoop):
             "stages": pipeline.stages,
             "a_is_ready": bool(gemm.packs) and not gemm.a.is_packed,
             "b_is_ready": bool(gemm.packs) and not gemm.b.is_packed,
+            "inbox_start_bytes": pipeline.inbox_bytes and pipeline.shared_bytes - pipeline.inbox_bytes,
             "a_planes": _planes_param(tiling, gemm.a),
             "b_planes": _planes_param(tiling, gemm.b),
             "operands": operands_param(tiling, a, b),
         }
         kernel = kernel_of("wgmma", gemm.problem, tiling.epilogue.is_fused, **choices)
-        blocks = min(grid.tiles, grid.slots)
-        threads, cluster = 128 * _warpgroups(gemm, tile, pipeline.pingpong), 2 if grid.multicast else 1
+        blocks = grid.tiles if grid.cluster_splits > 1 else min(grid.tiles, grid.slots)
+        threads, cluster = (
+            128 * _warpgroups(gemm, tile, pipeline.pingpong),
+            2 if grid.multicast else grid.cluster_splits,
+        )
         return Launch(kernel, (blocks, 1, 1), threads, params, pipeline.shared_bytes, cluster)

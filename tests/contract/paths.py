@@ -42,6 +42,18 @@ PATHS = {
         "bwd-data-bf16-NHWC-n2-c3-k24-g1-i21x22-f7x7-p3x3-s2x2-d1x1-bias",
         {"ROW_TAPS": 1},
     ),
+    "a cluster's split of K": (
+        f"fwd-bf16-NHWC-n1-c128-k72-g1-i7x7-{WINDOW}-bias-residual-scale-relu",
+        {"CLUSTER_SPLIT": 1},
+    ),
+    "a cluster's split of phases": (
+        "bwd-data-fp32-NCHW-n1-c40-k136-g1-i9x9-f3x3-p1x1-s2x2-d1x1",
+        {"CLUSTER_SPLIT": 1},
+    ),
+    "a cluster's inbox over its stages": (
+        f"bwd-weights-fp16-NHWC-n2-c128-k128-g1-i20x20-{POINTWISE}",
+        {"CLUSTER_SPLIT": 1, "TILE_M": 128, "TILE_N": 128},
+    ),
     "a residual in odd planes": (
         f"fwd-fp16-NCHW-n3-c16-k72-g1-i7x7-{WINDOW}-bias-residual-gelu",
         {"RESIDUAL": 1, "STORE_VECTOR": 0},

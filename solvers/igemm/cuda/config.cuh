@@ -27,6 +27,7 @@ constexpr int SHARED_TAPS = CFG_SHARED_TAPS, TAP_DILATION = CFG_TAP_DILATION;
 // Merged groups make B's tile block-diagonal. Above 1, it has so many blocks, and the zeros between them are neither
 // loaded nor multiplied. A block is one group, or as many as fill an MMA's 16 along K. Only wgmma does this.
 constexpr int DIAGONAL_BLOCKS = CFG_DIAGONAL_BLOCKS;
+constexpr bool CLUSTER_SPLIT = CFG_CLUSTER_SPLIT;  // Hopper: a cluster's blocks share K (cluster_split.cuh)
 
 // Their epilogue.
 // Unrounded sums go to the workspace, for a second kernel to finish: with split-K, with a dw that has to be

@@ -1,5 +1,6 @@
 // The Hopper main loop, persistent and warp-specialised: producer warps fill a pipeline of stages by TMA,
 // and consumer warpgroups multiply them by wgmma.
+#include "cluster_split.cuh"
 #include "producers.cuh"
 #include "promotion.cuh"
 #include "tf32.cuh"
@@ -133,7 +134,7 @@ DEVICE void consume(const Params& p, Pipeline pipeline, Tile tile, int consumer)
       pipeline.skip(tile.steps);
     } else {
       const auto terms = epilogue.request_terms(tile);
-      epilogue.prepare(tile);
+      epilogue.prepare(tile, CLUSTER_SPLIT ? own_warps(p.schedule, tile) >> 4 * consumer : 0xf);
       epilogue.keep_terms(terms);
       Accumulators sums = {};
       pin_all(sums);
@@ -151,6 +152,7 @@ DEVICE void consume(const Params& p, Pipeline pipeline, Tile tile, int consumer)
         multiply_in_turns(sums, pipeline, tile.steps, first_row, piece_parity, give_back);
         hand_over();
       }
+      if constexpr (CLUSTER_SPLIT) add_across_cluster(p, pipeline, tile, 4 * consumer + threadIdx.x % 128 / 32, sums);
       epilogue.store(sums);
     }
     ++turn;
@@ -177,12 +179,14 @@ igemm_wgmma(const __grid_constant__ Params p) {
     for (int part = 0; part < B_PARTS && B_WARPS; ++part) prefetch_tensor_map(p.b + part);
   }
   const Tile tile = find_tile(p.schedule, p.phases, blockIdx.x);
+  if (CLUSTER_SPLIT && warp == 3 && elect_one()) init_inbox(p, pipeline, tile), publish_barriers();
   __syncthreads();
-  if (multicast) sync_cluster();
+  if (CLUSTER_SPLIT || multicast) sync_cluster();
 
   if (warp < 4 * PRODUCERS) {
     shrink_registers<PRODUCER_REGISTERS>();
     produce(p, pipeline, tile, warp);
+    if (CLUSTER_SPLIT) await_free_inboxes(p);
     if (multicast) sync_cluster();
   } else {
     grow_registers<CONSUMER_REGISTERS>();

@@ -9,6 +9,7 @@ struct Params {
   TensorMap a, b[2];
   int stages;
   int a_is_ready, b_is_ready;  // read in place, after a packing pass that has already waited for its writer
+  int inbox_start_bytes;       // CLUSTER_SPLIT: in shared memory
   Planes a_planes, b_planes;
   Schedule schedule;
   Operands operands;
@@ -28,6 +29,8 @@ struct Pipeline {
   DEVICE u32 full() const { return turn_barrier(2) + 3 * 8 * stage; }
   DEVICE u32 empty() const { return full() + 8; }
   DEVICE u32 landed() const { return full() + 16; }  // the copies in words have arrived, and await their fence
+  // CLUSTER_SPLIT takes the last `landed`, as words never have that many stages.
+  DEVICE u32 inbox_barrier() const { return turn_barrier(0) + BARRIER_BYTES - 8; }
 
   DEVICE void advance() {
     if (++stage < stages) return;
@@ -44,7 +47,7 @@ struct Pipeline {
 // Moves on to this block's next tile, if it has one.
 DEVICE bool next_tile(const Params& p, int& number, Tile& tile) {
   number += gridDim.x;
-  if (number >= p.schedule.tiles) return false;
+  if (CLUSTER_SPLIT || number >= p.schedule.tiles) return false;
   tile = find_tile(p.schedule, p.phases, number);
   return true;
 }

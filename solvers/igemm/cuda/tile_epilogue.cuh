@@ -113,7 +113,8 @@ struct TileEpilogue {
   }
 
   // Comes before the main loop, which then hides its loads.
-  DEVICE void prepare(const Tile& tile) {
+  // `stored_warps` has a bit for each of the warpgroup's warps whose rows this block stores.
+  DEVICE void prepare(const Tile& tile, u32 stored_warps = 0xf) {
 #pragma unroll
     for (int i = 0; BIAS && 128 * i < BIAS_ENTRIES; ++i) {
       const int index = tile.b_start + (SWAP_AB ? first_row : 0) + 128 * i + int(threadIdx.x % 128);
@@ -125,10 +126,11 @@ struct TileEpilogue {
       const int entry = first + threadIdx.x % 128;
       const bool is_row = entry < WARPGROUP_ROWS;
       const int index = is_row ? first_row + entry : entry - WARPGROUP_ROWS;
+      const bool is_unused = is_row ? CLUSTER_SPLIT && !(stored_warps >> entry / 16 % 4 & 1) : index >= TILE_N;
       if (entry < TABLE_ENTRIES)
-        table[entry] = entry >= WARPGROUP_ROWS + TILE_N ? OUTSIDE
-                       : is_row != SWAP_AB              ? a_offset(output, tile, tile.a_start + index)
-                                                        : b_offset(output, tile, tile.b_start + index);
+        table[entry] = is_unused           ? OUTSIDE
+                       : is_row != SWAP_AB ? a_offset(output, tile, tile.a_start + index)
+                                           : b_offset(output, tile, tile.b_start + index);
     }
     if constexpr (RESIDUAL) {
       synchronise();

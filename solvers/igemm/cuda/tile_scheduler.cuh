@@ -23,9 +23,9 @@ enum Multicast { MULTICAST_NONE, MULTICAST_A, MULTICAST_B };
 // in bands that fit in L2, and all phases of one band run before the next.
 struct Schedule {
   int tiles, multicast;
-  Divisor b_tiles, gemm_count, band_tiles;
+  Divisor cluster_splits, b_tiles, gemm_count, band_tiles;
   PhaseAxis axes[3];
-  Divisor bands, splits;
+  Divisor bands, splits;  // in all: those in the workspace, times those in a cluster
   int k_blocks;  // the steps for each tap
   i64 gemm_stride, split_stride;
 };
@@ -36,7 +36,7 @@ struct Phases {
 
 struct Tile {
   int a_start, b_start, gemm;  // its first index along either operand, within one GEMM of a grouped layer
-  int first_step, steps;
+  int first_step, steps, cluster_rank;
   int first_tap, taps[3], first_offset[3], shortfall[3];
   i64 result_offset;
 };
@@ -45,6 +45,7 @@ DEVICE Tile find_tile(const Schedule& schedule, const Phases& phases, int number
   Tile tile = {};
   const int rank = number % 2;  // in its cluster
   if (schedule.multicast) number /= 2;
+  if (CLUSTER_SPLIT) tile.cluster_rank = take_digit(number, schedule.cluster_splits);
   int b_tile = take_digit(number, schedule.b_tiles);
   tile.gemm = take_digit(number, schedule.gemm_count);
   int a_tile = take_digit(number, schedule.band_tiles);
@@ -65,10 +66,11 @@ DEVICE Tile find_tile(const Schedule& schedule, const Phases& phases, int number
   }
   tile.b_start = (schedule.multicast == MULTICAST_A ? 2 * b_tile + rank : b_tile) * BTile::EXTENT;
   tile.a_start = (schedule.multicast == MULTICAST_B ? 2 * a_tile + rank : a_tile) * ATile::EXTENT;
-  const int split = number, longer_splits = take_digit(steps, schedule.splits);
+  const int split = CLUSTER_SPLIT ? number * schedule.cluster_splits.value + tile.cluster_rank : number;
+  const int longer_splits = take_digit(steps, schedule.splits);
   tile.first_step = split * steps + min(split, longer_splits);
   tile.steps = steps + (split < longer_splits);
-  tile.result_offset += tile.gemm * schedule.gemm_stride + split * schedule.split_stride;
+  tile.result_offset += tile.gemm * schedule.gemm_stride + number * schedule.split_stride;
   return tile;
 }
 

@@ -49,7 +49,9 @@ def _broken_rules(launch: Launch, kernel: HostKernel, packed: Any, device: Devic
         f"{threads} threads are beyond the launch bounds": 1 <= threads <= kernel.max_threads <= 1024,
         f"{launch.shared_bytes} bytes of shared memory do not fit": launch.shared_bytes
         <= device.shared_bytes,
-        f"clusters of {cluster} do not divide grid {grid}": cluster in (1, 2) and grid[0] % cluster == 0,
+        f"clusters of {cluster} do not divide grid {grid}": grid[0] % cluster == 0,
+        "a cluster has at most 8 blocks, and is emulated up to 4096 threads": cluster
+        <= min(8, 4096 // max(threads, 1)),
         "clusters and tensor maps need sm_90": device.compute_capability >= 90
         or (cluster == 1 and not packed.tensor_maps),
         "tensor maps must be __grid_constant__": "__grid_constant__" in kernel.text or not packed.tensor_maps,

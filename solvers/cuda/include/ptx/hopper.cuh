@@ -46,6 +46,30 @@ DEVICE void arrive_expecting(u32 barrier, u32 bytes) {
 // A barrier among all threads of the cluster. It does not wait for their stores.
 DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
 
+// The same, and it orders their accesses to memory.
+DEVICE void sync_cluster_and_memory() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+// What this address of shared memory is in the cluster's block `rank`.
+DEVICE u32 in_block(u32 address, u32 rank) {
+  u32 remote;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(address), "r"(rank));
+  return remote;
+}
+
+// Stores 16 bytes in a block of the cluster, and counts them on a barrier there. Both addresses are `in_block`'s.
+template <class T>
+DEVICE void send(u32 to, const Vector<T, 4>& vector, u32 barrier) {
+  const u32* const words = reinterpret_cast<const u32*>(vector.values);
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];"
+               ::"r"(to), "r"(barrier), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+}
+
+// As await_barrier, for what other blocks `send`.
+DEVICE void await_barrier_of_cluster(u32 barrier, u32 parity) {
+  asm volatile("{.reg .pred done; AGAIN: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], %1;"
+               " @!done bra AGAIN;}" ::"r"(barrier), "r"(parity) : "memory");
+}
+
 // True in one lane of the warp. The compiler then knows that a copy's operands are uniform.
 DEVICE bool elect_one() {
   u32 elected;

@@ -1,6 +1,7 @@
 // cp.async, mbarriers and TMA. A copy poisons its target when it starts and lands as late as it may, so
 // both a missing wait and a buffer that is reused too early spoil the result.
 #include <algorithm>
+#include <span>
 
 #include "machine.h"
 
@@ -145,6 +146,19 @@ void arrive_in_block(unsigned barrier, unsigned rank) {
   arrive_at(barrier_in(blocks[rank], barrier), 0);
 }
 
+// It travels as a bulk copy of one row.
+void send(unsigned to, const void* vector, unsigned barrier) {
+  const unsigned rank = to >> RANK_SHIFT, to_own_block = self->warp->block->rank - rank << RANK_SHIFT;
+  if (rank >= launch.cluster_blocks || barrier >> RANK_SHIFT != rank) fault("st.async needs a barrier in its target block");
+  const char* const bytes = static_cast<const char*>(vector);
+  Block& block = blocks[rank];
+  BulkCopy copy{&block, &barrier_in(block, barrier + to_own_block), shared_offset(to + to_own_block), 16, {bytes, bytes + 16}};
+  memset(shared_bytes_at(block, copy.offset, 16, 16, "st.async"), POISON, 16);
+  note_access(*self, block, copy.offset, 16, true, "st.async");
+  copy.barrier->arrived.add(*self);
+  in_flight.push_back(copy);
+}
+
 void bulk_load(unsigned to, const void* descriptor, unsigned barrier, bool multicast, int axes,
                const int* coordinates, const int* offsets) {
   const Map* const map = *static_cast<const Map* const*>(descriptor);
@@ -158,7 +172,7 @@ void bulk_load(unsigned to, const void* descriptor, unsigned barrier, bool multi
   for (int axis = 1; axis < (offsets ? 2 : axes); ++axis) bytes *= map->box[axis];
   copy.rows.resize(bytes);
   offsets ? read_pixels(*map, coordinates, offsets, copy) : read_box(*map, coordinates, copy);
-  for (Block& block : blocks) {
+  for (Block& block : std::span(blocks, launch.cluster_blocks)) {
     if (!multicast && &block != self->warp->block) continue;
     copy.block = &block, copy.barrier = &barrier_in(block, barrier);
     shared_bytes_at(block, copy.offset, bytes, 128, "bulk copy");

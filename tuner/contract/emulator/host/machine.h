@@ -14,6 +14,7 @@ namespace emulator {
 constexpr int POISON = 0xff;  // NaN in every floating-point type
 constexpr int STACK_BYTES = 128 * 1024 + 832;  // uneven, so that the stacks' tops spread over the cache
 constexpr int MAX_SHARED_BYTES = 256 * 1024;
+constexpr int MAX_CLUSTER_BLOCKS = 8, RANK_SHIFT = 24;  // of a block's rank in a shared address
 
 // launch.py fills these two in.
 struct Region {
@@ -104,6 +105,7 @@ struct Barrier {
 struct Meeting {
   int threads;
   std::vector<Warp*> warps;
+  bool is_relaxed;  // it does not order memory
 };
 
 struct Block {
@@ -123,7 +125,7 @@ struct Warp {
 };
 
 extern Launch launch;
-extern Block blocks[2];
+extern Block blocks[MAX_CLUSTER_BLOCKS];
 extern Thread* self;
 extern int64_t accesses_left;
 

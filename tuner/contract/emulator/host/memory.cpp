@@ -12,7 +12,7 @@ int64_t accesses_left;
 namespace {
 
 // As on Hopper, a block's shared addresses start above a reserved part and carry its rank in the cluster.
-unsigned first_shared_address() { return self->warp->block->rank << 24 | 1024; }
+unsigned first_shared_address() { return self->warp->block->rank << RANK_SHIFT | 1024; }
 
 bool within(const void* pointer, int64_t bytes, const char* start, int64_t size) {
   const int64_t offset = static_cast<const char*>(pointer) - start;
@@ -50,6 +50,11 @@ unsigned shared_address(const void* pointer) {
 }
 
 unsigned shared_offset(unsigned address) { return address - first_shared_address(); }
+
+unsigned in_block(unsigned address, unsigned rank) {
+  if (rank >= launch.cluster_blocks) fault("the cluster has no block %u", rank);
+  return address + (rank - self->warp->block->rank << RANK_SHIFT);
+}
 
 char* shared_bytes_at(Block& block, unsigned offset, int bytes, int alignment, const char* instruction) {
   if (int64_t(offset) + bytes > launch.shared_bytes)

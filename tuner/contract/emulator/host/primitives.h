@@ -10,7 +10,7 @@ enum Operand { FP16, BF16, TF32, INT8, FP8 };
 [[noreturn]] void fault(const char* format, ...) __attribute__((format(printf, 1, 2)));
 void sync_warp(unsigned mask);
 void sync_block(int barrier, int threads);  // no count means every thread that has not returned
-void sync_cluster();
+void sync_cluster(bool orders_memory);
 bool elect_one();
 unsigned long long shuffle(unsigned mask, unsigned long long value, int source_lane);
 unsigned ballot(unsigned mask, bool vote);
@@ -19,6 +19,7 @@ void set_registers(int count, bool grow);
 // memory.cpp
 char* shared_memory();
 unsigned shared_address(const void* pointer);
+unsigned in_block(unsigned address, unsigned rank);
 void await_predecessor();
 
 // copies.cpp
@@ -29,6 +30,7 @@ void init_barrier(unsigned barrier, int arrivals);
 void await_barrier(unsigned barrier, unsigned parity);
 void arrive(unsigned barrier, unsigned expected_bytes);
 void arrive_in_block(unsigned barrier, unsigned rank);
+void send(unsigned to, const void* vector, unsigned barrier);
 // Coordinates and offsets run from the contiguous axis outwards. Only im2col copies have offsets.
 void bulk_load(unsigned to, const void* map, unsigned barrier, bool multicast, int axes, const int* coordinates,
                const int* offsets);

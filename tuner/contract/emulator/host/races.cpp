@@ -19,7 +19,7 @@ struct History {
   std::vector<Access> writes, reads;
 };
 
-History histories[2][MAX_SHARED_BYTES / PIECE_BYTES];
+History histories[MAX_CLUSTER_BLOCKS][MAX_SHARED_BYTES / PIECE_BYTES];
 
 size_t cluster_threads() { return launch.threads * launch.cluster_blocks; }
 

@@ -19,12 +19,12 @@ emulator::Index threadIdx, blockIdx, blockDim, gridDim;
 namespace emulator {
 
 Launch launch;
-Block blocks[2];
+Block blocks[MAX_CLUSTER_BLOCKS];
 Thread* self;
 
 namespace {
 
-constexpr int MAX_THREADS = 2048;
+constexpr int MAX_THREADS = 4096;
 constexpr int64_t MAX_ACCESSES_IN_A_ROW = 50'000'000;
 Thread threads[MAX_THREADS];
 Warp warps[MAX_THREADS / 32];
@@ -103,12 +103,14 @@ void order_memory(std::span<Warp* const> met, unsigned mask) {
 // Each warp counts as 32 threads however many of its lanes have returned, as on the GPU.
 void adjourn_if_complete(Meeting& meeting, int live_warps) {
   if (int(meeting.warps.size()) < (meeting.threads ? meeting.threads / 32 : live_warps)) return;
-  if (&meeting != &cluster_meeting) order_memory(meeting.warps, ~0u);  // sync_cluster() arrives relaxed
+  if (!meeting.is_relaxed) order_memory(meeting.warps, ~0u);
   for (Warp* warp : meeting.warps) warp->ready = warp->live, warp->meeting = 0;
   meeting.warps.clear();
 }
 
-int live_warps_in_cluster() { return blocks[0].live_warps + blocks[1].live_warps; }
+int live_warps_in_cluster() {
+  return std::accumulate(blocks, blocks + launch.cluster_blocks, 0, [](int sum, Block& b) { return sum + b.live_warps; });
+}
 
 void attend(Meeting& meeting, const char* instruction, int threads, const int live_warps) {
   if (!meeting.warps.empty() && meeting.threads != threads) fault("warps disagree on a barrier's thread count");
@@ -180,7 +182,7 @@ void start_block(int rank, int64_t number, const Seen& nothing) {
 }
 
 void start_cluster(int64_t number) {
-  warp_count = blocks[1].live_warps = 0;
+  warp_count = 0;
   cluster_meeting = {};
   forget_bulk_copies();
   const Seen nothing = forget_accesses();
@@ -261,7 +263,8 @@ void sync_block(int barrier, int threads) {
   if (meet("bar.sync", ~0u)) attend(block.meetings[barrier], "bar.sync", threads, block.live_warps);
 }
 
-void sync_cluster() {
+void sync_cluster(bool orders_memory) {
+  cluster_meeting.is_relaxed = !orders_memory;
   if (meet("barrier.cluster", ~0u)) attend(cluster_meeting, "barrier.cluster", 0, live_warps_in_cluster());
 }
 

@@ -2,8 +2,8 @@
 #pragma once
 #include "types.cuh"
 
-using emulator::arrive_in_block, emulator::await_barrier, emulator::elect_one, emulator::init_barrier,
-    emulator::sync_cluster;
+using emulator::arrive_in_block, emulator::await_barrier, emulator::elect_one, emulator::in_block,
+    emulator::init_barrier;
 
 DEVICE void publish_barriers() {}
 DEVICE void publish_shared() {}
@@ -12,6 +12,12 @@ DEVICE void arrive(u32 barrier) { emulator::arrive(barrier, 0); }
 DEVICE void arrive_expecting(u32 barrier, u32 bytes) { emulator::arrive(barrier, bytes); }
 DEVICE void arrive_once_copied(u32 barrier) { emulator::commit_copies(), emulator::await_copies(0), arrive(barrier); }
 DEVICE void prefetch_tensor_map(const TensorMap*) {}
+DEVICE void sync_cluster() { emulator::sync_cluster(false); }
+DEVICE void sync_cluster_and_memory() { emulator::sync_cluster(true); }
+DEVICE void await_barrier_of_cluster(u32 barrier, u32 parity) { await_barrier(barrier, parity); }
+
+template <class T>
+DEVICE void send(u32 to, const Vector<T, 4>& vector, u32 barrier) { emulator::send(to, &vector, barrier); }
 
 template <bool MULTICAST>
 DEVICE void bulk_load_box(u32 to, const TensorMap* map, u32 barrier, int inner, int middle, int outer) {
