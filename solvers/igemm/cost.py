@@ -33,6 +33,8 @@ def _load_us(tiling: Tiling, fit: Fit) -> float:
         time_ns += size_bytes * fit.load_us_per_mb / 1e3
         if not tiling.pipeline.uses_wgmma:
             time_ns += size_bytes / 16 * fit.portable_access_ns
+        elif tensor.word_bytes and not tensor.planar:
+            time_ns += size_bytes / tensor.word_bytes * fit.window_word_ns + fit.window_step_ns
         elif tensor.word_bytes:
             time_ns += size_bytes / tensor.word_bytes * (fit.word_ns + fit.odd_word_ns * gemm.has_odd_planes)
         else:  # TMA's time goes by rows and boxes, and it is slow over a row that it must fill up
@@ -65,7 +67,11 @@ def _step_us(tiling: Tiling, fit: Fit) -> float:
     read_bytes = mmas * 32 * (64 + columns * (1 if pipeline.uses_wgmma else 4 / tile.row_blocks))
     multicast_bytes = {MULTICAST_A: a_bytes, MULTICAST_B: b_bytes}.get(grid.multicast, 0)
     fetched_bytes = (a_bytes + b_bytes - multicast_bytes / 2) * min(grid.tiles, device.sm_count)
-    word_bytes = a_bytes * bool(gemm.a.word_bytes) + b_bytes * bool(gemm.b.word_bytes)
+    a_share = 1.0
+    if gemm.window:  # whose overlaps come from L1
+        a_share = min(1, gemm.problem.elements("x") / (gemm.problem.n * gemm.plane * gemm.a_channels))
+        fetched_bytes -= a_bytes * (1 - a_share) * min(grid.tiles, device.sm_count)
+    word_bytes = a_bytes * a_share * bool(gemm.a.word_bytes) + b_bytes * bool(gemm.b.word_bytes)
     return _soft_max(
         fit,
         tensor_us + pause_us / (tile.warpgroups * resident_blocks) ** 2,

@@ -14,6 +14,7 @@ from solvers.igemm.patches import Patch, patch_of, patch_weights
 from solvers.igemm.stems import Fold, fold_of, folded_weights, folded_x
 from solvers.igemm.tensors import Tensor, access
 from solvers.igemm.v4r1 import backward_axes, reads_dy_in_vectors
+from solvers.igemm.windows import Window, gathered_x, window_of, window_weights
 from solvers.plan import round_up
 from solvers.problem import Problem
 
@@ -32,21 +33,22 @@ class Gemm(NamedTuple):
     a_is_im2col: bool  # gathered through the filter's window, and no plain matrix
     packs: tuple[PackJob, ...]
     packed_bytes: int
-    fold: Fold | None
-    patch: Patch | None
-    merged_groups: int
     a_channels: int  # of one GEMM, as are B's
     b_channels: int
-    diagonal_blocks: int  # of B's tile, if only they are multiplied
-    taps: int  # of all phases
-    most_taps: int  # of one
-    phases: int
     result_elements: int
     result_is_channels_last: bool
-    word_bytes: int  # of the operands that are copied in words
+    word_bytes: int  # of the operands that are copied in words. Of B's, if they differ
     pads_planes: bool  # to whole boxes, as TMA needs for planes in place
-    shared_taps: int  # along the width, that read one load of A
     positions: tuple[int, ...]  # that are computed along each axis. Shared taps add a halo to the width
+    fold: Fold | None = None
+    patch: Patch | None = None
+    window: Window | None = None
+    merged_groups: int = 1
+    diagonal_blocks: int = 1  # of B's tile, if only they are multiplied
+    taps: int = 1  # of all phases
+    most_taps: int = 1  # of one
+    phases: int = 1
+    shared_taps: int = 1  # along the width, that read one load of A
 
     @property
     def gemm_count(self) -> int:
@@ -78,11 +80,13 @@ class Gemm(NamedTuple):
     @property
     def has_odd_planes(self) -> bool:
         """Whether planes that are copied in words end within one."""
-        return self.word_bytes > 0 and self.plane * self.problem.element_bytes % 4 > 0
+        return self.word_bytes > 0 and not self.window and self.plane * self.problem.element_bytes % 4 > 0
 
     @property
     def must_rearrange_weights(self) -> bool:
         """Whether dw is not the GEMM's result as it comes, so that a second pass picks it out."""
+        if self.window:
+            return self.is_wgrad and self.window.has_gaps
         return self.is_wgrad and (self.fold is not None or not self.result_is_channels_last)
 
     @property
@@ -211,6 +215,38 @@ def _lower(problem: Problem, tile_k: int, wgrad_taps: int, words: bool, blocks: 
         pads_planes=(a.planar or (is_wgrad and b.planar and not b.is_packed)) and not word_bytes,
         shared_taps=wgrad_taps,
         positions=_halo_positions(problem, axes, b) if wgrad_taps > 1 else positions,
+    )
+
+
+@lru_cache(maxsize=16)
+def lower_to_windows(problem: Problem) -> Gemm:
+    """A layer with one tap, whose channels are a window's elements."""
+    is_wgrad, window, packer = problem.direction == "bwd-weights", window_of(problem), Packer(problem)
+    if is_wgrad:
+        dy = Tensor.of(problem, "y", 1)
+        _, dy_words = operands.words_bytes(problem, None, dy, has_halo=False)
+        b = operands.gradient(packer, dy, True, 0 if operands.planes_in_place(problem, dy) else dy_words)
+    else:
+        b = window_weights(packer, window)
+    a = gathered_x(problem, window)
+    return Gemm(
+        problem=problem,
+        is_wgrad=is_wgrad,
+        a=a,
+        b=b,
+        axes=tuple(map(identity_axis, problem.output)),
+        rank=3,
+        a_is_im2col=False,
+        packs=tuple(packer.jobs),
+        packed_bytes=packer.size_bytes,
+        window=window,
+        a_channels=window.channels,
+        b_channels=problem.k,
+        result_elements=problem.elements(problem.result),
+        result_is_channels_last=problem.strides(problem.result)[1] == 1,
+        word_bytes=b.word_bytes or a.word_bytes,
+        pads_planes=is_wgrad and b.planar and not b.is_packed and not b.word_bytes,
+        positions=problem.output,
     )
 
 

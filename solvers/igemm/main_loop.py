@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from solvers.device import Device
 from solvers.igemm.axes import Axes
 from solvers.igemm.epilogue import epilogue_choices
-from solvers.igemm.gemm import Gemm, lower, lower_to_patches
+from solvers.igemm.gemm import Gemm, lower, lower_to_patches, lower_to_windows
 from solvers.igemm.output import Output, compiled_store_vector, output_of, output_param
 from solvers.igemm.passes import interleave_launch, pack_launch, reduce_launch
 from solvers.igemm.patches import DEPTH_TO_SPACE
@@ -43,6 +43,8 @@ class MainLoop(ABC):
     def device_refusal(self, device: Device) -> str | None: ...
 
     def lower(self, problem: Problem, config: Config) -> Gemm:
+        if config.get("windows"):
+            return lower_to_windows(problem)
         words, diagonal = config.get("word_stages", 0), self.skips_zero_blocks and not config["swapped"]
         if config["interleave"] == DEPTH_TO_SPACE:
             return lower_to_patches(problem, words)

@@ -10,7 +10,7 @@ LEAST_PLANE = 32
 MOST_WORD_PLANE = 2**28  # its bytes are counted in 32 bits
 
 
-def _planes_in_place(problem: Problem, tensor: Tensor) -> Tensor | None:
+def planes_in_place(problem: Problem, tensor: Tensor) -> Tensor | None:
     may_fit = problem.alignment_bytes >= ACCESS_BYTES and tensor.plane >= LEAST_PLANE
     return tensor._replace(planar=True) if may_fit and tensor.has_rows_of_pixels(access(problem)) else None
 
@@ -43,7 +43,7 @@ def activation(packer: Packer, tensor: Tensor, may_be_planar: bool, word_bytes: 
         return tensor
     if word_bytes:
         return tensor._replace(planar=True, word_bytes=word_bytes)
-    return (may_be_planar and _planes_in_place(problem, tensor)) or packer.channels_last(tensor)
+    return (may_be_planar and planes_in_place(problem, tensor)) or packer.channels_last(tensor)
 
 
 def gradient(packer: Packer, dy: Tensor, may_be_planar: bool, word_bytes: int) -> Tensor:
@@ -53,7 +53,7 @@ def gradient(packer: Packer, dy: Tensor, may_be_planar: bool, word_bytes: int) -
         return activation(packer, dy, may_be_planar, word_bytes)
     if problem.tf32 and word_bytes:
         return dy._replace(planar=True, word_bytes=word_bytes)
-    return (problem.tf32 and may_be_planar and _planes_in_place(problem, dy)) or packer.planes(dy)
+    return (problem.tf32 and may_be_planar and planes_in_place(problem, dy)) or packer.planes(dy)
 
 
 def weights(packer: Packer, merged_groups: int, tile_k: int) -> Tensor:

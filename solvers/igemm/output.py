@@ -90,6 +90,8 @@ def _folded_output(tiling: Tiling, fold: Fold) -> Output:
 def weights_modes(tiling: Tiling, output: Output) -> list[Mode]:
     """Where the elements of dw, in the order of its memory, are in one split of the output."""
     gemm, problem = tiling.gemm, tiling.gemm.problem
+    if gemm.window:
+        return [(gemm.window.run, 1), (gemm.window.lines, gemm.window.pitch), (problem.k, output.b_stride)]
     channels, (depth, height, width) = (problem.c // problem.groups, 1), problem.filter
     taps = [(problem.taps, output.b_stride // gemm.taps)]
     if gemm.fold:

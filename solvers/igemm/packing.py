@@ -20,6 +20,7 @@ class Columns(NamedTuple):
     segments: int = 1
     segment_stride: int = 0
     first_segment: int = 0  # those before it hold zeros
+    segment_head: int = 0  # the zeros that each starts with
 
 
 class Stack(NamedTuple):

@@ -93,7 +93,8 @@ def reduce_launch(tiling: Tiling, output: Output) -> Launch:
     channels, channel_stride = problem.shape(problem.result)[1], problem.strides(problem.result)[1]
     source = weights_modes(tiling, output) if tiling.gemm.is_wgrad else [(elements, 1)]
     vector = math.gcd(elements, 4, _result_vector(problem))
-    is_contiguous = vector_width(source, vector) == vector
+    head = tiling.gemm.window.head if tiling.gemm.window and tiling.gemm.is_wgrad else 0
+    is_contiguous = vector_width(source, vector) == vector and head % vector == 0
     is_per_channel = problem.bias or problem.scale
     if is_per_channel:
         vector = math.gcd(vector, channels if channel_stride == 1 else channel_stride)
@@ -104,7 +105,7 @@ def reduce_launch(tiling: Tiling, output: Output) -> Launch:
     unroll = 4 if splits > 2 << lanes_log2 else 2
     kernel = kernel_of("reduce", problem, True, most_unroll=4 if is_contiguous else unroll, **choices)
     params = {
-        "partials": output_pointer(tiling),
+        "partials": Pointer("workspace", output_pointer(tiling).offset_bytes + 4 * head),
         "result": Pointer(problem.result),
         "epilogue": epilogue_params(problem),
         "elements": elements,

@@ -15,6 +15,7 @@ from solvers.igemm.tiles import MOST_INDICES, Misfit
 from solvers.igemm.tiling import MOST_FP32_TERMS, Tiling
 from solvers.igemm.v4r1 import MOST_PHASES, has_too_many_phases
 from solvers.igemm.wgmma import WgmmaLoop
+from solvers.igemm.windows import window_refusal
 from solvers.plan import Plan
 from solvers.problem import Problem
 from solvers.solver import Applicability, Config, Solver, refuse
@@ -32,7 +33,9 @@ def _tiling(loop: MainLoop, problem: Problem, device: Device, items: tuple[tuple
         raise Misfit(reason)
     if not to_space and has_too_many_phases(problem):
         raise Misfit(f"only depth-to-space takes more than {MOST_PHASES} phases")
-    if config["shares_taps"] and (to_space or shareable_taps(problem) == 1):
+    if config.get("windows") and (reason := window_refusal(problem)):
+        raise Misfit(reason)
+    if config["shares_taps"] and (to_space or config.get("windows") or shareable_taps(problem) == 1):
         raise Misfit("the taps along the width cannot share a load")
     gemm = loop.lower(problem, config)
     if reason := loop.load_refusal(gemm):
@@ -111,7 +114,7 @@ class ImplicitGemm(Solver):
 
 class HopperImplicitGemm(ImplicitGemm):
     loop = WgmmaLoop()
-    parameters, defaults = loop.parameters, {"cluster_splits": 1}
+    parameters, defaults = loop.parameters, {"cluster_splits": 1, "windows": 0}
 
 
 def implicit_gemm_solvers() -> list[ImplicitGemm]:

@@ -4,13 +4,15 @@ import itertools
 from collections.abc import Iterator
 
 from solvers.device import Device
-from solvers.igemm.gemm import Gemm, shareable_taps
+from solvers.igemm.gemm import Gemm, lower_to_windows, shareable_taps
 from solvers.igemm.main_loop import MainLoop, Parameters
 from solvers.igemm.packing import MOST_PADDING
 from solvers.igemm.patches import DEPTH_TO_SPACE, patch_refusal
+from solvers.igemm.stems import fold_of
 from solvers.igemm.tiles import Misfit
 from solvers.igemm.tiling import MULTICAST_A, MULTICAST_B, Tiling
 from solvers.igemm.v4r1 import has_too_many_phases
+from solvers.igemm.windows import window_refusal
 from solvers.plan import round_up
 from solvers.problem import Problem
 from solvers.solver import Config
@@ -59,6 +61,12 @@ def _suits_patches(problem: Problem) -> bool:
     return has_too_many_phases(problem) or (suits and not patch_refusal(problem))
 
 
+def _suits_windows(problem: Problem) -> bool:
+    """Whether x would be packed, and is not cheaper to read through shared taps."""
+    suits = fold_of(problem) or (not problem.channels_last and problem.stride[2] > 1)
+    return bool(suits) and not window_refusal(problem)
+
+
 def _lowerings(loop: MainLoop, problem: Problem, parameters: Parameters) -> Iterator[tuple[Config, Gemm]]:
     """The ways of lowering a problem, each as a config whose other parameters have their first values."""
     first = {name: values[0] for name, values in parameters.items()}
@@ -66,6 +74,14 @@ def _lowerings(loop: MainLoop, problem: Problem, parameters: Parameters) -> Iter
         yield from _forms(loop, problem, parameters, first)
     if _suits_patches(problem):
         yield from _forms(loop, problem, parameters, first | {"interleave": DEPTH_TO_SPACE})
+    if "windows" in parameters and _suits_windows(problem):
+        gemm = lower_to_windows(problem)
+        ks_bytes = _tile_ks_bytes(gemm, parameters["depth_bytes"])
+        for k_bytes, swapped, stages in itertools.product(ks_bytes, (0, 1), parameters["word_stages"][1:]):
+            yield (
+                first | {"windows": 1, "depth_bytes": k_bytes, "swapped": swapped, "word_stages": stages},
+                gemm,
+            )
 
 
 # A form is the part of a config that comes before the tile: the step, shared taps, the swap and words.

@@ -59,7 +59,7 @@ def _a_atom_width(gemm: Gemm, extent: int, swap_ab: bool) -> int:
         return width
     if gemm.is_wgrad:
         return 0 if gemm.a.planar else _atom_width(extent, gemm.a.gemm_channels, element_bytes)
-    if gemm.a.word_bytes:
+    if gemm.a.word_bytes and gemm.a.planar:
         return 128 // element_bytes
     return _atom_width(extent, gemm.plane, element_bytes) if gemm.a.planar else 0
 

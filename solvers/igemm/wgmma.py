@@ -10,6 +10,7 @@ from solvers.igemm.passes import kernel_of
 from solvers.igemm.tensors import Tensor
 from solvers.igemm.tiles import Misfit, Tile, tile_of
 from solvers.igemm.tiling import MULTICAST_A, MULTICAST_B, Pipeline, Tiling, grid_of
+from solvers.igemm.windows import windows_param
 from solvers.plan import Launch, TensorMap, ceil_div, round_up
 from solvers.solver import Config
 
@@ -21,6 +22,7 @@ LEAST_HALVED_COLUMNS = 160  # each half reads the rows again, so narrower ones w
 BARRIER_BYTES = 8 * (2 + 3 * MOST_STAGES)  # as in pipeline.cuh
 RESERVED_SHARED_BYTES = 1024  # that the driver keeps for each block
 MOST_OWN_INBOX_BYTES = 32 * 1024  # a larger one lies over the stages, which costs a cluster a barrier
+MOST_WINDOW_WORDS = 128  # of a tile in backward-weights
 
 
 def _warpgroups(gemm: Gemm, tile: Tile, pingpong: bool) -> int:
@@ -31,8 +33,13 @@ def _warpgroups(gemm: Gemm, tile: Tile, pingpong: bool) -> int:
 def _check_words(gemm: Gemm, tile: Tile, config: Config) -> None:
     if not gemm.word_bytes:
         raise Misfit("no operand has planes to copy in words")
-    if (tile.k_bytes if gemm.is_wgrad else tile.a.extent * gemm.problem.element_bytes) % 128:
-        raise Misfit("a warp copies words in rows of 128 bytes")
+    row_bytes = tile.k_bytes if gemm.is_wgrad else tile.a.extent * gemm.problem.element_bytes
+    if row_bytes % 128 and (gemm.b.word_bytes or not gemm.window):
+        raise Misfit("a warp copies planes in rows of 128 bytes")
+    if gemm.window and tile.a.box[0] < 4 * gemm.window.word:
+        raise Misfit("a warp copies four words of a window at once")
+    if gemm.window and gemm.is_wgrad and tile.a.extent > MOST_WINDOW_WORDS * gemm.window.word:
+        raise Misfit("the places of so many words do not fit in a producer's registers")
     multicast = {MULTICAST_A: gemm.a, MULTICAST_B: gemm.b}.get(config["sharing"])
     if config["overlap"] == TWO_BLOCKS or (multicast and multicast.word_bytes):
         raise Misfit("words need the SM's registers for one block, and cannot be multicast")
@@ -91,7 +98,7 @@ def _tensor_maps(gemm: Gemm, view: View | None, box: tuple[int, int]) -> list[An
 
 def _planes_param(tiling: Tiling, tensor: Tensor) -> dict[str, Any] | None:
     """The `Planes` of words.cuh. A plane is one line, unless the halo pads each of its rows."""
-    if not tensor.word_bytes:
+    if not tensor.word_bytes or not tensor.planar:
         return None
     plane, has_halo = tensor.plane, tiling.gemm.has_halo_columns
     line, padded = (tensor.sizes[2], tiling.gemm.positions[2]) if has_halo else (plane, tiling.grid.plane)
@@ -108,6 +115,7 @@ class WgmmaLoop(MainLoop):
         "sharing": (0, MULTICAST_A, MULTICAST_B),
         "word_stages": (0, 3, 4, 6, 8),
         "cluster_splits": (1, 2, 3, 4, 6, 8),
+        "windows": (0, 1),
     }
     likely_tiles: ClassVar = [
         *((64, tile_n, 1, ALONE) for tile_n in (16, 32, 64, 96, 192)),
@@ -135,6 +143,8 @@ class WgmmaLoop(MainLoop):
     def tiling(self, gemm: Gemm, device: Device, config: Config) -> Tiling:
         tile, overlap, multicast = tile_of(gemm, config), config["overlap"], config["sharing"]
         _check_registers(gemm, tile, overlap)
+        if gemm.window and not config["word_stages"]:
+            raise Misfit("windows are copied in words")
         if config["word_stages"]:
             _check_words(gemm, tile, config)
         if gemm.diagonal_blocks > 1 and multicast == MULTICAST_A:
@@ -168,7 +178,8 @@ class WgmmaLoop(MainLoop):
             "pingpong": pipeline.pingpong,
             "a_in_words": gemm.a.word_bytes > 0,
             "b_in_words": gemm.b.word_bytes > 0,
-            "word_bytes": gemm.word_bytes or 4,
+            "word_bytes": (gemm.b.word_bytes if gemm.window else gemm.word_bytes) or 4,
+            "window_word_bytes": gemm.a.word_bytes if gemm.window else 0,
             "odd_planes": gemm.has_odd_planes,
             "wgmma_columns": wgmma_columns,
             "two_partial_sums": partial_sums == 2,
@@ -185,6 +196,7 @@ class WgmmaLoop(MainLoop):
             "inbox_start_bytes": pipeline.inbox_bytes and pipeline.shared_bytes - pipeline.inbox_bytes,
             "a_planes": _planes_param(tiling, gemm.a),
             "b_planes": _planes_param(tiling, gemm.b),
+            "windows": gemm.window and windows_param(gemm.problem, gemm.window, grid.plane),
             "operands": operands_param(tiling, a, b),
         }
         kernel = kernel_of("wgmma", gemm.problem, tiling.epilogue.is_fused, **choices)

@@ -54,6 +54,26 @@ PATHS = {
         f"bwd-weights-fp16-NHWC-n2-c128-k128-g1-i20x20-{POINTWISE}",
         {"CLUSTER_SPLIT": 1, "TILE_M": 128, "TILE_N": 128},
     ),
+    "windows of a stem": (
+        "fwd-fp16-NCHW-n2-c3-k24-g1-i21x22-f7x7-p3x3-s2x2-d1x1-bias-relu",
+        {"WINDOW_WORD_BYTES": 4},
+    ),
+    "windows of a stem's gradient": (
+        "bwd-weights-bf16-NDHWC-n2-c3-k24-g1-i5x13x18-f3x3x3-p1x2x1-s1x2x2-d1x2x1",
+        {"WINDOW_WORD_BYTES": 4},
+    ),
+    "windows in 8-byte words": (
+        "fwd-bf16-NHWC-n3-c3-k96-g1-i24x28-f4x4-p0x0-s4x4-d1x1",
+        {"WINDOW_WORD_BYTES": 8},
+    ),
+    "windows beside dy in words": (
+        "bwd-weights-fp16-NCHW-n3-c3-k40-g1-i48x96-f16x16-p0x0-s16x16-d1x1",
+        {"WINDOW_WORD_BYTES": 16, "B_IN_WORDS": 1},
+    ),
+    "windows of fp32 beside padded planes": (
+        "bwd-weights-fp32-NCHW-n2-c3-k16-g1-i6x10-f3x3-p1x1-s1x1-d1x1-tf32",
+        {"WINDOW_WORD_BYTES": 4},
+    ),
     "a residual in odd planes": (
         f"fwd-fp16-NCHW-n3-c16-k72-g1-i7x7-{WINDOW}-bias-residual-gelu",
         {"RESIDUAL": 1, "STORE_VECTOR": 0},

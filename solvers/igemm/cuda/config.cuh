@@ -62,6 +62,8 @@ constexpr bool PINGPONG = CFG_PINGPONG;  // two warpgroups take tiles in turn: o
 constexpr bool A_IN_WORDS = CFG_A_IN_WORDS, B_IN_WORDS = CFG_B_IN_WORDS;
 constexpr int WORD_BYTES = CFG_WORD_BYTES;
 constexpr bool ODD_PLANES = CFG_ODD_PLANES;  // 16-bit planes of an odd size: every other one is shifted into place
+// Above 0, A's words are no planes but x's windows, and have this size (windows.cuh).
+constexpr int WINDOW_WORD_BYTES = CFG_WINDOW_WORD_BYTES;
 // How fp8 keeps the tensor cores busy while it promotes its sums (promotion.cuh).
 constexpr bool TWO_PARTIAL_SUMS = CFG_TWO_PARTIAL_SUMS, ALTERNATES = CFG_ALTERNATES;
 // The instruction's text spells these out, so they stay macros (ptx/wgmma.cuh).

@@ -26,14 +26,14 @@ struct RowTaps {
 };
 
 // A packed row has `segments`: groups, images, or a stem's pixels. Each is `segment_width` elements of the source,
-// padded with zeros to `segment_pitch`. Segments of zeros may come before and after them.
+// after `segment_head` zeros and padded with more to `segment_pitch`. Segments of zeros may come before and after them.
 struct Job {
   const Element* source;
   Element* target;
   Element* low_target;  // for the low parts of exact fp32
   int blocks, vector, rows, columns, column_lanes_log2, round_to_tf32;
   Divisor column_blocks, segment_pitch;
-  int segment_width, first_segment, segments;
+  int segment_head, segment_width, first_segment, segments;
   i64 segment_stride, column_stride;
   Modes row_modes;
   Stack stack;
@@ -75,7 +75,7 @@ DEVICE void pack(const Job& job, int block) {
   segment -= job.first_segment + take_digit(group, job.diagonal_segments);
   const Word* source = reinterpret_cast<const Word*>(job.source) + offset_of(row, job.row_modes);
   const bool has_tap = !ROW_TAPS || !job.row_taps.columns.value || find_tap(job.row_taps, row, source);
-  i64 offset = segment * job.segment_stride + position * job.column_stride;
+  i64 offset = segment * job.segment_stride + (position - job.segment_head) * job.column_stride;
   const i64 to_next_segment = job.segment_stride - job.segment_pitch.value * job.column_stride;
   int plane = row;
   const int first_line = HAS_STACK ? take_digit(plane, job.stack.rows) * job.stack.step + job.stack.first_line : 0;
@@ -87,7 +87,7 @@ DEVICE void pack(const Job& job, int block) {
   Vector<Held, VECTOR / PER_HELD> read[ACCESS] = {};
 #pragma unroll
   for (int i = 0; i < ACCESS; ++i) {
-    bool exists = has_tap && position < job.segment_width && u32(segment) < job.segments;
+    bool exists = has_tap && u32(position - job.segment_head) < job.segment_width && u32(segment) < job.segments;
     if constexpr (HAS_STACK) {
       int line = position;
       offset = segment * job.segment_stride + take_digit(line, job.stack.width) * job.column_stride;

@@ -3,6 +3,7 @@
 #include "loads.cuh"
 #include "ptx/hopper.cuh"
 #include "tile_epilogue.cuh"
+#include "windows.cuh"
 #include "words.cuh"
 
 struct Params {
@@ -11,6 +12,7 @@ struct Params {
   int a_is_ready, b_is_ready;  // read in place, after a packing pass that has already waited for its writer
   int inbox_start_bytes;       // CLUSTER_SPLIT: in shared memory
   Planes a_planes, b_planes;
+  Windows windows;
   Schedule schedule;
   Operands operands;
   Output output;

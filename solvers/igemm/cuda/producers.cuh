@@ -71,12 +71,12 @@ DEVICE void load_boxes(const Params& p, const TensorMap* parts, Pipeline pipelin
   } while (next_tile(p, number, tile));
 }
 
-// Calls `visit` on those boxes of a stage that come in words.
+// Calls `visit` on those boxes of a stage that are planes in words.
 template <class Visit>
 DEVICE void visit_word_boxes(const Params& p, u32 stage, const Tile& tile, const Step& step, Visit visit) {
   using AWords = WordBox<ATile>;
   const u32 spill = stage + TILES_BYTES;
-  if constexpr (A_IN_WORDS) {
+  if constexpr (A_IN_WORDS && !WINDOW_WORD_BYTES) {
     const int channel = tile.gemm * p.operands.a_gemm_channels + (WGRAD ? tile.a_start : step.k);
 #pragma unroll
     for (int box = 0; box < ATile::BOXES; ++box)
@@ -90,10 +90,13 @@ DEVICE void visit_word_boxes(const Params& p, u32 stage, const Tile& tile, const
 
 DEVICE void copy_words(const Params& p, Pipeline pipeline, Tile tile, int quarter) {
   await_operand(A_IN_WORDS ? p.a_is_ready : p.b_is_ready);
+  Either<(WINDOW_WORD_BYTES > 0), WindowCopier<ATile, WINDOW_WORD_BYTES>, NoWindows> windows = {p.windows, quarter};
   int number = blockIdx.x;
   do {
+    windows.start_tile(tile);
     for_each_step(p, pipeline, tile, [&](const Step& step) {
       await_barrier(pipeline.empty(), pipeline.parity ^ 1);
+      windows.copy(pipeline.tiles(), step);
       visit_word_boxes(p, pipeline.tiles(), tile, step, [&](const auto& box) { box.copy(quarter); });
       arrive_once_copied(pipeline.landed());
     });
