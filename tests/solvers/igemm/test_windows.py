@@ -1,0 +1,68 @@
+import itertools
+from dataclasses import replace
+from random import Random
+
+import pytest
+
+from solvers.igemm.tiles import Misfit
+from solvers.igemm.windows import window_refusal
+from solvers.problem import Problem
+from solvers.registry import all_solvers
+from tests.emulator import H100, check, needs_compiler
+from tuner.contract.cases import random_problem
+
+STEM = "fwd-fp16-NCHW-n1-c3-k16-g1-i20x20-f3x3-p1x1-s2x2-d1x1"
+
+
+def solver_and_config(problem, **choices):
+    solver = all_solvers()[f"igemm-{problem.direction}-wgmma"]
+    first = {name: values[0] for name, values in solver.parameters.items()}
+    return solver, first | {"windows": 1, "word_stages": 3, "depth_bytes": 128, "tile_n": 32} | choices
+
+
+@pytest.mark.parametrize(
+    ("reason", "old", "accepted", "refused"),
+    [
+        ("one group", "c3-k16-g1", "c4-k16-g1", "c4-k16-g2"),
+        ("run of several pixels", "f3x3", "f3x2", "f3x1"),
+        ("run of several pixels", "d1x1", "d2x1", "d1x2"),
+        ("multiples of 4 bytes", "i20x20", "i21x20", "i20x21"),
+        ("multiples of 4 bytes", "s2x2", "s1x2", "s2x1"),
+        ("multiples of 4 bytes", "d1x1", "d1x1-align4", "d1x1-align2"),
+        ("stick out", "p1x1", "p15x1", "p16x1"),
+        ("stick out", "p1x1", "p1x29", "p1x31"),
+        ("32 bits", "n1-", "n894784-", "n894785-"),
+    ],
+)
+def test_rule(reason, old, accepted, refused):
+    good, bad = (Problem.parse(STEM.replace(old, new)) for new in (accepted, refused))
+    solver, config = solver_and_config(good)
+    assert solver.is_valid(good, H100, config)
+    with pytest.raises(Misfit, match=reason):
+        solver.tiling(bad, H100, config)
+
+
+@needs_compiler
+@pytest.mark.parametrize("pad", ["p15x29", "p0x30"])
+@pytest.mark.parametrize("direction", ["fwd", "bwd-weights"])
+def test_the_widest_padding(direction, pad):
+    problem = Problem.parse(f"{direction}-fp16-NCHW-n2-c2-k8-g1-i20x10-f18x35-{pad}-s3x2-d1x1")
+    solver, config = solver_and_config(problem)
+    check(solver, problem, H100, config)
+
+
+@needs_compiler
+def test_random_geometries():
+    chance, plain = Random(0), dict(bias=False, residual=False, scale=False, activation=None, out_dtype=None)
+    plain |= dict(dtype="fp16", alignment_bytes=16)
+    drawn = (replace(random_problem(chance, 2**12), **plain) for _ in itertools.count())
+    for problem in itertools.islice((each for each in drawn if not window_refusal(each)), 16):
+        solver, config = solver_and_config(problem)
+        check(solver, problem, H100, config)
+
+
+def test_a_patch_embedding_is_one_launch_with_no_workspace():
+    problem = Problem.parse("fwd-bf16-NCHW-n64-c3-k768-g1-i224x224-f16x16-p0x0-s16x16-d1x1")
+    solver, config = solver_and_config(problem)
+    plan = solver.plan(problem, H100, config)
+    assert (len(plan.steps), plan.workspace_bytes) == (1, 0)
