@@ -1,8 +1,9 @@
-"""Tune the built-in suites, three networks and a spread of layers, and write the records that ship.
+"""Tune the built-in suites, networks, model families and a spread of layers, and write the shipped records.
 
 Usage: python scripts/records/rebuild_records.py --db work.db [--deadline SECONDS]
 
 The same command resumes: from the working database, or without one, from the records already written.
+With --afresh, a new working database starts empty, so that every time is measured again.
 """
 
 import argparse
@@ -25,6 +26,7 @@ from perfdb import Database, exchange
 from perfdb.runtime import SHIPPED_FOLDER
 from scripts.benchmarks.quantised import DTYPES, quantised, wide_layers
 from scripts.records import networks
+from scripts.records.families import FAMILIES
 from scripts.records.spread import spread
 from solvers.device import NAMED_DEVICES
 from tuner.cli.output import write_whole
@@ -35,6 +37,7 @@ from tuner.sweep.local import LocalWorkers, callers_ordinal, device_at
 from tuner.workloads import read_workload, suite_names
 
 SPREAD_PROBLEMS = 600
+OTHER_HALF = {"fp16": "bf16", "bf16": "fp16"}  # every 16-bit layer but the made-up ones is tuned in both
 
 
 def suite_problems(names: list[str]) -> Iterator[tuner.Problem]:
@@ -54,6 +57,8 @@ def main(words: list[str] | None = None) -> int:
     parser.add_argument("--output", type=Path, help="default: this device's file among the shipped records")
     parser.add_argument("--suites", nargs="*", default=[name for name in suite_names() if name != "demo"])
     networks.add_arguments(parser)
+    parser.add_argument("--families", nargs="*", default=list(FAMILIES), choices=FAMILIES)
+    parser.add_argument("--afresh", action="store_true", help="do not start from the written records")
     parser.add_argument("--spread", type=int, default=SPREAD_PROBLEMS, help="how many made-up layers")
     parser.add_argument("--trials", type=int, default=DEFAULT_TRIALS, help="made-up layers get half")
     parser.add_argument("--without-torch", action="store_true", help="do not time PyTorch's kernels")
@@ -64,13 +69,17 @@ def main(words: list[str] | None = None) -> int:
     short_name = next((name for name, each in NAMED_DEVICES.items() if each == device), device.name)
     shipped = SHIPPED_FOLDER / f"{short_name.lower().replace(' ', '-')}.jsonl"
     output, database = arguments.output or shipped, Database(arguments.db)
-    if not arguments.db.exists():
+    if not arguments.db.exists() and not arguments.afresh:
         exchange.merge(database, [path for path in {shipped, output} if path.exists()])
 
     wanted = dict.fromkeys(suite_problems(arguments.suites))
     for name in arguments.networks:
         wanted |= dict.fromkeys(networks.problems(name, arguments))
     torch.cuda.empty_cache()
+    wanted |= dict.fromkeys(problem for name in arguments.families for problem in FAMILIES[name]())
+    wanted |= dict.fromkeys(
+        [replace(each, dtype=OTHER_HALF[each.dtype]) for each in wanted if each.dtype in OTHER_HALF]
+    )
     made_up = dict.fromkeys(
         each for each in itertools.islice(spread(), arguments.spread) if each not in wanted
     )

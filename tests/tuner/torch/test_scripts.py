@@ -6,7 +6,7 @@ import json
 import pytest
 from torch import nn
 
-from scripts.benchmarks import prediction_quality
+from scripts.benchmarks import draw_layers, prediction_quality
 from scripts.records import networks, rebuild_records
 from scripts.records.spread import spread
 from solvers import Problem
@@ -48,6 +48,7 @@ def test_records_are_rebuilt_resumed_and_left_out(tmp_path, capsys, monkeypatch)
     common = [
         *ONE_CASE,
         "--suites",
+        "--families",
         "--spread",
         "1",
         "--trials",
@@ -56,9 +57,25 @@ def test_records_are_rebuilt_resumed_and_left_out(tmp_path, capsys, monkeypatch)
         "--output",
         str(tmp_path / "out.jsonl"),
     ]
-    for name, status in (("first.db", "tuned"), ("second.db", "cached")):
-        assert rebuild_records.main([*common, "--db", str(tmp_path / name)]) == 0
-        assert [row["status"] for row in printed(capsys)] == [status] * 3
+    runs = ("first.db", "tuned"), ("second.db", "cached"), ("third.db", "tuned", "--afresh")
+    for name, status, *flags in runs:
+        assert rebuild_records.main([*common, *flags, "--db", str(tmp_path / name)]) == 0
+        rows = printed(capsys)
+        assert [row["status"] for row in rows] == [status] * 5
+        assert sum("-bf16-" in row["key"] for row in rows) == 2
     prediction_quality.main([*ONE_CASE, "--db", str(tmp_path / "second.db")])
     *problems, summary = printed(capsys)
     assert len(problems) == summary["problems"] == 2 and summary["failed"] == 0
+
+
+def test_a_draw_repeats_and_leaves_out_what_ships(capsys):
+    keys = [f"fwd-fp16-NHWC-n3-c{c}-k8-g1-i9x9-f3x3-p1x1-s1x1-d1x1" for c in range(1, 21)]
+    draws = []
+    for workloads, seed in (keys, "0"), (["resnet50-batch1", *keys], "1"), (keys[::-1], "0"):
+        draw_layers.main([*workloads, "--count", "8", "--seed", seed])
+        draws.append([row["key"] for row in printed(capsys)])
+        assert len(set(draws[-1]) & set(keys)) == 8
+    assert draws[0] == draws[2] != draws[1]
+    with pytest.raises(SystemExit):
+        draw_layers.main([*keys, "--count", "21"])
+    assert "only 20" in capsys.readouterr().err
