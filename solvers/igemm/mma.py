@@ -22,7 +22,12 @@ def _views_param(view: View | None) -> list[dict[str, Any]]:
 
 class MmaLoop(MainLoop):
     suffix, pipelining = "", "stages"
-    parameters: ClassVar = {**PARAMETERS, "tile_n": (16, 32, 64, 96, 128), "stages": (3, 4)}
+    parameters: ClassVar = {
+        **PARAMETERS,
+        "tile_n": (16, 32, 64, 96, 128),
+        "stages": (3, 4),
+        "lookahead": (0, 1, 2),
+    }
     likely_tiles: ClassVar = [
         *((64, tile_n, 1, 4) for tile_n in (16, 32, 64)),
         *((128, tile_n, 1, 3) for tile_n in (16, 32, 64, 96, 128)),
@@ -46,12 +51,13 @@ class MmaLoop(MainLoop):
         shared_bytes += tile.warpgroups * epilogue.table_bytes
         if shared_bytes > device.shared_bytes:
             raise Misfit("the stages do not fit in shared memory")
-        pipeline = Pipeline(config["stages"], shared_bytes, blocks_per_sm)
+        pipeline = Pipeline(config["stages"], shared_bytes, blocks_per_sm, lookahead=config["lookahead"])
         return Tiling(gemm, device, tile, grid, epilogue, pipeline)
 
     def launch(self, tiling: Tiling, choices: dict[str, int], params: dict[str, Any]) -> Launch:
         gemm, pipeline, (a, b) = tiling.gemm, tiling.pipeline, views(tiling, rank=3)
         choices |= {"stages": pipeline.stages, "a_im2col": gemm.a_is_im2col, "im2col_rank": max(2, gemm.rank)}
+        choices["lookahead"] = pipeline.lookahead
         params |= {"a": _views_param(a)[0], "b": _views_param(b), "operands": operands_param(tiling, a, b)}
         kernel, threads = (
             kernel_of("mma", gemm.problem, tiling.epilogue.is_fused, **choices),

@@ -45,7 +45,7 @@ def _tiling(loop: MainLoop, problem: Problem, device: Device, items: tuple[tuple
 
 class ImplicitGemm(Solver):
     loop: ClassVar[MainLoop] = MmaLoop()
-    parameters = loop.parameters
+    parameters, defaults = loop.parameters, {"lookahead": 0}
     understands = LATER_FEATURES
 
     def __init__(self, direction: str) -> None:

@@ -46,6 +46,7 @@ class Pipeline(NamedTuple):
     pingpong: bool = False
     waits_to_promote: bool = True  # fp8: a warpgroup has no MMA running while it adds its partial sums
     inbox_bytes: int = 0  # of the shared bytes, for a cluster's sums. 0 if they lie over the stages
+    lookahead: int = 0  # of the portable loop
 
 
 class Tiling(NamedTuple):

@@ -10,10 +10,14 @@ from solvers import Problem, registry
 from solvers.cuda.driver import probe_device
 from solvers.plan import BUFFERS
 from solvers.reference import compare, convolve, dense_array, random_operands
+from tests.contract.paths import PATHS, path_cases
 from tests.contract.test_results import EDGES
 from tuner import settings
 from tuner.contract import check_solver
 from tuner.contract.cases import applicable_problems
+from tuner.measure.fixed_jobs import ListJob
+from tuner.measure.job import Candidate
+from tuner.measure.supervisor import borrowed_worker
 
 pytestmark = pytest.mark.gpu
 
@@ -36,6 +40,19 @@ def test_random_problems_and_known_edges(solver):
     edges = (replace(problem, direction=problems[0].direction) for problem in EDGES.values())
     problems += [problem for problem in edges if solver.is_applicable(problem, device)]
     assert check_solver(solver, gpu=0, problems=problems, configs_per_problem=2) >= len(problems)
+
+
+def test_hoppers_special_paths():
+    if (device := probe_device(0)).compute_capability != 90:
+        pytest.skip("needs Hopper")
+    jobs = []
+    for name in PATHS:
+        best, *others = path_cases(name, device)
+        candidates = [Candidate(case.solver, case.config) for case in (best, *others[-1:])]
+        jobs.append(ListJob(problem=best.problem, candidates=candidates, timed=False))
+    with borrowed_worker(0, settings.current().cache_dir) as worker:
+        outcomes = {(job.problem.key, trial.outcome) for job in worker.run(jobs) for trial in job.in_order()}
+    assert outcomes == {(job.problem.key, "ok") for job in jobs}
 
 
 @pytest.mark.parametrize("key", CHAINABLE)

@@ -27,12 +27,24 @@ constexpr int TABLES_START = STAGING_END > PIPELINE_BYTES ? STAGING_END : PIPELI
 static_assert(STAGE_BYTES == TILES_BYTES, "as the host plans");
 static_assert(PIPELINE_BYTES + FIXED_SHARED_BYTES == TABLES_START + TILE_WARPGROUPS * TABLE_BYTES, "likewise");
 
+// A step is multiplied in slices: one MMA's K of one tap.
+constexpr int TAP_SLICES = TILE_K / MMA_K, SLICES = STEP_TAPS * TAP_SLICES;
+
+// The accesses of a step that a thread issues now: those whose number is `own` modulo `shares`. Unrolling makes
+// all of this constant.
+struct Share {
+  int own, shares, accesses = 0;
+
+  DEVICE bool takes_next() { return accesses++ % shares == own; }
+};
+
 // All threads copy a box together, 16 bytes to an access. What lies outside the tensor becomes zeros.
 // It has no branches, so that the compiler can hoist the address arithmetic out of the main loop.
 template <bool IM2COL>
 struct AsyncCopier {
   const View* parts;
   bool is_needed;
+  Share& share;
 
   DEVICE constexpr bool is_im2col(const Im2col&) const { return IM2COL; }
 
@@ -46,6 +58,7 @@ struct AsyncCopier {
     to += Layout::swizzle(threadIdx.x * 16);
 #pragma unroll
     for (int row = 0; row < Layout::BOX_ROWS; row += ROW_STEP) {
+      if (!share.takes_next()) continue;
       i64 offset;
       const bool is_inside = find_row(first_row + row, offset) & lane_is_inside;
       if (row + ROW_STEP <= Layout::BOX_ROWS || first_row + row < Layout::BOX_ROWS)
@@ -84,56 +97,66 @@ struct AsyncCopier {
 };
 
 template <class Box, bool IM2COL>
-DEVICE void load_boxes(const Params& p, const View* parts, u32 stage, const Tile& tile, const Step& step, bool exists) {
+DEVICE void load_boxes(const Params& p, const View* parts, u32 stage, const Tile& tile, const Step& step, bool exists,
+                       Share& share) {
 #pragma unroll
   for (int number = 0; number < Box::COUNT; ++number) {
     const Box box = Box::of(p.operands, p.schedule, tile, number);
-    box.load(AsyncCopier<IM2COL>{parts, exists && box.is_needed}, stage, p.operands, step);
+    box.load(AsyncCopier<IM2COL>{parts, exists && box.is_needed, share}, stage, p.operands, step);
   }
 }
 
-// Starts the copies of the step with this number, and moves `step` on. Past the last, they read nothing.
-DEVICE void load_step(const Params& p, u32 pipeline, const Tile& tile, Step& step, u32 number) {
+// Starts a share of the copies of the step with this number. Past the last step, they read nothing.
+DEVICE void load_step(const Params& p, u32 pipeline, const Tile& tile, const Step& step, u32 number, Share share) {
   const u32 stage = pipeline + number % STAGES * STAGE_BYTES;
-  load_boxes<ABox, A_IM2COL>(p, &p.a, stage, tile, step, number < tile.steps);
-  load_boxes<BBox, (WGRAD && SHARED_TAPS > 1)>(p, p.b, stage, tile, step, number < tile.steps);
-  commit_copies();
-  step.advance(p.schedule, tile);
+  load_boxes<ABox, A_IM2COL>(p, &p.a, stage, tile, step, number < tile.steps, share);
+  load_boxes<BBox, (WGRAD && SHARED_TAPS > 1)>(p, p.b, stage, tile, step, number < tile.steps, share);
+  if (share.own + 1 == share.shares) commit_copies();
 }
 
-DEVICE void multiply_fragments(Accumulators& sums, int column, const u32 (&rows)[ROW_BLOCKS][4], const u32 (&columns)[4]) {
+// A warp's operands for one slice.
+struct Slice {
+  u32 rows[ROW_BLOCKS][4], columns[TILE_N / 16][B_PARTS][4];
+
+  DEVICE void load(u32 stage, int number, int warp_row) {
+    const int tap = number / TAP_SLICES, k = number % TAP_SLICES * MMA_K;
 #pragma unroll
-  for (int t = 0; t < ROW_BLOCKS; ++t) {
-    mma<Element>(&sums[t][column / 2], rows[t], columns[0], columns[1]);
-    mma<Element>(&sums[t][column / 2 + 4], rows[t], columns[2], columns[3]);
+    for (int t = 0; t < ROW_BLOCKS; ++t) RowFragments(stage + rows_start(tap), warp_row).load(rows[t], 64 * t, k);
+#pragma unroll
+    for (int i = 0; i < TILE_N / 16 * B_PARTS; ++i)
+      ColumnFragments(stage + columns_start(tap, i % B_PARTS), 0).load(columns[i / B_PARTS][i % B_PARTS], i / B_PARTS * 16, k);
   }
-}
 
-DEVICE void multiply_tap(Accumulators& sums, u32 stage, int tap, int warp_row) {
-  const RowFragments row_fragments(stage + rows_start(tap), warp_row);
-  const ColumnFragments high_fragments(stage + columns_start(tap, 0), 0);
-  const ColumnFragments low_fragments(stage + columns_start(tap, 1), 0);
-#pragma unroll
-  for (int k = 0; k < TILE_K; k += MMA_K) {
-    u32 rows[ROW_BLOCKS][4], low_rows[ROW_BLOCKS][4];
+  static DEVICE void multiply(Accumulators& sums, int block, const u32 (&rows)[ROW_BLOCKS][4], const u32 (&columns)[4]) {
 #pragma unroll
     for (int t = 0; t < ROW_BLOCKS; ++t) {
-      row_fragments.load(rows[t], 64 * t, k);
-      if constexpr (is_same<Element, float>) split_fragment<EXACT_FP32>(rows[t], low_rows[t]);
-    }
-#pragma unroll
-    for (int column = 0; column < TILE_N; column += 16) {
-      u32 columns[4], low_columns[4];
-      high_fragments.load(columns, column, k);
-      if constexpr (EXACT_FP32) {
-        low_fragments.load(low_columns, column, k);
-        multiply_fragments(sums, column, low_rows, columns);
-        multiply_fragments(sums, column, rows, low_columns);
-      }
-      multiply_fragments(sums, column, rows, columns);
+      mma<Element>(&sums[t][8 * block], rows[t], columns[0], columns[1]);
+      mma<Element>(&sums[t][8 * block + 4], rows[t], columns[2], columns[3]);
     }
   }
-}
+
+  // Tensor cores truncate as they add, so exact fp32 and fp8 sum each tap in `fresh`, and add that to the total.
+  DEVICE void multiply(Accumulators& total, Accumulators& fresh, int number) {
+    constexpr bool PROMOTES = EXACT_FP32 || is_same<Element, Float8>;
+    Accumulators& sums = PROMOTES ? fresh : total;
+    u32 low_rows[ROW_BLOCKS][4];
+#pragma unroll
+    for (int t = 0; t < ROW_BLOCKS; ++t) {
+      if constexpr (is_same<Element, float>) split_fragment<EXACT_FP32>(rows[t], low_rows[t]);
+#pragma unroll
+      for (int i = 0; PROMOTES && number % TAP_SLICES == 0 && i < TILE_N / 2; ++i) fresh[t][i] = 0;
+    }
+#pragma unroll
+    for (int block = 0; block < TILE_N / 16; ++block) {
+      if constexpr (EXACT_FP32) {
+        multiply(sums, block, low_rows, columns[block][0]);
+        multiply(sums, block, rows, columns[block][B_PARTS - 1]);
+      }
+      multiply(sums, block, rows, columns[block][0]);
+    }
+    if (PROMOTES && (number + 1) % TAP_SLICES == 0) add_sums(total, fresh);
+  }
+};
 
 extern "C" __global__ void __launch_bounds__(THREADS) igemm_mma(const __grid_constant__ Params p) {
   const int warpgroup = threadIdx.x / 128, first_row = warpgroup * WARPGROUP_ROWS;
@@ -148,24 +171,31 @@ extern "C" __global__ void __launch_bounds__(THREADS) igemm_mma(const __grid_con
   const auto terms = epilogue.request_terms(tile);
   epilogue.prepare(tile);
 
-  Accumulators sums = {};
+  Accumulators sums = {}, fresh = {};
 #pragma unroll 1
-  for (int number = 0; number < STAGES - 1; ++number) load_step(p, pipeline, tile, step, number);
+  for (int number = 0; number < STAGES - 1; ++number, step.advance(p.schedule, tile))
+    load_step(p, pipeline, tile, step, number, {0, 1});
   epilogue.keep_terms(terms);
+  // Every warp leaves the barrier at once. If all then issued a whole step's copies and waited for their first
+  // fragments, the tensor cores would idle. So LOOKAHEAD spreads the copies among the slices, and from 2 on it
+  // multiplies a slice behind, which leaves MMAs to run after the barrier. The first of them are on zeros.
+  constexpr int SHARES = LOOKAHEAD ? SLICES : 1;
+  Slice behind = {};
 #pragma unroll 1
-  for (u32 number = 0; number < tile.steps; ++number) {
+  for (u32 number = 0; number < tile.steps; ++number, step.advance(p.schedule, tile)) {
     await_copies<STAGES - 2>();
     __syncthreads();
-    load_step(p, pipeline, tile, step, number + STAGES - 1);
 #pragma unroll
-    for (int tap = 0; tap < STEP_TAPS; ++tap) {
-      // Tensor cores truncate as they add, so exact fp32 and fp8 start afresh for each tap, and add that to the total.
-      constexpr bool PROMOTES = EXACT_FP32 || is_same<Element, Float8>;
-      Accumulators fresh = {};
-      multiply_tap(PROMOTES ? fresh : sums, pipeline + number % STAGES * STAGE_BYTES, tap, warp_row);
-      if (PROMOTES) add_sums(sums, fresh);
+    for (int i = 0; i < SLICES; ++i) {
+      Slice slice;
+      if (LOOKAHEAD) slice.load(pipeline + number % STAGES * STAGE_BYTES, i, warp_row);
+      if (i < SHARES) load_step(p, pipeline, tile, step, number + STAGES - 1, {i, SHARES});
+      if (!LOOKAHEAD) slice.load(pipeline + number % STAGES * STAGE_BYTES, i, warp_row);
+      if (LOOKAHEAD < 2) slice.multiply(sums, fresh, i);
+      else behind.multiply(sums, fresh, i + SLICES - 1), behind = slice;
     }
   }
+  if (LOOKAHEAD == 2) behind.multiply(sums, fresh, SLICES - 1);
   await_copies<0>();
   __syncthreads();
   epilogue.store(sums);
