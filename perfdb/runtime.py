@@ -97,6 +97,9 @@ class UserRecords:
             return _nothing(device, key)
         return self._ask(lambda snapshot: snapshot.entry(device, key, trials), _nothing(device, key))
 
+    def has_records(self, device: str, key: str) -> bool:
+        return not self._surely_lacks(device, key) and bool(self.lookup(device, key).records)
+
     def timings(self, device: str, key: str) -> list[Timing]:
         """A problem's records, fastest first."""
         return [Timing(each.solver, each.config, each.time_us) for each in self.lookup(device, key).records]

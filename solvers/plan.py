@@ -1,7 +1,9 @@
 """What a solver hands back: the steps that compute a problem, as plain data without addresses."""
 
+import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +66,14 @@ class Kernel:
     @property
     def name(self) -> str:
         return self.source.stem
+
+    @cached_property
+    def _hash(self) -> int:
+        """Each new shape looks its kernels up. Strings hash differently in the process that unpickles one."""
+        return zlib.crc32(repr(self.constants).encode())
+
+    def __hash__(self) -> int:
+        return self._hash
 
 
 @dataclass(frozen=True)

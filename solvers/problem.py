@@ -5,7 +5,7 @@ import operator
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from solvers.buffers import DIRECTIONS as DIRECTIONS
@@ -54,6 +54,11 @@ def whole_number(name: str, value: Any, least: int) -> int:
 
 def _joined(sizes: Sequence[int]) -> str:
     return "x".join(map(str, sizes))
+
+
+@lru_cache(maxsize=256)
+def _window_text(rank: int, *fields: tuple[int, ...]) -> str:
+    return "-".join(letter + _joined(sizes[-rank:]) for letter, sizes in zip("fpsd", fields, strict=True))
 
 
 def _row(operand: str) -> Operand:
@@ -234,28 +239,31 @@ class Problem:
     @cached_property
     def key(self) -> str:
         """The name that records are stored under. It may only ever grow by optional suffixes."""
-        axes = {"i": self.input, "f": self.filter, "p": self.pad, "s": self.stride, "d": self.dilation}
-        if self.is_padded_unevenly:
-            axes["o"] = self.output
+        rank = self.rank
         parts = [
             f"{self.direction}-{self.dtype}-{self.layout}-n{self.n}-c{self.c}-k{self.k}-g{self.groups}",
-            *(letter + _joined(sizes[-self.rank :]) for letter, sizes in axes.items()),
-            *(name for name in OPTIONAL_OPERANDS if getattr(self, name)),
+            "i" + _joined(self.input[-rank:]),
+            _window_text(rank, self.filter, self.pad, self.stride, self.dilation),
+            self.is_padded_unevenly and "o" + _joined(self.output[-rank:]),
+            *[name for name in OPTIONAL_OPERANDS if getattr(self, name)],
             self.activation,
             self.out_dtype and f"out{self.out_dtype}",
             self.tf32 and "tf32",
             self.deterministic and "deterministic",
             self.alignment_bytes < FULL_ALIGNMENT_BYTES and f"align{self.alignment_bytes}",
         ]
-        return "-".join(part for part in parts if part)
+        return "-".join(filter(None, parts))
 
     def __str__(self) -> str:
         return self.key
 
+    def __hash__(self) -> int:
+        return hash(self.key)  # which the string remembers
+
     @cached_property
     def rank(self) -> int:
         """3 if the depth axis is in use, else 2."""
-        return 2 if all(getattr(self, name)[0] == unused for name, unused in _UNUSED_AXIS.items()) else 3
+        return 3 if any([getattr(self, name)[0] != unused for name, unused in _UNUSED_AXIS.items()]) else 2
 
     @property
     def layout(self) -> str:

@@ -1,7 +1,7 @@
 """The stored records of one problem, checked against today's solvers."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 
 from perfdb import UNSAFE_OUTCOMES, Entry, Record, ShippedRecords, UserRecords
 from perfdb.runtime import READ_WAIT_S
@@ -32,10 +32,14 @@ def user_records(settings: Settings) -> UserRecords:
     return _user_records(settings.db, warn_if_missing=expected, read_wait_s=wait_s)
 
 
+@cache
+def _models_with(compute_capability: int) -> set[str]:
+    return {each.name for each in NAMED_DEVICES.values() if each.compute_capability == compute_capability}
+
+
 def ships_records_for(device: Device) -> bool:
     """Whether the shipped records come from this GPU or one of the same architecture."""
-    siblings = {each.name for each in NAMED_DEVICES.values() if each.architecture == device.architecture}
-    return not siblings.isdisjoint(SHIPPED.devices())
+    return not _models_with(device.compute_capability).isdisjoint(SHIPPED.devices())
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,7 @@ def known(problem: Problem, device: Device, settings: Settings) -> Known:
 def has_own(problem: Problem, device: Device, settings: Settings) -> bool:
     """Whether any record is stored under this very key, usable or not."""
     is_shipped = problem.key in _shipped_keys(SHIPPED, device.name)
-    return is_shipped or bool(user_records(settings).lookup(device.name, problem.key).records)
+    return is_shipped or user_records(settings).has_records(device.name, problem.key)
 
 
 @lru_cache(maxsize=16)

@@ -61,7 +61,8 @@ def pytorch_layout(layer: Layer, options: Options) -> bool:
     if x.dim() != w.dim() or x.dim() < 3:
         raise ValueError("x and w must have the same number of axes, at least three")
     if x.dim() == 3:  # PyTorch makes x contiguous, and gives both a height of one
-        if suggests_channels_last((*w.shape[:2], 1, w.shape[2]), w.unsqueeze(2).stride()):
+        (k, c, taps), (k_stride, c_stride, step) = w.shape, w.stride()
+        if suggests_channels_last((k, c, 1, taps), (k_stride, c_stride, taps * step, step)):
             raise ValueError("a one-dimensional filter is channels last")
         return False
     if not (suggests_channels_last(x.shape, x.stride()) or suggests_channels_last(w.shape, w.stride())):
