@@ -1,5 +1,6 @@
 """Where a fused module's call arrives. It runs a program whose guards hold, or else its own code."""
 
+import contextlib
 import sys
 import weakref
 from collections.abc import Callable
@@ -53,10 +54,12 @@ class Recordings:
         return Recordings, (module if is_usual else None,)
 
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
-        if is_dynamo_compiling():
-            return self._module()._call_impl(*arguments, **named)
         # The caller is not always the module that this was made for: `DataParallel`'s replicas share it.
-        module: Any = sys._getframe(1).f_locals["self"]
+        if is_dynamo_compiling():
+            module: Any = self._module()
+            _trace_the_caller()
+            return module._call_impl(*arguments, **named)
+        module = sys._getframe(1).f_locals["self"]
         if (
             (module.training and _C.is_grad_enabled())
             or _dynamo.get_eval_frame_callback() is not None
@@ -97,6 +100,19 @@ class Recordings:
             return OWN_CODE
         self.kept = [(state, recording), *self.kept[: MOST_RECORDINGS - 1]]
         return _first_run(recording, module, arguments, named)
+
+
+def _trace_the_caller() -> bool:
+    """Dynamo has no `sys._getframe`. It runs this as it traces, which sets the traced variable `module`."""
+    with contextlib.suppress(Exception):  # Dynamo's inner workings
+        from torch._dynamo.symbolic_convert import InstructionTranslator
+
+        frame: Any = InstructionTranslator.current_tx().output.current_tx
+        frame.symbolic_locals["module"] = frame.parent.symbolic_locals["self"]
+    return True
+
+
+_trace_the_caller._dynamo_marked_constant = True  # type: ignore[attr-defined]  # without importing Dynamo
 
 
 def _record(module: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
@@ -151,14 +167,23 @@ def _run_hook(hook: Callable[..., Any], module: nn.Module, _: Any, *arguments: A
     return hook(module, *arguments)
 
 
+class _Hooks:
+    """A live view of the hooks, since one may add or remove another. Each gets the real module."""
+
+    def __init__(self, module: nn.Module, table: dict[int, Callable[..., Any]]) -> None:
+        self._module, self._table = module, table
+
+    def items(self) -> list[tuple[int, Callable[..., Any]]]:
+        return [(key, partial(_run_hook, hook, self._module)) for key, hook in self._table.items()]
+
+
 class _WithProgram:
     """Takes a module's place in `nn.Module._call_impl`, so that PyTorch itself runs its hooks."""
 
     def __init__(self, module: nn.Module, recordings: Recordings) -> None:
         self._module, self._recordings, self._forward = module, recordings, module.forward
-        for table in ("_forward_pre_hooks", "_forward_hooks"):
-            hooks = getattr(module, table).items()
-            setattr(self, table, {key: partial(_run_hook, hook, module) for key, hook in hooks})
+        self._forward_pre_hooks = _Hooks(module, module._forward_pre_hooks)
+        self._forward_hooks = _Hooks(module, module._forward_hooks)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._module, name)

@@ -146,6 +146,15 @@ def test_a_copy_is_fused_and_has_its_own_weights(duplicate, epilogues):
     assert len(epilogues()) == 6
 
 
+def test_a_compiled_replica_has_its_own_weights():
+    plain = Block().eval()
+    ours = fused(plain)
+    twin = replicated(ours)
+    ours.conv1.weight.data.zero_()
+    torch.compiler.reset()
+    assert_same(plain, torch.compile(lambda x: twin(x), backend="eager", fullgraph=True))
+
+
 def test_a_traced_module_is_fused_and_can_be_saved(epilogues):
     plain = Block().eval()
     ours = convert(torch.fx.symbolic_trace(copy.deepcopy(plain)), fuse=True, force=True)

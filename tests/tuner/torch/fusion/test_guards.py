@@ -196,6 +196,15 @@ def test_a_modules_own_hooks_do_not_stop_its_fusion(epilogues):
     assert calls == [(ours, {}), ours] and len(epilogues()) == 6
 
 
+def test_a_hook_that_adds_another_for_this_call():
+    def add_hook(module, inputs):
+        module.register_forward_hook(lambda _, x, y: y + 1)
+
+    plain = network()
+    plain.register_forward_pre_hook(add_hook)
+    assert_same(plain, fused(plain))
+
+
 def test_arguments_are_guarded_by_value_and_type():
     def forward(self, x, options=None, *, gain=1):
         return self.conv(x).relu() * (options or {}).get("gain", 1), x.long() * gain
