@@ -23,7 +23,8 @@ def of_convolution(given: Mapping[str, Any], filter_shape: Sequence[int]) -> Geo
         before, after = tuple(total // 2 for total in totals), tuple(total - total // 2 for total in totals)
     if not (stride and dilation and output_padding and before and type(groups) is int):
         return None
-    transposed = "output_padding" in given
+    if (transposed := "output_padding" in given) and isinstance(padding, str):
+        return None
     return Geometry(
         stride, before, dilation, transposed, output_padding, groups, None if after == before else after
     )

@@ -118,7 +118,7 @@ def _add_special_methods() -> None:
 
     for name in operators.SPECIAL_METHODS:
         setattr(Symbol, name, forwarding(name))
-    for name in ("bool", "int", "float", "index", "iter", "contains", "hash", "repr", "format"):
+    for name in ("bool", "int", "float", "index", "iter", "reversed", "contains", "hash", "repr", "format"):
         setattr(Symbol, f"__{name}__", refuse)
 
 
@@ -212,6 +212,8 @@ class Graph:
         node = Node(f"t{index}", function, unwrap(arguments, "node"), unwrap(named, "node"), index=index)
         if operator is None or named.get("out") is not None:
             raise Unrecordable(f"it calls {function.__name__}")
+        if named.get("requires_grad"):
+            raise Unrecordable("a gradient is needed")
         node.name, node.in_place = operator.name, operator.in_place
         node.given = operators.by_name(operator, node.arguments, node.named)
         if not operators.is_repeatable(operator, node.given):
@@ -235,7 +237,9 @@ class Graph:
             _describe(node, state_of(arguments[0]).example)
             return None if result is None else arguments[0]
         pairs = [(a, b) for a in _tensors_in(result) for b in _tensors_in(examples)]
-        self.may_have_returned_argument |= any(a is b for a, b in pairs)
+        self.may_have_returned_argument |= node.name in operators.SOMETIMES_IDLE or any(
+            a is b for a, b in pairs
+        )
         may_alias = operator.may_alias or any(_C._is_alias_of(a, b) for a, b in pairs)
         shared = [each.memory for each in operands] if may_alias else []
         node.memory = frozenset([node]).union(*shared)

@@ -23,9 +23,21 @@ def is_constant(value: Any) -> bool:
     kind = type(value)
     if kind is slice:
         return is_constant((value.start, value.stop, value.step))
-    return (
-        kind in _CONSTANTS or issubclass(kind, enum.Enum) or (kind is tuple and all(map(is_constant, value)))
+    if issubclass(kind, enum.Enum):
+        return _is_only_a_name(value)
+    return kind in _CONSTANTS or (kind is tuple and all(map(is_constant, value)))
+
+
+def _is_only_a_name(member: enum.Enum) -> bool:
+    """Otherwise its methods would run, and its state be read, with no guard."""
+    own_classes = [each for each in type(member).__mro__ if each.__module__ not in ("enum", "builtins")]
+    has_methods = any(
+        hasattr(each, "__get__") and not name.endswith("_") and name not in type(member).__members__
+        for kind in own_classes
+        for name, each in vars(kind).items()
     )
+    state = [each for name, each in vars(member).items() if not name.startswith("_")]
+    return not has_methods and not callable(member) and is_constant((member.value, *state))
 
 
 def is_same(value: Any, constant: Any) -> bool:

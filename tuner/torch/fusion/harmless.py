@@ -48,6 +48,8 @@ def inspect_code(code: types.CodeType, shared: tuple[str, ...]) -> tuple[str, bo
             return f"{code.co_qualname} sets the variable {each.argval}", False
         if each.opname == "PUSH_EXC_INFO" and after.opname != "WITH_EXCEPT_START":
             return f"{code.co_qualname} has a try block", False
+        if each.opname in ("MATCH_CLASS", "MATCH_SEQUENCE", "MATCH_MAPPING"):  # they see the stand-in's type
+            return f"{code.co_qualname} matches a pattern", False
         compares |= each.opname == "IS_OP" and before.opname != "LOAD_CONST"
     inner = [inspect_code(each, shared) for each in code.co_consts if isinstance(each, types.CodeType)]
     return next((reason for reason, _ in inner if reason), ""), compares or any(each for _, each in inner)

@@ -28,6 +28,8 @@ SPECIAL_METHODS = {
 }
 # The schemas of these are missing, or leave out that the result may be the argument itself.
 _MAY_RETURN_ARGUMENT = ("float", "half", "bfloat16", "double", "long", "int", "bool", "type", "type_as")
+# Whether these return the argument itself depends on its strides or its type, which may have no guard.
+SOMETIMES_IDLE = ("contiguous", "to", *_MAY_RETURN_ARGUMENT)
 _DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 
 _CONVOLUTION = {"input": None, "weight": None, "bias": None, "stride": 1, "padding": 0}

@@ -33,6 +33,8 @@ def scale_and_bias(x: Tensor, bias: Any, *steps: tuple[str, Tensor]) -> dict[str
 
 
 def laid_out_like(y: Tensor, first_operand: Tensor) -> Tensor:
+    if 0 in first_operand.stride()[1:]:  # a broadcast axis has no say in the order
+        return y
     like = torch.empty_like(first_operand)
     return y if like.stride() == y.stride() else like.copy_(y)
 

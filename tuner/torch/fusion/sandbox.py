@@ -5,6 +5,7 @@ and every write or unknown call ends the recording before it has any effect. So 
 while they hold, the code would take the same path and ask for the same tensor operations.
 """
 
+import abc
 import builtins
 import functools
 import sys
@@ -25,6 +26,8 @@ MAX_ITEMS = 1024  # of a list or a dictionary, each of which gets a guard
 
 _IDENTIFIED = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type)
 _SLOT_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType)
+# Other metaclasses look at the instance, as those of `torch.FloatTensor`, `nn.Buffer` and protocols do.
+_INSTANCE_CHECKS = [vars(each)["__instancecheck__"] for each in (type, abc.ABCMeta, type(nn.Parameter))]
 
 
 def pytorchs_own(name: str) -> Any:
@@ -58,7 +61,7 @@ class Sandbox:
         self.graph = Graph(self.guards, self._read_tensor)
         self.inputs: list[tuple[str, torch.Size]] = []
         self._is_wrapping_inputs = False
-        self._compares_identities = False
+        self._compares_identities = self._hashes_identities = False
         self._by_expression: dict[str, Any] = {}
         self._by_identity: dict[int, tuple[Any, Any, str]] = {}
         self._targets: list[Target] = []
@@ -69,13 +72,14 @@ class Sandbox:
             for real, model in [
                 (pytorchs_own("_wrapped_call_impl"), call_module),
                 (pytorchs_own("__getattr__"), self._module_attribute),
-                (isinstance, lambda value, classes: issubclass(self._type_of(value), _real(classes))),
+                (isinstance, self._is_instance),
                 (issubclass, lambda kind, classes: issubclass(_real(kind), _real(classes))),
                 (type, self._type),
                 (super, self._super),
                 (callable, lambda value: self.member(self._type_of(value), "__call__") is not MISSING),
                 (object.__eq__, self._is_identical),
-                (object.__hash__, lambda value: id(value)),
+                (object.__ne__, object.__ne__),  # which asks the stand-in's `__eq__`
+                (object.__hash__, self._hash),
                 (torch._C._log_api_usage_once, lambda name: None),
                 # A program runs under no mode, and on no subclass.
                 (torch._C._has_torch_function, lambda *_: False),
@@ -161,7 +165,12 @@ class Sandbox:
         if isinstance(container, dict):
             if not is_constant(tuple(container)):
                 raise Unrecordable("it reads a dictionary whose keys are objects")
-            self.guards.require(f"[*{path}] == {self.guards.name(list(container))}")
+            if all(type(key) is str for key in container):
+                self.guards.require(f"[*{path}] == {self.guards.name(list(container))}")
+            else:  # 1 and 1.0 are equal
+                self.guards.require_constant(f"(*{path},)", tuple(container))
+            if getattr(container, "__dict__", None):
+                raise Unrecordable("it reads a dictionary that has attributes")
             items: Any = {
                 key: self.wrap(each, f"{path}[{self.guards.name(key)}]") for key, each in container.items()
             }
@@ -179,9 +188,9 @@ class Sandbox:
                 raise Unrecordable("it changes a list or a dictionary")
             if type(copy) is not tuple and _holds(result, copy):
                 raise Unrecordable("it returns a list or a dictionary that it did not make")
-        if self._compares_identities:
-            if self.graph.may_have_returned_argument:
-                raise Unrecordable("it may compare tensors by identity")
+        if self._compares_identities and self.graph.may_have_returned_argument:
+            raise Unrecordable("it may compare tensors by identity")
+        if self._compares_identities or self._hashes_identities:
             paths = [path for _, _, path in self._by_identity.values()]
             self.guards.require(f"len({{*map(id, [{', '.join(paths)}])}}) == {len(paths)}")
 
@@ -305,6 +314,22 @@ class Sandbox:
 
     def _type(self, value: Any) -> Any:
         return self._fixed(self._type_of(value))
+
+    def _is_instance(self, value: Any, classes: Any) -> bool:
+        if type(classes) is tuple:
+            return any(self._is_instance(value, each) for each in classes)
+        kind = _real(classes)
+        if (
+            isinstance(kind, type)
+            and class_member(type(kind).__mro__, "__instancecheck__") not in _INSTANCE_CHECKS
+        ):
+            raise Unrecordable(f"it asks whether something is a {kind.__name__}")
+        return issubclass(self._type_of(value), kind)
+
+    def _hash(self, value: Any) -> int:
+        """A set tells objects apart without comparing them, as in `nn.Module.children`."""
+        self._hashes_identities = True
+        return id(value)
 
     def _is_identical(self, value: Any, other: Any) -> Any:
         self._compares_identities = True

@@ -34,6 +34,9 @@ class StandIn:
     def __eq__(self, other: Any) -> Any:
         return required(self, "__eq__")(other)
 
+    def __ne__(self, other: Any) -> Any:
+        return required(self, "__ne__")(other)
+
     def __hash__(self) -> int:
         return required(self, "__hash__")()
 
@@ -42,6 +45,11 @@ class StandIn:
 
     def __iter__(self) -> Any:
         return required(self, "__iter__")()
+
+    def __reversed__(self) -> Any:
+        if (method := target_of(self).sandbox.special(self, "__reversed__")) is not MISSING:
+            return method()
+        return (self[index] for index in reversed(range(len(self))))
 
     def __getitem__(self, key: Any) -> Any:
         return required(self, "__getitem__")(key)

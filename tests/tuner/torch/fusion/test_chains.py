@@ -249,6 +249,24 @@ def test_a_sum_keeps_the_layout_of_its_first_operand():
         assert found.stride() == expected.stride()
 
 
+def test_an_expanded_operand_leaves_the_layout_to_the_convolution():
+    plain = written(lambda self, x: x.mean((2, 3), keepdim=True).expand_as(x) + self.conv(x))
+    x = torch.randn(SHAPE).to(memory_format=torch.channels_last)
+    assert infer(fused(plain), x).stride() == infer(plain, x).stride()
+
+
+def test_a_tensor_that_is_made_to_need_a_gradient():
+    plain = written(lambda self, x: self.conv(x) + torch.ones(SHAPE, requires_grad=True))
+    assert fused(plain.requires_grad_(False))(torch.randn(SHAPE)).requires_grad
+
+
+@pytest.mark.parametrize("padding", ["same", "valid"])
+def test_a_transposed_convolution_takes_no_named_padding(padding):
+    plain = written(lambda self, x: F.conv_transpose2d(x, self.conv.weight, padding=padding).relu())
+    with pytest.raises(TypeError, match="padding"):
+        infer(fused(plain), torch.randn(SHAPE))
+
+
 def test_operands_that_stop_fitting_the_recorded_chain():
     plain = written(lambda self, x, scale, other: (self.conv(x) * scale + other).relu())
     ours, x = fused(plain), torch.randn(SHAPE)

@@ -1,0 +1,133 @@
+"""Python means the same in a fused module as in a plain one, although it is recorded against stand-ins."""
+
+import enum
+from collections import OrderedDict, namedtuple
+
+import pytest
+import torch
+from torch import nn
+
+from tests.tuner.torch.fusion.models import SHAPE, assert_close, assert_same, fused, infer, written
+
+Pair = namedtuple("Pair", "first second")
+
+
+class Stage(enum.Enum):
+    EARLY = 1
+
+    def gain(self):
+        return 1
+
+
+class Options(enum.Enum):
+    USUAL = [1]  # noqa: RUF012
+
+
+class Unequal:
+    def __ne__(self, other):
+        return False
+
+
+class Backwards:
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        return index + 1
+
+    def __reversed__(self):
+        return iter([5, 3])
+
+
+def by_class(self, x):
+    match self.value:
+        case tuple():
+            return 2
+    return 1
+
+
+def by_length(self, x):
+    match self.value:
+        case [_, _]:
+            return 2
+    return 1
+
+
+def with_gain(table):
+    table.gain = 2
+    return table
+
+
+# What `self.value` holds, and a factor that the module computes.
+FACTORS = {
+    "class pattern": (Pair(1, 2), by_class),
+    "sequence pattern": (Pair(1, 2), by_length),
+    "legacy tensor type": (None, lambda self, x: 1 + isinstance(x, torch.FloatTensor)),
+    "buffer": (None, lambda self, x: 1 + isinstance(self.channel, nn.Buffer)),
+    "own inequality": (Unequal(), lambda self, x: 1 + (self.value != 0)),
+    "own reversal": (Backwards(), lambda self, x: next(reversed(self.value))),
+    "reversed tensor": (None, lambda self, x: 1 + torch.is_tensor(reversed(x))),
+    "dictionary's attribute": (with_gain(OrderedDict()), lambda self, x: getattr(self.value, "gain", 1)),
+}
+
+
+def scaled_by(factor, value):
+    model = written(lambda self, x: self.conv(x).relu() * factor(self, x))
+    model.value, model.channel = value, nn.Buffer(model.channel)
+    return model
+
+
+@pytest.mark.parametrize(("value", "factor"), FACTORS.values(), ids=FACTORS)
+def test_the_same_answer(value, factor):
+    plain = scaled_by(factor, value)
+    assert_same(plain, fused(plain))
+
+
+# The same, and then a change to the factor.
+CHANGES = {
+    "enum's method": (
+        Stage.EARLY,
+        lambda self, x: self.value.gain(),
+        lambda model, patch: patch.setattr(Stage, "gain", lambda self: 2),
+    ),
+    "enum's value": (
+        Options.USUAL,
+        lambda self, x: self.value.value[0],
+        lambda model, patch: patch.setattr(Options.USUAL, "_value_", [2]),
+    ),
+    "type of a key": (
+        {1: None},
+        lambda self, x: 1 + isinstance(next(iter(self.value)), float),
+        lambda model, patch: setattr(model, "value", {1.0: None}),
+    ),
+    "children become one": (
+        nn.Sequential(nn.Tanh(), nn.Tanh()),
+        lambda self, x: len(list(self.value.children())),
+        lambda model, patch: setattr(model.value, "1", model.value[0]),
+    ),
+}
+
+
+@pytest.mark.parametrize(("value", "factor", "change"), CHANGES.values(), ids=CHANGES)
+def test_a_change_shows(value, factor, change, monkeypatch):
+    plain, x = scaled_by(factor, value), torch.randn(SHAPE)
+    ours = fused(plain)
+    before = infer(ours, x)
+    for model in (ours, plain):
+        change(model, monkeypatch)
+    assert_same(plain, ours, x)
+    assert not torch.allclose(infer(plain, x), before)
+
+
+def test_whether_an_operation_returns_its_argument():
+    plain = scaled_by(lambda self, x: 1 + (x.contiguous() is x), None)
+    ours, x = fused(plain), torch.randn(SHAPE)
+    for each in (x.mT, x):
+        assert_close(infer(ours, each), infer(plain, each))
+
+
+def test_a_plain_enum_and_inequality_of_modules_are_fused(epilogues):
+    kinds = enum.Enum("Kind", "ONE TWO")
+    plain = scaled_by(lambda self, x: self.value.value + (self.bn != self.conv), kinds.TWO)
+    assert_same(plain, fused(plain))
+    assert epilogues() == ["bias relu"]
