@@ -10,19 +10,14 @@ from typing import TYPE_CHECKING
 
 from perfdb.entry import ROW_TYPES, Entry, to_json
 from perfdb.schema import SCHEMA_VERSION, migrate
-from perfdb.snapshot import (
-    COLUMNS,
-    JSON_COLUMNS,
-    LOCK_WAIT_S,
-    DatabaseError,
-    Snapshot,
-    connected,
-    reading,
-    stored_version,
-)
+from perfdb.snapshot import COLUMNS, LOCK_WAIT_S, DatabaseError, Snapshot, connected, reading, stored_version
 
 if TYPE_CHECKING:
     import sqlite_utils
+
+
+def _stored(value: object) -> object:
+    return to_json(value) if isinstance(value, dict) else value
 
 
 class Transaction(Snapshot):
@@ -39,16 +34,10 @@ class Transaction(Snapshot):
         (problem_id,) = next(self.select("SELECT id FROM problems WHERE device = ? AND key = ?", *problem))
         for table in ROW_TYPES:
             self.db.execute(f"DELETE FROM {table} WHERE problem_id = ?", [problem_id])
-            columns = COLUMNS[table]
+            columns, rows = COLUMNS[table], map(vars, getattr(entry, table))
             self.connection.executemany(
                 f"INSERT INTO {table} (problem_id, {', '.join(columns)}) VALUES (?{', ?' * len(columns)})",
-                (
-                    (
-                        problem_id,
-                        *(to_json(row[name]) if name in JSON_COLUMNS else row[name] for name in columns),
-                    )
-                    for row in map(vars, getattr(entry, table))
-                ),
+                ([problem_id, *(_stored(row[name]) for name in columns)] for row in rows),
             )
         if not entry:
             self.db.execute("DELETE FROM problems WHERE id = ?", [problem_id])

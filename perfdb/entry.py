@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
@@ -17,15 +17,11 @@ MAX_PARAMETERS = 200
 
 
 def checked_name(field: str, value: Any, least: int = 1) -> str:
-    if (
-        not isinstance(value, str)
-        or not least <= len(value) <= MAX_NAME_CHARACTERS
-        or not value.isprintable()
-    ):
-        raise ValueError(
-            f"{field} must be {least} to {MAX_NAME_CHARACTERS} printable characters, not {value!r:.80}"
-        )
-    return value
+    if isinstance(value, str) and least <= len(value) <= MAX_NAME_CHARACTERS and value.isprintable():
+        return value
+    raise ValueError(
+        f"{field} must be {least} to {MAX_NAME_CHARACTERS} printable characters, not {value!r:.80}"
+    )
 
 
 def _count(field: str, value: Any) -> int:
@@ -136,14 +132,7 @@ class Trial(_Candidate):
     def as_record(self) -> Record:
         if self.outcome != "ok" or self.time_us is None:
             raise ValueError(f"only a timed trial that passed can be a record, and this is {self.outcome}")
-        return Record(
-            solver=self.solver,
-            solver_version=self.solver_version,
-            config=self.config,
-            workspace_bytes=self.workspace_bytes,
-            toolchain=self.toolchain,
-            time_us=self.time_us,
-        )
+        return Record(**{field.name: getattr(self, field.name) for field in fields(Record)})
 
 
 @dataclass(frozen=True, kw_only=True)

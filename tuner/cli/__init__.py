@@ -9,7 +9,8 @@ from typing import Annotated
 import typer
 
 import tuner
-from tuner.cli.common import EXIT_BAD_INPUT, EXIT_FAILED, say
+from tuner.cli.common import EXIT_BAD_INPUT, EXIT_FAILED
+from tuner.cli.output import say
 from tuner.workloads import LimitError
 
 # In the order of --help. Module `tuner.cli.NAME` holds `NAME`: a function, or a Typer of subcommands.

@@ -6,16 +6,8 @@ from typing import Annotated
 import typer
 
 from tuner import settings
-from tuner.cli.common import (
-    EXIT_FAILED,
-    DbOption,
-    DeviceOption,
-    JsonOption,
-    print_json,
-    print_table,
-    say,
-    takes_workload,
-)
+from tuner.cli.common import EXIT_FAILED, DbOption, DeviceOption, JsonOption, takes_workload
+from tuner.cli.output import print_json, print_table, say
 from tuner.reports.rows import BenchRow, peer_name
 from tuner.workloads import Workload
 

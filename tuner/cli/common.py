@@ -1,13 +1,10 @@
-"""What the commands share: options, workloads, output and exit statuses."""
+"""What the commands share: options, workloads and exit statuses."""
 
 import contextlib
 import functools
 import inspect
-import json
-import math
 import re
-import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,7 +12,7 @@ import typer
 
 from solvers.cuda.driver import gpu_count, probe_device
 from solvers.device import CPU, NAMED_DEVICES, Device, named_device
-from tuner.cli.output import print_lines
+from tuner.cli.output import say
 from tuner.workloads import Workload, read_workload, suite_names
 
 EXIT_FAILED = 1
@@ -33,6 +30,10 @@ DeviceOption = Annotated[
         help=f"A GPU's number, or one of {', '.join(NAMED_DEVICES)}. Default: this machine's GPU, or cpu.",
     ),
 ]
+StoredDeviceOption = Annotated[
+    str | None, typer.Option("--device", metavar="DEVICE", help="Only this device's rows.")
+]
+MissesOption = Annotated[bool, typer.Option("--misses", help="Add the problems that calls have missed.")]
 Tf32Option = Annotated[bool, typer.Option("--tf32", help="Let fp32 problems use TF32.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON Lines, and nothing else, on stdout.")]
 
@@ -137,31 +138,3 @@ def resolve_device(name: str | None) -> Device:
     from tuner.sweep.local import device_at, ordinals_named
 
     return device_at(ordinals_named(name)[0])
-
-
-def _printable(text: str) -> str:
-    """Keep a user's text from steering the terminal."""
-    if text.isprintable():
-        return text
-    return "".join(each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in text)
-
-
-def say(message: str) -> None:
-    """Tell the user something on stderr."""
-    print(_printable(message), file=sys.stderr, flush=True)
-
-
-def print_json(row: Mapping[str, Any]) -> None:
-    """Print one row at once. JSON has no NaN or infinity, so those become null."""
-    finite = {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in row.items()}
-    print_lines([json.dumps(finite)])
-
-
-def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Sequence[str] = ()) -> None:
-    """Print aligned columns that are never cut or wrapped. `right` names the right-aligned ones."""
-    lines = [list(header), *(["-" if x is None else _printable(str(x)) for x in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    aligners = [str.rjust if name in right else str.ljust for name in header]
-    for line in lines:
-        cells = (align(cell, width) for align, cell, width in zip(aligners, line, widths, strict=True))
-        print_lines(["  ".join(cells).rstrip()])

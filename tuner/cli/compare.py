@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from tuner.cli.common import EXIT_FAILED, JsonOption, print_json, print_table, say
+from tuner.cli.common import EXIT_FAILED, JsonOption
+from tuner.cli.output import print_json, print_table, say
 from tuner.reports.rows import read_rows
 from tuner.reports.verdicts import Judgement, closing_line, judge, markdown_table
 
@@ -34,15 +35,8 @@ def compare(
     if as_json:
         for each in judgements:
             times = {"old_us": each.old and each.old.time_us, "new_us": each.new and each.new.time_us}
-            print_json(
-                {
-                    "name": each.name,
-                    "change": each.change,
-                    "verdict": each.verdict,
-                    **times,
-                    "note": each.note,
-                }
-            )
+            fields = {name: getattr(each, name) for name in ("name", "change", "verdict")}
+            print_json({**fields, **times, "note": each.note})
         say(closing_line(judgements))
     elif markdown:
         table = markdown_table(_COLUMNS, map(_cells, judgements), right=_COLUMNS[1:4])
@@ -56,10 +50,5 @@ def compare(
 
 def _cells(each: Judgement) -> list[str | None]:
     change = None if each.change is None else f"{each.change:+.1%}"
-    return [
-        each.name,
-        *(row.rate if row else None for row in (each.old, each.new)),
-        change,
-        each.verdict,
-        each.note,
-    ]
+    rates = (row.rate if row else None for row in (each.old, each.new))
+    return [each.name, *rates, change, each.verdict, each.note]

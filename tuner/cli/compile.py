@@ -2,7 +2,6 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
-from typing import Annotated
 
 import typer
 
@@ -14,11 +13,11 @@ from tuner.cli.common import (
     DbOption,
     DeviceOption,
     JsonOption,
-    print_json,
+    MissesOption,
     resolve_device,
-    say,
     takes_workload,
 )
+from tuner.cli.output import print_json, say
 from tuner.runtime.find import NoSolverError, resolve
 from tuner.workloads import Workload
 
@@ -28,9 +27,7 @@ def compile(
     workload: Workload,
     db: DbOption = None,
     device: DeviceOption = None,
-    misses: Annotated[
-        bool, typer.Option("--misses", help="Add the problems that calls found no record for.")
-    ] = False,
+    misses: MissesOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Fill the kernel cache with what calls would run on a device. It needs no GPU, and times nothing."""

@@ -11,8 +11,8 @@ from solvers.device import named_device
 from solvers.problem import Problem
 from solvers.registry import all_solvers
 from tuner import settings
-from tuner.cli.common import EXIT_BAD_INPUT, EXIT_FAILED, DbOption, JsonOption, print_json, print_table, say
-from tuner.cli.output import check_name, print_lines, write_whole
+from tuner.cli.common import EXIT_BAD_INPUT, EXIT_FAILED, DbOption, JsonOption, StoredDeviceOption
+from tuner.cli.output import check_name, print_json, print_lines, print_rows, print_table, say, write_whole
 from tuner.runtime.defaults import completed
 
 db = typer.Typer(help="Summarise, check, merge, export or prune the database.", rich_markup_mode=None)
@@ -81,11 +81,7 @@ def _accepts(entry: Entry, record: Record) -> bool:
 
 def _print_findings(findings: Counter[upkeep.Finding], as_json: bool) -> None:
     rows = [{**finding._asdict(), "rows": count} for finding, count in sorted(findings.items())]
-    if as_json:
-        for row in rows:
-            print_json(row)
-    elif rows:
-        print_table(list(rows[0]), (list(row.values()) for row in rows), right=["rows"])
+    print_rows(rows, as_json, right=["rows"])
 
 
 @db.command()
@@ -181,9 +177,7 @@ def export(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write here, and not to stdout.")
     ] = None,
-    device: Annotated[
-        str | None, typer.Option("--device", metavar="DEVICE", help="Only this device's rows.")
-    ] = None,
+    device: StoredDeviceOption = None,
     records_only: Annotated[
         bool, typer.Option("--records-only", help="Only what a call needs, without the trials.")
     ] = False,

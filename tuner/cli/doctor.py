@@ -22,7 +22,8 @@ from solvers.cuda.driver import allows_early_launch, checked, driver_version, gp
 from solvers.device import CPU
 from solvers.plugins import ENTRY_POINT_GROUP
 from tuner import settings
-from tuner.cli.common import EXIT_FAILED, DbOption, JsonOption, print_json, print_table
+from tuner.cli.common import EXIT_FAILED, DbOption, JsonOption
+from tuner.cli.output import print_rows
 from tuner.runtime.records import ships_records_for
 
 _OLDEST_TORCH = "2.9"
@@ -216,10 +217,6 @@ def _findings(db: Path | None) -> Iterator[dict[str, str]]:
 def doctor(db: DbOption = None, as_json: JsonOption = False) -> None:
     """Show the driver, GPUs, libraries, database and cache, and name what is wrong."""
     findings = list(_findings(db))
-    if as_json:
-        for finding in findings:
-            print_json(finding)
-    else:
-        print_table(list(findings[0]), [list(finding.values()) for finding in findings])
+    print_rows(findings, as_json)
     if any(finding["status"] == "error" for finding in findings):
         raise typer.Exit(EXIT_FAILED)

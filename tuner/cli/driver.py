@@ -6,16 +6,8 @@ from typing import Annotated
 import typer
 
 from tuner import settings
-from tuner.cli.common import (
-    EXIT_FAILED,
-    DbOption,
-    DeviceOption,
-    JsonOption,
-    Tf32Option,
-    print_json,
-    print_table,
-    say,
-)
+from tuner.cli.common import EXIT_FAILED, DbOption, DeviceOption, JsonOption, Tf32Option
+from tuner.cli.output import print_json, print_table, say
 
 # All that is not one of the command's own options belongs to the driver's line.
 CONTEXT_SETTINGS = {"ignore_unknown_options": True}

@@ -3,17 +3,8 @@
 import typer
 
 import tuner
-from tuner.cli.common import (
-    EXIT_FAILED,
-    DbOption,
-    DeviceOption,
-    JsonOption,
-    print_json,
-    print_table,
-    resolve_device,
-    say,
-    takes_workload,
-)
+from tuner.cli.common import EXIT_FAILED, DbOption, DeviceOption, JsonOption, resolve_device, takes_workload
+from tuner.cli.output import print_json, print_table, say
 from tuner.runtime.find import NoSolverError
 from tuner.workloads import Workload
 

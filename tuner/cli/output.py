@@ -1,13 +1,16 @@
-"""Writes a command's text to stdout or to a file."""
+"""Writes a command's text to stdout, to stderr or to a file."""
 
 import contextlib
+import json
+import math
 import mimetypes
 import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from perfdb.exchange import is_sqlite, naming_failures
 
@@ -16,6 +19,43 @@ def print_lines(lines: Iterable[str]) -> None:
     with naming_failures("stdout"):
         sys.stdout.writelines(f"{line}\n" for line in lines)
         sys.stdout.flush()
+
+
+def _printable(text: str) -> str:
+    """Keep a user's text from steering the terminal."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in text)
+
+
+def say(message: str) -> None:
+    """Tell the user something on stderr."""
+    print(_printable(message), file=sys.stderr, flush=True)
+
+
+def print_json(row: Mapping[str, Any]) -> None:
+    """Print one row at once. JSON has no NaN or infinity, so those become null."""
+    finite = {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in row.items()}
+    print_lines([json.dumps(finite)])
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Sequence[str] = ()) -> None:
+    """Print aligned columns that are never cut or wrapped. `right` names the right-aligned ones."""
+    lines = [list(header), *(["-" if x is None else _printable(str(x)) for x in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    aligners = [str.rjust if name in right else str.ljust for name in header]
+    for line in lines:
+        cells = (align(cell, width) for align, cell, width in zip(aligners, line, widths, strict=True))
+        print_lines(["  ".join(cells).rstrip()])
+
+
+def print_rows(rows: Sequence[Mapping[str, Any]], as_json: bool, right: Sequence[str] = ()) -> None:
+    """As JSON Lines, or as a table with the same columns."""
+    if as_json:
+        for row in rows:
+            print_json(row)
+    elif rows:
+        print_table(list(rows[0]), (list(row.values()) for row in rows), right)
 
 
 def check_name(path: Path, contents: str, media_types: Collection[str]) -> None:

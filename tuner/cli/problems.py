@@ -1,6 +1,7 @@
 """`convtune problems`."""
 
-from tuner.cli.common import JsonOption, print_json, print_table, takes_workload
+from tuner.cli.common import JsonOption, takes_workload
+from tuner.cli.output import print_json, print_table
 from tuner.workloads import Workload
 from tuner.workloads.records import problem_record
 

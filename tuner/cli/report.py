@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from tuner.cli.common import DbOption, JsonOption, print_json
+from tuner.cli.common import DbOption, JsonOption, StoredDeviceOption
 from tuner.cli.db import existing_database, named_database, solver_versions, stored_device_name
-from tuner.cli.output import check_name, write_whole
+from tuner.cli.output import check_name, print_json, write_whole
 from tuner.reports.digest import digest_entries, digest_rows
 from tuner.reports.rows import read_rows
 
@@ -23,9 +23,7 @@ def report(
         ),
     ] = Path("convtune-report.html"),
     db: DbOption = None,
-    device: Annotated[
-        str | None, typer.Option("--device", metavar="DEVICE", help="Only this device's tuning.")
-    ] = None,
+    device: StoredDeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Write one self-contained HTML page about the database and, if given, a benchmark."""

@@ -5,7 +5,8 @@ from typing import Any
 
 from solvers.device import Device
 from solvers.problem import Problem
-from tuner.cli.common import DeviceOption, JsonOption, print_json, print_table, resolve_device, takes_workload
+from tuner.cli.common import DeviceOption, JsonOption, resolve_device, takes_workload
+from tuner.cli.output import print_json, print_table
 from tuner.workloads import Workload
 
 

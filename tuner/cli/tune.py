@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tuner import settings
-from tuner.cli.common import EXIT_FAILED, DbOption, JsonOption, print_json, print_table, say, takes_workload
+from tuner.cli.common import EXIT_FAILED, DbOption, JsonOption, MissesOption, takes_workload
+from tuner.cli.output import print_json, print_table, say
 from tuner.workloads import Workload
 
 if TYPE_CHECKING:
     from tuner.search.request import Tuning
-    from tuner.sweep import Workers
 
 _COLUMNS = ("problem", "status", "solver", "time (us)", "rate", "gain", "trials")
 
@@ -33,9 +33,7 @@ def tune(
     retune: Annotated[
         bool, typer.Option("--retune", help="Start afresh, without the stored trials.")
     ] = False,
-    misses: Annotated[
-        bool, typer.Option("--misses", help="Add the problems that calls have missed.")
-    ] = False,
+    misses: MissesOption = False,
     torch: Annotated[bool, typer.Option("--torch", help="Also time PyTorch's own kernel.")] = False,
     sampler: Annotated[str, typer.Option(metavar="NAME", help="default, tpe or random.")] = "default",
     scheduler: Annotated[
@@ -57,13 +55,16 @@ def tune(
 
     from tuner.search.request import Effort, pickled_sampler
     from tuner.sweep import sweep
+    from tuner.sweep.cluster import DaskWorkers
+    from tuner.sweep.local import LocalWorkers, ordinals_named
 
     if torch and not scheduler and not find_spec("torch"):
         raise ValueError("--torch needs PyTorch: install convtune[torch]")
     limits: dict[str, Any] = {"trials": trials, "time_limit_s": time_limit, "hang_timeout_s": hang_timeout}
     limits = {name: value for name, value in limits.items() if value is not None}
     effort = Effort(retune=retune, with_torch=torch, sampler=pickled_sampler(sampler), **limits)
-    workers, done = _workers(scheduler, device), []
+    workers = LocalWorkers(ordinals_named(device)) if scheduler is None else DaskWorkers(scheduler, device)
+    done = []
     try:
         with (
             settings.options(**({"db": db} if db else {})),
@@ -84,13 +85,6 @@ def tune(
             _print_summary(sorted(done, key=lambda tuning: places[tuning.problem]))
     if any(tuning.status == "failed" for tuning in done):
         raise typer.Exit(EXIT_FAILED)
-
-
-def _workers(scheduler: str | None, device: str | None) -> "Workers":
-    from tuner.sweep.cluster import DaskWorkers
-    from tuner.sweep.local import LocalWorkers, ordinals_named
-
-    return LocalWorkers(ordinals_named(device)) if scheduler is None else DaskWorkers(scheduler, device)
 
 
 @contextlib.contextmanager

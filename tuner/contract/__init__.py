@@ -77,7 +77,6 @@ def _compile(cases: list[Case], device: Device) -> None:
                 binary = settings.current().kernels.cubin(kernel, device.architecture)
             except CompileError as error:
                 raise AssertionError(f"{error}\n{case}") from None
-            if not re.search(
-                rb"\.(text\.|entry )%b\b" % kernel.name.encode(), binary
-            ):  # in a cubin, or in PTX
+            symbol = rb"\.(text\.|entry )%b\b" % kernel.name.encode()  # in a cubin, or in PTX
+            if not re.search(symbol, binary):
                 raise AssertionError(f'{kernel.name} must be declared extern "C" __global__\n{case}')

@@ -1,6 +1,5 @@
 """What the report shows, boiled down from a database's entries or a benchmark's rows."""
 
-import contextlib
 import itertools
 import math
 from collections import Counter
@@ -9,7 +8,7 @@ from dataclasses import dataclass, field
 
 from perfdb import Entry
 from solvers.problem import Problem
-from tuner.reports.rows import BenchRow, peer_name
+from tuner.reports.rows import BenchRow, peer_name, problem_named
 
 MAX_LISTED_FAILURES = 200
 DEFAULT = "the untuned choice"
@@ -62,19 +61,14 @@ class Digest:
         if best_us and best_us[-1] < math.inf:
             self.progress.append([each / best_us[-1] for each in best_us])
         if records := entry.current_records(versions):
-            best, problem = records[0], None
-            with contextlib.suppress(ValueError):
-                problem = Problem.from_key(entry.key)
+            best, problem = records[0], problem_named(entry.key)
             rivals_us = {peer_name(entry.device): entry.torch_us, DEFAULT: entry.default_us}
             speedups = {name: time_us / best.time_us for name, time_us in rivals_us.items() if time_us}
             self.layers.append(Layer(entry.key, problem, best.solver, best.time_us, speedups))
-        elif entry.records or entry.trials:
-            why = (
-                "its records are outdated, or from unknown solvers"
-                if entry.records
-                else "no candidate passed"
-            )
-            self.unserved.append((entry.key, why))
+        elif entry.records:
+            self.unserved.append((entry.key, "its records are outdated, or from unknown solvers"))
+        elif entry.trials:
+            self.unserved.append((entry.key, "no candidate passed"))
 
 
 def digest_entries(entries: Iterable[Entry], versions: Mapping[str, int]) -> list[Digest]:
@@ -94,5 +88,5 @@ def digest_rows(rows: Sequence[BenchRow]) -> list[Digest]:
             digest.unserved.append((row.name, row.failure))
         elif row.time_us:
             speedups = {peer_name(row.device): row.speedup} if row.speedup else {}
-            digest.layers.append(Layer(row.name, row.problem, row.solver, row.time_us, speedups))
+            digest.layers.append(Layer(row.name, problem_named(row.name), row.solver, row.time_us, speedups))
     return list(digests.values())

@@ -21,16 +21,11 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[object]], first_number
     """Columns from `first_number` on are numbers."""
 
     def line(tag: str, cells: Sequence[object]) -> str:
-        styles = (
-            "" if first_number is None or place < first_number else ' class="number"'
-            for place in range(len(cells))
-        )
-        texts = ("-" if cell is None else escape(str(cell)) for cell in cells)
-        return (
-            "<tr>"
-            + "".join(f"<{tag}{style}>{text}</{tag}>" for style, text in zip(styles, texts, strict=True))
-            + "</tr>"
-        )
+        parts = []
+        for place, cell in enumerate(cells):
+            style = "" if first_number is None or place < first_number else ' class="number"'
+            parts.append(f"<{tag}{style}>{'-' if cell is None else escape(str(cell))}</{tag}>")
+        return f"<tr>{''.join(parts)}</tr>"
 
     body = "\n".join(line("td", row) for row in rows)
     head = f"<thead>{line('th', header)}</thead>"
@@ -41,10 +36,8 @@ def _figures(digest: Digest) -> Iterator[tuple[str, str]]:
     yield f"{len(digest.layers):,}", "layers"
     for baseline in digest.baselines:
         speedups = [layer.speedups[baseline] for layer in digest.layers if baseline in layer.speedups]
-        yield (
-            f"{statistics.geometric_mean(speedups):.2f}x",
-            f"geomean over {baseline} (worst {min(speedups):.2f}x)",
-        )
+        geomean = statistics.geometric_mean(speedups)
+        yield f"{geomean:.2f}x", f"geomean over {baseline} (worst {min(speedups):.2f}x)"
     if digest.trials:
         yield f"{digest.trials:,}", f"trials, {digest.rejected.total():,} rejected"
     yield f"{len(digest.unserved):,}", "without a result"

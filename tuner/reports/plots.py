@@ -11,9 +11,10 @@ from contextlib import contextmanager
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
-from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
 from solvers.device import NAMED_DEVICES
 from tuner.reports.digest import Digest, Layer
@@ -58,6 +59,11 @@ def _svg(axes: Axes, tooltips: Sequence[str] = ()) -> str:
     )
 
 
+def _log_ticks(axis: Axis, steps: Sequence[float], label: str) -> None:
+    axis.set(major_locator=LogLocator(subs=steps), minor_formatter=NullFormatter())
+    axis.set_major_formatter(label)
+
+
 def _kind(layer: Layer) -> str:
     return layer.problem.direction if layer.problem else "other"
 
@@ -91,8 +97,7 @@ def speedups(digest: Digest, baseline: str) -> str:
         axes.set(yscale="log", ylim=(low, high), xticks=[], xlim=(-1, len(ranks)))
         axes.set_xlabel(f"{len(layers):,} layers, from the least gain to the most")
         steps = (1, 1.25, 1.5, 2, 3, 4, 5, 6, 8) if high / low < 20 else (1, 2, 5)
-        axes.yaxis.set(major_locator=LogLocator(subs=steps), minor_formatter=NullFormatter())
-        axes.yaxis.set_major_formatter("{x:g}x")
+        _log_ticks(axes.yaxis, steps, "{x:g}x")
         axes.tick_params(which="minor", left=False)
         axes.grid(axis="y")
         axes.legend(handles=[*_legend(layers), mean], loc="upper left", ncols=5)
@@ -107,11 +112,8 @@ def roofline(digest: Digest) -> str | None:
     tflops = np.array([problem.flops / layer.time_us / 1e6 for layer, problem in known])
     gpu = next((each for each in NAMED_DEVICES.values() if each.name == digest.device and each.is_gpu), None)
     if gpu:
-        peak_tflops, peak_tb_per_s, label = (
-            gpu.tensor_flops_per_us / 1e6,
-            gpu.bytes_per_us / 1e6,
-            "nominal, 16-bit",
-        )
+        peak_tflops, peak_tb_per_s = gpu.tensor_flops_per_us / 1e6, gpu.bytes_per_us / 1e6
+        label = "nominal, 16-bit"
     else:
         peak_tflops, peak_tb_per_s, label = tflops.max(), (tflops / flops_per_byte).max(), "best seen"
     ridge = peak_tflops / peak_tb_per_s
@@ -128,11 +130,7 @@ def roofline(digest: Digest) -> str | None:
         axes.set(xscale="log", yscale="log", xlabel="FLOP per byte", ylabel="TFLOP/s")
         for axis in (axes.xaxis, axes.yaxis):
             decades = np.ptp(np.log10(axis.get_view_interval()))
-            axis.set(
-                major_locator=LogLocator(subs=(1, 2, 5) if decades < 2.5 else (1,)),
-                minor_formatter=NullFormatter(),
-            )
-            axis.set_major_formatter(StrMethodFormatter("{x:g}"))
+            _log_ticks(axis, (1, 2, 5) if decades < 2.5 else (1,), "{x:g}")
         axes.grid()
         handles = [*_legend(layers), roof]
         axes.figure.legend(handles=handles, loc="outside lower center", ncols=2, fontsize=8)
@@ -163,15 +161,8 @@ def progress(digest: Digest) -> str | None:
     low, median, high = np.percentile(shares, (10, 50, 90), axis=0)
     edges = np.arange(longest + 1) + 0.5
     with _axes("Search progress", 9.6, 2.8) as axes:
-        axes.stairs(
-            high,
-            edges,
-            baseline=low,
-            fill=True,
-            color=COLOURS["fwd"],
-            alpha=0.2,
-            label="10th to 90th percentile",
-        )
+        band = "10th to 90th percentile"
+        axes.stairs(high, edges, baseline=low, fill=True, color=COLOURS["fwd"], alpha=0.2, label=band)
         axes.stairs(median, edges, baseline=None, color=COLOURS["fwd"], linewidth=1.5, label="median search")
         axes.set(
             xlabel="trials", ylabel="best rate so far, % of final", xlim=edges[[0, -1]], ylim=(None, 102)

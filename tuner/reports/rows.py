@@ -5,7 +5,6 @@ import io
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +25,12 @@ _FIELDS = {
 def peer_name(device: str | None) -> str:
     """Whose kernel PyTorch runs."""
     return "PyTorch" if device in (None, CPU.name) else "cuDNN"
+
+
+def problem_named(name: str) -> Problem | None:
+    with contextlib.suppress(ValueError):
+        return Problem.from_key(name)
+    return None
 
 
 def rate_text(problem: Problem, time_us: float) -> str:
@@ -64,12 +69,6 @@ class BenchRow:
                 known[name] = None
         return cls(**known)
 
-    @cached_property
-    def problem(self) -> Problem | None:
-        with contextlib.suppress(ValueError):
-            return Problem.from_key(self.name)
-        return None
-
     @property
     def failure(self) -> str | None:
         if self.correct is False:
@@ -86,7 +85,8 @@ class BenchRow:
             return None
         if self.images_per_s:
             return f"{self.images_per_s:,.1f} images/s"
-        return rate_text(self.problem, self.time_us) if self.problem else f"{1e6 / self.time_us:,.1f} calls/s"
+        problem = problem_named(self.name)
+        return rate_text(problem, self.time_us) if problem else f"{1e6 / self.time_us:,.1f} calls/s"
 
 
 def _parse_row(line: str) -> BenchRow:

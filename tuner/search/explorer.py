@@ -51,7 +51,7 @@ class Explorer:
         self._dropped: set[str] = set()
         self._least_costs_us = {name: space.costs_us.min() for name, space in self._spaces.items()}
         by_cost = sorted(spaces, key=lambda space: space.costs_us[0])
-        favourites = [Candidate(space.solver, space.configs[0]) for space in by_cost]
+        favourites = [space.candidate(0) for space in by_cost]
         self._seeds = deque([*favourites[:1], *hints[:1], *favourites[1:], *hints[1:]])
         for trial in earlier:
             candidate = Candidate(self._spaces[trial.solver].solver, trial.config)
@@ -107,7 +107,7 @@ class Explorer:
             span = self._ranges[f"{name}.{parameter}"]
             wish[parameter] = trial.suggest_int(f"{name}.{parameter}", span.low, span.high, log=span.log)
         self._tried[name].add(index := space.nearest(wish, self._tried[name]))
-        candidate = Candidate(space.solver, space.configs[index])
+        candidate = space.candidate(index)
         self._asked[candidate.identity] = trial
         self._default.expect(candidate)
         return candidate

@@ -61,15 +61,14 @@ class SearchJob(Job):
         spaces, warnings = self._spaces(bench)
         if not any(space.configs for space in spaces.values()):
             raise RuntimeError("; ".join(warnings) or "no config is within the workspace limit")
-        hints = [hint for hint in self.hints if _holds(spaces, hint.solver.name, hint)]
+        hints = [hint for hint in self.hints if _holds(spaces, hint)]
         offered = [space for space in spaces.values() if space.configs]
         start = (offered, hints, self._own_trials(spaces))
         sampler = pickle.loads(self.sampler) if self.sampler else None
         explorer = RollCall(*start) if self.is_roll_call else Explorer(*start, bench.is_compiled, sampler)
         ran_out_of_time = yield from self._explore(bench, explorer, any(self._passed(spaces)))
 
-        favourite = min(offered, key=lambda space: space.costs_us[0])
-        default = Candidate(favourite.solver, favourite.configs[0])
+        default = min(offered, key=lambda space: space.costs_us[0]).candidate(0)
         raced = yield from self._race(bench, spaces, default)
 
         records = self._records(spaces, raced)
@@ -108,7 +107,7 @@ class SearchJob(Job):
 
     def _own_trials(self, spaces: dict[str, "Space"]) -> list[Trial]:
         """The trials of configs that today's solvers offer."""
-        return [trial for trial in self.trials.values() if _holds(spaces, trial.solver, trial)]
+        return [trial for trial in self.trials.values() if _holds(spaces, trial)]
 
     def _passed(self, spaces: dict[str, "Space"]) -> list[Record]:
         passed = (t.as_record() for t in self._own_trials(spaces) if t.outcome == "ok" and t.time_us)
@@ -192,8 +191,8 @@ class SearchJob(Job):
             return None
 
 
-def _holds(spaces: dict[str, "Space"], solver: str, item: Candidate | Trial) -> bool:
-    space = spaces.get(solver)
+def _holds(spaces: dict[str, "Space"], item: Candidate | Trial) -> bool:
+    space = spaces.get(item.identity[0])
     return (
         space is not None
         and item.identity[1] == space.solver.version

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from perfdb import Entry, Record, Search
@@ -90,6 +90,10 @@ class Request:
         chosen = registry.applicable(self.problem, self.device, self.settings.only_solver)
         return {solver.name: solver for solver in chosen}
 
+    @cached_property
+    def _versions(self) -> dict[str, int]:
+        return {name: solver.version for name, solver in self.solvers.items()}
+
     @property
     def refusal(self) -> str | None:
         """Why there is nothing to search."""
@@ -103,27 +107,20 @@ class Request:
         """The records that a call could run, fastest first."""
         return [
             record
-            for record in with_defaults(entry).current_records(
-                {name: solver.version for name, solver in self.solvers.items()}
-            )
+            for record in with_defaults(entry).current_records(self._versions)
             if self.settings.allows_workspace(record.workspace_bytes)
             and self.solvers[record.solver].accepts(self.problem, self.device, record.config)
         ]
 
     def _like_searches(self, entry: Entry) -> list[Search]:
         """The stored searches that looked where this one would."""
-        best = self.usable(entry)[:1]
-        limits = {
-            self.settings.workspace_limit,
-            *([None] if best and best[0] == completed(entry.records[0]) else []),
-        }
-        return [
-            search
-            for search in entry.searches
-            if best
-            and search.workspace_limit_bytes in limits
-            and all(search.solvers.get(name) == solver.version for name, solver in self.solvers.items())
-        ]
+        if not (usable := self.usable(entry)):
+            return []
+        limits = {self.settings.workspace_limit}
+        if usable[0] == completed(entry.records[0]):
+            limits.add(None)
+        searches = (search for search in entry.searches if search.workspace_limit_bytes in limits)
+        return [search for search in searches if self._versions.items() <= search.solvers.items()]
 
     @property
     def _wants_torch(self) -> bool:
@@ -144,9 +141,8 @@ class Request:
         if self.effort.retune:
             stored = Entry(stored.device, stored.key)
         trials = [completed(trial) for trial in stored.trials if not is_roll_call or trial.outcome != "ok"]
-        versions = {(name, solver.version) for name, solver in self.solvers.items()}
         is_continued = self._like_searches(stored) and not is_roll_call
-        spent = sum(trial.identity[:2] in versions for trial in trials) if is_continued else 0
+        spent = sum(trial.identity[:2] in self._versions.items() for trial in trials) if is_continued else 0
         known = self.usable(stored) + self.usable(records.SHIPPED.lookup(self.device.name, self.problem.key))
         hints = [Candidate(self.solvers[record.solver], record.config) for record in known]
         with using(self.settings):
@@ -180,28 +176,25 @@ class Request:
         """The report on all that is known after `job`, or without one."""
         new_trials = list(job.trials.values())[job.stored_trials :] if job else []
         failed = [trial for trial in new_trials if trial.outcome != "ok"]
-        failed_trials = dict(Counter(trial.outcome for trial in failed))
+        tuning = Tuning(
+            problem=self.problem,
+            device=self.device.name,
+            status="failed",
+            trials=len(new_trials),
+            failed_trials=dict(Counter(trial.outcome for trial in failed)),
+        )
         usable = self.usable(entry)
         if not usable or (job and not job.has_winner):
             example = "".join(f": {each.solver} {each.outcome}, {each.detail}" for each in failed[:1])
-            return Tuning(
-                problem=self.problem,
-                device=self.device.name,
-                status="failed",
-                trials=len(new_trials),
-                failed_trials=failed_trials,
-                reason=self.refusal or (job and job.failure) or f"no candidate passed{example}",
-            )
+            reason = self.refusal or (job and job.failure) or f"no candidate passed{example}"
+            return replace(tuning, reason=reason)
         search = job.result.search if job else self._like_searches(entry)[0]
-        return Tuning(
-            problem=self.problem,
-            device=self.device.name,
+        return replace(
+            tuning,
             status="tuned" if new_trials else "cached",
             solver=usable[0].solver,
             config=usable[0].config,
             time_us=usable[0].time_us,
             default_us=search.default_us,
             torch_us=entry.torch_us,
-            trials=len(new_trials),
-            failed_trials=failed_trials,
         )

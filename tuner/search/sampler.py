@@ -48,15 +48,9 @@ class CostSampler(optuna.samplers.BaseSampler):
             return None
         greatest_gain = prospects[0][0]
         is_worth_compiling = greatest_gain >= LEAST_GAIN_TO_COMPILE or self.best_us == math.inf
-        for gain, index, name in prospects:
-            if is_worth_compiling and gain < COMPILED_SHARE * greatest_gain:
-                break
-            if self._is_compiled(self._candidate(name, index)):
-                return self._candidate(name, index)
-        return self._candidate(prospects[0][2], prospects[0][1]) if is_worth_compiling else None
-
-    def _candidate(self, solver: str, index: int) -> Candidate:
-        return Candidate(self._spaces[solver].solver, self._spaces[solver].configs[index])
+        least_gain = COMPILED_SHARE * greatest_gain if is_worth_compiling else 0
+        close = [self._spaces[name].candidate(index) for gain, index, name in prospects if gain >= least_gain]
+        return next(filter(self._is_compiled, close), close[0] if is_worth_compiling else None)
 
     def expect(self, candidate: Candidate) -> None:
         name = candidate.solver.name

@@ -9,6 +9,7 @@ import numpy as np
 from solvers.device import Device
 from solvers.problem import Problem
 from solvers.solver import Config, Solver
+from tuner.measure.job import Candidate
 
 _COSTS_COMPUTED = 64
 
@@ -55,6 +56,9 @@ class Space:
 
     def point(self, config: Config) -> tuple[int, ...]:
         return tuple(map(config.__getitem__, self.solver.parameters))
+
+    def candidate(self, index: int) -> Candidate:
+        return Candidate(self.solver, self.configs[index])
 
     def index(self, config: Config) -> int:
         return self.indices[self.point(config)]

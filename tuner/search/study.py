@@ -30,10 +30,8 @@ def study(problem: Problem | str, device: Device | str | int | None = None) -> o
     ranges = distributions([(trial.solver, trial.config) for trial in trials])
     result = optuna.create_study(study_name=f"{key} on {model}")
     for trial in trials:
-        params, time_us = (
-            as_params(trial.solver, trial.config),
-            trial.time_us if trial.outcome == "ok" else None,
-        )
+        params = as_params(trial.solver, trial.config)
+        time_us = trial.time_us if trial.outcome == "ok" else None
         result.add_trial(
             optuna.create_trial(
                 state=TrialState.COMPLETE if time_us else TrialState.FAIL,

@@ -1,9 +1,10 @@
 """Tunes many problems on many devices. This process alone writes the database."""
 
 import contextlib
+import itertools
 import threading
 from collections import deque
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from typing import Protocol
 
 from perfdb import Database, UserRecords
@@ -14,6 +15,8 @@ from tuner.runtime import misses
 from tuner.search.job import SearchJob
 from tuner.search.request import Effort, Request, Tuning
 
+Work = tuple[Request, SearchJob]
+
 
 class Backlog:
     """The problems that each model of device has still to do. Any thread may take from it."""
@@ -23,10 +26,10 @@ class Backlog:
         self.settings = settings.current()
         self.database = Database(self.settings.db)
         self.settled: deque[Tuning] = deque()  # what needed no worker
-        self._queues: dict[str, deque[Request]] = {}
+        self._queues: dict[str, Iterator[Request]] = {}
         self._lock = threading.Lock()
 
-    def take(self, device: Device) -> tuple[Request, SearchJob] | None:
+    def take(self, device: Device) -> Work | None:
         """The next job for a device. The database is read only now, since others may be filling it too."""
         while request := self._next(device):
             stored = self.database.read(device.name, request.problem.key)
@@ -39,17 +42,12 @@ class Backlog:
 
     def _next(self, device: Device) -> Request | None:
         with self._lock:
-            if device.name not in self._queues:
-                requests = (
-                    Request(problem, device, self._effort, self.settings) for problem in self._problems
-                )
-                self._queues[device.name] = deque(requests)
-            queue = self._queues[device.name]
-            return queue.popleft() if queue else None
+            requests = (Request(problem, device, self._effort, self.settings) for problem in self._problems)
+            return next(self._queues.setdefault(device.name, requests), None)
 
 
 class Workers(Protocol):
-    def run(self, backlog: Backlog) -> Generator[tuple[Request, SearchJob] | None, None, None]:
+    def run(self, backlog: Backlog) -> Generator[Work | None, None, None]:
         """Work the backlog off, and yield each finished job. None only says that time has passed."""
 
 
@@ -57,20 +55,15 @@ def sweep(problems: Iterable[Problem], effort: Effort, workers: Workers) -> Gene
     """Tune each problem for each model of device among the workers. What is yielded has been stored."""
     backlog = Backlog(problems, effort)
     backlog.database.prepare()
-
-    def settled() -> Generator[Tuning, None, None]:
-        while backlog.settled:
-            tuning = backlog.settled.popleft()
-            if tuning.status != "failed":
-                misses.forget([tuning.problem], backlog.settings.db)
-            yield tuning
-
     with contextlib.closing(workers.run(backlog)) as finished_jobs:
-        for finished in finished_jobs:
+        for finished in itertools.chain(finished_jobs, [None]):  # one more turn, for what settled last
             if finished:
                 request, job = finished
                 entry = backlog.database.store(request.entry_of(job), afresh=effort.retune)
                 settings.renew()
                 backlog.settled.append(request.outcome(entry, job))
-            yield from settled()
-    yield from settled()
+            while backlog.settled:
+                tuning = backlog.settled.popleft()
+                if tuning.status != "failed":
+                    misses.forget([tuning.problem], backlog.settings.db)
+                yield tuning

@@ -12,7 +12,7 @@ from tuner import settings
 from tuner.measure.supervisor import borrowed_worker
 from tuner.search.job import SearchJob
 from tuner.search.request import Request
-from tuner.sweep import Backlog
+from tuner.sweep import Backlog, Work
 from tuner.sweep.local import device_at, ordinals_named
 
 MOST_LOSSES = 3  # of workers that were on one problem
@@ -41,7 +41,7 @@ class DaskWorkers:
     def __init__(self, address: str, device_name: str | None = None) -> None:
         self._address, self._device_name = address, device_name
 
-    def run(self, backlog: Backlog) -> Generator[tuple[Request, SearchJob] | None, None, None]:
+    def run(self, backlog: Backlog) -> Generator[Work | None, None, None]:
         try:
             from distributed import Client
             from distributed.comm import get_address_host_port
@@ -65,8 +65,8 @@ class _Dispatcher:
     def __init__(self, client: Any, backlog: Backlog, device_name: str | None) -> None:
         self._client, self._backlog, self._device_name = client, backlog, device_name
         self._devices: dict[str, Device | None] = {}  # by worker; None for one that is not used
-        self._tasks: dict[str, tuple[Any, tuple[Request, SearchJob] | None]] = {}  # a job, or _identify
-        self._orphans: dict[str, list[tuple[Request, SearchJob]]] = defaultdict(list)  # by model
+        self._tasks: dict[str, tuple[Any, Work | None]] = {}  # a job, or _identify
+        self._orphans: dict[str, list[Work]] = defaultdict(list)  # by model
         self._losses: Counter[SearchJob] = Counter()
         self._unfinished_models: set[str] = set()
         self._has_started = False
@@ -77,7 +77,7 @@ class _Dispatcher:
     def is_finished(self) -> bool:
         return self._has_started and not (self._tasks or self._unfinished_models)
 
-    def turn(self) -> Generator[tuple[Request, SearchJob], None, None]:
+    def turn(self) -> Generator[Work, None, None]:
         self._something_finished.clear()
         present = set(self._client.nthreads())
         for address in list(self._tasks):
@@ -119,7 +119,7 @@ class _Dispatcher:
         future.add_done_callback(lambda _: self._something_finished.set())
         return future
 
-    def _collect(self, address: str) -> Generator[tuple[Request, SearchJob], None, None]:
+    def _collect(self, address: str) -> Generator[Work, None, None]:
         future, taken = self._tasks.pop(address)
         try:
             result = self._result(future, address)
@@ -143,9 +143,7 @@ class _Dispatcher:
                 return future.result(timeout=10 * _POLL_S)
         raise ConnectionError("it is gone")
 
-    def _hand_on(
-        self, request: Request, job: SearchJob, error: Exception
-    ) -> Generator[tuple[Request, SearchJob], None, None]:
+    def _hand_on(self, request: Request, job: SearchJob, error: Exception) -> Generator[Work, None, None]:
         self._losses[job] += 1
         if self._losses[job] < MOST_LOSSES:
             self._orphans[request.device.name].append((request, job))

@@ -9,7 +9,7 @@ from solvers.device import CPU, Device, named_device
 from tuner.measure.supervisor import Worker, borrowed_worker
 from tuner.search.job import SearchJob
 from tuner.search.request import Request
-from tuner.sweep import Backlog
+from tuner.sweep import Backlog, Work
 from tuner.sweep.gpus import current_ordinal, visible_gpus
 
 _POLL_S = 0.1
@@ -47,8 +47,8 @@ class LocalWorkers:
     def __init__(self, ordinals: Sequence[int | None]) -> None:
         self._ordinals = ordinals
 
-    def run(self, backlog: Backlog) -> Generator[tuple[Request, SearchJob] | None, None, None]:
-        events: queue.SimpleQueue[tuple[Request, SearchJob] | BaseException | None] = queue.SimpleQueue()
+    def run(self, backlog: Backlog) -> Generator[Work | None, None, None]:
+        events: queue.SimpleQueue[Work | BaseException | None] = queue.SimpleQueue()
 
         def serve(worker: Worker, device: Device) -> None:
             requests: dict[SearchJob, Request] = {}

@@ -4,19 +4,12 @@ import re
 from dataclasses import replace
 
 from solvers.commands.layers import same_padding, settle_layout
-from solvers.problem import Problem, output_size
+from solvers.problem import DTYPES, Problem, output_size
 from solvers.reading import Reading
 
 FIND_DB_KEY = re.compile(r"(?<![-\w])\d+-\d+-\d+-[-\dx]+-[NC][A-Z][-\w]*|^\s*\d+-\d+-\d+-[-\w]*(?==)")
 _DIRECTIONS = {"F": "fwd", "B": "bwd-data", "W": "bwd-weights"}
-_DTYPES = {
-    "FP8": "fp8",
-    "FP32": "fp32",
-    "FP16": "fp16",
-    "BF16": "bf16",
-    "INT8": "int8",
-    "INT8INT8INT32": "int8",
-}
+_DTYPES = {name.upper(): name for name in DTYPES} | {"INT8INT8INT32": "int8"}
 
 
 def _grammar(rank: int) -> re.Pattern[str]:

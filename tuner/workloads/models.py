@@ -95,17 +95,12 @@ def _operand(node: onnx.NodeProto, index: int, tensors: Tensors) -> tuple[int, t
         return tensor.element_type, tensor.shape
     name, origin = "".join(node.input[index : index + 1]), tensor
     for _ in tensors:  # back to where the sizes were lost. A broken graph may run in a circle
-        inputs = (
-            tensors.get(each, Tensor()) for each in (origin.producer.input if origin.producer else ()) if each
-        )
+        inputs = (tensors.get(each, Tensor()) for each in getattr(origin.producer, "input", ()) if each)
         if not (earlier := next((each for each in inputs if each.shape is None), None)):
             break
         origin = earlier
-    advice = (
-        f"it depends on a {origin.producer.op_type} node"
-        if origin.producer
-        else "give the input's with --shape"
-    )
+    producer = origin.producer
+    advice = f"it depends on a {producer.op_type} node" if producer else "give the input's with --shape"
     raise ValueError(f"the shape of {name!r:.100} is {list(tensor.sizes or ()) or 'unknown'}: {advice}")
 
 
@@ -115,12 +110,9 @@ def _quantised(problem: Problem, node: onnx.NodeProto, graph: onnx.GraphProto, t
         notes = [_UINT8_NOTE] * (_input(node, 0, tensors).element_type == _TYPES.UINT8)
         scaled = node.op_type == "QLinearConv"
         return Reading([replace(problem, scale=True, out_dtype="int8") if scaled else problem], notes)
-    producers = (_input(node, index, tensors).producer for index in (0, 1))
-    stored = [
-        _input(each, 0, tensors).element_type
-        for each in producers
-        if each and each.op_type == "DequantizeLinear"
-    ]
+    producers = filter(None, (_input(node, index, tensors).producer for index in (0, 1)))
+    dequantisers = [each for each in producers if each.op_type == "DequantizeLinear"]
+    stored = [_input(each, 0, tensors).element_type for each in dequantisers]
     dtypes = {_DTYPES.get(each) for each in stored}
     if len(stored) < 2 or dtypes not in ({"int8"}, {"fp8"}) or problem.direction != "fwd":
         note = (
@@ -130,13 +122,10 @@ def _quantised(problem: Problem, node: onnx.NodeProto, graph: onnx.GraphProto, t
     dtype, activation, user = _DTYPES[stored[0]], None, _only_user(node, graph)
     if user and user.op_type == "Relu":
         activation, user = "relu", _only_user(user, graph)
+    quantised = replace(problem, dtype=dtype, scale=True, out_dtype=problem.dtype)
     if user and user.op_type == "QuantizeLinear":
-        result: dict[str, Any] = {"out_dtype": dtype, "activation": activation}
-    else:
-        result = {"out_dtype": problem.dtype}
-    return Reading(
-        [replace(problem, dtype=dtype, scale=True, **result)], [_UINT8_NOTE] * (_TYPES.UINT8 in stored)
-    )
+        quantised = replace(quantised, out_dtype=dtype, activation=activation)
+    return Reading([quantised], [_UINT8_NOTE] * (_TYPES.UINT8 in stored))
 
 
 def _only_user(node: onnx.NodeProto, graph: onnx.GraphProto) -> onnx.NodeProto | None:

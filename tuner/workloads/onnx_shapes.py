@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
+from numpy.typing import ArrayLike
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
@@ -51,6 +52,10 @@ class Tensor:
     @property
     def is_small(self) -> bool:
         return self.shape is not None and math.prod(self.shape) <= MOST_EVALUATED_ELEMENTS
+
+    def holding(self, value: ArrayLike) -> "Tensor":
+        dtype = helper.tensor_dtype_to_np_dtype(self.element_type)
+        return replace(self, value=np.asarray(value, dtype).reshape(self.shape))
 
 
 Tensors = dict[str, Tensor]
@@ -155,20 +160,11 @@ class ShapeWalk:
         is_known = all(value is not None for value in values.values()) and "Random" not in node.op_type
         if is_known and all(each.is_small for each in outputs):
             with contextlib.suppress(Exception), np.errstate(all="ignore"):
-                ends = [
-                    list(map(helper.make_empty_tensor_value_info, names)) for names in (values, node.output)
-                ]
-                graph = helper.make_graph([node], "node", ends[0], ends[1])
+                untyped = helper.make_empty_tensor_value_info
+                taken, given = list(map(untyped, values)), list(map(untyped, node.output))
+                graph = helper.make_graph([node], "node", taken, given)
                 results = ReferenceEvaluator(graph, opsets={"": self._opset}).run(None, values)
-                return [
-                    replace(
-                        each,
-                        value=np.asarray(result, helper.tensor_dtype_to_np_dtype(each.element_type)).reshape(
-                            each.shape
-                        ),
-                    )
-                    for each, result in zip(outputs, results, strict=True)
-                ]
+                return [each.holding(result) for each, result in zip(outputs, results, strict=True)]
         return outputs
 
 

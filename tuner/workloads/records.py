@@ -14,6 +14,8 @@ KEY = re.compile(rf"(?i:(?<![-\w])(?:{'|'.join(DIRECTIONS)})-)(?=[-\w]{{0,40}}-[
 _SCALARS = ("direction", "dtype", "layout", "n", "c", "k", "groups")
 _AXES = ("input", "filter", "pad", "stride", "dilation", "output")
 _SWITCHES = ("bias", "residual", "scale", "tf32", "deterministic")
+_EXTRAS = (*_SWITCHES, "activation", "out_dtype", "alignment_bytes")
+_NUMBERS = ("n", "c", "k", "groups", "alignment_bytes")
 _REQUIRED = ("n", "c", "k", "input", "filter")
 _AXIS_DEFAULTS = {"input": None, "filter": None, "pad": 0, "stride": 1, "dilation": 1, "output_pad": 0}
 
@@ -44,7 +46,7 @@ _FIELD_NAMES = {
     "stride_h": "u",
     "stride_w": "v",
     "transposed": "transpose mode",
-    **dict.fromkeys((*_SWITCHES, "activation", "out_dtype", "alignment_bytes"), ""),
+    **dict.fromkeys(_EXTRAS, ""),
 }
 _FIELDS = {
     name.replace("_", "") + suffix: field + (f"_{suffix[0]}" if suffix else "")
@@ -80,10 +82,7 @@ def problem_record(problem: Problem, count: int) -> dict[str, Any]:
         "count": count,
         **{name: getattr(problem, name) for name in _SCALARS},
         **{name: list(getattr(problem, name)[-problem.rank :]) for name in _AXES},
-        **{
-            name: getattr(problem, name)
-            for name in (*_SWITCHES, "activation", "out_dtype", "alignment_bytes")
-        },
+        **{name: getattr(problem, name) for name in _EXTRAS},
     }
 
 
@@ -175,10 +174,7 @@ def _described(row: Mapping[str, Any]) -> Reading:
         channels_last=channels_last,
         activation=None if activation == "none" else activation,
         out_dtype=_word("out_dtype", row["out_dtype"], "dtype") if "out_dtype" in row else None,
-        **{
-            name: _number(name, row[name])
-            for name in row.keys() & {"n", "c", "k", "groups", "alignment_bytes"}
-        },
+        **{name: _number(name, row[name]) for name in row.keys() & _NUMBERS},
         **{name: _word(name, row[name], "switch") for name in row.keys() & _SWITCHES},
         **axes,
     )

@@ -13,13 +13,15 @@ from tuner.workloads.workload import Workload
 _LABELS = ("", "name", "layer", "model", "note", "notes", "comment")
 
 
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True), [])
+
+
 def find_header(line: str) -> tuple[str, list[str]] | None:
     """The delimiter and the names, if this line heads a table of problems."""
     for delimiter in ",;\t|":
         if delimiter in line and len(line) < csv.field_size_limit():
-            names = [
-                name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-            ]
+            names = [name.strip() for name in _cells(line, delimiter)]
             if describes_shape(names) or any(map(names_key, names)):
                 return delimiter, names
     return None
@@ -30,15 +32,10 @@ def heads_table(header: tuple[str, list[str]], below: Sequence[str]) -> bool:
     delimiter, names = header
 
     def fits(line: str) -> bool:
-        cells = next(
-            csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True), []
-        )
-        has_key = any(
-            names_key(name) and holds_problem(cell) for name, cell in zip(names, cells, strict=False)
-        )
-        has_sizes = describes_shape(
-            name for name, cell in zip(names, cells, strict=False) if cell[:1].isdigit()
-        )
+        cells = _cells(line, delimiter)
+        named = list(zip(names, cells, strict=False))
+        has_key = any(names_key(name) and holds_problem(cell) for name, cell in named)
+        has_sizes = describes_shape(name for name, cell in named if cell[:1].isdigit())
         return (has_key and len(cells) == len(names)) or has_sizes
 
     return any(map(fits, below)) or (describes_shape(names) and not any(map(_looks_like_layer, below)))

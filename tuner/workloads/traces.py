@@ -18,6 +18,7 @@ from tuner.workloads.workload import Workload
 _FORWARD, _BACKWARD = ("aten::convolution", "aten::_convolution"), "aten::convolution_backward"
 _ANY_CONVOLUTION = re.compile(r"\w+::\w*conv(?!ert)")
 _DTYPES = {"float": "fp32", "c10::Half": "fp16", "c10::BFloat16": "bf16"}
+_TF32_NOTE = "PyTorch lets fp32 convolutions use TF32 by default: --tf32 gives those problems"
 _RECORDED = ("Input Dims", "Input type", "Concrete Inputs", "Input Strides")
 
 
@@ -59,10 +60,7 @@ def read_trace(workload: Workload, name: str, trace: dict[str, Any]) -> None:
             faults[f"{call.name}: {error}"] = None
             continue
         if trace.get("deviceProperties") and any(problem.dtype == "fp32" for problem in problems):
-            notes = [
-                *notes,
-                "PyTorch lets fp32 convolutions use TF32 by default: --tf32 gives those problems",
-            ]
+            notes = [*notes, _TF32_NOTE]
         workload.add(name, problems, notes)
     for fault in faults:
         workload.reject(name, fault)

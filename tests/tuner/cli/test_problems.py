@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from solvers.registry import all_solvers
-from tuner.cli.common import print_json
+from tuner.cli.output import print_json
 from tuner.workloads import suite_names
 
 LINE = "conv -n 8 -c 16 -H 14 -W 12 -k 32 -y 3 -x 1 -p 1 -u 2"
