@@ -252,7 +252,7 @@ class Problem:
             self.deterministic and "deterministic",
             self.alignment_bytes < FULL_ALIGNMENT_BYTES and f"align{self.alignment_bytes}",
         ]
-        return "-".join(filter(None, parts))
+        return "-".join([part for part in parts if part])
 
     def __str__(self) -> str:
         return self.key

@@ -22,7 +22,6 @@ from solvers.cuda.driver import (
 from solvers.cuda.native import structs
 from solvers.plan import Kernel, TensorMap
 
-TENSOR_MAP_BYTES = 128
 _DRIVER_FUNCTIONS = {
     "get_context": "cuCtxGetCurrent",
     "push_context": "cuCtxPushCurrent",
