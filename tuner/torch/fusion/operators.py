@@ -105,7 +105,8 @@ def operator_named(name: str) -> Operator | None:
     is_repeatable = (
         written <= {0}
         and not tags & {torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view}
-        and not (name.startswith("_") or "batch_norm" in name or "fake_quant" in name)
+        and (name == "_weight_norm" or not name.startswith("_"))
+        and not ("batch_norm" in name or "fake_quant" in name)
         and name not in ("instance_norm", "backward", "requires_grad_", "record_stream")
     )
     return Operator(name.removesuffix("_"), bool(written), may_alias and "_norm" not in name, is_repeatable)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.nn.utils import parametrize
+from torch.nn.utils import parametrizations, parametrize
 
 from tests.tuner.torch.fusion import models
 from tests.tuner.torch.fusion.models import SHAPE, Block, assert_close, assert_same, fused, infer, network
@@ -175,6 +175,16 @@ def test_random_changes(seed, monkeypatch, epilogues):
         apply(name, choose.uniform(0.8, 1.2), both, monkeypatch)
         assert_close(*outputs(both, x))
     assert epilogues()
+
+
+def test_weight_norm_is_fused_and_followed(epilogues):
+    plain = nn.Sequential(parametrizations.weight_norm(nn.Conv2d(4, 4, 3)), nn.LeakyReLU()).eval()
+    ours = fused(plain)
+    for _ in range(2):
+        assert_same(plain, ours)
+        assert epilogues() == ["bias leaky_relu"]
+        for model in (ours, plain):
+            model[0].parametrizations.weight.original0.data.mul_(2)
 
 
 def test_fusion_returns_when_a_hook_goes(epilogues):
