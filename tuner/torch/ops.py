@@ -1,12 +1,14 @@
-"""The custom ops in programs that earlier releases exported, as PyTorch's own operations."""
+"""The custom ops in programs that earlier releases exported, in terms of today's."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 from tuner.runtime.torch_link import operators
 from tuner.torch import override, scope
+from tuner.torch.inductor.operator import FUSED_CONVOLUTION
 
 _HOW = (
     "bool channels_last, bool force,"
@@ -21,7 +23,14 @@ def _in_layout(result: Tensor, channels_last: bool) -> Tensor:
 
 def _forward(x: Tensor, w: Tensor, bias: Any, residual: Any, activation: Any, *how: Any) -> Tensor:
     channels_last, force, *geometry = how
+    operands = [each for each in (x, w, bias, residual) if each is not None]
+    needs_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in operands)
+    is_transformed = forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
     with override.at_least(scope.FORCED if force else scope.ON):
+        # In one kernel, as when it was exported: its database has a record of that problem.
+        if (activation or residual is not None) and not (needs_gradient or is_transformed):
+            y = FUSED_CONVOLUTION(x, w, bias, residual, *geometry, None, activation, 0.01, channels_last)
+            return _in_layout(y, channels_last)
         y = torch.convolution(x, w, bias, *geometry)
     y = y if residual is None else y + residual
     return _in_layout(getattr(nn.functional, activation)(y) if activation else y, channels_last)

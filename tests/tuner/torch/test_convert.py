@@ -192,6 +192,9 @@ def test_the_ops_of_earlier_exports_still_run(looked_up):
     (dx,) = torch.autograd.grad(nn.functional.conv1d(x, w), x, residual)
     torch.testing.assert_close(torch.ops.convtune.convolution_gradient(residual, x, w, True, *how), dx)
     assert len(looked_up()) == 3
+    with torch.no_grad():  # as the problem that the release's databases hold
+        torch.testing.assert_close(op(x, w, bias, residual, "relu", *how), expected)
+    assert any("-bias-residual-relu" in key for key in looked_up())
 
 
 @torch.no_grad()
