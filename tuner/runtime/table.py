@@ -10,12 +10,16 @@ from solvers.cuda import native
 from solvers.cuda.native import structs
 from tuner import settings as settings_module
 from tuner.forks import fork_safe_lock
-from tuner.runtime.binding import FOREVER, Binding, Use
+from tuner.runtime.binding import EARNING_CALLS, FOREVER, Binding, Use
 from tuner.runtime.call import Site
 from tuner.runtime.find import NoSolverError, NotTunedError
+from tuner.runtime.memo import Memo
 from tuner.settings import Settings
 
 MOST_ENTRIES = 4096
+# Most sizes of a layer that varies never come back. Keeping them all would evict those that do, and give
+# Python's garbage collector enough new objects to start a full pass, which stalls a call for 0.2 s or more.
+MOST_NEWCOMERS = 512
 MOST_USES = 8192  # beyond it, the calls of evicted entries are added up without their problems
 
 Result = TypeVar("Result")
@@ -69,6 +73,8 @@ class Entry:
 
 # Keys that are bytes come from the C library. The oldest entry comes first.
 entries: dict[Hashable, Entry] = {}
+_newcomers: dict[Hashable, None] = {}  # the keys of entries that borrow a config, for a size seen first
+_seen: Memo[bool] = Memo(4 * MOST_ENTRIES)  # the hashes of such keys. One that comes back may stay
 _in_use: list[Entry] = []  # removed, but a thread may still be running them in C
 _served: Counter[Use] = Counter()  # by entries that are gone
 _lock = fork_safe_lock()
@@ -77,6 +83,7 @@ _epoch = 0
 
 def _remove(key: Hashable) -> None:
     entry = entries.pop(key)
+    _newcomers.pop(key, None)
     if isinstance(key, bytes):
         native.library().remove(ctypes.addressof(entry.data))
     _in_use.append(entry)
@@ -106,6 +113,13 @@ def _evict() -> None:
     _remove(next(iter(entries)))
 
 
+def _admit_newcomer(key: Hashable) -> None:
+    _seen.remember(hash(key), True)
+    _newcomers[key] = None
+    if len(_newcomers) > MOST_NEWCOMERS:
+        _remove(next(iter(_newcomers)))
+
+
 def _add(key: Hashable, entry: Entry, epoch: int) -> None:
     with _lock:
         if epoch != _epoch or key is None:  # chosen before a renewal, or with no key: it only counts
@@ -113,7 +127,9 @@ def _add(key: Hashable, entry: Entry, epoch: int) -> None:
         else:
             if key in entries:
                 _remove(key)
-            elif len(entries) >= MOST_ENTRIES:
+            elif entry.data.most_served == EARNING_CALLS and hash(key) not in _seen:
+                _admit_newcomer(key)
+            if len(entries) >= MOST_ENTRIES:
                 _evict()
             entries[key] = entry
             if isinstance(key, bytes):
@@ -126,6 +142,7 @@ def clear() -> None:
     global _epoch
     with _lock:
         _epoch += 1
+        _seen.clear()
         for key in list(entries):
             _remove(key)
             _free_removed()

@@ -18,7 +18,7 @@ from solvers.cuda import compiler_process
 from solvers.cuda.compiler import CompileError
 from solvers.device import CPU
 from tests.solvers.cuda.recording import H100, RecordingContext, build_recorder
-from tuner.runtime import background, binding, call
+from tuner.runtime import background, binding, call, table
 from tuner.torch import override, scope
 
 
@@ -108,6 +108,15 @@ def test_new_sizes_reuse_kernels_until_one_keeps_coming_back(gpu, served, monkey
     for _ in range(2 * binding.EARNING_CALLS):
         convolve(23)
     assert len(chosen) in (1, 2) and served()["pytorch"] <= 2
+
+
+def test_sizes_that_are_seen_once_are_soon_forgotten_and_one_that_returns_stays(gpu, monkeypatch):
+    gpu.go.set()
+    convolve(32), tuner.wait(), convolve(33), tuner.wait()
+    monkeypatch.setattr(table, "MOST_NEWCOMERS", 2)
+    for width in (34, 35, 36, 37, 34, 38, 39, 40):
+        convolve(width)
+    assert {entry.site.problem.input[2] for entry in table.entries.values()} - {32, 33} == {34, 39, 40}
 
 
 @pytest.mark.parametrize("failure", ["refuses", "dies"])
