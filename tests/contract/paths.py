@@ -74,6 +74,10 @@ PATHS = {
         "bwd-weights-fp32-NCHW-n2-c3-k16-g1-i6x10-f3x3-p1x1-s1x1-d1x1-tf32",
         {"WINDOW_WORD_BYTES": 4},
     ),
+    "fp8 pieces that share their partial sums within a first step": (
+        f"fwd-fp8-NHWC-n2-c256-k64-g1-i28x28-{WINDOW}-scale-outfp8",
+        {"TWO_PARTIAL_SUMS": 1, "TILE_M": 256, "TILE_WARPGROUPS": 1, "SHARED_TAPS": 3, "TILE_K_BYTES": 128},
+    ),
     "a residual in odd planes": (
         f"fwd-fp16-NCHW-n3-c16-k72-g1-i7x7-{WINDOW}-bias-residual-gelu",
         {"RESIDUAL": 1, "STORE_VECTOR": 0},

@@ -30,6 +30,11 @@ struct Piece {
     commit_products();
   }
 
+  DEVICE void fill(Accumulators& sums, Sum value) const {
+#pragma unroll
+    for (int i = 0; i < WGMMA_COLUMNS / 2; ++i) sums[row_block][column / 2 + i] = value;
+  }
+
   DEVICE void promote(Accumulators& sums, PartialSums& partial) const {
 #pragma unroll
     for (int i = 0; i < WGMMA_COLUMNS / 2; ++i) {
@@ -90,6 +95,11 @@ DEVICE void multiply_ahead(Accumulators& sums, Pipeline& pipeline, int steps, in
     release(empty);
     Piece(last).promote(sums, partials[last % 2]);
   };
+  // ptxas 13.0 takes `partial + 0` for one value, although a wgmma rewrites the partial sums in between, and then
+  // drops MMAs. So each piece's total starts from a zero that it can neither know nor match with another's.
+#pragma unroll
+  for (int number = 0; number < ROW_BLOCKS * COLUMN_PIECES; ++number)
+    Piece(number).fill(sums, __uint_as_float(u32(steps) + number >> 31));
   if (!steps) return hand_over();
   take_step(0);
 #pragma unroll 1
