@@ -146,6 +146,7 @@ def _schedule_params(tiling: Tiling, output: Output) -> dict[str, Any]:
     schedule = {
         "tiles": grid.tiles,
         "multicast": grid.multicast,
+        "has_one_phase": gemm.phases == 1,
         "b_tiles": grid.b_tiles,
         "gemm_count": gemm.gemm_count,
         "band_tiles": ceil_div(grid.a_tiles, grid.bands),

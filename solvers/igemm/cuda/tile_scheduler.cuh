@@ -22,7 +22,7 @@ enum Multicast { MULTICAST_NONE, MULTICAST_A, MULTICAST_B };
 // A tile's number has the Divisors below as its digits, fastest first, and then its split of K. A's tiles come
 // in bands that fit in L2, and all phases of one band run before the next.
 struct Schedule {
-  int tiles, multicast;
+  int tiles, multicast, has_one_phase;
   Divisor cluster_splits, b_tiles, gemm_count, band_tiles;
   PhaseAxis axes[3];
   Divisor bands, splits;  // in all: those in the workspace, times those in a cluster
@@ -50,17 +50,23 @@ DEVICE Tile find_tile(const Schedule& schedule, const Phases& phases, int number
   tile.gemm = take_digit(number, schedule.gemm_count);
   int a_tile = take_digit(number, schedule.band_tiles);
   int steps = schedule.k_blocks;
-  if constexpr (!WGRAD) {
+  const auto take_phase = [&](int axis, const Phase& phase) {
+    tile.first_tap += phase.first_tap;
+    tile.taps[axis] = phase.taps;
+    tile.first_offset[axis] = phase.first_offset;
+    tile.shortfall[axis] = phase.shortfall;
+    tile.result_offset += phase.result_offset;
+    steps *= phase.taps;
+  };
+  // Each digit waits for the last, and its entry for the digit. Short tiles feel that, and most layers need none.
+  if (!WGRAD && schedule.has_one_phase) {
+#pragma unroll
+    for (int axis = 0; axis < 3; ++axis) take_phase(axis, phases.entries[axis]);
+  } else if (!WGRAD) {
 #pragma unroll
     for (int axis = 2; axis >= 0; --axis) {
       const PhaseAxis& along = schedule.axes[axis];
-      const Phase& phase = phases.entries[along.first_phase + take_digit(number, along.phases)];
-      tile.first_tap += phase.first_tap;
-      tile.taps[axis] = phase.taps;
-      tile.first_offset[axis] = phase.first_offset;
-      tile.shortfall[axis] = phase.shortfall;
-      tile.result_offset += phase.result_offset;
-      steps *= phase.taps;
+      take_phase(axis, phases.entries[along.first_phase + take_digit(number, along.phases)]);
     }
     a_tile += take_digit(number, schedule.bands) * schedule.band_tiles.value;
   }
