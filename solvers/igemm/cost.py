@@ -17,6 +17,7 @@ from solvers.problem import ELEMENT_BYTES
 Fit = SimpleNamespace
 FIT_PATH = Path(__file__).with_name("cost_fit.json")
 FIT = Fit(**json.loads(FIT_PATH.read_bytes()))
+LOOKAHEAD_ACCUMULATORS = 96
 L1_SPARE_BYTES = 24 * 1024  # that L1 keeps when a block takes all the shared memory it can
 
 
@@ -55,6 +56,9 @@ def _step_us(tiling: Tiling, fit: Fit) -> float:
     tensor_us = mmas * 2 * 64 * 16 * columns * device.sm_count / device.tensor_flops_per_us
     is_held_back = not pipeline.uses_wgmma and device.compute_capability == 90  # whose peak needs wgmma
     tensor_us *= fit.portable_tensor_share if is_held_back else fit.tensor_share
+    if pipeline.lookahead:  # whose second set of fragments is scarce room beside many accumulators
+        is_crowded = tile.accumulators * tile.b_parts > LOOKAHEAD_ACCUMULATORS
+        tensor_us *= fit.crowded_lookahead_share if is_crowded else fit.lookahead_share
     pause_us = fit.lone_step_us
     if gemm.problem.dtype == "fp32":  # a warpgroup loads, splits and adds between its MMAs
         pause_us = fit.fp32_step_us * tile.b_parts * tile.row_blocks * tile.step_taps
@@ -80,6 +84,7 @@ def _step_us(tiling: Tiling, fit: Fit) -> float:
         fetched_bytes * fit.l2_share / device.bytes_per_us,
         # Words in flight take up L1, which has what shared memory leaves.
         word_bytes * fit.word_latency_us / (device.shared_bytes + L1_SPARE_BYTES - pipeline.shared_bytes),
+        # All stages but the one being read are in flight, and that one is for about a quarter of its step.
         fit.latency_us / (pipeline.stages - 0.75) / resident_blocks,
     )
 

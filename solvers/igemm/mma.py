@@ -26,7 +26,7 @@ class MmaLoop(MainLoop):
         **PARAMETERS,
         "tile_n": (16, 32, 64, 96, 128),
         "stages": (3, 4),
-        "lookahead": (0, 1, 2),
+        "lookahead": (0, 1),
     }
     likely_tiles: ClassVar = [
         *((64, tile_n, 1, 4) for tile_n in (16, 32, 64)),

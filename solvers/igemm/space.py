@@ -162,23 +162,25 @@ def _leaves_consumers_idle(tiling: Tiling) -> bool:
 
 
 def _variants(loop: MainLoop, config: Config, base: Tiling) -> Iterator[tuple[Config, Tiling]]:
-    """A config with each distinct split of K, and each cluster that suits it."""
+    """A config with each distinct split of K, and each cluster or lookahead that suits it."""
     grid = base.grid
-    clusters: list[Config] = [{}, *[{"cluster_splits": blocks} for blocks in _cluster_splits(loop, base)]]
+    options: list[Config] = [{}, *[{"cluster_splits": blocks} for blocks in _cluster_splits(loop, base)]]
     is_large = base.tile.accumulators >= MULTICAST_ACCUMULATORS and grid.most_steps >= MULTICAST_STEPS
     if "sharing" in loop.parameters and base.pipeline.blocks_per_sm == 1 and is_large:
         # With an odd count, the last cluster has an idle block. Beyond 8 tiles that is a tenth at most.
         pairs = {MULTICAST_A: grid.b_tiles, MULTICAST_B: grid.a_tiles}
-        clusters += [{"sharing": value} for value, tiles in pairs.items() if tiles % 2 == 0 or tiles > 8]
-    for cluster in clusters:
+        options += [{"sharing": value} for value, tiles in pairs.items() if tiles % 2 == 0 or tiles > 8]
+    if "lookahead" in loop.parameters:
+        options.append({"lookahead": 1})
+    for option in options:
         seen_splits = set()
         for percent in loop.parameters["split_fill_percent"]:
             if percent and grid.slots * percent // 100 < 2 * grid.tiles // grid.splits:
                 continue
-            if "cluster_splits" in cluster and percent and (percent != 100 or not base.gemm.is_wgrad):
+            if "cluster_splits" in option and percent and (percent != 100 or not base.gemm.is_wgrad):
                 continue  # only backward-weights has sums long enough for both kinds of split
-            variant = {**config, **cluster, "split_fill_percent": percent}
-            tiling = _fitting(loop, base.gemm, base.device, variant) if percent or cluster else base
+            variant = {**config, **option, "split_fill_percent": percent}
+            tiling = _fitting(loop, base.gemm, base.device, variant) if percent or option else base
             if tiling and tiling.grid.splits not in seen_splits:
                 seen_splits.add(tiling.grid.splits)
                 too_short = percent and grid.most_steps < LEAST_SPLIT_STEPS * tiling.grid.all_splits

@@ -54,7 +54,7 @@ constexpr int FIXED_SHARED_BYTES = CFG_FIXED_SHARED_BYTES;
 constexpr int STAGES = CFG_STAGES;            // the steps that shared memory holds
 constexpr bool A_IM2COL = CFG_A_IM2COL;       // A is gathered through the filter's window, and is no plain matrix
 constexpr int IM2COL_RANK = CFG_IM2COL_RANK;  // the spatial axes that the gather checks: 2 or 3
-constexpr int LOOKAHEAD = CFG_LOOKAHEAD;      // how far loads are woven among the MMAs: 0, 1 or 2
+constexpr bool LOOKAHEAD = CFG_LOOKAHEAD;     // fragments are loaded a slice ahead, and copies go among the MMAs
 #endif
 
 #ifdef CFG_PINGPONG  // igemm_wgmma.cu

@@ -177,7 +177,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) igemm_mma(const __grid_con
     load_step(p, pipeline, tile, step, number, {0, 1});
   epilogue.keep_terms(terms);
   // Every warp leaves the barrier at once. If all then issued a whole step's copies and waited for their first
-  // fragments, the tensor cores would idle. So LOOKAHEAD spreads the copies among the slices, and from 2 on it
+  // fragments, the tensor cores would idle. So LOOKAHEAD spreads the copies among the slices, and
   // multiplies a slice behind, which leaves MMAs to run after the barrier. The first of them are on zeros.
   constexpr int SHARES = LOOKAHEAD ? SLICES : 1;
   Slice behind = {};
@@ -191,11 +191,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) igemm_mma(const __grid_con
       if (LOOKAHEAD) slice.load(pipeline + number % STAGES * STAGE_BYTES, i, warp_row);
       if (i < SHARES) load_step(p, pipeline, tile, step, number + STAGES - 1, {i, SHARES});
       if (!LOOKAHEAD) slice.load(pipeline + number % STAGES * STAGE_BYTES, i, warp_row);
-      if (LOOKAHEAD < 2) slice.multiply(sums, fresh, i);
-      else behind.multiply(sums, fresh, i + SLICES - 1), behind = slice;
+      if (LOOKAHEAD) behind.multiply(sums, fresh, i + SLICES - 1), behind = slice;
+      else slice.multiply(sums, fresh, i);
     }
   }
-  if (LOOKAHEAD == 2) behind.multiply(sums, fresh, SLICES - 1);
+  if (LOOKAHEAD) behind.multiply(sums, fresh, SLICES - 1);
   await_copies<0>();
   __syncthreads();
   epilogue.store(sums);
