@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Fit the implicit GEMM's cost model to a database's H100 trials, and write its constants to cost_fit.json.
 
-`convtune tune WORKLOAD --db trials.db` on an H100 makes the input.
+`convtune tune WORKLOAD --db trials.db` on an H100 makes the input. If that covers only some kinds of layer,
+--shipped keeps the constants right for the others.
 
 Regret is how much slower a problem's cheapest trial was than its fastest.
 """
@@ -9,6 +10,7 @@ Regret is how much slower a problem's cheapest trial was than its fastest.
 import argparse
 import json
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -16,33 +18,41 @@ from scipy.optimize import least_squares
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
-from perfdb import UserRecords
+from perfdb import Record, Trial, UserRecords
 from solvers import Problem
 from solvers.device import NAMED_DEVICES
 from solvers.igemm import cost
 from solvers.igemm.solver import implicit_gemm_solvers
 from solvers.igemm.tiling import Tiling
+from tuner.runtime.defaults import completed
+from tuner.runtime.records import SHIPPED
 
 DEVICE = NAMED_DEVICES["h100"]
+SOLVERS = {solver.name: solver for solver in implicit_gemm_solvers()}
 ABSOLUTE_WEIGHT = 0.5  # of a problem's common error, beside that of the errors which misrank its configs
 ANCHOR_WEIGHT = 0.03  # which keeps a constant in place where no trial speaks of it
 
 Timed = list[tuple[Tiling, float]]
 
 
-def read_trials(database: Path) -> list[Timed]:
-    solvers, records = {solver.name: solver for solver in implicit_gemm_solvers()}, UserRecords(database)
-    problems = []
-    for key in records.keys(DEVICE.name):
-        problem = Problem.from_key(key)
-        timed = [
-            (solver.tiling(problem, DEVICE, trial.config), trial.time_us)
-            for trial in records.lookup(DEVICE.name, key, trials=True).trials
-            if trial.time_us and (solver := solvers.get(trial.solver))
-            if solver.accepts(problem, DEVICE, trial.config)
-        ]
-        problems += [timed] if timed else []
-    return problems
+def timed_tilings(key: str, rows: Iterable[Record | Trial]) -> Timed:
+    problem = Problem.from_key(key)
+    return [
+        (solver.tiling(problem, DEVICE, row.config), row.time_us)
+        for row in map(completed, rows)
+        if row.time_us and (solver := SOLVERS.get(row.solver)) and solver.accepts(problem, DEVICE, row.config)
+    ]
+
+
+def read_times(databases: list[Path], with_shipped: bool) -> list[Timed]:
+    problems = [
+        timed_tilings(key, store.lookup(DEVICE.name, key, trials=True).trials)
+        for store in map(UserRecords, databases)
+        for key in store.keys(DEVICE.name)
+    ]
+    for key in SHIPPED.keys(DEVICE.name) if with_shipped else ():
+        problems.append(timed_tilings(key, SHIPPED.lookup(DEVICE.name, key).records))
+    return [timed for timed in problems if timed]
 
 
 def residuals(problems: list[Timed], fit: cost.Fit) -> np.ndarray:
@@ -68,10 +78,12 @@ def fit_of(values: list[float]) -> cost.Fit:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("database", type=Path)
-    problems, start = read_trials(parser.parse_args().database), np.log([*vars(cost.FIT).values()])
+    parser.add_argument("databases", nargs="+", type=Path, metavar="DATABASE")
+    parser.add_argument("--shipped", action="store_true", help="the shipped records' times count too")
+    arguments = parser.parse_args()
+    problems, start = read_times(arguments.databases, arguments.shipped), np.log([*vars(cost.FIT).values()])
     if not problems:
-        parser.error(f"that database has no implicit-GEMM trials from an {DEVICE.name}")
+        parser.error(f"there are no implicit-GEMM trials from an {DEVICE.name}")
     print(f"{sum(map(len, problems))} trials. Before: {describe(problems, cost.FIT)}")
 
     def objective(logs: np.ndarray) -> np.ndarray:

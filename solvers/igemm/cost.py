@@ -62,10 +62,9 @@ def _step_us(tiling: Tiling, fit: Fit) -> float:
     pause_us = fit.lone_step_us
     if gemm.problem.dtype == "fp32":  # a warpgroup loads, splits and adds between its MMAs
         pause_us = fit.fp32_step_us * tile.b_parts * tile.row_blocks * tile.step_taps
-    elif (
-        gemm.problem.dtype == "fp8" and pipeline.waits_to_promote
-    ):  # it waits for each tap's partial sums, and adds them
-        pause_us = fit.fp32_step_us * tile.row_blocks * tile.step_taps * ceil_div(tile.n, 192)
+    elif gemm.problem.dtype == "fp8":  # it adds each tap's partial sums, and may first wait for them
+        pieces = tile.row_blocks * tile.step_taps * ceil_div(tile.n, 192)
+        pause_us = pieces * (fit.promotion_wait_us if pipeline.waits_to_promote else fit.promotion_us)
     resident_blocks = min(pipeline.blocks_per_sm, ceil_div(grid.tiles, device.sm_count))
     # Without wgmma, each of four warps reads the columns for itself.
     read_bytes = mmas * 32 * (64 + columns * (1 if pipeline.uses_wgmma else 4 / tile.row_blocks))
@@ -104,6 +103,7 @@ def _store_us(tiling: Tiling, fit: Fit) -> float:
         store_ns += fit.scattered_store_ns * is_scattered
     chunk_us = fit.chunk_us + fit.residual_chunk_us * epilogue.stages_residual
     stores_us = 128 * tiling.tile.accumulators / vector * store_ns / 1e3
+    stores_us += tiling.tile.accumulators * fit.quantise_ns * gemm.problem.is_quantised / 1e3
     if tiling.grid.cluster_splits > 1:
         stores_us += fit.exchange_us + fit.inbox_barrier_us * (not tiling.pipeline.inbox_bytes)
         warps = round_up(4 * tiling.tile.warpgroups, tiling.grid.cluster_splits)
@@ -129,7 +129,8 @@ def _passes_us(tiling: Tiling, fit: Fit, result_bytes: int) -> float:
 
 def cost_us(tiling: Tiling, fit: Fit = FIT) -> float:
     gemm, device, _, grid, epilogue, pipeline = tiling
-    problem, a, b, sm_tiles = gemm.problem, gemm.a, gemm.b, ceil_div(grid.tiles, device.sm_count)
+    problem, a, b = gemm.problem, gemm.a, gemm.b
+    sm_tiles = ceil_div(grid.tiles * pipeline.blocks_per_sm, grid.slots)
     steps = max(sm_tiles * grid.mean_steps, grid.most_steps) / grid.all_splits
     loop_us, store_us = steps * _step_us(tiling, fit), _store_us(tiling, fit)
     busy_us = loop_us + sm_tiles * store_us

@@ -48,7 +48,8 @@ def _tile_shapes(loop: MainLoop, gemm: Gemm, swapped: int) -> list[tuple[int, in
     counts = gemm.taps * gemm.a_channels if gemm.is_wgrad else pixels, gemm.b_channels
     rows, columns = counts[::-1] if swapped else counts
     column_sizes = tile_ns if gemm.has_halo_columns else _snug(tile_ns, columns)
-    # Narrow tiles only pay where there is little work to share out. 48 is three shared taps of 16 channels.
+    # Narrow tiles only pay where there is little work to share out: 2^20 results give each SM about one tile
+    # of 128 x 64. 48 is three shared taps of 16 channels.
     little_work = pixels * gemm.b_channels <= 2**20 and not gemm.is_wgrad
     least_columns = min(max(column_sizes), 32 if little_work else 48 if gemm.has_halo_columns else 64)
     row_sizes = _snug(loop.parameters["tile_m"], rows)
@@ -135,7 +136,7 @@ def likely_configs(loop: MainLoop, problem: Problem, device: Device) -> Iterator
                         break
                     if not fill_percent:
                         continue
-                    for blocks in _cluster_splits(loop, tiling)[-1:]:
+                    for blocks in _cluster_splits(loop, tiling)[-2:]:
                         in_cluster = {**config, "split_fill_percent": 0, "cluster_splits": blocks}
                         if tiling := _fitting(loop, gemm, device, in_cluster):
                             yield in_cluster, tiling
@@ -153,7 +154,8 @@ def all_configs(loop: MainLoop, problem: Problem, device: Device) -> Iterator[tu
 
 
 def _leaves_consumers_idle(tiling: Tiling) -> bool:
-    """Ping-pong needs a second tile. With several tiles and one consumer, nothing hides the epilogue."""
+    """Ping-pong needs a second tile. With one consumer nothing hides the epilogues, which is tolerable for
+    up to three tiles."""
     grid, pipeline = tiling.grid, tiling.pipeline
     if pipeline.pingpong:
         return grid.tiles <= grid.slots

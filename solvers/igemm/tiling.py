@@ -69,6 +69,14 @@ def _splits(gemm: Gemm, tile: Tile, steps: int, wanted: int) -> int:
     return round_up(max(1, ceil_div(steps * tile.step_taps, most_terms)), splits)
 
 
+def _slots_in_clusters(slots: int, blocks: int) -> int:
+    """A cluster lies within one GPC. Pairs fill them all. Measured on an H100, larger clusters get as far as
+    they would in 7.5 GPCs of 16 SMs, and any more run in a second wave."""
+    if blocks > 2:
+        slots = slots * 120 // 132 * (16 - 16 % blocks) // 16
+    return max(1, slots // blocks) * blocks
+
+
 def grid_of(gemm: Gemm, tile: Tile, config: Config, slots: int, multicast: int = MULTICAST_NONE) -> TileGrid:
     box_pixels = tile.k if gemm.is_wgrad else tile.a.atom_width
     plane = round_up(gemm.plane, box_pixels) if gemm.pads_planes else gemm.plane + gemm.has_odd_planes
@@ -87,7 +95,7 @@ def grid_of(gemm: Gemm, tile: Tile, config: Config, slots: int, multicast: int =
     b_tiles = ceil_div(gemm.b_channels, tile.b.extent << (multicast == MULTICAST_A))
     cluster_splits = config.get("cluster_splits", 1)
     cluster_blocks = 2 if multicast else cluster_splits
-    slots = max(1, slots // cluster_blocks) * cluster_blocks
+    slots = _slots_in_clusters(slots, cluster_blocks)
     row_tiles, bands = b_tiles * gemm.gemm_count * cluster_blocks, 1
     if phases > 1:  # bands of about BAND_BYTES, but so few that each phase of one has two waves of tiles
         a_bytes = pixels * gemm.a.channels * gemm.problem.element_bytes

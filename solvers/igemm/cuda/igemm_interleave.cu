@@ -86,6 +86,7 @@ DEVICE void interleave(const Params& p, const int* phase_offsets) {
   }
 }
 
+// Four blocks are the 1,024 threads that the host plans for an SM, so registers must leave room for them.
 extern "C" __global__ void __launch_bounds__(THREADS, 4) igemm_interleave(const __grid_constant__ Params p) {
   // Lanes index the table differently, which constant memory would serve one by one.
   int* const phase_offsets = reinterpret_cast<int*>(shared_memory());
