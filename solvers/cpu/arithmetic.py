@@ -20,9 +20,8 @@ _ERFC_FIT = (
 def sum_type(problem: Problem) -> type[np.floating]:
     """float64 keeps int8 sums exact at BLAS speed, and long sums at fp32 accuracy."""
     terms = problem.flops // (2 * problem.elements(problem.result))
-    return (
-        np.float64 if TYPES[problem.dtype].is_integer or problem.taps > 256 or terms > 2**15 else np.float32
-    )
+    is_long = problem.taps > 256 or terms > 2**15
+    return np.float64 if TYPES[problem.dtype].is_integer or is_long else np.float32
 
 
 def _gelu(values: np.ndarray) -> np.ndarray:

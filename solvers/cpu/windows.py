@@ -16,9 +16,7 @@ def grouped_operands(problem: Problem, arrays: Arrays) -> tuple[np.ndarray, ...]
 
     def grouped(name: str) -> np.ndarray:
         outer, inner, *spatial = problem.shape(name)
-        shape = (
-            (problem.groups, -1, inner, *spatial) if name == "w" else (problem.groups, -1, outer, *spatial)
-        )
+        shape = problem.groups, -1, inner if name == "w" else outer, *spatial
         if name == problem.result:
             return np.zeros(problem.elements(name), sum_type(problem)).reshape(shape)
         array = arrays[name] if name == "w" else arrays[name].swapaxes(0, 1)

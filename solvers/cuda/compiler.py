@@ -6,10 +6,10 @@ import logging
 import os
 import re
 import uuid
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
-from typing import Any
 
+from solvers.cuda.driver import checked
 from solvers.cuda.locks import exclusive
 from solvers.cuda.params import layout_assertions
 from solvers.cuda.sources import source_files
@@ -28,10 +28,7 @@ class CompileError(RuntimeError):
     """NVRTC refused a kernel. The message holds its log."""
 
 
-def _checked(result: tuple[Any, ...]) -> Any:
-    if result[0]:
-        raise CompileError(f"NVRTC failed: {result[0].name}")
-    return result[1] if len(result) == 2 else result[1:]
+_checked = partial(checked, error=CompileError)
 
 
 @cache
@@ -110,10 +107,8 @@ def _source_digest(source: Path) -> str:
 
 @lru_cache(maxsize=4096)
 def _entry_path(folder: Path, kernel: Kernel, architecture: str) -> Path:
-    identity = repr(
-        (_source_digest(kernel.source), kernel.constants, architecture, _OPTIONS, nvrtc_version())
-    )
-    return folder / f"{kernel.name}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}.bin"
+    identity = _source_digest(kernel.source), kernel.constants, architecture, _OPTIONS, nvrtc_version()
+    return folder / f"{kernel.name}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}.bin"
 
 
 class KernelCache:

@@ -101,10 +101,8 @@ class Context:
             steps = _c_array("I", (1, *tensor_map.pixel_steps, 1))
             encode, window = _encoder("cuTensorMapEncodeIm2col"), (*corners, *box, steps)
         else:
-            encode, window = (
-                _encoder("cuTensorMapEncodeTiled"),
-                (_c_array("I", box), _c_array("I", [1] * len(box))),
-            )
+            steps = _c_array("I", [1] * len(box))
+            encode, window = _encoder("cuTensorMapEncodeTiled"), (_c_array("I", box), steps)
         status = encode(
             *(c_void_p(target_address), _TYPE_BY_BYTES[tensor_map.element_bytes], len(sizes)),
             c_void_p(self._placeholder_address),

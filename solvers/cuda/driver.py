@@ -16,10 +16,10 @@ class CudaError(RuntimeError):
         self.code = code
 
 
-def checked(result: tuple[Any, ...]) -> Any:
-    """What a cuda-bindings driver call returned beside its status."""
+def checked(result: tuple[Any, ...], error: type[Exception] = CudaError) -> Any:
+    """What a cuda-bindings call returned beside its status."""
     if result[0]:
-        raise CudaError(result[0].name)
+        raise error(result[0].name)
     return result[1] if len(result) == 2 else result[1:]
 
 

@@ -39,9 +39,7 @@ class Strip:
 
     @property
     def result_height(self) -> int:
-        return (
-            self.band * self.roles.problem.stride[1] if self.roles.backward and self.band > 1 else self.band
-        )
+        return self.band * (self.roles.problem.stride[1] if self.roles.backward and self.band > 1 else 1)
 
     @property
     def _ragged_rows(self) -> bool:

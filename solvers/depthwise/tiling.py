@@ -202,11 +202,9 @@ class Tiling:
         depth, height = roles.axis_params(0), roles.axis_params(1)
         signed_bytes = -self.problem.element_bytes if roles.backward else self.problem.element_bytes
 
-        def step_bytes(axis: int, source_step: int) -> int:
+        def step_bytes(axis: int, step: int) -> int:
             """A step that leaves the box is never taken."""
-            return (
-                min(source_step, self.source.extents[axis]) * self.source.shared_strides[axis] * signed_bytes
-            )
+            return min(step, self.source.extents[axis]) * self.source.shared_strides[axis] * signed_bytes
 
         return {
             "axes": [self._axis_params(axis) for axis in range(5)],

@@ -138,13 +138,8 @@ class _Descriptors:
         from nvmath.bindings.cublas import ComputeType
 
         lt, call = self._lt, self._call
-        if call.dtype == "int8":
-            types = ComputeType.COMPUTE_32I, _data_type("int32")
-        else:
-            types = (
-                ComputeType.COMPUTE_32F_FAST_TF32 if call.tf32 else ComputeType.COMPUTE_32F,
-                _data_type("fp32"),
-            )
+        compute = "32I" if call.dtype == "int8" else "32F_FAST_TF32" if call.tf32 else "32F"
+        types = ComputeType[f"COMPUTE_{compute}"], _data_type("int32" if call.dtype == "int8" else "fp32")
         operation = self._owned(lt.matmul_desc_create(*types), lt.matmul_desc_destroy)
         names = lt.MatmulDescAttribute
         values = {
@@ -164,12 +159,9 @@ class _Descriptors:
         rows, columns = (matrix.columns, matrix.rows) if matrix.row_major else (matrix.rows, matrix.columns)
         created = lt.matrix_layout_create(_data_type(dtype), rows, columns, rows)
         layout = self._owned(created, lt.matrix_layout_destroy)
-        if self._call.gemm.batches > 1:
+        if (batches := self._call.gemm.batches) > 1:
             names = lt.MatrixLayoutAttribute
-            values = {
-                names.BATCH_COUNT: self._call.gemm.batches,
-                names.STRIDED_BATCH_OFFSET: matrix.batch_step,
-            }
+            values = {names.BATCH_COUNT: batches, names.STRIDED_BATCH_OFFSET: matrix.batch_step}
             _set(lt.matrix_layout_set_attribute, lt.get_matrix_layout_attribute_dtype, layout, values)
         return layout
 
@@ -196,15 +188,7 @@ class _Descriptors:
         }
         _set(lt.matmul_preference_set_attribute, lt.get_matmul_preference_attribute_dtype, preference, values)
         self._results, count = lt.MatmulHeuristicResult(_ALGORITHMS_ASKED), np.zeros((), np.int32)
-        descriptors = (
-            self._handle,
-            self._operation,
-            self._a,
-            self._b,
-            self._result,
-            self._result,
-            preference,
-        )
+        descriptors = self._handle, self._operation, self._a, self._b, self._result, self._result, preference
         lt.matmul_algo_get_heuristic(*descriptors, _ALGORITHMS_ASKED, self._results.ptr, count.ctypes.data)
 
         capability = (lt.matmul_algo_cap_get_attribute, lt.get_matmul_algo_cap_attribute_dtype)

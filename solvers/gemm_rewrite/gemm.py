@@ -43,9 +43,8 @@ def windows_are_runs(problem: Problem) -> bool:
     spatial = [*zip(problem.input, problem.filter, problem.output, problem.stride, strict=True)][::-1]
     channels = (problem.c, problem.c, 1, 1)
     is_whole = True
-    for size, taps, positions, stride in (
-        [channels, *spatial] if problem.channels_last else [*spatial, channels]
-    ):
+    axes = [channels, *spatial] if problem.channels_last else [*spatial, channels]
+    for size, taps, positions, stride in axes:
         if taps * positions != size or (positions > 1 and stride != taps) or (taps > 1 and not is_whole):
             return False
         is_whole &= positions == 1

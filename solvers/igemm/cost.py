@@ -31,7 +31,6 @@ def _load_us(tiling: Tiling, fit: Fit) -> float:
     """How long one step's operands take to enter an SM."""
     gemm, tile, time_ns = tiling.gemm, tiling.tile, 0.0
     for tensor, (_, atom_width, (row, _), size_bytes) in (gemm.a, tile.a), (gemm.b, tile.b):
-        time_ns += size_bytes * fit.load_us_per_mb / 1e3
         if not tiling.pipeline.uses_wgmma:
             time_ns += size_bytes / 16 * fit.portable_access_ns
         elif tensor.word_bytes and not tensor.planar:
@@ -59,7 +58,7 @@ def _step_us(tiling: Tiling, fit: Fit) -> float:
     if pipeline.lookahead:  # whose second set of fragments is scarce room beside many accumulators
         is_crowded = tile.accumulators * tile.b_parts > LOOKAHEAD_ACCUMULATORS
         tensor_us *= fit.crowded_lookahead_share if is_crowded else fit.lookahead_share
-    pause_us = fit.lone_step_us
+    pause_us = 0.0
     if gemm.problem.dtype == "fp32":  # a warpgroup loads, splits and adds between its MMAs
         pause_us = fit.fp32_step_us * tile.b_parts * tile.row_blocks * tile.step_taps
     elif gemm.problem.dtype == "fp8":  # it adds each tap's partial sums, and may first wait for them
@@ -83,8 +82,6 @@ def _step_us(tiling: Tiling, fit: Fit) -> float:
         fetched_bytes * fit.l2_share / device.bytes_per_us,
         # Words in flight take up L1, which has what shared memory leaves.
         word_bytes * fit.word_latency_us / (device.shared_bytes + L1_SPARE_BYTES - pipeline.shared_bytes),
-        # All stages but the one being read are in flight, and that one is for about a quarter of its step.
-        fit.latency_us / (pipeline.stages - 0.75) / resident_blocks,
     )
 
 
@@ -143,6 +140,4 @@ def cost_us(tiling: Tiling, fit: Fit = FIT) -> float:
     memory_us = (read_bytes * fit.read_share + written_bytes * fit.write_share) / device.bytes_per_us
     memory_us += fit.tail_share * (store_us + loop_us / max(1.0, steps))  # in which memory idles
     start_us = fit.launch_us + fit.cluster_us * bool(grid.multicast)
-    # The next kernel has no room to start early beside a block with over half the shared memory.
-    start_us += fit.crowded_launch_us * (2 * pipeline.shared_bytes > device.shared_bytes)
     return start_us + _soft_max(fit, busy_us, memory_us) + _passes_us(tiling, fit, result_bytes)

@@ -163,6 +163,7 @@ def _schedule_params(tiling: Tiling, output: Output) -> dict[str, Any]:
 
 def _choices(tiling: Tiling, store_vector: int) -> dict[str, int]:
     gemm, _, tile, grid, epilogue, pipeline = tiling
+    stages_bytes = pipeline.stages * tile.stage_bytes
     return {
         "wgrad": gemm.is_wgrad,
         "exact_fp32": tile.b_parts == 2,
@@ -181,8 +182,6 @@ def _choices(tiling: Tiling, store_vector: int) -> dict[str, int]:
         "depth_to_space": gemm.patch is not None,
         "store_vector": compiled_store_vector(tiling, store_vector),
         "stage_bytes": tile.stage_bytes,
-        "fixed_shared_bytes": pipeline.shared_bytes
-        - pipeline.inbox_bytes
-        - pipeline.stages * tile.stage_bytes,
+        "fixed_shared_bytes": pipeline.shared_bytes - pipeline.inbox_bytes - stages_bytes,
         **epilogue_choices(gemm.problem, tile, epilogue),
     }

@@ -59,8 +59,6 @@ class MmaLoop(MainLoop):
         choices |= {"stages": pipeline.stages, "a_im2col": gemm.a_is_im2col, "im2col_rank": max(2, gemm.rank)}
         choices["lookahead"] = pipeline.lookahead
         params |= {"a": _views_param(a)[0], "b": _views_param(b), "operands": operands_param(tiling, a, b)}
-        kernel, threads = (
-            kernel_of("mma", gemm.problem, tiling.epilogue.is_fused, **choices),
-            128 * tiling.tile.warpgroups,
-        )
+        kernel = kernel_of("mma", gemm.problem, tiling.epilogue.is_fused, **choices)
+        threads = 128 * tiling.tile.warpgroups
         return Launch(kernel, (tiling.grid.tiles, 1, 1), threads, params, pipeline.shared_bytes)

@@ -79,10 +79,8 @@ def _lowerings(loop: MainLoop, problem: Problem, parameters: Parameters) -> Iter
         gemm = lower_to_windows(problem)
         ks_bytes = _tile_ks_bytes(gemm, parameters["depth_bytes"])
         for k_bytes, swapped, stages in itertools.product(ks_bytes, (0, 1), parameters["word_stages"][1:]):
-            yield (
-                first | {"windows": 1, "depth_bytes": k_bytes, "swapped": swapped, "word_stages": stages},
-                gemm,
-            )
+            form = {"windows": 1, "depth_bytes": k_bytes, "swapped": swapped, "word_stages": stages}
+            yield first | form, gemm
 
 
 # A form is the part of a config that comes before the tile: the step, shared taps, the swap and words.

@@ -201,8 +201,6 @@ class WgmmaLoop(MainLoop):
         }
         kernel = kernel_of("wgmma", gemm.problem, tiling.epilogue.is_fused, **choices)
         blocks = grid.tiles if grid.cluster_splits > 1 else min(grid.tiles, grid.slots)
-        threads, cluster = (
-            128 * _warpgroups(gemm, tile, pipeline.pingpong),
-            2 if grid.multicast else grid.cluster_splits,
-        )
+        threads = 128 * _warpgroups(gemm, tile, pipeline.pingpong)
+        cluster = 2 if grid.multicast else grid.cluster_splits
         return Launch(kernel, (blocks, 1, 1), threads, params, pipeline.shared_bytes, cluster)

@@ -37,9 +37,8 @@ class Comparison:
         return self.error <= self.limit and not self.bad_elements
 
     def __str__(self) -> str:
-        return (
-            f"error {self.error:.2e} (limit {self.limit:.0e}), {self.bad_elements} elements out of tolerance"
-        )
+        norm = f"error {self.error:.2e} (limit {self.limit:.0e})"
+        return f"{norm}, {self.bad_elements} elements out of tolerance"
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """`convtune bench`."""
 
-import statistics
+from statistics import geometric_mean
 from typing import Annotated
 
 import typer
@@ -67,8 +67,6 @@ def _print_summary(rows: list[BenchRow]) -> None:
     if speedups := [row.speedup for row in rows if row.speedup]:
         columns[f"{peer} (us)"] = [row.torch_us and f"{row.torch_us:.1f}" for row in rows]
         columns["speed-up"] = [row.speedup and f"{row.speedup:.2f}x" for row in rows]
-        closing += (
-            f"; over {peer}, geomean {statistics.geometric_mean(speedups):.2f}x, worst {min(speedups):.2f}x"
-        )
+        closing += f"; over {peer}, geomean {geometric_mean(speedups):.2f}x, worst {min(speedups):.2f}x"
     print_table(list(columns), zip(*columns.values(), strict=True), right=list(columns)[3:])
     say(closing)

@@ -129,9 +129,7 @@ def _kind(chance: Random) -> dict[str, Any]:
 
 def scaled_down(problem: Problem, max_elements: int = SMALL_ELEMENTS) -> Problem:
     """Halve the largest size until the problem is small. Windows and small remainders stay as they are."""
-    while (
-        max(map(problem.elements, "xwy")) > max_elements or problem.flops > _FLOPS_PER_ELEMENT * max_elements
-    ):
+    while max(*map(problem.elements, "xwy"), problem.flops / _FLOPS_PER_ELEMENT) > max_elements:
         options: list[tuple[float, dict[str, Any]]] = [(4 * (problem.n - 1), {"n": (problem.n + 1) // 2})]
         for name in ("c", "k"):
             width = getattr(problem, name) // problem.groups

@@ -62,11 +62,7 @@ class Bench:
         self._job, self._gpu, self._compiler, self._tell = job, gpu, compiler, tell
         self.device = gpu.device if gpu else CPU
         self.toolchain = gpu.toolchain if gpu else f"NumPy {np.__version__}"
-        self._rig_kernels = []
-        if gpu:
-            from tuner.measure.gpu import GpuRig
-
-            self._rig_kernels = GpuRig.kernels(job.problem, gpu)
+        self._rig_kernels = gpu.rig_kernels(job.problem) if gpu else []
         self._rig: Rig | None = None
         self._is_tainted = False  # a stray write may have reached the inputs or the reference
         self._plans: dict[Identity, Plan | Exception] = {}
@@ -183,13 +179,8 @@ class Bench:
         if self._is_tainted:
             self.close()
         if not self._rig:
-            problem = self._job.problem
-            if self._gpu:
-                from tuner.measure.gpu import GpuRig
-
-                self._rig = GpuRig(problem, self._gpu, set_count(problem) if self._job.timed else 1)
-            else:
-                self._rig = CpuRig(problem)
+            problem, sets = self._job.problem, set_count(self._job.problem) if self._job.timed else 1
+            self._rig = self._gpu.rig(problem, sets) if self._gpu else CpuRig(problem)
         return self._rig
 
     def _check(self, candidate: Candidate, rig: Rig) -> Inspection:

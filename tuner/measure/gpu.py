@@ -9,7 +9,7 @@ from cuda.bindings import driver
 
 from solvers.buffers import BUFFERS, in_order
 from solvers.cuda.compiler import KernelCache, nvrtc_version
-from solvers.cuda.driver import CudaError, checked, primary_context, probe_device
+from solvers.cuda.driver import CudaError, checked, driver_version, primary_context, probe_device
 from solvers.cuda.executable import Executable
 from solvers.plan import Kernel, Plan
 from solvers.problem import Problem
@@ -30,11 +30,18 @@ class Gpu:
         self.stream = checked(driver.cuStreamCreate(int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)))
         self.start_event, self.end_event = (checked(driver.cuEventCreate(0)) for _ in range(2))
         self.free_bytes = checked(driver.cuMemGetInfo())[0]
-        version = checked(driver.cuDriverGetVersion())
-        self.toolchain = f"NVRTC {nvrtc_version()}, CUDA driver {version // 1000}.{version % 1000 // 10}"
+        self.toolchain = "NVRTC {}, CUDA driver {}.{}".format(nvrtc_version(), *driver_version())
 
     def bind(self, plan: Plan) -> Executable:
         return Executable(plan, self.ordinal, self._kernels)
+
+    def rig(self, problem: Problem, sets: int) -> "GpuRig":
+        return GpuRig(problem, self, sets)
+
+    def rig_kernels(self, problem: Problem) -> list[Kernel]:
+        layout = Layout(problem)
+        plans = fill_plan(problem, self.device, layout, 1), inspect_plan(problem, self.device, layout), PAUSE
+        return [plan.kernels[0] for plan in (reference_plan(problem), *plans)]
 
     def allocate(self, size_bytes: int) -> int:
         try:
@@ -107,12 +114,6 @@ class GpuRig(Rig):
             self._set_up()
             on_failure.pop_all()
 
-    @staticmethod
-    def kernels(problem: Problem, gpu: Gpu) -> list[Kernel]:
-        layout = Layout(problem)
-        plans = (fill_plan(problem, gpu.device, layout, 1), inspect_plan(problem, gpu.device, layout), PAUSE)
-        return [plan.kernels[0] for plan in (reference_plan(problem), *plans)]
-
     def _set_up(self) -> None:
         problem, gpu, layout = self._problem, self._gpu, self._layout
         sets_bytes = self.sets * layout.size_bytes
@@ -130,9 +131,7 @@ class GpuRig(Rig):
 
     def _reserve_workspace(self, size_bytes: int) -> None:
         if size_bytes > self._workspace_bytes or not self._workspace_memory:
-            wanted_bytes = max(
-                size_bytes, min(2 * size_bytes, 2**27)
-            )  # room to spare, so that it seldom moves
+            wanted_bytes = max(size_bytes, min(2 * size_bytes, 2**27))  # so that it seldom moves
             memory = self._gpu.allocate(wanted_bytes + 2 * GUARD_BYTES)
             if self._workspace_memory:
                 checked(driver.cuMemFree(self._workspace_memory))

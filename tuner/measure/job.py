@@ -28,13 +28,8 @@ class Candidate:
         return (self.solver.name, self.solver.version, *sorted(self.config.items()))
 
     def trial(self, outcome: str, **fields: Any) -> Trial:
-        return Trial(
-            solver=self.solver.name,
-            solver_version=self.solver.version,
-            config=self.config,
-            outcome=outcome,
-            **fields,
-        )
+        name, version = self.solver.name, self.solver.version
+        return Trial(solver=name, solver_version=version, config=self.config, outcome=outcome, **fields)
 
 
 @dataclass(kw_only=True, eq=False)

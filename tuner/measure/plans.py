@@ -15,6 +15,7 @@ from tuner.measure.rig import GUARD_BYTES, POISON, Layout
 _FOLDER = Path(__file__).parent
 _FILL_THREADS = 256
 _INSPECT_THREADS = 512
+_ELEMENT_LIMITS = ("relative", "absolute", "relative_half_step", "least_half_step")
 # `struct Findings` of inspect.cu
 FINDINGS = np.dtype(
     [(name, "f8") for name in ("squared_error", "squared_exact")]
@@ -63,10 +64,7 @@ def inspect_plan(problem: Problem, device: Device, layout: Layout) -> Plan:
         "input_words": layout.inputs_bytes // 8,
         "guard_bytes": GUARD_BYTES,
         "poison": POISON,
-        **{
-            name: getattr(tolerance, name)
-            for name in ("relative", "absolute", "relative_half_step", "least_half_step")
-        },
+        **{name: getattr(tolerance, name) for name in _ELEMENT_LIMITS},
     }
     kernel = Kernel.of(_FOLDER / "inspect.cu", **element_constants(problem))
     grid = (inspect_blocks(problem, device), 1, 1)

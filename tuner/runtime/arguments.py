@@ -179,13 +179,11 @@ def _allowed_dtypes(problem: Problem, role: str, operands: Mapping[str, Operand]
 def _check_operands(
     problem: Problem, operands: Mapping[str, Operand], shapes: Mapping[str, tuple[int, ...]]
 ) -> None:
-    first = next(iter(operands.values()))
+    first, result_shape = next(iter(operands.values())), shapes[problem.result]
     for buffer, operand in operands.items():
         role = problem.result if buffer == "out" else buffer
-        dtypes, kind = (
-            _allowed_dtypes(problem, role, operands),
-            OPERANDS[role].shape if role in OPERANDS else "channels",
-        )
+        dtypes = _allowed_dtypes(problem, role, operands)
+        kind = OPERANDS[role].shape if role in OPERANDS else "channels"
         if operand.dtype not in dtypes:
             raise TypeError(
                 f"{operand.name} has dtype {operand.dtype}, but must be {dtypes[0]} when {first.name}"
@@ -193,9 +191,7 @@ def _check_operands(
             )
         if operand.ordinal != first.ordinal:
             raise ValueError(f"{operand.name} is on {operand.place}, but {first.name} is on {first.place}")
-        shape = (
-            shapes[problem.result][1:2] if kind == "channels" else shapes.get(kind, shapes[problem.result])
-        )
+        shape = result_shape[1:2] if kind == "channels" else shapes.get(kind, result_shape)
         if operand.shape != shape:
             raise ValueError(f"{operand.name} must have shape {shape}, not {operand.shape}")
     if "out" in operands and not operands["out"].is_writable:

@@ -61,9 +61,8 @@ class Site:
     def zeros(self, out: Any) -> Any:
         """An empty batch has an empty result, but its filter's gradient is zeros."""
         with self.library.scope(self.ordinal, "convtune"):
-            result = (
-                self.allocator(self.request.result_shape, self.problem.result_dtype)() if out is None else out
-            )
+            empty = self.allocator(self.request.result_shape, self.problem.result_dtype)
+            result = empty() if out is None else out
             result[...] = 0
         return result
 

@@ -83,8 +83,7 @@ def run(function: Function, arrays: Arrays, options: Options, make: Maker) -> An
 
 
 class _DetourError(Exception):
-    """Raised on a miss, with the function that serves a rare kind of call. Warm calls then never look for
-    it."""
+    """A miss raises it with the function that serves a rare kind of call, so warm calls never look."""
 
 
 def _is_negated(name: str, array: Any) -> bool:

@@ -132,10 +132,7 @@ def find(problem: Problem | str, device: Device | str | int | None = None) -> li
     except ValueError:
         if name.removeprefix("cuda:").isdecimal():
             raise
-        ordinal, target, is_present = (
-            None,
-            device if isinstance(device, Device) else named_device(name),
-            False,
-        )
+        ordinal, is_present = None, False
+        target = device if isinstance(device, Device) else named_device(name)
     choice = resolve(parsed, target, ordinal, settings_module.current(), is_present)
     return [choice.best, *choice.others]

@@ -20,8 +20,7 @@ from tuner.runtime.memo import Memo
 from tuner.settings import Settings
 
 NEAR_RATIO = 2.0  # in pixels. The levels of a pyramid are 4 apart, and each deserves its own prediction
-# Farther away, a reused config may cost this much more than the best. The microseconds hide behind the
-# launch.
+# Farther away, a reused config may cost this much more than the best. A launch hides the microseconds.
 SLOWER_RATIO, SLOWER_US = 1.3, 10.0
 _MOST_SIZES = 32  # remembered for each layer
 _MOST_TRIED = 4

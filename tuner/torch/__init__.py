@@ -52,8 +52,7 @@ def disable() -> None:
 
 @dataclass(frozen=True)
 class Usage:
-    """`source` is a solution's, or the reason why PyTorch ran it. What convtune cannot describe has no
-    problem."""
+    """`source` is a solution's, or why PyTorch ran it. What convtune cannot describe has no problem."""
 
     problem: Problem | None
     calls: int

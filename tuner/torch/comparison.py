@@ -64,9 +64,7 @@ class Benchmark:
         console = Console(width=10_000, color_system=None, force_jupyter=False)
         with console.capture() as captured:
             console.print(table)
-        step = (
-            f"a step takes {self.pytorch_ms:.2f} ms with PyTorch and {self.convtune_ms:.2f} ms with convtune"
-        )
+        step = f"a step takes {self.pytorch_ms:.2f} ms with PyTorch, {self.convtune_ms:.2f} ms with convtune"
         return "\n".join([*map(str.rstrip, captured.get().splitlines()), f"{step}: {self.speedup:.2f}x"])
 
 

@@ -91,8 +91,7 @@ def convolve(
     activation: str | None = None,
     negative_slope: float = 0.01,
 ) -> Tensor | None:
-    """activation(norm(conv * scale + bias) + residual), with the strides that PyTorch's convolution would
-    give.
+    """activation(norm(conv * scale + bias) + residual), with the strides that PyTorch would give.
 
     None where the caller should run PyTorch's own operations.
     """

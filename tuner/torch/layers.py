@@ -24,8 +24,7 @@ _thread = _Thread()
 
 
 def _run_compiled_at(level: int) -> bool:
-    """Called while Dynamo traces a converted module: makes the graph that it is building run at this
-    level."""
+    """Called while Dynamo traces a converted module: the graph that it builds is to run at this level."""
     with contextlib.suppress(Exception):  # Dynamo's inner workings. Without them, PyTorch's kernels run
         from torch._dynamo.symbolic_convert import InstructionTranslator
 

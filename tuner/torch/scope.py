@@ -11,8 +11,7 @@ from tuner import settings
 from tuner.runtime import torch_link
 from tuner.runtime.memo import Memo
 
-# At FORCED, convtune's solvers run wherever they can. In a SURVEY, calls are listed and PyTorch computes
-# them.
+# At FORCED, convtune's solvers run wherever they can. A SURVEY lists calls, and PyTorch computes them.
 OFF, ON, FORCED, SURVEY = range(4)
 LEVEL_BITS = 2  # of a policy, whose other bits number the tuner.options: see policy.c
 

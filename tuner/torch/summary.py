@@ -15,9 +15,8 @@ def summary() -> list[str]:
         if use.solver != "pytorch":
             solvers[use.solver] += calls
         else:
-            reasons[
-                "PyTorch measured faster" if use.source.startswith("PyTorch measured") else use.source
-            ] += calls
+            is_timed = use.source.startswith("PyTorch measured")
+            reasons["PyTorch measured faster" if is_timed else use.source] += calls
     if not uses:
         return []
     shares = ", ".join(f"{solver} {calls:,}" for solver, calls in solvers.most_common())

@@ -68,8 +68,7 @@ def _stand_in(tensor: Tensor) -> Tensor:
 
 
 class _Listener:
-    """Lists each call with the layer that makes it: the owner of its filter, or else the module that is
-    running."""
+    """Lists each call with the layer that makes it: its filter's owner, or else the running module."""
 
     def __init__(self, model: nn.Module) -> None:
         self.calls: list[Call] = []

@@ -115,9 +115,7 @@ def _quantised(problem: Problem, node: onnx.NodeProto, graph: onnx.GraphProto, t
     stored = [_input(each, 0, tensors).element_type for each in dequantisers]
     dtypes = {_DTYPES.get(each) for each in stored}
     if len(stored) < 2 or dtypes not in ({"int8"}, {"fp8"}) or problem.direction != "fwd":
-        note = (
-            "a quantised layer stays in floating point unless it is a Conv with x and w both int8 or both fp8"
-        )
+        note = "a quantised layer stays in floating point unless it is a Conv with x and w both int8 or fp8"
         return Reading([problem], [note] * bool(stored))
     dtype, activation, user = _DTYPES[stored[0]], None, _only_user(node, graph)
     if user and user.op_type == "Relu":

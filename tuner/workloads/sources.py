@@ -22,9 +22,7 @@ from tuner.workloads.text import as_typed, read_text
 from tuner.workloads.workload import Workload
 
 _SUITES = Path(__file__).with_name("suites")
-_FORMATS = (
-    "driver lines, find-db records, keys, JSON, CSV with named columns, a profiler trace or an .onnx model"
-)
+_FORMATS = "driver lines, find-db records, keys, JSON, CSV with named columns, a profiler trace or ONNX"
 _HEAD_BYTES = 4096
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,

@@ -12,7 +12,7 @@ LENGTHS = (40, 44, 46, 47)  # which allow vectors of 8, 4, 2 and 1
 WINDOW = "NCHW-n1-c24-k24-g1-i1x{}-f1x3-p0x1-s1x1-d1x1"
 LAYERS = {
     "fused": (f"fwd-fp16-{WINDOW}-bias-residual-relu", {}, "igemm_pack"),
-    "split": (f"fwd-fp32-{WINDOW}-bias", {"split_fill_percent": 300}, "igemm_reduce"),
+    "split": (f"fwd-fp32-{WINDOW}-bias", {"split_fill_percent": 300, "depth_bytes": 32}, "igemm_reduce"),
     "interleaved": (
         "bwd-data-bf16-NCHW-n1-c24-k24-g1-i1x{}-f1x3-p0x1-s1x2-d1x1-bias",
         {"interleave": 1},

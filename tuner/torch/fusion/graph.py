@@ -195,9 +195,7 @@ class Graph:
         if type(value) is OrderedDict:
             return f"{self._guards.name(OrderedDict)}({self.text(dict(value))})"
         if type(value) is dict:
-            return (
-                "{" + ", ".join(f"{self.text(key)}: {self.text(each)}" for key, each in value.items()) + "}"
-            )
+            return "{" + ", ".join(": ".join(map(self.text, item)) for item in value.items()) + "}"
         if is_constant(value):
             return self._guards.name(value)
         return f"({''.join(self.text(each) + ', ' for each in value)})"
@@ -237,9 +235,8 @@ class Graph:
             _describe(node, state_of(arguments[0]).example)
             return None if result is None else arguments[0]
         pairs = [(a, b) for a in _tensors_in(result) for b in _tensors_in(examples)]
-        self.may_have_returned_argument |= node.name in operators.SOMETIMES_IDLE or any(
-            a is b for a, b in pairs
-        )
+        self.may_have_returned_argument |= node.name in operators.SOMETIMES_IDLE
+        self.may_have_returned_argument |= any(a is b for a, b in pairs)
         may_alias = operator.may_alias or any(_C._is_alias_of(a, b) for a, b in pairs)
         shared = [each.memory for each in operands] if may_alias else []
         node.memory = frozenset([node]).union(*shared)

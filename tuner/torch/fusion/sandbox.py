@@ -378,9 +378,8 @@ class Sandbox:
         if reason:
             raise Unrecordable(reason)
         # PyTorch's own code compares only types and sentinels so, which have guards of their own.
-        self._compares_identities |= (
-            compares and function.__globals__.get("__name__", "").split(".")[0] != "torch"
-        )
+        is_pytorchs = function.__globals__.get("__name__", "").split(".")[0] == "torch"
+        self._compares_identities |= compares and not is_pytorchs
         closure = tuple(
             types.CellType(self.wrap(cell.cell_contents, f"{path}.__closure__[{index}].cell_contents"))
             for index, cell in enumerate(function.__closure__ or ())
