@@ -76,7 +76,7 @@ def _from_near_size(site: Site, layer: Hashable, settings: Settings) -> Binding 
     with contextlib.suppress(Exception):  # the usual way will meet it again, and report it
         near = reuse.from_near_size(site, layer, settings)
         if near and not records.has_own(site.problem, site.device, settings):
-            misses.note(site.problem, settings.db)
+            misses.note(site.problem, settings.db, is_passing=True)
             return _bound(site, near, settings, most_calls=EARNING_CALLS)
     return None
 

@@ -12,6 +12,7 @@ from tuner import settings
 from tuner.forks import fork_safe_lock
 
 MAX_NOTED = 4096  # by one process
+MAX_PASSING = 256  # beyond so many, a new size of a known layer is noted only once it keeps coming back
 _DELAY_S = 2.0  # a model's misses come in a burst, which a thread that woke for each would slow
 _noted: set[tuple[Path, str]] = set()  # a database, and a key
 _unwritten: list[tuple[Path, str]] = []
@@ -44,10 +45,10 @@ def _write_soon() -> None:
     _write()
 
 
-def note(problem: Problem, db: Path | None = None) -> None:
+def note(problem: Problem, db: Path | None = None, is_passing: bool = False) -> None:
     """A thread does the writing, so that a slow file system never holds up a call."""
     miss = db or settings.current().db, problem.key
-    if len(_noted) < MAX_NOTED and miss not in _noted:
+    if len(_noted) < (MAX_PASSING if is_passing else MAX_NOTED) and miss not in _noted:
         _noted.add(miss)
         _unwritten.append(miss)
         if not any(thread.is_alive() for thread in _waiting):  # none is, in a forked process
