@@ -1,5 +1,4 @@
-"""The host's cost of a warm call and of a new shape, and kernels and memory over many lengths. It needs a
-GPU.
+"""The host's cost of a warm call and of a new shape, and kernels and memory over many lengths, on a GPU.
 
 Usage: python scripts/benchmarks/calls.py [warm] [new] [lengths] [--lengths N]
 """
@@ -100,16 +99,15 @@ def new(_: argparse.Namespace) -> Rows:
 def lengths(arguments: argparse.Namespace) -> Rows:
     """Kernels and resident memory after the vocoder's first request, and after each fifth of the others."""
     model, draw = MODELS["vocoder"].build().cuda().bfloat16().eval(), random.Random(0)
-    earlier, kernels, resident_mb = len(context_of(0).functions), [], []
+    earlier, served = len(context_of(0).functions), 0
     tuner.torch.enable()
     for count in (1, *[arguments.lengths // 5] * 5):
         for _ in range(count):
             model(torch.zeros(1, draw.randrange(50, 1500), 80, device="cuda", dtype=torch.bfloat16))
             tuner.wait()
-        kernels.append(len(context_of(0).functions) - earlier)
-        pages = int(Path("/proc/self/statm").read_text().split()[1])
-        resident_mb.append(pages * os.sysconf("SC_PAGE_SIZE") >> 20)
-    yield {"part": "lengths", "lengths": arguments.lengths, "kernels": kernels, "resident_mb": resident_mb}
+        served, kernels = served + count, len(context_of(0).functions) - earlier
+        resident_mb = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") >> 20
+        yield {"part": "lengths", "lengths": served, "kernels": kernels, "resident_mb": resident_mb}
 
 
 def main() -> None:

@@ -13,10 +13,9 @@ The file of models defines `MODELS`. Each row is wall-clock time per step, host 
     varying          as infer, but every call brings a size that is new to the process
 
 convtune is adopted by `tuner.torch.enable()`, and for eager inference by `convert(fuse=True)` as well. With
---convert-only, every mode uses `convert(fuse=True)` alone. The first step is
-timed
-by itself, and `ready_s` is how much longer `tuner.wait()` then takes. --profile adds how long the GPU was
-busy in a step, which tells a slow host from slow kernels, and how much of that was PyTorch's convolutions.
+--convert-only, every mode uses `convert(fuse=True)` alone. The first step is timed by itself, and `ready_s`
+is how much longer `tuner.wait()` then takes. --profile adds how long the GPU was busy in a step, which tells
+a slow host from slow kernels, and how much of that was PyTorch's convolutions.
 
 Neither side is tuned: cuDNN uses its heuristics, which is PyTorch's default, and convtune what its database
 and find mode give. Every row has a process of its own. They warm up side by side until the deadline, and are
@@ -112,9 +111,8 @@ class ConvtuneSide(Side):
         if not self.enables or mode in ("infer", "varying"):
             tuner.torch.convert(self.model, fuse=True, force=DEVICE == "cpu")
 
-    def step(
-        self, x: torch.Tensor
-    ) -> torch.Tensor:  # code of its own, so that the sides share no compiled graph
+    def step(self, x: torch.Tensor) -> torch.Tensor:
+        """Code of its own, so that the sides share no compiled graph."""
         return self.model(x)
 
     @contextlib.contextmanager
@@ -182,9 +180,8 @@ def time_sides(spec, mode: str, sides: dict[str, Side], given: torch.Tensor) -> 
     sizes = itertools.count(spec.shape[spec.varying_axis] + spec.varying_step, spec.varying_step)
     for turn in range(ROUNDS):
         for name, side in sorted(sides.items(), reverse=turn % 2 == 1):
-            if (
-                mode == "varying"
-            ):  # sizes of its own, or a fallback would share cuDNN's plans with the other side
+            # Sizes of its own, or a fallback would share cuDNN's plans with the other side.
+            if mode == "varying":
                 shapes = [list(spec.shape) for _ in range(VARYING_CALLS)]
                 for shape in shapes:
                     shape[spec.varying_axis] = next(sizes)

@@ -1,5 +1,4 @@
-"""An H100 that is not there: a context whose driver only records. Run as a script, it checks the C
-library."""
+"""An H100 that is not there: a context whose driver only records. As a script, it checks the C library."""
 
 import contextlib
 import ctypes
