@@ -98,7 +98,10 @@ class UserRecords:
         return self._ask(lambda snapshot: snapshot.entry(device, key, trials), _nothing(device, key))
 
     def has_records(self, device: str, key: str) -> bool:
-        return not self._surely_lacks(device, key) and bool(self.lookup(device, key).records)
+        """Unlike `lookup`, it builds no entry for a miss."""
+        if self._surely_lacks(device, key):
+            return False
+        return self._ask(lambda snapshot: bool(snapshot.entry(device, key, False).records), False)
 
     def timings(self, device: str, key: str) -> list[Timing]:
         """A problem's records, fastest first."""

@@ -10,7 +10,7 @@ A pattern can misread C++, so every compile also asserts the layout that was rea
 
 import re
 import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache, cached_property, lru_cache
 from pathlib import Path
@@ -30,10 +30,6 @@ class _Type:
     alignment_bytes: int
     # name: (offset in bytes, type, array length or None)
     fields: dict[str, tuple[int, "_Type", int | None]] = field(default_factory=dict)
-
-    @cached_property
-    def write(self) -> Callable[["PackedParams", int, "_Type", Any], None]:
-        return _write_fields if self.fields and self.name != "Divisor" else _write_leaf
 
     @cached_property
     def packing(self) -> tuple[struct.Struct, list[tuple[str, bool]], list[tuple[Any, ...]]]:
@@ -120,9 +116,11 @@ def _divisor(value: int | None) -> bytes:
     return struct.pack("<3I", value, (((1 << shift) - value) << 32) // value + 1, shift)
 
 
-def _write_leaf(packed: PackedParams, offset: int, kind: _Type, value: Any) -> None:
+def _write(packed: PackedParams, offset: int, kind: _Type, value: Any) -> None:
     if kind.name == "Divisor":
         packed.data[offset : offset + kind.size_bytes] = _divisor(value)
+    elif kind.fields:
+        _write_fields(packed, offset, kind, value)
     elif kind.name == "pointer":
         packed.pointers.append((offset, value))
     elif kind.name == "TensorMap":
@@ -142,13 +140,13 @@ def _write_fields(packed: PackedParams, offset: int, kind: _Type, values: Any) -
         if (value := values[name]) is None:
             continue
         if not length:
-            member.write(packed, offset + start, member, value)
+            _write(packed, offset + start, member, value)
         elif len(value) > length:
             raise ValueError(f"{kind.name}.{name} holds {length} entries, not {len(value)}")
         else:
             for index, entry in enumerate(value):
                 if entry is not None:
-                    member.write(packed, offset + start + index * member.size_bytes, member, entry)
+                    _write(packed, offset + start + index * member.size_bytes, member, entry)
 
 
 def pack_params(launch: Launch, scalars: Mapping[str, float] = SCALARS) -> PackedParams:

@@ -17,7 +17,7 @@ from solvers.problem import ELEMENT_BYTES
 Fit = SimpleNamespace
 FIT_PATH = Path(__file__).with_name("cost_fit.json")
 FIT = Fit(**json.loads(FIT_PATH.read_bytes()))
-LOOKAHEAD_ACCUMULATORS = 96
+LOOKAHEAD_ACCUMULATORS = 96  # beyond so many, a second set of fragments no longer fits in registers
 L1_SPARE_BYTES = 24 * 1024  # that L1 keeps when a block takes all the shared memory it can
 
 
@@ -55,7 +55,7 @@ def _step_us(tiling: Tiling, fit: Fit) -> float:
     tensor_us = mmas * 2 * 64 * 16 * columns * device.sm_count / device.tensor_flops_per_us
     is_held_back = not pipeline.uses_wgmma and device.compute_capability == 90  # whose peak needs wgmma
     tensor_us *= fit.portable_tensor_share if is_held_back else fit.tensor_share
-    if pipeline.lookahead:  # whose second set of fragments is scarce room beside many accumulators
+    if pipeline.lookahead:
         is_crowded = tile.accumulators * tile.b_parts > LOOKAHEAD_ACCUMULATORS
         tensor_us *= fit.crowded_lookahead_share if is_crowded else fit.lookahead_share
     pause_us = 0.0

@@ -15,9 +15,7 @@ from tests.contract.test_results import EDGES
 from tuner import settings
 from tuner.contract import check_solver
 from tuner.contract.cases import applicable_problems
-from tuner.measure.fixed_jobs import ListJob
-from tuner.measure.job import Candidate
-from tuner.measure.supervisor import borrowed_worker
+from tuner.measure import measure
 
 pytestmark = pytest.mark.gpu
 
@@ -45,14 +43,13 @@ def test_random_problems_and_known_edges(solver):
 def test_hoppers_special_paths():
     if (device := probe_device(0)).compute_capability != 90:
         pytest.skip("needs Hopper")
-    jobs = []
+    cases = []
     for name in PATHS:
         best, *others = path_cases(name, device)
-        candidates = [Candidate(case.solver, case.config) for case in (best, *others[-1:])]
-        jobs.append(ListJob(problem=best.problem, candidates=candidates, timed=False))
-    with borrowed_worker(0, settings.current().cache_dir) as worker:
-        outcomes = {(job.problem.key, trial.outcome) for job in worker.run(jobs) for trial in job.in_order()}
-    assert outcomes == {(job.problem.key, "ok") for job in jobs}
+        cases += [best, *others[-1:]]
+    trials = zip(cases, measure(cases, 0, timed=False), strict=True)
+    outcomes = {(case.problem.key, trial.outcome) for case, trial in trials}
+    assert outcomes == {(case.problem.key, "ok") for case in cases}
 
 
 @pytest.mark.parametrize("key", CHAINABLE)

@@ -126,7 +126,8 @@ class Worker:
     """One device's worker. Its process starts on demand, and leaves by itself when it is not used."""
 
     def __init__(self, ordinal: int | None, cache_dir: Path, workers_on_machine: int = 1) -> None:
-        self._arguments = (*map(str, ("cpu" if ordinal is None else ordinal, cache_dir, workers_on_machine)),)
+        device = "cpu" if ordinal is None else str(ordinal)
+        self._arguments = device, str(cache_dir), str(workers_on_machine)
         self._environment = child_environment()
         self._process: _Process | None = None
         self._is_stopped = False
