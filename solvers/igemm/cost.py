@@ -10,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from solvers.igemm.patches import store_run
+from solvers.igemm.tiles import MOST_NARROW_COLUMNS
 from solvers.igemm.tiling import MULTICAST_A, MULTICAST_B, Tiling
 from solvers.plan import ceil_div, round_up
 from solvers.problem import ELEMENT_BYTES
@@ -62,7 +63,7 @@ def _step_us(tiling: Tiling, fit: Fit) -> float:
     if gemm.problem.dtype == "fp32":  # a warpgroup loads, splits and adds between its MMAs
         pause_us = fit.fp32_step_us * tile.b_parts * tile.row_blocks * tile.step_taps
     elif gemm.problem.dtype == "fp8":  # it adds each tap's partial sums, and may first wait for them
-        pieces = tile.row_blocks * tile.step_taps * ceil_div(tile.n, 192)
+        pieces = tile.row_blocks * tile.step_taps * ceil_div(tile.n, MOST_NARROW_COLUMNS)
         pause_us = pieces * (fit.promotion_wait_us if pipeline.waits_to_promote else fit.promotion_us)
     resident_blocks = min(pipeline.blocks_per_sm, ceil_div(grid.tiles, device.sm_count))
     # Without wgmma, each of four warps reads the columns for itself.

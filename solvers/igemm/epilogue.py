@@ -8,6 +8,7 @@ from solvers.igemm.tiles import MOST_INDICES, Misfit, Tile
 from solvers.plan import activation_code, ceil_div, has_channel_terms, round_up
 from solvers.problem import ELEMENT_BYTES, Problem
 
+PHASE_VECTOR = 8  # an interleaved phase's planes are padded to the widest store
 SMALL_STAGING_BYTES = 12 * 1024  # up to which two chunks are staged at once. More would cost a stage
 
 
@@ -33,7 +34,7 @@ def epilogue_of(gemm: Gemm, tile: Tile, splits: int, interleaves: bool) -> Epilo
     problem, reduces = gemm.problem, splits > 1 or gemm.must_rearrange_weights
     if interleaves and (reduces or not gemm.may_interleave):
         raise Misfit("only the unsplit phases of a channels-first dx are interleaved")
-    phase_elements = gemm.phases * problem.n * problem.c * round_up(gemm.plane, 8) if interleaves else 0
+    phase_elements = interleaves * gemm.phases * problem.n * problem.c * round_up(gemm.plane, PHASE_VECTOR)
     if max(phase_elements, reduces * gemm.result_elements) > MOST_INDICES:
         raise Misfit("the second pass counts in 32 bits")
     stores_sums = reduces or (interleaves and problem.has_epilogue)

@@ -4,6 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from solvers.igemm.axes import Phase
+from solvers.igemm.epilogue import PHASE_VECTOR
 from solvers.igemm.patches import scatter_param, store_run
 from solvers.igemm.stems import Fold
 from solvers.igemm.tensors import ACCESS_BYTES, Mode, vector_width
@@ -55,7 +56,7 @@ def _phases_output(tiling: Tiling) -> Output:
     """Dense planes for each phase that has taps."""
     gemm, problem = tiling.gemm, tiling.gemm.problem
     depth, height, width = [axis.positions for axis in gemm.axes]
-    plane = round_up(depth * height * width, 8)
+    plane = round_up(depth * height * width, PHASE_VECTOR)
     phases, elements = [], problem.n * problem.c * plane
     for axis in gemm.axes:
         # Every phase is stored at the first one's size, so that rows stay whole vectors.

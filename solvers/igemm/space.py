@@ -89,8 +89,8 @@ def _forms(
 ) -> Iterator[tuple[Config, Gemm]]:
     widest = loop.lower(problem, first | {"depth_bytes": parameters["depth_bytes"][-1]})
     ks_bytes = _tile_ks_bytes(widest, parameters["depth_bytes"])
-    sharings = (0, 1) if shareable_taps(problem) > 1 and not widest.patch else (0,)
-    for k_bytes, shares_taps, swapped in itertools.product(ks_bytes, sharings, (0, 1)):
+    tap_choices = (0, 1) if shareable_taps(problem) > 1 and not widest.patch else (0,)
+    for k_bytes, shares_taps, swapped in itertools.product(ks_bytes, tap_choices, (0, 1)):
         form = first | {"depth_bytes": k_bytes, "shares_taps": shares_taps, "swapped": swapped}
         gemm = loop.lower(problem, form)
         # Shorter steps are tried where shared memory is tight (shared taps, fp32, or the portable loop's

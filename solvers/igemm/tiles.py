@@ -10,6 +10,7 @@ from solvers.solver import Config
 
 MOST_INDICES = MAX_SIZE - 2**20  # which leaves room for the padding of the last tiles
 SWIZZLE_PERIOD_BYTES = 1024  # every operand's tile starts at a multiple of it
+MOST_NARROW_COLUMNS = 192  # a wider wgmma needs more than the 128 registers that a thread may start with
 MOST_ATOM_PADDING = 1.15  # the work that a wider swizzle is worth, as a factor
 
 
@@ -25,7 +26,7 @@ class OperandTile(NamedTuple):
 
 
 class Tile(NamedTuple):
-    """config.cuh explains these, as constants with the same names."""
+    """config.cuh and tiles.cuh explain these, as constants with the same names."""
 
     m: int
     n: int
@@ -69,7 +70,7 @@ def tile_of(gemm: Gemm, config: Config) -> Tile:
     problem, swap_ab, blocks = gemm.problem, bool(config["swapped"]), gemm.diagonal_blocks
     element_bytes, row_blocks = problem.element_bytes, m // 64 // config["warpgroups"]
     if not row_blocks or (row_blocks == 4 and (n > 64 or element_bytes == 4)):
-        raise Misfit("a warpgroup takes 64 or 128 rows, or 256 of a narrow tile that is not fp32")
+        raise Misfit("a warpgroup takes 64 or 128 rows, or 256 of up to 64 columns that are not fp32")
     if swap_ab and element_bytes == 4:
         raise Misfit("fp32 A is split in registers, and only a tile's rows can come from there")
     if blocks > 1 and n != gemm.b_channels:

@@ -8,7 +8,7 @@ from solvers.igemm.gemm import Gemm
 from solvers.igemm.main_loop import PARAMETERS, MainLoop, View, operands_param, views
 from solvers.igemm.passes import kernel_of
 from solvers.igemm.tensors import Tensor
-from solvers.igemm.tiles import Misfit, Tile, tile_of
+from solvers.igemm.tiles import MOST_NARROW_COLUMNS, Misfit, Tile, tile_of
 from solvers.igemm.tiling import MULTICAST_A, MULTICAST_B, Pipeline, Tiling, grid_of
 from solvers.igemm.windows import windows_param
 from solvers.plan import Launch, TensorMap, ceil_div, round_up
@@ -61,7 +61,7 @@ def _pieces(gemm: Gemm, tile: Tile, pingpong: bool) -> tuple[int, int]:
     for columns in (tile.n, tile.n // 2) if tile.n >= LEAST_HALVED_COLUMNS else (tile.n,):
         if columns <= spare:  # each partial sum takes half as many registers
             return columns, 2
-    return tile.n // (2 if tile.n > 192 else 1), 1
+    return tile.n // (2 if tile.n > MOST_NARROW_COLUMNS else 1), 1
 
 
 def _inbox_bytes(tile: Tile, config: Config) -> int:
@@ -80,8 +80,7 @@ def _check_registers(gemm: Gemm, tile: Tile, overlap: int) -> None:
     pingpong = overlap == PINGPONG
     columns, partial_sums = _pieces(gemm, tile, pingpong)
     most = _most_accumulators(gemm, tile, pingpong) - partial_sums * columns // 2
-    # ptxas also wants one wgmma to fit the registers that a thread starts with, which are then only 128.
-    if tile.accumulators > most or (tile.n > 192 and _warpgroups(gemm, tile, pingpong) != 3):
+    if tile.accumulators > most or (tile.n > MOST_NARROW_COLUMNS and _warpgroups(gemm, tile, pingpong) != 3):
         raise Misfit("the accumulators do not fit in registers")
 
 

@@ -7,7 +7,7 @@
 #define EPILOGUE_SCALES 0  // scale and bias come as ChannelTerms
 #endif
 #ifndef EPILOGUE_ACTIVATION
-#define EPILOGUE_ACTIVATION 0  // one of those after GELU. The others are chosen at run time
+#define EPILOGUE_ACTIVATION 0  // one of those after GELU. At 0, `activate` chooses among the others
 #endif
 
 enum Activation { IDENTITY, RELU, RELU6, SILU, GELU, HARDSWISH, LEAKY_RELU, GELU_TANH };

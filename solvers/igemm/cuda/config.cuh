@@ -1,5 +1,6 @@
-// Every compile-time choice of the implicit GEMM. The host gives each as a macro CFG_NAME, and the types
-// come from DTYPE (element.cuh). docs/implicit-gemm.md follows one layer through all of this.
+// Every compile-time choice of the implicit GEMM. The host gives each as a macro CFG_NAME.
+// Four more are common to all solvers: DTYPE and an 8-bit layer's OUT_DTYPE (element.cuh), and EPILOGUE_SCALES and
+// EPILOGUE_ACTIVATION (epilogue.cuh). docs/implicit-gemm.md follows one layer through all of this.
 //
 //   direction     A    B    K runs over        result
 //   fwd           x    w    taps and channels  y
@@ -36,39 +37,44 @@ constexpr bool STORES_SUMS = CFG_STORES_SUMS;
 // With EPILOGUE_SCALES (epilogue.cuh) each channel has a scale and a shift, its `terms`. The shift includes the
 // bias, so BIAS is then false.
 constexpr bool BIAS = CFG_BIAS, RESIDUAL = CFG_RESIDUAL;  // added here, so never with STORES_SUMS
-constexpr int ACTIVATION = CFG_ACTIVATION;                // an `Activation` of epilogue.cuh
+constexpr int ACTIVATION = CFG_ACTIVATION;                // an `Activation`. EPILOGUE_ACTIVATION overrides it
 constexpr bool STORES_DIAGONAL = CFG_STORES_DIAGONAL;  // WGRAD of merged groups drops products across groups
 constexpr bool DEPTH_TO_SPACE = CFG_DEPTH_TO_SPACE;    // an index of B is a channel and a pixel in a patch of dx
-constexpr bool COLUMN_MAJOR = CFG_COLUMN_MAJOR;        // a tile's neighbouring rows are neighbours in memory
+// Stores run along a column, as a tile's rows are nearest in memory: neighbours, or a stride apart in a phase.
+constexpr bool COLUMN_MAJOR = CFG_COLUMN_MAJOR;
 // The elements in one store to global memory. 0 where that follows the sizes, and is a run-time argument.
 constexpr int STORE_VECTOR = CFG_STORE_VECTOR;
 
 // Shared memory as the host has planned it. Static assertions hold these to the kernels' own layout.
 constexpr int STAGE_BYTES = CFG_STAGE_BYTES;  // one step's operands
 constexpr int TABLE_BYTES = CFG_TABLE_BYTES, STAGING_BYTES = CFG_STAGING_BYTES;  // one warpgroup's epilogue
-// A block's shared memory less its stages. igemm_mma.cu reuses the stages for staging, so only the excess counts.
+// A block's shared memory less its stages and CLUSTER_SPLIT's inbox. igemm_mma.cu reuses the stages for staging, so
+// only the excess counts.
 constexpr int FIXED_SHARED_BYTES = CFG_FIXED_SHARED_BYTES;
 #endif
 
-#ifdef CFG_STAGES  // igemm_mma.cu. On Hopper these three are run-time arguments.
+#ifdef CFG_STAGES  // igemm_mma.cu. On Hopper the first three are run-time arguments.
 constexpr int STAGES = CFG_STAGES;            // the steps that shared memory holds
 constexpr bool A_IM2COL = CFG_A_IM2COL;       // A is gathered through the filter's window, and is no plain matrix
 constexpr int IM2COL_RANK = CFG_IM2COL_RANK;  // the spatial axes that the gather checks: 2 or 3
-constexpr bool LOOKAHEAD = CFG_LOOKAHEAD;     // fragments are loaded a slice ahead, and copies go among the MMAs
+constexpr bool LOOKAHEAD = CFG_LOOKAHEAD;     // fragments load one MMA's K ahead, and copies go among the MMAs
 #endif
 
 #ifdef CFG_PINGPONG  // igemm_wgmma.cu
 constexpr bool PINGPONG = CFG_PINGPONG;  // two warpgroups take tiles in turn: one stores while the other multiplies
 // Planes that TMA cannot address are copied by cp.async, in words of 4 or 8 bytes (words.cuh).
 constexpr bool A_IN_WORDS = CFG_A_IN_WORDS, B_IN_WORDS = CFG_B_IN_WORDS;
-constexpr int WORD_BYTES = CFG_WORD_BYTES;
+constexpr int WORD_BYTES = CFG_WORD_BYTES;   // of planes' words only, and 4 if there are none
 constexpr bool ODD_PLANES = CFG_ODD_PLANES;  // 16-bit planes of an odd size: every other one is shifted into place
-// Above 0, A's words are no planes but x's windows, and have this size (windows.cuh).
+// Above 0, A_IN_WORDS copies x's windows, not planes, in words of this size: 4, 8 or 16 (windows.cuh).
 constexpr int WINDOW_WORD_BYTES = CFG_WINDOW_WORD_BYTES;
-// How fp8 keeps the tensor cores busy while it promotes its sums (promotion.cuh).
-constexpr bool TWO_PARTIAL_SUMS = CFG_TWO_PARTIAL_SUMS, ALTERNATES = CFG_ALTERNATES;
-// The instruction's text spells these out, so they stay macros (ptx/wgmma.cuh).
-#define WGMMA_COLUMNS CFG_WGMMA_COLUMNS           // int: TILE_N / DIAGONAL_BLOCKS, or fp8's piece of a tile
+// fp8 adds each wgmma's partial sums to fp32 totals (promotion.cuh). These keep the tensor cores busy meanwhile.
+// Where registers hold two sets of partial sums, a warpgroup starts its next wgmma before it adds the last one's.
+constexpr bool TWO_PARTIAL_SUMS = CFG_TWO_PARTIAL_SUMS;
+// Otherwise a tile's two warpgroups start their wgmmas in turn. PINGPONG differs in taking turns by whole tiles.
+constexpr bool ALTERNATES = CFG_ALTERNATES;
+// The instruction's text spells these out, so they stay macros (ptx/wgmma.cuh). Its A and B are rows and columns.
+#define WGMMA_COLUMNS CFG_WGMMA_COLUMNS           // int: TILE_N / DIAGONAL_BLOCKS, which fp8 may halve to save registers
 #define WGMMA_TRANSPOSE_A CFG_ROWS_MN_MAJOR       // bool: the operand that gives the rows is MN-major
 #define WGMMA_TRANSPOSE_B CFG_COLUMNS_MN_MAJOR    // bool: so is the one that gives the columns
 #endif
@@ -84,10 +90,10 @@ constexpr int MOST_VECTOR = CFG_MOST_VECTOR;
 #ifdef CFG_CONTIGUOUS  // igemm_reduce.cu, where a thread finishes a few neighbours in the result.
 constexpr bool CONTIGUOUS = CFG_CONTIGUOUS;                  // they are neighbours in the partial sums too
 constexpr int MOST_UNROLL = CFG_MOST_UNROLL;                 // splits loaded at once: up to 4, or 2 to save registers
-constexpr bool CHANNELS_ARE_INNER = CFG_CHANNELS_ARE_INNER;  // each of the neighbours has a bias of its own
+constexpr bool CHANNELS_ARE_INNER = CFG_CHANNELS_ARE_INNER;  // channels last with a bias or scale: each has its own
 #endif
 
 #ifdef CFG_FROM_SUMS  // igemm_interleave.cu
-constexpr bool FROM_SUMS = CFG_FROM_SUMS;  // the layer has an epilogue, so the phases hold unrounded sums
+constexpr bool FROM_SUMS = CFG_FROM_SUMS;  // the main loop's STORES_SUMS: the layer has an epilogue, which runs here
 constexpr bool BIAS_ONLY = CFG_BIAS_ONLY;  // that has no residual or activation, whose code would cost registers
 #endif

@@ -47,10 +47,10 @@ struct Params {
 };
 
 constexpr int THREADS = 256, ACCESS = 16 / sizeof(Element);
-using Word = Either<sizeof(Element) == 4, u32, Either<sizeof(Element) == 2, u16, unsigned char>>;
+using Raw = Either<sizeof(Element) == 4, u32, Either<sizeof(Element) == 2, u16, unsigned char>>;  // an element's bits
 
 // Moves `source` on to a row's filter tap, and says whether there is one.
-DEVICE bool find_tap(const RowTaps& rows, int row, const Word*& source) {
+DEVICE bool find_tap(const RowTaps& rows, int row, const Raw*& source) {
   int pixel[3];
   find_in_patch(rows.patch, take_digit(row, rows.columns), pixel);
   bool exists = true;
@@ -73,7 +73,7 @@ DEVICE void pack(const Job& job, int block) {
   int segment = column, position = take_digit(segment, job.segment_pitch);
   int group = divide(row, job.diagonal_rows);
   segment -= job.first_segment + take_digit(group, job.diagonal_segments);
-  const Word* source = reinterpret_cast<const Word*>(job.source) + offset_of(row, job.row_modes);
+  const Raw* source = reinterpret_cast<const Raw*>(job.source) + offset_of(row, job.row_modes);
   const bool has_tap = !ROW_TAPS || !job.row_taps.columns.value || find_tap(job.row_taps, row, source);
   i64 offset = segment * job.segment_stride + (position - job.segment_head) * job.column_stride;
   const i64 to_next_segment = job.segment_stride - job.segment_pitch.value * job.column_stride;
@@ -82,8 +82,8 @@ DEVICE void pack(const Job& job, int block) {
 
   await_predecessor();
   // Held in whole registers, since a register for each element would halve the threads on an SM.
-  using Held = Either<(VECTOR * sizeof(Word) >= 4), u32, Word>;
-  constexpr int PER_HELD = sizeof(Held) / sizeof(Word), BITS = 8 * sizeof(Word);
+  using Held = Either<(VECTOR * sizeof(Raw) >= 4), u32, Raw>;
+  constexpr int PER_HELD = sizeof(Held) / sizeof(Raw), BITS = 8 * sizeof(Raw);
   Vector<Held, VECTOR / PER_HELD> read[ACCESS] = {};
 #pragma unroll
   for (int i = 0; i < ACCESS; ++i) {
@@ -107,12 +107,12 @@ DEVICE void pack(const Job& job, int block) {
     Vector<u32, 4> words = {}, low_words;
 #pragma unroll
     for (int i = 0; i < ACCESS; ++i)
-      words.values[i * 4 / ACCESS] |= u32(Word(read[i].values[j / PER_HELD] >> j % PER_HELD * BITS)) << i * BITS % 32;
+      words.values[i * 4 / ACCESS] |= u32(Raw(read[i].values[j / PER_HELD] >> j % PER_HELD * BITS)) << i * BITS % 32;
     const i64 target = i64(row + j) * job.columns + column;
-    if (sizeof(Word) == 4 && job.low_target) {
+    if (sizeof(Raw) == 4 && job.low_target) {
       split_fragment<true>(words.values, low_words.values);
       *reinterpret_cast<Vector<u32, 4>*>(job.low_target + target) = low_words;
-    } else if (sizeof(Word) == 4 && job.round_to_tf32) {
+    } else if (sizeof(Raw) == 4 && job.round_to_tf32) {
       split_fragment<false>(words.values, low_words.values);
     }
     *reinterpret_cast<Vector<u32, 4>*>(job.target + target) = words;

@@ -81,6 +81,7 @@ struct TileEpilogue {
       if constexpr (IS_ASYNC) copy_async<sizeof(StoredVector)>(shared_address(staged), from, is_stored(offset));
       return !IS_ASYNC && is_stored(offset) ? *from : StoredVector{};
     };
+    // Plain loads are waited for, batch by batch, so they go in larger ones.
     move_chunk<VECTOR, IS_ASYNC ? 8 : 32>(number, load, [](StoredVector* staged, i64, const StoredVector& loaded) {
       if (!IS_ASYNC) *staged = loaded;
     });
@@ -109,7 +110,7 @@ struct TileEpilogue {
       if constexpr (SHUFFLES_BYTES) return unshuffled(*staged);
       else return *staged;
     };
-    move_chunk<VECTOR, (VECTOR > 2 ? 4 : 8)>(number, load, store);
+    move_chunk<VECTOR, (VECTOR > 2 ? 4 : 8)>(number, load, store);  // wide vectors fill the registers sooner
   }
 
   // Comes before the main loop, which then hides its loads.
