@@ -14,12 +14,17 @@ from solvers.commands.layers import Description, is_flag
 _PROGRAM = re.compile(r"(MIOpenDriver|miopendriver|test_(?:immed_)?conv[23]d)(?:\.exe)?[\"']?\s+(?=[-\w\\^])")
 # Without the program's name, only a base word before a flag marks a command.
 _BARE_DRIVER = re.compile(r"(?<![-\w])(?<!-m\s)(?<!mode\s)conv(?:b?fp?\d+|int8)?\s+(?:-[-A-Za-z!@$#^%_]|\\$)")
+_NEXT_BARE_DRIVER = re.compile(rf"[;&|\"'`]\s*(?={_BARE_DRIVER.pattern})")
 _OLD_LOG_PREFIX = re.compile(r"miopen(?:Find)?Convolution(Forward|BackwardData|BackwardWeights)")
 _PREFIX_MASKS = {"Forward": 1, "BackwardData": 2, "BackwardWeights": 4}
 _SHELL_MARKS = re.compile(r"[\\\"'`|;<>&#]")
 _QUOTED_WORD = re.compile(r"(?<!\S)([\"'])(\S+?)\1|\\(?=[!#$&])")
 _END_OF_COMMAND = re.compile(r"(?:\s\d)?>|[\"'`|;<]|(?<!-)[&#]|\\[n\"]")
-_TAIL = re.compile(r"\s*(?:>\s*)?(?:\w+,?\s+){0,9}-[-A-Za-z!@$#^%_]")
+# Before its first flag, a tail may have the last flag's values, and a log's time stamp.
+_TAIL = re.compile(r"\s*(?:>\s*)?(?:(?:\w+,?|(?=\S*\d)[^-\s]\S*)\s+){0,9}+-[-A-Za-z!@$#^%_]")
+# A shape flag and its number, whatever has become of the dash and the space.
+_SHAPE_FLAG = re.compile(r"(?:- |[^\s0-9A-Za-z])([ncHWkyx])(?:[\s,'\"\ufffd]|&nbsp;)+\d")
+_TEST_SHAPE = re.compile(r"input(?:\W+\d+){4,5}\W+weights(?:\W+\d+){4}")
 _PROBLEM_FLAGS = LONG_NAMES.keys() | TEST_OPTIONS - {"-t"} | TEST_SWITCHES
 _KNOWN_FLAGS = _PROBLEM_FLAGS | RUN_CONTROLS
 
@@ -53,11 +58,18 @@ def starts_command(line: str) -> bool:
     return bool(_PROGRAM.search(line) or _BARE_DRIVER.search(line))
 
 
+def resembles_command(line: str) -> bool:
+    """Whether a line has a convolution's flags, however garbled."""
+    flags = set(_SHAPE_FLAG.findall(line))
+    return (len(flags) >= 4 and "k" in flags) or bool(_TEST_SHAPE.search(line))
+
+
 def find_commands(line: str) -> Iterator[Command]:
     """The commands in a line, without the log prefix, prose, quotes or shell syntax around them."""
     prefix, *rest = _PROGRAM.split(line)
     if not rest and "conv" in line and (bare := _BARE_DRIVER.search(line)):
-        rest = ["MIOpenDriver", line[bare.start() :]]
+        commands = _NEXT_BARE_DRIVER.split(line[bare.start() :])
+        rest = [part for command in commands for part in ("MIOpenDriver", command)]
     for program, arguments in zip(rest[::2], rest[1::2], strict=True):
         if _SHELL_MARKS.search(arguments):
             arguments = _END_OF_COMMAND.split(_QUOTED_WORD.sub(r"\2", arguments), maxsplit=1)[0]

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import cache
 
-from solvers.commands import Command, find_commands, starts_command, tail_flags
+from solvers.commands import Command, find_commands, resembles_command, starts_command, tail_flags
 from solvers.problem import Problem
 from solvers.reading import Reading, read_command
 from tuner.workloads.find_db import FIND_DB_KEY, read_find_db_key
@@ -18,12 +18,13 @@ from tuner.workloads.workload import LimitError, Workload
 MAX_LINE_CHARACTERS = 1_000_000
 _HEADER_LINES = 100  # how far down a table's header may be, and its first row below that
 
-_INVISIBLE = re.compile(r"\x1b\[[\d;?]*[A-Za-z]|[\ufeff\u200b-\u200f\u202a-\u202e\u2060\xad\0]")
+_INVISIBLE = re.compile(r"\x1b[\[(][\d;?]*[A-Za-z]|[\ufeff\u200b-\u200f\u202a-\u202e\u2060\xad\0]")
 _DASH = "[\u2010-\u2015\u2043\u2212\u2e3a\u2e3b\ufe58\ufe63\uff0d]"
 # A word processor makes one dash of the two before a long flag. A dash in another encoding decodes as U+FFFD.
 _LONG_FLAG_DASH = re.compile(rf"(?<!\S)(?:{_DASH}|\ufffd)(?=[a-z]\w)")
-_OTHER_DASH = re.compile(rf"{_DASH}|(?<!\S)\ufffd(?=\S(?!\S))")
+_OTHER_DASH = re.compile(rf"{_DASH}|(?<!\S)[\ufffd\xad](?=\S(?!\S))")
 _STRAIGHT_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
+_GARBLED_KEY = re.compile(r"(?i)n\d+[-_]c\d+[-_]k\d+[-_]g\d+[-_]i\d")
 _CONTINUED = ("\\", " ^", " `")  # in a POSIX shell, cmd and PowerShell
 
 
@@ -105,6 +106,7 @@ class _TextReader:
                 self._take_json(place, line)
                 or self._take_commands(place, line)
                 or self._take_keys(place, line)
+                or self._pass_over(line)
             )
         except ValueError as error:
             self.workload.reject(place, error)
@@ -166,6 +168,16 @@ class _TextReader:
         if match := FIND_DB_KEY.search(line):
             self.workload.add(place, *self.read_find_db_key(match[0].strip()))
         return bool(match)
+
+    def _pass_over(self, line: str) -> bool:
+        """Raises ValueError unless the line is really noise."""
+        if line[0] == "#":
+            return False
+        if resembles_command(line):
+            raise ValueError("these look like a layer's flags, but not in the form 'conv -n 8 -c 16 ...'")
+        if _GARBLED_KEY.search(line):
+            raise ValueError("this looks like a key, but not in the form fwd-fp16-NHWC-n8-c16-...")
+        return False
 
 
 def _read_json(line: str) -> list[tuple[Reading, int]]:
