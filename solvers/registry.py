@@ -12,6 +12,7 @@ from solvers.igemm.solver import implicit_gemm_solvers
 from solvers.plugins import with_plugins
 from solvers.problem import Problem
 from solvers.solver import Solver
+from solvers.winograd.solver import HopperWinograd, Winograd
 
 ALIASES = {"convhipimplicitgemmbwddatav4r1xdlops": "igemm-v4r1-bwd-data"}
 
@@ -26,6 +27,8 @@ def all_solvers() -> dict[str, Solver]:
         GemmRewrite(),
         Im2colGemm(),
         *implicit_gemm_solvers(),
+        HopperWinograd(),
+        Winograd(),
     ]
     return with_plugins(built_in)
 

@@ -26,6 +26,7 @@ CHAINABLE = [
     "bwd-data-fp16-NCHW-n8-c64-k64-g1-i28x28-f3x3-p1x1-s1x1-d1x1",
     "fwd-bf16-NHWC-n8-c64-k64-g64-i28x28-f3x3-p1x1-s1x1-d1x1",
     "fwd-fp32-NHWC-n8-c64-k64-g1-i28x28-f1x1-p0x0-s1x1-d1x1",
+    "fwd-fp32-NCHW-n8-c64-k64-g1-i28x28-f3x3-p1x1-s1x1-d1x1",
 ]
 
 

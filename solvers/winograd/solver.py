@@ -1,0 +1,93 @@
+"""`winograd`: 2.25 times fewer products, on the implicit GEMM's kernels, for four times the bytes."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from solvers.device import Device
+from solvers.igemm.solver import HopperImplicitGemm, ImplicitGemm
+from solvers.plan import Launch, Plan, Pointer, TensorMap, round_up
+from solvers.problem import Problem
+from solvers.solver import Applicability, Config, Solver, refuse
+from solvers.winograd.transforms import POINTS, gemms_of, tile_count, transform_launch
+
+MOST_ELEMENTS = 2**31 - 2**20  # of one transformed operand
+_ALIGNMENT_BYTES = 1024  # of each part of the workspace
+_LAUNCH_US = 2.0
+
+
+def _moved(value: Any, starts_bytes: Mapping[str, int]) -> Any:
+    """A launch's parameters, with each buffer replaced by its place in the workspace."""
+    match value:
+        case Pointer():
+            return Pointer("workspace", starts_bytes[value.buffer] + value.offset_bytes)
+        case TensorMap():
+            return replace(value, pointer=_moved(value.pointer, starts_bytes))
+        case dict():
+            return {name: _moved(each, starts_bytes) for name, each in value.items()}
+        case list() | tuple():
+            return [_moved(each, starts_bytes) for each in value]
+    return value
+
+
+class Winograd(Solver):
+    """Its configs are those of the implicit GEMM that multiplies the points."""
+
+    igemm: ClassVar[type[ImplicitGemm]] = ImplicitGemm
+    name = "winograd"
+    version, parameters, defaults = igemm.version, igemm.parameters, igemm.defaults
+    understands, needs_evidence = igemm.understands, True
+
+    def _gemms(self, problem: Problem) -> tuple[ImplicitGemm, Problem]:
+        gemms = gemms_of(problem)
+        return self.igemm(gemms.direction), gemms
+
+    def is_applicable(self, problem: Problem, device: Device) -> Applicability:
+        if problem.dtype != "fp32" or problem.tf32:
+            return refuse("needs exact fp32: any other type would round the transformed tiles too coarsely")
+        if problem.rank > 2 or problem.filter != (1, 3, 3) or max(*problem.stride, *problem.dilation) > 1:
+            return refuse("needs a 2-D 3x3 filter, with no stride or dilation")
+        if problem.groups > 1:
+            return refuse("needs one group, as the points take the groups' place")
+        _, middle, largest = sorted((tile_count(problem), problem.c, problem.k))
+        if POINTS * middle * largest > MOST_ELEMENTS:
+            return refuse("counts a transformed operand's elements in 32 bits")
+        solver, gemms = self._gemms(problem)
+        return solver.is_applicable(gemms, device)
+
+    def is_valid(self, problem: Problem, device: Device, config: Config) -> bool:
+        solver, gemms = self._gemms(problem)
+        return solver.is_valid(gemms, device, config)
+
+    def configs(self, problem: Problem, device: Device) -> list[Config]:
+        solver, gemms = self._gemms(problem)
+        return solver.configs(gemms, device)
+
+    def default_config(self, problem: Problem, device: Device) -> Config:
+        solver, gemms = self._gemms(problem)
+        return solver.default_config(gemms, device)
+
+    def cost_us(self, problem: Problem, device: Device, config: Config) -> float:
+        """The three transforms move each operand and its points once."""
+        solver, gemms = self._gemms(problem)
+        transforms_us = 3 * _LAUNCH_US + (problem.total_bytes + gemms.total_bytes) / device.bytes_per_us
+        return transforms_us + solver.cost_us(gemms, device, config)
+
+    def plan(self, problem: Problem, device: Device, config: Config) -> Plan:
+        solver, gemms = self._gemms(problem)
+        plan = solver.plan(gemms, device, config)
+        starts_bytes, end_bytes = {"workspace": 0}, plan.workspace_bytes
+        transforms = []
+        for operand in (*gemms.inputs, gemms.result):
+            starts_bytes[operand] = round_up(end_bytes, _ALIGNMENT_BYTES)
+            end_bytes = starts_bytes[operand] + gemms.size_bytes(operand)
+            transforms.append(transform_launch(problem, operand, Pointer("workspace", starts_bytes[operand])))
+        launches = [step for step in plan.steps if isinstance(step, Launch)]
+        products = [replace(launch, params=_moved(launch.params, starts_bytes)) for launch in launches]
+        return Plan((*transforms[:-1], *products, transforms[-1]), end_bytes)
+
+
+class HopperWinograd(Winograd):
+    igemm = HopperImplicitGemm
+    name = "winograd-wgmma"
+    version, parameters, defaults = igemm.version, igemm.parameters, igemm.defaults
