@@ -6,15 +6,21 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from tuner.workloads.records import is_record
+from tuner.workloads.records import json_statements
 from tuner.workloads.text import read_statements, read_text
 from tuner.workloads.traces import read_trace, without_other_events
 from tuner.workloads.workload import LimitError, Workload
 
 MAX_DOCUMENT_CHARACTERS = 2**31
 _AROUND = r"(?:\s|(?:```|//|#).*)*+"  # what a paste from a chat or a hand's edit leaves around the JSON
-DOCUMENT_START = re.compile(_AROUND + r'(?:\[\s*[{"]|\{\s*\n|\{.*"(?:schemaVersion|traceEvents)")')
+_START = re.compile(_AROUND + r'(?:(\[[\s\[]*[{"]|\{.*"traceEvents")|(\{.*))')
 _GAP = re.compile(f"{_AROUND}(?=.)")
+
+
+def starts_document(head: str) -> bool:
+    """An object that closes in its first line is left to the reader of lines."""
+    start = _START.match(head)
+    return start is not None and bool(start[1] or start[2].count("{") > start[2].count("}"))
 
 
 def read_document(workload: Workload, name: str, stream: io.TextIOBase) -> None:
@@ -23,17 +29,18 @@ def read_document(workload: Workload, name: str, stream: io.TextIOBase) -> None:
         raise LimitError(f"{name}: the JSON is longer than {MAX_DOCUMENT_CHARACTERS:,} characters")
     try:
         documents = list(_documents(text))
-        statements = [line for each in documents if not _is_trace(each) for line in _statements(each)]
+        statements = json_statements([each for each in documents if not _is_trace(each)])
+        lines = [each if isinstance(each, str) else json.dumps(each) for each in statements]
     except (ValueError, RecursionError) as error:
-        found = workload.counts.total()
+        found, reported = workload.counts.total(), len(workload.errors)
         if '"traceEvents"' not in text:  # a log may begin with its settings
             read_text(workload, name, io.StringIO(text))
         if workload.counts.total() == found:
-            workload.reject(name, f"not valid JSON: {error}")
+            workload.errors.insert(reported, f"{name}: not valid JSON: {error}")  # the cause of the others
         return
     for trace in filter(_is_trace, documents):
         read_trace(workload, name, trace)
-    read_statements(workload, name, ((f"{name}: {line:.80}", line) for line in statements))
+    read_statements(workload, name, ((f"{name}: {line:.80}", line) for line in lines))
 
 
 def _documents(text: str) -> Iterator[Any]:
@@ -47,16 +54,3 @@ def _documents(text: str) -> Iterator[Any]:
 
 def _is_trace(document: Any) -> bool:
     return isinstance(document, dict) and "traceEvents" in document
-
-
-def _statements(value: Any) -> Iterator[str]:
-    """Each record as a line of JSON, and each string outside the records, which may be a key or a command."""
-    if is_record(value):
-        yield json.dumps(value)
-    elif isinstance(value, dict):
-        yield from _statements([*value, *value.values()])
-    elif isinstance(value, list):
-        for each in value:
-            yield from _statements(each)
-    elif isinstance(value, str):
-        yield from filter(None, map(str.strip, value.splitlines()))

@@ -1,20 +1,21 @@
 """Problems as named fields: the rows of `problems --json`, and of a CSV file."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from solvers.commands import starts_command
+from solvers.commands import only_command, starts_command
 from solvers.commands.layers import settle_layout
 from solvers.problem import DIRECTIONS, Problem, output_size
-from solvers.reading import Reading, convolution_problems, parse_command
+from solvers.reading import Reading, convolution_problems, read_command
 
 KEY = re.compile(rf"(?i:(?<![-\w])(?:{'|'.join(DIRECTIONS)})-)(?=[-\w]{{0,40}}-[nN]\d|fp\d|bf\d|int8)[-\w]*")
 _SCALARS = ("direction", "dtype", "layout", "n", "c", "k", "groups")
 _AXES = ("input", "filter", "pad", "stride", "dilation", "output")
 _SWITCHES = ("bias", "residual", "scale", "tf32", "deterministic")
 _EXTRAS = (*_SWITCHES, "activation", "out_dtype", "alignment_bytes")
+_LABELS = ("", "name", "layer", "model", "note", "notes", "comment")
 _NUMBERS = ("n", "c", "k", "groups", "alignment_bytes")
 _REQUIRED = ("n", "c", "k", "input", "filter")
 _AXIS_DEFAULTS = {"input": None, "filter": None, "pad": 0, "stride": 1, "dilation": 1, "output_pad": 0}
@@ -95,21 +96,48 @@ def names_key(name: str) -> bool:
     return _FIELDS.get(_plain(name)) == "key"
 
 
+def _shape_fields(names: Iterable[str]) -> list[str]:
+    fields = (_FIELDS[name].split("_")[0] for name in _FIELDS.keys() & map(_plain, names))
+    return [field for field in fields if field in _REQUIRED]
+
+
 def describes_shape(names: Iterable[str]) -> bool:
-    """Whether three of these names are fields of a shape."""
-    return sum(_FIELDS.get(name, "").split("_")[0] in _REQUIRED for name in set(map(_plain, names))) >= 3
+    """Whether three of these names are fields of a shape. A batch and an image's size could be anything's."""
+    return len(fields := _shape_fields(names)) >= 3 and not {"n", "input"}.issuperset(fields)
+
+
+def describes_layer(names: Iterable[str]) -> bool:
+    """Whether these names leave no doubt, as they give every field that is required."""
+    return set(_shape_fields(names)).issuperset(_REQUIRED)
 
 
 def holds_problem(text: str) -> bool:
     return bool(KEY.search(text) or starts_command(text))
 
 
-def is_record(value: object) -> bool:
-    """Whether a JSON value is meant as a problem."""
-    if not isinstance(value, dict):
-        return False
+def _is_record(value: dict[str, Any]) -> bool:
     keys = [str(value[name]) for name in value if names_key(name)]
     return describes_shape(value) or any(KEY.match(key) or starts_command(key) for key in keys)
+
+
+def json_statements(value: Any) -> Iterator[dict[str, Any] | str]:
+    """Each object that is meant as a problem, and each line of text outside those."""
+    if isinstance(value, dict) and _is_record(value):
+        yield value
+    elif isinstance(value, dict):
+        yield from json_statements([*value, *value.values()])
+    elif isinstance(value, list):
+        for each in value:
+            yield from json_statements(each)
+    elif isinstance(value, str):
+        yield from filter(None, map(str.strip, value.splitlines()))
+
+
+def unused_note(kind: str, names: Sequence[str]) -> list[str]:
+    """A misspelt name would otherwise leave its field at the default, unnoticed."""
+    named = zip(names, field_names(tuple(names)), strict=True)
+    unused = ", ".join(repr(name) for name, field in named if not field and name.lower() not in _LABELS)
+    return [f"{kind} not used: {unused:.400}"] if unused else []
 
 
 @lru_cache(maxsize=64)
@@ -138,22 +166,28 @@ def read_record(fields: Iterable[str | None], values: Iterable[Any]) -> tuple[Re
         raise ValueError("count must be at least 1")
     if "key" not in row:
         return _described(row), count
-    key = str(row["key"])
-    problems = [Problem.from_key(key)] if key.startswith(DIRECTIONS) else parse_command(key)
-    if len(problems) == 1:
-        _check_agreement(row, problems[0])
-    return Reading(problems, []), count
+    problems, notes = read_line(str(row["key"]).strip("`"))
+    if not (agreeing := [problem for problem in problems if _agrees(row, problem)]):
+        raise ValueError("the key and the other fields disagree: remove the key to use the fields")
+    return Reading(agreeing, notes), count
 
 
-def _check_agreement(row: Mapping[str, Any], problem: Problem) -> None:
+def read_line(text: str) -> Reading:
+    """One key or one command."""
+    if text.startswith(DIRECTIONS):
+        return Reading([Problem.from_key(text)], [])
+    return read_command(only_command(text))
+
+
+def _agrees(row: Mapping[str, Any], problem: Problem) -> bool:
     """An edit beside a key must not be lost."""
     own = problem_record(problem, 1)
     edits = {name: value for name, value in row.items() if name != "count" and own.get(name) != value}
-    if edits.keys() - {"key"}:
-        split = {name.rpartition("_")[0] for name in row}
-        whole = {name: value for name, value in own.items() if name not in split and value is not None}
-        if problem not in _described(whole | edits).problems:
-            raise ValueError("the key and the other fields disagree: remove the key to use the fields")
+    if edits.keys() <= {"key"}:
+        return True
+    split = {name.rpartition("_")[0] for name in row}
+    whole = {name: value for name, value in own.items() if name not in split and value is not None}
+    return problem in _described(whole | edits).problems
 
 
 def _described(row: Mapping[str, Any]) -> Reading:
@@ -165,7 +199,7 @@ def _described(row: Mapping[str, Any]) -> Reading:
     axes = _axes(row, volume="D" in layout.upper())
     activation = str(row.get("activation", "none")).lower()
     transposed = _word("transposed", row.get("transposed", False), "switch")
-    if "output" in row and not transposed:
+    if "output" in row:
         axes["output"] = _per_axis("output", _sizes("output", row["output"]), len(axes["input"]))
     problems = convolution_problems(
         [_word("direction", row.get("direction", "fwd"), "direction")],
@@ -178,7 +212,10 @@ def _described(row: Mapping[str, Any]) -> Reading:
         **{name: _word(name, row[name], "switch") for name in row.keys() & _SWITCHES},
         **axes,
     )
-    if "output" in axes and axes["output"] != tuple(map(output_size, *(axes[name] for name in _AXES[:5]))):
+    if (output := axes.get("output")) and transposed:
+        if output != (produced := problems[0].input[-len(output) :]):
+            raise ValueError(f"output is {output}, but the other fields give {produced}: set output_padding")
+    elif output and output != tuple(map(output_size, *(axes[name] for name in _AXES[:5]))):
         return Reading(problems, ["output differs from what the padding gives, so it sets the end's padding"])
     return Reading(problems, [])
 

@@ -16,7 +16,7 @@ from typing import Any
 
 from solvers.commands import starts_command
 from solvers.problem import DIRECTIONS, Problem
-from tuner.workloads.documents import DOCUMENT_START, read_document
+from tuner.workloads.documents import read_document, starts_document
 from tuner.workloads.find_db import FIND_DB_KEY
 from tuner.workloads.text import as_typed, read_text
 from tuner.workloads.workload import Workload
@@ -117,7 +117,7 @@ def _read_bytes(workload: Workload, name: str, stream: Any) -> None:
         if re.match(start, head):
             raise ValueError(f"this is {kind}")
     encoding = json.detect_encoding(head[:4])  # by the byte-order mark; PowerShell writes UTF-16
-    read = read_document if DOCUMENT_START.match(head.decode(encoding, errors="replace")) else read_text
+    read = read_document if starts_document(head.decode(encoding, errors="replace")) else read_text
     text = io.TextIOWrapper(stream, encoding, errors="replace")
     try:
         read(workload, name, text)

@@ -7,10 +7,18 @@ from functools import cache
 
 from solvers.reading import Reading
 from tuner.workloads.find_db import FIND_DB_KEY
-from tuner.workloads.records import describes_shape, field_names, holds_problem, names_key, read_record
+from tuner.workloads.records import (
+    describes_layer,
+    describes_shape,
+    field_names,
+    holds_problem,
+    names_key,
+    read_record,
+    unused_note,
+)
 from tuner.workloads.workload import Workload
 
-_LABELS = ("", "name", "layer", "model", "note", "notes", "comment")
+_NAMES = re.compile(r"(?!#)(?:[^,;\t|\d]*+[,;\t|]){4}")
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -27,6 +35,11 @@ def find_header(line: str) -> tuple[str, list[str]] | None:
     return None
 
 
+def is_surely_header(line: str) -> bool:
+    """Quick enough to ask of each line in a log."""
+    return bool(_NAMES.match(line)) and describes_layer(re.split("[,;\t|]", line))
+
+
 def heads_table(header: tuple[str, list[str]], below: Sequence[str]) -> bool:
     """Prose with commas may look like a header. It is one if a row fits it, or no log follows."""
     delimiter, names = header
@@ -38,10 +51,10 @@ def heads_table(header: tuple[str, list[str]], below: Sequence[str]) -> bool:
         has_sizes = describes_shape(name for name, cell in named if cell[:1].isdigit())
         return (has_key and len(cells) == len(names)) or has_sizes
 
-    return any(map(fits, below)) or (describes_shape(names) and not any(map(_looks_like_layer, below)))
+    return any(map(fits, below)) or (describes_shape(names) and not any(map(looks_like_layer, below)))
 
 
-def _looks_like_layer(line: str) -> bool:
+def looks_like_layer(line: str) -> bool:
     return holds_problem(line) or bool(FIND_DB_KEY.search(line))
 
 
@@ -55,11 +68,7 @@ def read_table(
     except ValueError as error:
         workload.reject(f"{name}:{header_line}", error)
         return
-    unused = [
-        each for each, field in zip(names, fields, strict=True) if not field and each.lower() not in _LABELS
-    ]
-    if unused:
-        workload.add(f"{name}:{header_line}", [], [f"columns not used: {', '.join(map(repr, unused)):.400}"])
+    workload.add(f"{name}:{header_line}", [], unused_note("columns", names))
 
     @cache
     def read(cells: tuple[str, ...]) -> tuple[Reading, int]:
@@ -74,10 +83,19 @@ def read_table(
         try:
             row = [cell.strip() for cell in next(rows)]
             used = tuple(cell for cell, field in zip(row, fields, strict=False) if field)
-            if not row or row == names or _is_comment(row):
+            if not row or row == names:
                 continue
+            if _is_comment(row):
+                if sum(map(str.isdigit, used)) >= 3 or any(map(looks_like_layer, row)):
+                    workload.skipped["commented out"] += 1
+                continue
+            if describes_shape(row):
+                workload.reject(
+                    place, "another table begins here, and is not read: give it a file of its own"
+                )
+                return
             if not any(cell.strip("-:") for cell in used):
-                if any(map(_looks_like_layer, row)):
+                if any(map(looks_like_layer, row)):
                     raise ValueError("this layer is in none of the columns that the table's header names")
                 continue
             if any(row[len(names) :]) or any(fields[len(row) :]):

@@ -6,13 +6,22 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from functools import cache
+from typing import Any
 
 from solvers.commands import Command, find_commands, resembles_command, starts_command, tail_flags
 from solvers.problem import Problem
 from solvers.reading import Reading, read_command
 from tuner.workloads.find_db import FIND_DB_KEY, read_find_db_key
-from tuner.workloads.records import KEY, describes_shape, field_names, is_record, read_record
-from tuner.workloads.tables import find_header, heads_table, read_table
+from tuner.workloads.records import (
+    KEY,
+    describes_layer,
+    describes_shape,
+    field_names,
+    json_statements,
+    read_record,
+    unused_note,
+)
+from tuner.workloads.tables import find_header, heads_table, is_surely_header, looks_like_layer, read_table
 from tuner.workloads.workload import LimitError, Workload
 
 MAX_LINE_CHARACTERS = 1_000_000
@@ -25,6 +34,8 @@ _LONG_FLAG_DASH = re.compile(rf"(?<!\S)(?:{_DASH}|\ufffd)(?=[a-z]\w)")
 _OTHER_DASH = re.compile(rf"{_DASH}|(?<!\S)[\ufffd\xad](?=\S(?!\S))")
 _STRAIGHT_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 _GARBLED_KEY = re.compile(r"(?i)n\d+[-_]c\d+[-_]k\d+[-_]g\d+[-_]i\d")
+_QUOTED_NAME = re.compile(r"""["'](\w+)["']\s*:""")
+_STRAY_JSON = "JSON among other lines must hold one object a line, and nothing else: rewrite it with `jq -c`"
 _CONTINUED = ("\\", " ^", " `")  # in a POSIX shell, cmd and PowerShell
 
 
@@ -85,6 +96,7 @@ class _TextReader:
         self.read_json = cache(_read_json)
         # A command is held until the next line has shown that it was whole.
         self.held: tuple[str, Command] | None = None
+        self.stray_names: set[str] = set()  # of the object that is open in the noise
 
     def read(self, stream: io.TextIOBase) -> None:
         lines = _lines(stream, self.name)
@@ -92,11 +104,14 @@ class _TextReader:
         lines = itertools.chain(head, lines)
         begun = False  # a table's header comes before anything else that is known
         for number, line in _statements(lines, self.name):
-            begun = self.take(f"{self.name}:{number}", line) or begun or number > _HEADER_LINES
+            place = f"{self.name}:{number}"
+            begun = self.take(place, line) or begun or number > _HEADER_LINES
             header = None if begun or line.startswith("# ") else find_header(line)
             if header and heads_table(header, head[number:]):
                 read_table(self.workload, self.name, number, header, lines)
                 return
+            if begun and is_surely_header(line):
+                self.workload.reject(place, "a table is only read at the top of a file: give it its own")
         self.release()
 
     def take(self, place: str, line: str) -> bool:
@@ -125,11 +140,14 @@ class _TextReader:
             self.workload.reject(place, error)
 
     def _take_json(self, place: str, line: str) -> bool:
-        records = self.read_json(line) if line.startswith(("{", "[{")) else []
-        for reading, count in records:
-            self.release()
-            self.workload.add(place, *reading, count)
-        return bool(records)
+        statements = self.read_json(line) if line.startswith(("{", "[{", "[[")) else []
+        for each in statements:
+            if isinstance(each, str):
+                self.take(place, each)
+            else:
+                self.release()
+                self.workload.add(place, *each[0], each[1])
+        return bool(statements)
 
     def _take_commands(self, place: str, line: str) -> bool:
         commands = list(find_commands(line))
@@ -162,7 +180,7 @@ class _TextReader:
             return False
         if keys := KEY.findall(line):
             if line.startswith('"key":'):
-                raise ValueError("JSON must hold one object a line: rewrite it with `jq -c`")
+                raise ValueError(_STRAY_JSON)
             self.workload.add(place, list(map(self.read_key, keys)))
             return True
         if match := FIND_DB_KEY.search(line):
@@ -177,21 +195,30 @@ class _TextReader:
             raise ValueError("these look like a layer's flags, but not in the form 'conv -n 8 -c 16 ...'")
         if _GARBLED_KEY.search(line):
             raise ValueError("this looks like a key, but not in the form fwd-fp16-NHWC-n8-c16-...")
+        self.stray_names.update(_QUOTED_NAME.findall(line))
+        if "}" in line:
+            names, self.stray_names = self.stray_names, set()
+            if describes_layer(names):
+                raise ValueError(_STRAY_JSON)
         return False
 
 
-def _read_json(line: str) -> list[tuple[Reading, int]]:
-    """Nothing, if the line is some other program's."""
+def _read_json(line: str) -> list[tuple[Reading, int] | str]:
+    """The records, and the texts that hold a layer. Nothing, if the line is some other program's."""
     try:
-        parsed = json.loads(line.removesuffix(","))
+        statements = list(json_statements(json.loads(line.removesuffix(","))))
     except (ValueError, RecursionError) as error:
         if KEY.search(line) or describes_shape(re.findall(r"(\w+)\W*:", line[:1000])):
             raise ValueError(f"not valid JSON: {error}") from None
         return []
-    holders = parsed.values() if isinstance(parsed, dict) and not is_record(parsed) else [parsed]
-    listed = [each for holder in holders if isinstance(holder, list) for each in holder]
-    records = filter(is_record, [parsed, *listed])
-    return [read_record(field_names(tuple(record)), record.values()) for record in records]
+    read = (as_typed(each) if isinstance(each, str) else _read_object(each) for each in statements)
+    return [each for each in read if not isinstance(each, str) or ("-" in each and looks_like_layer(each))]
+
+
+def _read_object(record: dict[str, Any]) -> tuple[Reading, int]:
+    fields = field_names(names := tuple(record))
+    (problems, notes), count = read_record(fields, record.values())
+    return Reading(problems, notes if "key" in fields else [*notes, *unused_note("fields", names)]), count
 
 
 def read_text(workload: Workload, name: str, stream: io.TextIOBase) -> None:

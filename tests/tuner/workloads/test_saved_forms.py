@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import io
+import itertools
 import json
 import lzma
 import tarfile
@@ -39,6 +40,12 @@ FORMS = {
     "array-in-one-line": json.dumps({"model": "net", "layers": RECORDS}),
     "array-of-commands": json.dumps(LINES),
     "jq": "\n".join(json.dumps({"key": key}, indent=2) for key in KEYS),
+    "nested-in-one-line": json.dumps({"net": {"blocks": [[{"conv": RECORDS[0]}], LINES[1]]}}),
+    "nested-in-a-long-line": json.dumps({"about": "." * 2_000_000, "net": {"layers": RECORDS}}),
+    "nested-arrays": json.dumps([[each] for each in RECORDS], indent=2),
+    "pretty-printed": json.dumps({"layers": RECORDS}).replace(", ", ",\n"),
+    "beside-settings": json.dumps({"batch": 1, "height": 9, "width": 9, "layers": RECORDS}, indent=2),
+    "json-log": "\n".join(json.dumps({"message": line.replace("-F", "\t\u2013F")}) for line in LINES),
     "log-after-settings": json.dumps({"seed": 1}, indent=2) + f"\n{TEXT}",
 }
 
@@ -71,8 +78,14 @@ def tar():
         (FORMS["array"][:-3], "not valid JSON"),
         (json.dumps([{**RECORDS[0], "n": "many"}], indent=2), "n must be a whole number"),
         (f"name,command\nfirst,{LINES[0]}\n{LINES[1]}", "in:3: this layer is in none of the columns"),
+        (f"{TEXT}\n{json.dumps(RECORDS[0], indent=2)}", "one object a line"),
+        (f"{json.dumps(RECORDS[0], indent=2)}\n{TEXT}", "one object a line"),
+        (f"{TEXT}\nINFO {RECORDS[0]}", "in:3: JSON among other lines"),
+        (f"{TEXT}\nn,c,k,h,w,r,s\n2,8,16,14,14,3,3", "in:3: a table is only read at the top"),
+        (f"command,dtype\n{LINES[0]} -F 0,fp16", "disagree"),
+        ("n,c,k,input,filter,stride,transposed,output\n2,4,8,9,3,2,yes,20", "give (19, 19)"),
     ],
-    ids=range(8),
+    ids=itertools.count(),
 )
 def test_what_cannot_be_read_is_named(read, content, words):
     assert words in read(content)[1].errors[0]

@@ -95,3 +95,24 @@ def test_an_ambiguous_header_is_refused(read, column, words):
 
 def test_unused_columns_are_named(read):
     assert read("n,c,k,input,filter,stirde\n2,4,8,9,3,2\n")[1].notes == {"columns not used: 'stirde'": "in:1"}
+
+
+def test_unused_fields_of_json_are_named(read):
+    record = '{"name": "stem", "n": 2, "c": 4, "k": 8, "input": 9, "filter": 3, "stirde": 2}'
+    assert read(record)[1].notes == {"fields not used: 'stirde'": "in:1"}
+
+
+def test_a_second_table_is_not_read_under_the_first_ones_header(read):
+    counts, workload = read("n,c,k,input,filter\n2,4,8,9,3\n\nc,n,k,input,filter\n4,2,8,9,3\n")
+    assert counts == {SMALL: 1}
+    assert workload.errors[0].startswith("in:4: another table")
+
+
+def test_a_row_that_is_commented_out_is_counted(read):
+    assert read(TABLE.replace("stem", "# 1") + "# the end\n")[1].skipped == {"commented out": 1}
+
+
+def test_a_command_in_a_table_keeps_its_notes_and_the_direction_beside_it(read):
+    counts, workload = read("command,direction\nconv -n 2 -c 4 -k 8 -H 9 -W 9,fwd\n")
+    assert counts == {SMALL: 1}
+    assert "defaults" in "".join(workload.notes)
