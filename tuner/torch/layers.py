@@ -13,6 +13,9 @@ from torch.nn.parameter import is_lazy
 from tuner.torch import override, scope
 
 _is_compiling = torch.compiler.is_compiling
+# The hooks' key. PyTorch's own numbers start again in each process, so they clash in a loaded model.
+# They also differ between layers, for each of which Dynamo would then compile anew.
+_KEY = -1
 
 
 class _Thread(threading.local):
@@ -64,10 +67,17 @@ class _Enter:
     def __reduce__(self) -> tuple[Any, ...]:
         return _Enter, (self.convtune_level,)
 
+    @property
+    def __name__(self) -> str:
+        """TorchScript asks for it."""
+        raise AttributeError("convtune's hooks cannot be scripted: use tuner.torch.enable(), not convert()")
+
     def __call__(self, module: nn.Module, inputs: Any) -> None:
         if _is_compiling():
             _run_compiled_at(self.convtune_level)
         elif scope.thread.level != scope.SURVEY:
+            if _KEY not in module._forward_hooks:  # programs clear this table to be rid of their own hooks
+                _add_leave(module)
             # It is there already if a KeyboardInterrupt cut its last call short.
             _thread.entered.setdefault(id(module), scope.thread.level)
             scope.set_thread_level(self.convtune_level)
@@ -75,10 +85,15 @@ class _Enter:
 
 def _leave(module: nn.Module, inputs: Any, output: Any) -> None:
     """Tools that move hooks between modules may unbalance them, so this also leaves all that is inside."""
-    if not _is_compiling() and id(module) in (entered := _thread.entered):
-        while (last := entered.popitem())[0] != id(module):
-            pass
-        scope.set_thread_level(last[1])
+    if _is_compiling():
+        return
+    while id(module) in _thread.entered:
+        scope.set_thread_level(_thread.entered.popitem()[1])
+
+
+def _add_leave(module: nn.Module) -> None:
+    module._forward_hooks[_KEY] = _leave
+    module._forward_hooks_always_called[_KEY] = True
 
 
 def may_convolve(module: nn.Module) -> bool:
@@ -107,13 +122,14 @@ def convert(model: nn.Module, level: int) -> None:
         is_wanted = module is model or may_convolve(module) or scope.level_of(module)
         if is_wanted and not isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
             _remove_hooks(module)
-            module.register_forward_pre_hook(enter)
-            module.register_forward_hook(_leave, always_call=True)
+            module._forward_pre_hooks[_KEY] = enter
+            _add_leave(module)
 
 
 def revert(model: nn.Module) -> None:
     for module in model.modules():
         if not isinstance(module, torch.jit.ScriptModule):
+            _leave(module, None, None)  # it may be running, or have been interrupted
             _remove_hooks(module)
 
 

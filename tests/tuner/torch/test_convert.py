@@ -320,6 +320,62 @@ def test_a_failed_call_does_not_leave_other_models_converted(error, looked_up):
     assert not looked_up()
 
 
+def clear_the_hooks(model):
+    model._forward_hooks.clear()
+
+
+def add_hooks_as_in_a_new_process(model):
+    """There, PyTorch numbers hooks from zero again."""
+    for number in range(torch.utils.hooks.RemovableHandle.next_id):
+        if number in model._forward_pre_hooks or number in model._forward_hooks:
+            model._forward_pre_hooks[number] = model._forward_hooks[number] = lambda *_: None
+
+
+@pytest.mark.parametrize("change", [clear_the_hooks, add_hooks_as_in_a_new_process])
+def test_the_programs_own_hooks_do_not_change_what_is_converted(change, served):
+    (plain, ours), x = twins(lambda: nn.Conv2d(3, 4, 3)), torch.randn(1, 3, 5, 5)
+    change(ours)
+    ours(x), plain(x), plain(x)
+    assert served()["ours"] == 1
+
+
+def test_a_model_that_is_reverted_while_it_runs_leaves_no_other_converted(served):
+    (plain, ours), x = twins(lambda: nn.Conv2d(3, 4, 3)), torch.randn(1, 3, 5, 5)
+    ours.register_forward_pre_hook(lambda *_: revert(ours) and None)
+    ours(x), plain(x)
+    assert not served()
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv1d(2, 2, 1)
+
+    def forward(self, x):
+        return x + self.conv(x)
+
+
+@pytest.mark.parametrize("fuse", [False, True])
+def test_repeated_blocks_are_compiled_once(fuse, served):
+    torch.compiler.reset()
+    before, after = twins(lambda: nn.Sequential(*[Residual() for _ in range(3)]), fuse=fuse)
+    for block in after:
+        block.compile(backend="eager", fullgraph=True)
+    x = torch.randn(1, 2, 4)
+    with torch.no_grad():
+        after[0](x)
+        with torch.compiler.set_stance("fail_on_recompile"):
+            torch.testing.assert_close(after(x), before(x))
+    assert served()["ours"] == 4
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+def test_scripting_says_what_to_do():
+    with pytest.raises(AttributeError, match=r"convtune.*enable"):
+        torch.jit.script(convert(nn.Sequential(nn.Conv2d(3, 4, 3))))
+
+
 def test_placements_say_what_runs_where():
     model, x = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Conv2d(4, 4, 1)).eval(), torch.randn(1, 3, 5, 5)
     assert [(each.layer, each.solver) for each in placements(model, x)] == [
