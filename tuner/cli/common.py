@@ -41,7 +41,7 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON Lines, and 
 def _parsed_shapes(texts: Sequence[str]) -> dict[str, list[int]]:
     shapes: dict[str, list[int]] = {}
     for text in texts:
-        name, _, sizes = text.rpartition("=")
+        name, _, sizes = map(str.strip, text.rpartition("="))
         words = re.split("[xX\u00d7,]", sizes.strip("[]() "))
         if not name or not all(re.fullmatch(r"[1-9][0-9]{0,8}", word.strip()) for word in words):
             raise ValueError(

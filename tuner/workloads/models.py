@@ -1,5 +1,6 @@
 """The convolutions of an ONNX model."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -21,6 +22,7 @@ _DTYPES: dict[int, str] = {
     _TYPES.FLOAT: "fp32", _TYPES.FLOAT16: "fp16", _TYPES.BFLOAT16: "bf16",
     _TYPES.INT8: "int8", _TYPES.UINT8: "int8", _TYPES.FLOAT8E4M3FN: "fp8",
 }  # fmt: skip
+_KEEP_VALUES = ("Cast", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 _UINT8_NOTE = "uint8 is taken as int8"
 
 
@@ -38,7 +40,7 @@ def read_model(
     inputs = {value.name: value.type for value in model.graph.input if value.name not in stored}
     tensors, symbols, used_batch = _sized_inputs(inputs, batch, shapes)
     if batch and not used_batch:
-        workload.add(name, [], ["the model's batch is fixed, so --batch changes nothing"])
+        workload.add(name, [], ["the model or --shape fixes the batch, so --batch changes nothing"])
     for number, (node, graph) in enumerate(ShapeWalk(model, symbols).nodes(model.graph, tensors), 1):
         place = f"{name}: node {node.name or number!r:.100}"
         try:
@@ -48,11 +50,17 @@ def read_model(
                     workload.add(
                         place, [], ["a layer in a branch or a loop counts once, with its first sizes"]
                     )
-            elif "Conv" in node.op_type.replace("Convert", ""):
-                raise ValueError(f"the operator {node.domain or 'ai.onnx'}.{node.op_type} is not supported")
+            elif re.search("(?i)conv(?!ert)", operator := _operator_name(node)):
+                raise ValueError(f"the operator {node.domain or 'ai.onnx'}.{operator} is not supported")
         except ValueError as error:
             workload.reject(place, error)
     return list(inputs)
+
+
+def _operator_name(node: onnx.NodeProto) -> str:
+    """PyTorch's fallback node, ATen, names its operator in an attribute."""
+    named = (each.s.decode(errors="replace") for each in node.attribute if each.name == "operator")
+    return ".".join([node.op_type, *named])
 
 
 def _sized_inputs(
@@ -110,8 +118,7 @@ def _quantised(problem: Problem, node: onnx.NodeProto, graph: onnx.GraphProto, t
         notes = [_UINT8_NOTE] * (_input(node, 0, tensors).element_type == _TYPES.UINT8)
         scaled = node.op_type == "QLinearConv"
         return Reading([replace(problem, scale=True, out_dtype="int8") if scaled else problem], notes)
-    producers = filter(None, (_input(node, index, tensors).producer for index in (0, 1)))
-    dequantisers = [each for each in producers if each.op_type == "DequantizeLinear"]
+    dequantisers = filter(None, (_dequantiser(_input(node, index, tensors), tensors) for index in (0, 1)))
     stored = [_input(each, 0, tensors).element_type for each in dequantisers]
     dtypes = {_DTYPES.get(each) for each in stored}
     if len(stored) < 2 or dtypes not in ({"int8"}, {"fp8"}) or problem.direction != "fwd":
@@ -124,6 +131,15 @@ def _quantised(problem: Problem, node: onnx.NodeProto, graph: onnx.GraphProto, t
     if user and user.op_type == "QuantizeLinear":
         quantised = replace(quantised, out_dtype=dtype, activation=activation)
     return Reading([quantised], [_UINT8_NOTE] * (_TYPES.UINT8 in stored))
+
+
+def _dequantiser(tensor: Tensor, tensors: Tensors) -> onnx.NodeProto | None:
+    """The DequantizeLinear node whose values a tensor holds."""
+    for _ in tensors:
+        if not tensor.producer or tensor.producer.op_type not in _KEEP_VALUES:
+            break
+        tensor = _input(tensor.producer, 0, tensors)
+    return tensor.producer if tensor.producer and tensor.producer.op_type == "DequantizeLinear" else None
 
 
 def _only_user(node: onnx.NodeProto, graph: onnx.GraphProto) -> onnx.NodeProto | None:

@@ -5,6 +5,7 @@ Slice, Split and Expand. So its reference evaluator works out each small tensor 
 """
 
 import contextlib
+import graphlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -32,6 +33,7 @@ _SHAPED_LIKE = {
     # ONNX has no inference for these two of its own.
     **dict.fromkeys(("GroupNormalization", "MeanVarianceNormalization"), ("Identity", slice(1))),
 }
+_QUANTISERS = ("QuantizeLinear", "DequantizeLinear")
 
 Size = int | str  # an open size is its symbol
 
@@ -91,7 +93,7 @@ class ShapeWalk:
             if tensor.is_small and stored.data_location != stored.EXTERNAL:
                 with contextlib.suppress(ValueError, TypeError, KeyError):
                     tensors[stored.name] = replace(tensor, value=numpy_helper.to_array(stored))
-        for node in graph.node:
+        for node in _in_order(graph.node):
             yield node, graph
             inputs = [tensors.get(name, Tensor()) for name in node.input]
             results = []
@@ -113,7 +115,7 @@ class ShapeWalk:
         try:
             if node.domain in ("", ONNX_RUNTIME) and node.op_type in _SHAPED_LIKE:
                 return self._like_standard(node, inputs)
-            if node.domain in ("", "ai.onnx") or node.op_type in ("QuantizeLinear", "DequantizeLinear"):
+            if node.domain in ("", "ai.onnx") or node.op_type in _QUANTISERS:
                 return self._evaluated(node, inputs, self._inferred(node, inputs))
         except Exception:  # ONNX's errors have no common base
             pass
@@ -147,7 +149,8 @@ class ShapeWalk:
             if each.value is not None
         }
         schema = onnx.defs.get_schema(node.op_type, self._opset)
-        if not schema.has_type_and_shape_inference_function:  # some operators only gained one later
+        # Some operators gained their inference later, and quantisers use types before the opset has them.
+        if not schema.has_type_and_shape_inference_function or node.op_type in _QUANTISERS:
             schema = onnx.defs.get_schema(node.op_type)
         found = onnx.shape_inference.infer_node_outputs(schema, node, types, values)
         self._sequences.update({name: kind for name, kind in found.items() if kind.HasField("sequence_type")})
@@ -166,6 +169,25 @@ class ShapeWalk:
                 results = ReferenceEvaluator(graph, opsets={"": self._opset}).run(None, values)
                 return [each.holding(result) for each, result in zip(outputs, results, strict=True)]
         return outputs
+
+
+def _in_order(nodes: Sequence[onnx.NodeProto]) -> Sequence[onnx.NodeProto]:
+    """Runtimes take nodes in any order, and ONNX Runtime's fp16 converter puts its first casts last."""
+    makers = {name: place for place, node in enumerate(nodes) for name in node.output if name}
+    needs = {
+        place: [makers[name] for name in _taken(node) if name in makers] for place, node in enumerate(nodes)
+    }
+    if any(maker > place for place in needs for maker in needs[place]):
+        with contextlib.suppress(graphlib.CycleError):
+            return [nodes[place] for place in graphlib.TopologicalSorter(needs).static_order()]
+    return nodes
+
+
+def _taken(node: onnx.NodeProto) -> Iterator[str]:
+    yield from node.input
+    for attribute in node.attribute:
+        for inner in attribute.g.node:
+            yield from _taken(inner)
 
 
 def _filled(tensor: Tensor, hint: Tensor) -> Tensor:

@@ -29,9 +29,15 @@ _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     b"BZh": bz2.open,
     b"\xfd7zXZ": lzma.open,
 }
+_ONNX_START = re.compile(rb"\x08[\x03-\x1f][\x12\x1a\x22\x28\x32\x3a]")  # the IR's version, and another field
 _OTHER_FILES = {
     rb"PK\x03\x04": "a zip archive, a workbook or a checkpoint: unpack it, or save it as CSV or ONNX",
     rb"\x28\xb5\x2f\xfd": "compressed with zstd: unpack it first",
+    rb"7z\xbc|Rar!\x1a|\x04\x22\x4d\x18|\]\0\0.\0|\x1f\x9d": "7z, rar, lz4, lzma or Z data: unpack it first",
+    rb"\x1f\x8b|BZh\d1AY|\xfd7zXZ": "compressed twice: unpack it first",
+    rb"\xd0\xcf\x11\xe0|%PDF-|\{\\rtf": "a workbook or a formatted document: save it as CSV or plain text",
+    rb"\x80[\x02-\x05]": "a pickle or a checkpoint: export it as ONNX, or list its layers as text",
+    rb"version \S+git-lfs": "a Git LFS pointer: fetch the file with `git lfs pull`",
     rb"(?s:.{257})ustar *\0": "a tar archive: unpack it first",
     rb"SQLite format 3\0": "an SQLite database: pass the output of `convtune db export`, or a text find-db",
 }
@@ -73,6 +79,8 @@ def read_workload(
         workload.reject(
             "--shape", f"no ONNX input is called {min(unknown)!r}: there are {model_inputs or 'none'}"
         )
+    if batch and not (model_inputs or workload.errors):
+        workload.add("--batch", [], ["it only applies to ONNX models, so it changes nothing"])
     if not workload.counts:
         for name in empty:
             workload.reject(name[:200], f"no convolutions found: expected {_FORMATS}")
@@ -83,19 +91,27 @@ def read_workload(
 
 def _read_source(workload: Workload, source: str, name: str, read_onnx: Callable[[str, bytes], None]) -> None:
     is_onnx = re.search(r"(?i)\.onnx(\.(gz|bz2|xz))?$", source)
+
+    def read(stream: Any) -> None:
+        head = stream.peek(_HEAD_BYTES)
+        for start, kind in _OTHER_FILES.items():
+            if re.match(start, head):
+                raise ValueError(f"this is {kind}")
+        if is_onnx or _ONNX_START.match(head):
+            read_onnx(name, stream.read())
+        else:
+            _read_characters(workload, name, stream, head)
+
     if source == "-":
-        _read_bytes(workload, name, _decompressed(sys.stdin.buffer))
+        read(_decompressed(sys.stdin.buffer))
     elif source in suite_names():
         if os.path.isfile(source):
             workload.add(source, [], [f"this is the built-in suite; the file is ./{source}"])
         with (_SUITES / f"{source}.txt").open("rb") as stream:
-            _read_bytes(workload, name, stream)
+            read(stream)
     elif is_onnx or os.path.lexists(source):
         with open(source, "rb") as file, _decompressed(file) as stream:
-            if is_onnx:
-                read_onnx(name, stream.read())
-            else:
-                _read_bytes(workload, name, stream)
+            read(stream)
     elif starts_command(text := as_typed(source)) or FIND_DB_KEY.match(text) or text.startswith("{"):
         read_text(workload, "<argument>", io.StringIO(text, newline=None))
     elif text.strip().startswith(DIRECTIONS) and "." not in text:
@@ -111,11 +127,7 @@ def _decompressed(stream: Any) -> Any:
     )
 
 
-def _read_bytes(workload: Workload, name: str, stream: Any) -> None:
-    head = stream.peek(_HEAD_BYTES)
-    for start, kind in _OTHER_FILES.items():
-        if re.match(start, head):
-            raise ValueError(f"this is {kind}")
+def _read_characters(workload: Workload, name: str, stream: Any, head: bytes) -> None:
     encoding = json.detect_encoding(head[:4])  # by the byte-order mark; PowerShell writes UTF-16
     read = read_document if starts_document(head.decode(encoding, errors="replace")) else read_text
     text = io.TextIOWrapper(stream, encoding, errors="replace")

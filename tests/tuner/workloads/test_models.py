@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from solvers.reference import convolve
+from tuner.workloads import read_workload
 
 onnx = pytest.importorskip("onnx")
 helper, TYPES = onnx.helper, onnx.TensorProto
@@ -119,8 +120,15 @@ def one_node(x_shape=(1, 4, 8, 8), operator="Conv", **attributes):
         (one_node(strides=[0, 1]), "strides must be 2 integers"),
         (one_node(auto_pad="FULL"), "auto_pad"),
         (one_node(operator="DeformConv"), "DeformConv is not supported"),
+        (one_node(operator="deform_conv2d"), "deform_conv2d is not supported"),
+        (
+            model([helper.make_node("ATen", ["x"], ["y"], operator="_convolution")], [1]).SerializeToString(),
+            "ATen._convolution",
+        ),
+        (b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+        (b"PK\x03\x04", "checkpoint"),
     ],
-    ids=range(9),
+    ids=range(13),
 )
 def test_what_cannot_be_read_is_named(read, content, words):
     counts, workload = read(content, "bad.onnx")
@@ -203,6 +211,12 @@ def test_a_qdq_layer_is_the_8_bit_problem_that_it_stands_for(read, after, zero, 
     assert ("floating point" in notes) == (zero is np.int16)
 
 
+def test_a_qdq_layer_is_seen_through_casts_and_transposes(read):
+    between = [node("Transpose", "xq", "xt", perm=[0, 1, 3, 2]), node("Cast", "wq", "wt", to=TYPES.FLOAT)]
+    nodes = [*rounded("x"), *rounded("w"), *between, node("Conv", "xt wt", "y")]
+    assert tails(read, nodes)[0] == ["fwd-int8-i8x8-scale-outfp32"]
+
+
 def test_onnx_runtimes_quantised_operators_pass_their_sizes_on(read):
     def layer(x, y):
         return node("QLinearConv", f"{x} s z w s z s z", y)
@@ -273,3 +287,30 @@ def test_operators_that_an_older_opset_defines_only_as_functions_pass_their_size
     layers.opset_import[0].version = 13
     (problem,) = read(layers.SerializeToString(), "net.onnx")[1].problems
     assert problem.input == (1, 8, 8)
+
+
+def test_a_model_is_known_by_its_content(read):
+    assert sum(read(network(1), "model.pb")[0].values()) == 3
+
+
+def test_nodes_may_come_in_any_order(read):
+    branch = body([node("Conv", "a w", "t")], "", "t")
+    nodes = [
+        node("Conv", "b w", "y"),
+        node("If", "yes", "b", then_branch=branch),
+        halved("c", "a"),
+        halved("x", "c"),
+    ]
+    assert tails(read, nodes, yes=np.array(True))[0] == ["fwd-fp32-i2x2"]
+
+
+def test_4_bit_weights_may_be_newer_than_the_models_opset(read):
+    nodes = [node("DequantizeLinear", "w s", "wq"), node("Conv", "x wq", "y")]
+    layer = model(nodes, [1, 4, 8, 8], w=ones(4, 4, 1, 1, dtype=ml_dtypes.int4), s=ones())
+    layer.opset_import[0].version = 17
+    counts, workload = read(layer.SerializeToString(), "net.onnx")
+    assert (len(counts), workload.errors) == (1, [])
+
+
+def test_a_batch_beside_no_model_gets_a_note():
+    assert list(read_workload(["demo"], batch=4).notes.values()) == ["--batch"]
