@@ -99,6 +99,8 @@ def _chain(convolution: fx.Node) -> _Chain | None:
     geometry = fused.Geometry(*sizes)  # type: ignore[arg-type]
     if any(isinstance(each, fx.Node) for each in torch.utils._pytree.tree_leaves(sizes)):
         return None
+    if len(geometry.padding) == 1:  # it stands for every axis, as from `padding="valid"`
+        geometry = geometry._replace(padding=geometry.padding * (convolution.meta["val"].dim() - 2))
     chain, dtype = _Chain([convolution], x, geometry, bias), convolution.meta["val"].dtype
     if padded := _padded_geometry(chain.x, geometry):
         chain.nodes.insert(0, chain.x)

@@ -69,6 +69,10 @@ CASES = {
     "residual": (lambda self, x: ((x + self.conv(x)) / 1.0).relu(), ["bias residual relu"]),
     "shortcut": (lambda self, x: (self.conv(x) + self.conv(-x)).sum(), ["bias", "bias residual"]),
     "padding": (lambda self, x: self.unpadded(F.pad(x, (0, 1, 1, 0))).sum(), ["uneven bias"]),
+    "one padding for all axes": (
+        lambda self, x: F.conv2d(F.pad(x, (1, 1)), self.conv.weight, padding="valid").relu(),
+        ["relu"],
+    ),
     "used twice": (lambda self, x: ((y := self.conv(x)).relu(), y), ["bias"]),
     "into a reduction": (lambda self, x: self.conv(x).relu().mean(), []),
     "computed residual": (lambda self, x: self.conv(x) + x.sin(), []),
