@@ -53,6 +53,10 @@ class Recordings:
         )
         return Recordings, (module if is_usual else None,)
 
+    def __bool__(self) -> bool:
+        """Libraries such as PEFT take a true value in the slot to mean that the module is compiled."""
+        return False
+
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
         # The caller is not always the module that this was made for: `DataParallel`'s replicas share it.
         if is_dynamo_compiling():

@@ -185,6 +185,10 @@ def test_revert_leaves_nothing(epilogues):
     assert [vars(each).keys() for each in ours.modules()] == [vars(each).keys() for each in plain.modules()]
 
 
+def test_other_libraries_do_not_take_it_for_compiled():
+    assert not fused(Block())._compiled_call_impl
+
+
 def test_threads():
     plain = network()
     ours, inputs = fused(plain), [torch.randn(2, 4, 6, 4 + index % 3) for index in range(12)]
