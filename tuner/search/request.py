@@ -1,6 +1,8 @@
 """The caller's side of a search: what is left to do for a problem, and what came of it."""
 
+import io
 import math
+import threading
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -33,7 +35,15 @@ def pickled_sampler(sampler: object) -> bytes | None:
     if not isinstance(sampler, BaseSampler):
         error = ValueError if isinstance(sampler, str) else TypeError
         raise error(f"sampler must be default, tpe, random or an Optuna sampler object, not {sampler!r}")
-    return cloudpickle.dumps(sampler)
+
+    class Pickler(cloudpickle.Pickler):
+        def reducer_override(self, value: object) -> object:
+            """Optuna's genetic samplers hold a lock. The copy gets a new one."""
+            is_lock = isinstance(value, type(threading.Lock()))
+            return (threading.Lock, ()) if is_lock else super().reducer_override(value)
+
+    Pickler(pickled := io.BytesIO()).dump(sampler)
+    return pickled.getvalue()
 
 
 @dataclass(frozen=True, kw_only=True)

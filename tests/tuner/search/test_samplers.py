@@ -34,6 +34,13 @@ def test_tpe_tunes_a_layer_and_its_study_gives_importances(convtune, device):
     assert sum(optuna.importance.get_param_importances(study).values()) == pytest.approx(1)
 
 
+def test_a_sampler_that_holds_a_lock_reaches_the_worker(monkeypatch):
+    plant(monkeypatch, Planted("right", copies=40))
+    sampler = optuna.samplers.NSGAIISampler(population_size=2)
+    (tuning,) = tuner.tune([SMALL], device="cpu", trials=8, sampler=sampler)
+    assert (tuning.status, tuning.trials) == ("tuned", 8)
+
+
 def test_a_bad_sampler_is_named(convtune):
     outcome = convtune("tune", SMALL, "--sampler", "grid")
     assert (outcome.status, "default, tpe, random" in outcome.err) == (2, True)
