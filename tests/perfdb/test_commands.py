@@ -222,7 +222,16 @@ def test_a_replaced_file_keeps_its_mode(convtune, tuned, tmp_path, mode):
 
 @pytest.mark.parametrize(
     ("command", "name"),
-    [("report", "plot.png"), ("report", "a.PDF"), ("db export", "a.jsonl.gz"), ("db export", "a.csv")],
+    [
+        ("report", "plot.png"),
+        ("report", "a.PDF"),
+        ("db export", "a.jsonl.gz"),
+        ("db export", "a.csv"),
+        ("report", "a.webp"),
+        ("report", "a.jsonl"),
+        ("db export", "a.db"),
+        ("db export", "a.jsonl.zst"),
+    ],
 )
 def test_a_name_that_promises_another_format_is_refused(convtune, tuned, tmp_path, command, name):
     result = convtune(*command.split(), "-o", tmp_path / name)

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from tuner.cli.common import EXIT_FAILED, JsonOption
-from tuner.cli.output import print_json, print_table, say
+from tuner.cli.output import print_json, print_lines, print_table, say
 from tuner.reports.rows import read_rows
 from tuner.reports.verdicts import Judgement, closing_line, judge, markdown_table
 
@@ -40,10 +40,10 @@ def compare(
         say(closing_line(judgements))
     elif markdown:
         table = markdown_table(_COLUMNS, map(_cells, judgements), right=_COLUMNS[1:4])
-        print(*table, "", f"**{closing_line(judgements)}**", sep="\n")
+        print_lines([*table, "", f"**{closing_line(judgements)}**"])
     else:
         print_table(_COLUMNS, map(_cells, judgements), right=_COLUMNS[1:4])
-        print(closing_line(judgements))
+        print_lines([closing_line(judgements)])
     if any(each.blocks for each in judgements):
         raise typer.Exit(EXIT_FAILED)
 

@@ -90,7 +90,9 @@ def stats(path: DbOption = None, as_json: JsonOption = False) -> None:
     database = existing_database(path)
     by_device = upkeep.stats(database, solver_versions())
     if not as_json:
-        print(f"{database.path}: {database.path.stat().st_size >> 10:,} KiB, {len(by_device)} device(s)")
+        print_lines(
+            [f"{database.path}: {database.path.stat().st_size >> 10:,} KiB, {len(by_device)} device(s)"]
+        )
     for device, summary in by_device.items():
         trials = summary.outcomes.total()
         if as_json:
@@ -105,7 +107,7 @@ def stats(path: DbOption = None, as_json: JsonOption = False) -> None:
             ("trials", trials),
             *((f"  {outcome}", count) for outcome, count in summary.outcomes.most_common()),
         ]
-        print()
+        print_lines([""])
         print_table([device, "count"], rows, right=["count"])
 
 
@@ -120,7 +122,7 @@ def check(path: DbOption = None, as_json: JsonOption = False) -> None:
     if findings:
         raise typer.Exit(EXIT_FAILED)
     if not as_json:
-        print(f"{database.path}: ok")
+        print_lines([f"{database.path}: ok"])
 
 
 @db.command()
@@ -138,7 +140,7 @@ def prune(
     dropped = upkeep.prune(existing_database(path), _installed(), unknown)
     _print_findings(dropped, as_json)
     if not as_json:
-        print(f"dropped {dropped.total()} row(s)")
+        print_lines([f"dropped {dropped.total()} row(s)"])
 
 
 @db.command()
@@ -164,7 +166,7 @@ def merge(
     if as_json:
         print_json(counts._asdict())
     else:
-        print(f"{database.path}: {counts.read} problem(s) read, {counts.changed} added or changed")
+        print_lines([f"{database.path}: {counts.read} problem(s) read, {counts.changed} added or changed"])
     if faults:
         key, fault = next(iter(faults.items()))
         say(f"error: left out {len(faults)} key(s) that this convtune cannot read, such as {key}: {fault}")

@@ -14,6 +14,13 @@ from typing import Any
 
 from perfdb.exchange import is_sqlite, naming_failures
 
+# What Python's own table of suffixes lacks.
+_NEWER_TYPES = {
+    ".jsonl": "application/json",
+    **dict.fromkeys((".db", ".sqlite", ".sqlite3", ".parquet", ".xlsx", ".docx", ".pptx", ".webp"), "other"),
+    **dict.fromkeys((".zst", ".lz4", ".7z", ".md", ".yaml", ".yml", ".toml"), "other"),
+}
+
 
 def print_lines(lines: Iterable[str]) -> None:
     with naming_failures("stdout"):
@@ -61,6 +68,7 @@ def print_rows(rows: Sequence[Mapping[str, Any]], as_json: bool, right: Sequence
 def check_name(path: Path, contents: str, media_types: Collection[str]) -> None:
     """Refuse a name that promises another format."""
     media_type, compression = mimetypes.MimeTypes().guess_type(path.name)
+    media_type = _NEWER_TYPES.get(path.suffix.lower(), media_type)
     if compression or media_type not in (None, "text/plain", *media_types):
         raise ValueError(
             f"the output is {contents}, and not a {path.suffix} file: choose another name than {path}"

@@ -7,7 +7,7 @@ import typer
 
 from tuner.cli.common import DbOption, JsonOption, StoredDeviceOption
 from tuner.cli.db import existing_database, named_database, solver_versions, stored_device_name
-from tuner.cli.output import check_name, print_json, write_whole
+from tuner.cli.output import check_name, print_json, print_lines, write_whole
 from tuner.reports.digest import digest_entries, digest_rows
 from tuner.reports.rows import read_rows
 
@@ -52,4 +52,4 @@ def report(
     if as_json:
         print_json({"output": str(output)})
     else:
-        print(f"wrote {output}")
+        print_lines([f"wrote {output}"])

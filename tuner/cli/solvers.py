@@ -6,7 +6,7 @@ from typing import Any
 from solvers.device import Device
 from solvers.problem import Problem
 from tuner.cli.common import DeviceOption, JsonOption, resolve_device, takes_workload
-from tuner.cli.output import print_json, print_table
+from tuner.cli.output import print_json, print_lines, print_table
 from tuner.workloads import Workload
 
 
@@ -20,11 +20,11 @@ def solvers(workload: Workload, device: DeviceOption = None, as_json: JsonOption
             for verdict in verdicts:
                 print_json(verdict)
             continue
-        print(f"{problem} on {target.name}")
+        print_lines([f"{problem} on {target.name}"])
         ordered = sorted(verdicts, key=lambda row: not row["applicable"])
         rows = [(row["solver"], row["configs"] or None, row["reason"] or "applies") for row in ordered]
         print_table(("solver", "configs", "verdict"), rows, right=("configs",))
-        print(flush=True)
+        print_lines([""])
 
 
 def _verdicts(problem: Problem, device: Device) -> Iterator[dict[str, Any]]:
