@@ -2,6 +2,7 @@
 
 import logging
 import sqlite3
+import sys
 from collections.abc import Sequence
 from importlib import import_module
 from typing import Annotated
@@ -68,7 +69,10 @@ def _application() -> typer.Typer:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command, and give its exit status."""
+    words = sys.argv[1:] if arguments is None else arguments
     try:
+        if {"-n", "-c", "-H"}.intersection(words) and words[0] not in ("run", "driver"):
+            raise ValueError("put a whole driver line in quotes: 'conv -n 8 -c 16 ...'")
         typer.main.get_command(_application()).main(arguments, prog_name="convtune")
     except SystemExit as leaving:
         return int(leaving.code or 0)

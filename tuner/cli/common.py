@@ -12,6 +12,7 @@ import typer
 
 from solvers.cuda.driver import gpu_count, probe_device
 from solvers.device import CPU, NAMED_DEVICES, Device, named_device
+from tuner import settings
 from tuner.cli.output import say
 from tuner.workloads import Workload, read_workload, suite_names
 
@@ -20,7 +21,12 @@ EXIT_BAD_INPUT = 2
 
 DbOption = Annotated[
     Path | None,
-    typer.Option("--db", metavar="FILE", help="The database. Default: CONVTUNE_DB, or the user's own."),
+    typer.Option(
+        "--db",
+        metavar="FILE",
+        callback=lambda path: path and path.expanduser(),  # a shell leaves the ~ in --db=~/mine.db
+        help="The database. Default: CONVTUNE_DB, or the user's own.",
+    ),
 ]
 DeviceOption = Annotated[
     str | None,
@@ -85,7 +91,9 @@ def _load_workload(
     if missed:
         from tuner.runtime import misses
 
-        workload.add("--misses", misses.read(own_options.get("db")))
+        db = own_options.get("db") or settings.current().db
+        noted = misses.read(db)
+        workload.add("--misses", noted, [] if noted else [f"no call has noted a miss beside {db}"])
     for error in workload.errors:
         say(f"error: {error}")
     if workload.skipped:

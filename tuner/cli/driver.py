@@ -8,6 +8,8 @@ import typer
 from tuner import settings
 from tuner.cli.common import EXIT_FAILED, DbOption, DeviceOption, JsonOption, Tf32Option
 from tuner.cli.output import print_json, print_table, say
+from tuner.workloads.records import read_line
+from tuner.workloads.text import as_typed
 
 # All that is not one of the command's own options belongs to the driver's line.
 CONTEXT_SETTINGS = {"ignore_unknown_options": True}
@@ -24,15 +26,14 @@ def driver(
     as_json: JsonOption = False,
 ) -> None:
     """Run, check and time what a call would run, for each direction of one command line."""
-    from solvers.problem import DIRECTIONS, Problem
-    from solvers.reading import parse_command
     from solvers.registry import all_solvers
     from tuner.measure import measure
     from tuner.runtime.find import find
     from tuner.sweep.local import device_at, ordinals_named
 
-    line = " ".join(arguments).strip()
-    problems = [Problem.parse(line)] if line.startswith(DIRECTIONS) else parse_command(line)
+    problems, notes = read_line(as_typed(" ".join(arguments)).strip())
+    for note in notes:
+        say(f"note: {note}")
     problems = [replace(problem, tf32=True) if tf32 else problem for problem in problems]
     ordinal = ordinals_named(device)[0]
     with settings.options(**({"db": db} if db else {})):

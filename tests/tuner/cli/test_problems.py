@@ -65,6 +65,7 @@ def test_bad_lines_give_status_2_after_the_others_have_run(convtune, tmp_path):
         (["problems", "missing\x1b[2J.txt"], "missing\\x1b[2J.txt: no such file"),
         (["problems", "."], "Is a directory"),
         (["problems", "conv"], "in quotes"),
+        (["tune", *LINE.split()], "in quotes"),
         (["problems", "/dev/null"], "no convolutions found"),
         (["problems", "/dev/zero"], "longer than"),
         (["problems", KEY[:-1]], "not a problem key"),

@@ -134,6 +134,14 @@ def test_tuned_misses_are_forgotten(convtune):
     misses.note(SMALL)
     assert [row["key"] for row in convtune("tune", "--misses", *CPU, "--json").rows] == [SMALL.key]
     assert misses.read() == []
+    assert "no call has noted a miss" in convtune("tune", "--misses", *CPU).err
+
+
+def test_misses_are_found_beside_a_database_under_a_tilde(convtune, user_db, monkeypatch):
+    monkeypatch.setenv("HOME", str(user_db.parent))
+    misses.note(SMALL)
+    (row,) = convtune("tune", "--misses", f"--db=~/{user_db.name}", *CPU, "--json").rows
+    assert row["key"] == SMALL.key
 
 
 def test_the_table_and_pytorchs_time(convtune, user_db):
@@ -184,6 +192,13 @@ def test_driver_runs_each_direction_of_a_line(quoted, convtune):
     result = convtune("driver", *([line] if quoted else line.split()), *CPU, "--json")
     assert [row["key"].split("-fp16")[0] for row in result.rows] == ["fwd", "bwd-data", "bwd-weights"]
     assert result.status == 0 and all(row["time_us"] > 0 and row["error"] < 1e-3 for row in result.rows)
+
+
+def test_driver_reads_a_line_as_a_workload_does(convtune):
+    line = "conv -n 2 -c 4 -H 6 -W 6 -k 4 -F 1".replace("-", "\u2013")
+    result = convtune("driver", *line.split(), *CPU, "--json")
+    assert result.rows[0]["key"] == convtune("problems", line, "--json").rows[0]["key"]
+    assert "defaults" in result.err
 
 
 def test_driver_fails_on_a_wrong_result(convtune, monkeypatch):
