@@ -98,8 +98,10 @@ _configured: dict[str, Any] = {}
 _Overrides = tuple[tuple[str, Any], ...]
 _overrides: ContextVar[_Overrides] = ContextVar("convtune_options", default=())
 on_renewal: list[Callable[[], None]] = []
-# The C library cannot see a ContextVar. Once this is true, it asks for `options_number`.
-has_options = ctypes.c_bool()
+# Stands for the `options` in force, in a call's key and on the way to its backward pass. 0 for none. The C
+# library calls its `get`, which runs no bytecode: ctypes would swallow a Ctrl-C that was raised there.
+options_number: ContextVar[int] = ContextVar("convtune_options_number", default=0)
+has_options = ctypes.c_bool()  # until it is true, the C library does not ask
 _MOST_NUMBERED, _NUMBER_BITS = 4096, 22
 _numbers: dict[_Overrides, int] = {}
 _numbered: dict[int, _Overrides] = {}
@@ -156,20 +158,19 @@ def current() -> Settings:
     return _resolved(_overrides.get())
 
 
-def options_number() -> int:
-    """Stands for the `options` in force, in a call's key and on the way to its backward pass. 0 for none."""
-    overrides = _overrides.get()
-    if overrides and overrides not in _numbers:
+def _number_of(overrides: _Overrides) -> int:
+    number = _numbers.get(overrides, 0)
+    if overrides and not number:
         if len(_numbers) >= _MOST_NUMBERED:
             _numbers.clear()
             _numbered.clear()
         number = _numbers[overrides] = next(_counter) % (2**_NUMBER_BITS - 1) + 1
         _numbered[number] = overrides
-    return _numbers.get(overrides, 0)
+    return number
 
 
 def numbered(number: int) -> Settings:
-    return _resolved(_numbered.get(number, ()))
+    return current() if number == options_number.get() else _resolved(_numbered.get(number, ()))
 
 
 def configure(**settings: Any) -> None:
@@ -184,11 +185,13 @@ def configure(**settings: Any) -> None:
 @contextlib.contextmanager
 def _overridden(settings: dict[str, Any]) -> Iterator[None]:
     has_options.value = True
-    token = _overrides.set(tuple((dict(_overrides.get()) | settings).items()))
+    overrides = tuple((dict(_overrides.get()) | settings).items())
+    token, number_token = _overrides.set(overrides), options_number.set(_number_of(overrides))
     try:
         yield
     finally:
         _overrides.reset(token)
+        options_number.reset(number_token)
 
 
 def options(**settings: Any) -> contextlib.AbstractContextManager[None]:

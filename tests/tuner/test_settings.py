@@ -41,7 +41,7 @@ def test_equal_options_keep_calls_warm():
     ("name", "value", "error"),
     [
         ("find_mode", "quick", ValueError),
-        ("only_solver", "winograd", ValueError),
+        ("only_solver", "fft", ValueError),
         ("workspace_limit", -1, ValueError),
         ("workspace_limit", 1.5, TypeError),
         ("db", 3, TypeError),

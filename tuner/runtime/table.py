@@ -1,7 +1,7 @@
 """The one cache of bound calls, with the C library's view of it, and the count of what they served."""
 
 import ctypes
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -72,7 +72,7 @@ class Entry:
 
 
 # Keys that are bytes come from the C library. The oldest entry comes first.
-entries: dict[Hashable, Entry] = {}
+entries: OrderedDict[Hashable, Entry] = OrderedDict()
 _newcomers: dict[Hashable, None] = {}  # the keys of entries that borrow a config, for a size seen first
 _seen: Memo[bool] = Memo(4 * MOST_ENTRIES)  # the hashes of such keys. One that comes back may stay
 _in_use: list[Entry] = []  # removed, but a thread may still be running them in C
@@ -82,11 +82,13 @@ _epoch = 0
 
 
 def _remove(key: Hashable) -> None:
-    entry = entries.pop(key)
+    """Ctrl-C may strike between any two lines, and must not free an entry that C can still find."""
+    if entry := entries.get(key):
+        if isinstance(key, bytes):
+            native.library().remove(ctypes.addressof(entry.data))
+        _in_use.append(entry)
+        del entries[key]
     _newcomers.pop(key, None)
-    if isinstance(key, bytes):
-        native.library().remove(ctypes.addressof(entry.data))
-    _in_use.append(entry)
 
 
 def _free_removed() -> None:
@@ -109,7 +111,7 @@ def _evict() -> None:
         if entry.data.served == entry.served_at_last_sweep:
             break
         entry.served_at_last_sweep = entry.data.served
-        entries[key] = entries.pop(key)
+        entries.move_to_end(key)
     _remove(next(iter(entries)))
 
 

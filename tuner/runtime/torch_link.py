@@ -41,7 +41,7 @@ operators.define("replay(Tensor[] tensors, int number) -> Tensor")
 operators.impl("replay", torch.library.fallthrough_kernel, "Autograd")
 replay = torch.ops.convtune.replay.default._op
 
-_options_number = ctypes.CFUNCTYPE(ctypes.c_uint32)(settings.options_number)
+_options_number = ctypes.CFUNCTYPE(ctypes.c_uint32)(settings.options_number.get)
 _dtype_codes: dict[str, int] = {}
 _linking = fork_safe_lock()
 _linked: list[Any] = []

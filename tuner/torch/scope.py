@@ -65,7 +65,7 @@ def level_of(module: nn.Module) -> int:
 
 def policy(x: Tensor, w: Tensor, is_backward: bool) -> int:
     """What policy.c does, for where the C library is missing."""
-    own, addresses = thread.level | settings.options_number() << LEVEL_BITS, (x.data_ptr(), w.data_ptr())
+    own, addresses = thread.level | settings.options_number.get() << LEVEL_BITS, (x.data_ptr(), w.data_ptr())
     if thread.level != SURVEY and is_backward:
         own = _claims.get(addresses, own)
     elif thread.level != SURVEY:
