@@ -74,6 +74,15 @@ def user_db(tmp_path, monkeypatch):
     settings.reset()
 
 
+@pytest.fixture
+def noisy_start(tmp_path, monkeypatch):
+    """Each new Python process greets on stdout, as some clusters' do."""
+    (folder := tmp_path / "site").mkdir()
+    (folder / "sitecustomize.py").write_text("print('cluster env\\nready', end='', flush=True)")
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+
+
 class Outcome(NamedTuple):
     status: int
     out: str

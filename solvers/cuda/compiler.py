@@ -139,7 +139,7 @@ class KernelCache:
         with exclusive(path.with_suffix(".lock")):
             if not (cubin := self._read(path)):
                 cubin, _ = compile_kernel(kernel, architecture)
-                self._store(path, cubin)
+                self.store(path, cubin)
         return cubin
 
     def entries(self) -> list[tuple[float, int, Path]]:
@@ -163,7 +163,7 @@ class KernelCache:
             os.utime(path)  # many file systems keep no access times
         return entry[_DIGEST_BYTES:]
 
-    def _store(self, path: Path, cubin: bytes) -> None:
+    def store(self, path: Path, cubin: bytes) -> None:
         draft = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
         try:
             self.folder.mkdir(parents=True, exist_ok=True)

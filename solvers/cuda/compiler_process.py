@@ -2,11 +2,13 @@
 no lock behind in a fork."""
 
 import contextlib
+import functools
 import os
 import pickle
 import subprocess
 import sys
 
+from solvers.answers import skip_to_answers, take_stdout
 from solvers.cuda.compiler import CompileError, KernelCache
 from solvers.plan import Kernel
 
@@ -16,24 +18,22 @@ _START = "import sys; sys.path[:] = sys.argv[1:]; from solvers.cuda.compiler_pro
 
 def serve() -> None:
     """Answer requests until the parent goes."""
-    requests, answers = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # nothing that a library prints may get among the answers
-    caches: dict[object, KernelCache] = {}
-    answer: bytes | str = b""  # the first says that it is ready
+    answers, cache_at = take_stdout(), functools.cache(KernelCache)
     while True:
-        pickle.dump(answer, answers)
-        answers.flush()
-        where, kernel, architecture = pickle.load(requests)
+        where, kernel, architecture = pickle.load(sys.stdin.buffer)
         try:
-            answer = caches.setdefault(where, KernelCache(*where)).cubin(kernel, architecture)
+            pickle.dump(cache_at(*where).cubin(kernel, architecture), answers)
         except Exception as error:
-            answer = str(error)
+            pickle.dump(str(error), answers)
+        answers.flush()
 
 
 class CompilerProcess:
     """Raises OSError if it cannot start, as where Python is embedded in another program."""
 
     def __init__(self) -> None:
+        if getattr(sys, "frozen", False):
+            raise OSError("in a frozen program, sys.executable would start that program again")
         self._process = subprocess.Popen(
             [sys.executable or "", "-c", _START, *map(str, sys.path)],
             stdin=subprocess.PIPE,
@@ -47,10 +47,9 @@ class CompilerProcess:
         self._answers = open(self._process.stdout.fileno(), "rb", closefd=False)  # type: ignore[union-attr]  # noqa: SIM115
 
     def await_start(self) -> None:
-        try:
-            pickle.load(self._answers)
-        except (EOFError, pickle.UnpicklingError):
-            raise OSError(f"{sys.executable} cannot run convtune's compiler") from None
+        if not skip_to_answers(self._answers):
+            self.close()
+            raise OSError(f"{sys.executable} cannot run convtune's compiler")
 
     @property
     def is_alive(self) -> bool:
@@ -68,6 +67,10 @@ class CompilerProcess:
             answer = f"the compiler died on {kernel.name}, with status {self._process.wait()}"
         if isinstance(answer, str):
             raise CompileError(answer)
+        if not kernels.contains(
+            kernel, architecture
+        ):  # the child could not write, and nobody heard it say so
+            kernels.store(kernels.path(kernel, architecture), answer)
         return answer
 
     def kill(self) -> None:

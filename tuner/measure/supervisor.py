@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from perfdb import Trial
+from solvers.answers import skip_to_answers
 from tuner.forks import fork_safe_lock
 from tuner.measure.job import Job
 
@@ -70,6 +71,7 @@ class _Process:
     def _listen(self) -> None:
         assert self._popen.stdout
         with contextlib.suppress(Exception), self._popen.stdout as pipe:
+            skip_to_answers(pipe)
             while True:
                 self._messages.put(pickle.load(pipe))
         self._popen.kill()

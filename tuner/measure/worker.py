@@ -23,6 +23,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from solvers.answers import take_stdout
 from tuner.measure.bench import Bench, SpoiledContext, describe
 from tuner.measure.compiling import COMPILE_TIMEOUT_S, BackgroundCompiler
 from tuner.measure.job import Job, Steps
@@ -35,8 +36,7 @@ SHARED_MEMORY_SHARE = 1 / 8  # of the GPU's free memory, for jobs that are open 
 
 class _Channel:
     def __init__(self) -> None:
-        self._outbox = os.fdopen(os.dup(1), "wb")
-        os.dup2(2, 1)  # whatever a solver or a kernel prints must not reach the pipe
+        self._outbox = take_stdout()
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
 

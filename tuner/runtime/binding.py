@@ -22,6 +22,10 @@ COMPILING = "its kernel was still compiling"
 Objection = Callable[[Solution], str | None]
 
 
+def no_objection(solution: Solution) -> None:
+    return None
+
+
 class Use(NamedTuple):
     """What serves a problem. `source` is a solution's, or the reason why PyTorch runs it."""
 
@@ -49,7 +53,8 @@ def declined(problem: Problem | None, reason: str) -> Binding:
 def _compile_side_by_side(site: Site, solution: Solution, settings: Settings) -> None:
     needed = background.uncompiled(solution.plan, site.context, settings.kernels) if site.context else []
     if len(needed) > 1:
-        with ThreadPoolExecutor(len(needed)) as threads:
+        # No pool starts once the main thread has ended. Loading then compiles, and reports what really fails.
+        with contextlib.suppress(RuntimeError), ThreadPoolExecutor(len(needed)) as threads:
             list(threads.map(settings.kernels.cubin, needed, [site.device.architecture] * len(needed)))
 
 
@@ -118,6 +123,8 @@ def bind(
     layer = reuse.layer_key(site, settings, objection is not None)
     if not waits and not has_earned and (binding := _from_near_size(site, layer, settings)):
         return binding
+    if is_capturing and objection and reuse.from_near_size(site, layer, settings):
+        objection = no_objection  # the warm-up ran on ours, and cuDNN may want to time itself on a first call
     choice = _choose(site, settings, may_time=not is_capturing)
     binding, failure = None, None
     # A record may come from another toolchain, or lack its library. Libraries raise what they like.

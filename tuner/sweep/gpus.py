@@ -1,19 +1,23 @@
 """Describes this machine's GPUs without starting CUDA here, which would leave it unusable after a fork."""
 
+import io
 import os
 import pickle
 import subprocess
 import sys
 from functools import cache
 
+from solvers.answers import skip_to_answers
 from solvers.cuda.driver import gpu_count, probe_device
 from solvers.device import Device
 from tuner.measure.supervisor import child_environment
 
 _PROBE = """
-import pickle, sys
+import pickle
+from solvers.answers import take_stdout
 from solvers.cuda.driver import gpu_count, probe_device
-pickle.dump([probe_device(ordinal) for ordinal in range(gpu_count())], sys.stdout.buffer)
+with take_stdout() as answers:
+    pickle.dump([probe_device(ordinal) for ordinal in range(gpu_count())], answers)
 """
 
 
@@ -37,7 +41,9 @@ def _has_started() -> bool:
 @cache
 def _probed_by_child(_visible_devices: str | None) -> list[Device]:
     command, environment = [sys.executable, "-P", "-c", _PROBE], os.environ | child_environment()
-    return pickle.loads(subprocess.check_output(command, stdin=subprocess.DEVNULL, env=environment))
+    output = io.BytesIO(subprocess.check_output(command, stdin=subprocess.DEVNULL, env=environment))
+    skip_to_answers(output)
+    return pickle.load(output)
 
 
 def visible_gpus() -> list[Device]:

@@ -14,7 +14,7 @@ from solvers.device import Device
 from solvers.problem import Problem
 from tuner.runtime import misses, records
 from tuner.runtime.arguments import Function, Options
-from tuner.runtime.binding import Binding, bind, declined
+from tuner.runtime.binding import Binding, bind, declined, no_objection
 from tuner.runtime.call import Arrays, Site
 from tuner.runtime.choice import Solution
 from tuner.runtime.find import NoSolverError, NotTunedError
@@ -67,7 +67,7 @@ def pytorch_layout(layer: Layer, options: Options) -> bool:
         return False
     if not (suggests_channels_last(x.shape, x.stride()) or suggests_channels_last(w.shape, w.stride())):
         return False
-    if x.is_cuda and groups == 1:  # cuDNN's, with no need to ask
+    if x.is_cuda and groups == 1 and not transposed:  # cuDNN's, with no need to ask
         return True
     rank = x.dim() - 2
     sizes = (options.stride, options.padding, options.dilation, options.output_padding)
@@ -115,10 +115,6 @@ def objection(settings: Settings, solution: Solution) -> str | None:
     return None
 
 
-def _no_objection(solution: Solution) -> None:
-    return None
-
-
 @cache
 def _warn_of_gpu(message: str) -> None:
     log.warning("convolutions stay with PyTorch: %s", message)
@@ -153,7 +149,7 @@ def route(
             misses.note(site.problem, settings.db)
         return declined(site.problem, reason), site
     try:
-        objects = _no_objection if is_forced else partial(objection, settings)
+        objects = no_objection if is_forced else partial(objection, settings)
         return bind(site, settings, has_earned, objects, waits=is_forced), site
     except NoSolverError as error:
         return declined(site.problem, str(error)), site

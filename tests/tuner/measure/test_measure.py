@@ -52,6 +52,11 @@ def test_only_a_deterministic_problem_rejects_results_that_differ_between_runs()
     assert "run to run" in strict.detail
 
 
+def test_what_a_worker_prints_as_it_starts_is_no_message(noisy_start):
+    (trial,) = outcomes(SMALL, ["right"], timed=False)
+    assert trial.outcome == "ok"
+
+
 def test_the_time_is_that_of_one_call():
     (slow,) = outcomes(SMALL, ["slow"])
     (untimed,) = outcomes(SMALL, ["slow"], timed=False)

@@ -18,7 +18,7 @@ sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
 """
 
 
-def test_a_child_describes_the_gpus_while_cuda_has_not_started(monkeypatch):
+def test_a_child_describes_the_gpus_while_cuda_has_not_started(monkeypatch, noisy_start):
     planted = """
 from solvers import device
 from solvers.cuda import driver

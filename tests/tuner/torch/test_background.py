@@ -19,7 +19,7 @@ from solvers.cuda.compiler import CompileError
 from solvers.device import CPU
 from tests.solvers.cuda.recording import H100, RecordingContext, build_recorder
 from tuner.runtime import background, binding, call, misses, table
-from tuner.torch import override, scope
+from tuner.torch import override, routes, scope
 
 
 @pytest.fixture(scope="module")
@@ -83,17 +83,31 @@ def test_some_calls_wait(reason, gpu, served):
     assert served()["depthwise"] == 1 and gpu.context.functions and tuner.wait(0)
 
 
-def test_a_capture_waits_even_after_a_call_that_did_not(gpu, served, monkeypatch):
-    convolve(), convolve()
-
+def start_capture(gpu, monkeypatch):
     def capturing(stream, status):
         ctypes.c_int.from_address(status).value = 1
         return 0
 
     gpu.context.driver.is_capturing = type(gpu.context.driver.is_capturing)(capturing)
     monkeypatch.setattr(call.Site, "is_capturing", lambda site: True)
+
+
+def test_a_capture_waits_even_after_a_call_that_did_not(gpu, served, monkeypatch):
+    convolve(), convolve()
+    start_capture(gpu, monkeypatch)
     convolve()
     assert served()["pytorch"] == 2 and served()["depthwise"] == 1
+
+
+def test_a_capture_does_not_switch_to_a_kernel_of_pytorchs_that_had_no_warm_up(gpu, served, monkeypatch):
+    gpu.go.set()
+    convolve(32), tuner.wait(), convolve(33), tuner.wait()
+    monkeypatch.setattr(routes, "objection", lambda *_: "far from the floor")
+    before = served()
+    convolve(34)
+    start_capture(gpu, monkeypatch)
+    convolve(34)
+    assert served() - before == {"depthwise": 2, "ours": 2}
 
 
 def test_new_sizes_reuse_kernels_until_one_keeps_coming_back(gpu, served, monkeypatch):
@@ -147,11 +161,37 @@ def test_a_compiler_that_fails_leaves_the_layer_with_pytorch(failure, gpu, serve
     assert served() == {"pytorch": 3} and ("registers" if failure == "refuses" else "died") in warning
 
 
-def test_where_no_process_can_start_a_thread_compiles(gpu, served, monkeypatch):
+@pytest.mark.parametrize(("name", "value"), [("executable", "/bin/false"), ("frozen", True)])
+def test_where_no_process_can_start_a_thread_compiles(name, value, gpu, served, monkeypatch):
     monkeypatch.setattr(background, "_pool", background._Pool())
-    monkeypatch.setattr(sys, "executable", "/bin/false")
+    monkeypatch.setattr(sys, name, value, raising=False)
+    gpu.go.set()
     convolve(), tuner.wait(), convolve()
-    assert served()["depthwise"] == 1
+    assert served()["depthwise"] == 1 and not gpu.compiled
+
+
+def test_what_a_compiler_prints_as_it_starts_is_no_answer(gpu, served, monkeypatch, noisy_start):
+    monkeypatch.setattr(background, "_pool", background._Pool())
+    gpu.go.set()
+    convolve()
+    assert tuner.wait(60)
+    convolve()
+    assert served()["depthwise"] == 1 and gpu.compiled
+
+
+def test_a_cache_that_cannot_be_written_costs_one_warning(gpu, served, caplog, tmp_path):
+    (tmp_path / "file").touch()
+    tuner.configure(cache_dir=tmp_path / "file" / "kernels")
+    gpu.go.set()
+    convolve(), tuner.wait(), convolve()
+    assert served()["depthwise"] == 1 == sum("cannot write the kernel cache" in m for m in caplog.messages)
+
+
+def test_a_thread_that_outlives_the_main_one_can_still_compile(gpu, served, monkeypatch):
+    monkeypatch.setattr("concurrent.futures.thread._shutdown", True)
+    x = torch.ones(64, 8, 32, 32)
+    assert (tuner.conv_backward_weights(x, x, (8, 1, 1, 1), groups=8) == 64 * 32 * 32).all()
+    assert served()["depthwise"] == 1 and len(gpu.context.functions) == 2
 
 
 PROGRAM = """
