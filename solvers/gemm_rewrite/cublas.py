@@ -131,7 +131,7 @@ class _Descriptors:
             raise RuntimeError(f"cuBLASLt offers no algorithm for {gemm}")
 
     def _owned(self, descriptor: int, destroy: Callable[[int], None]) -> int:
-        weakref.finalize(self, destroy, descriptor)
+        weakref.finalize(self, destroy, descriptor).atexit = False  # other threads may still be multiplying
         return descriptor
 
     def _describe_operation(self) -> int:
