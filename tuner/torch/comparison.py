@@ -1,7 +1,6 @@
 """Times a model with and without convtune, as a whole and problem by problem."""
 
 import contextlib
-import copy
 import statistics
 import time
 from collections import defaultdict
@@ -19,7 +18,7 @@ from solvers.problem import Problem
 from tuner.reports.benchmark import run_benchmark
 from tuner.runtime import background
 from tuner.runtime.call import Site
-from tuner.torch import fusion, layers, override, scope, survey
+from tuner.torch import fusion, layers, override, scope, steps, survey
 
 _ROUNDS = 5
 _ROUND_S = 0.05
@@ -68,23 +67,12 @@ class Benchmark:
         return "\n".join([*map(str.rstrip, captured.get().splitlines()), f"{step}: {self.speedup:.2f}x"])
 
 
-def _remembered(model: nn.Module) -> Callable[[], None]:
-    """What brings the model's conversion and the process's level back to how they are now."""
-    level, saved = scope.process_level(), []
-    for module in model.modules():
-        found = {name: each for name, each in vars(module).items() if name in _CONVERSION}
-        saved.append(
-            (module, found, {name: copy.copy(each) for name, each in found.items() if isinstance(each, dict)})
-        )
+def _remembered(model: nn.Module, names: Sequence[str] = fusion.ATTRIBUTES) -> Callable[[], None]:
+    """What brings these attributes of the model and the process's level back to how they are now."""
+    level, restore_model = scope.process_level(), steps.remembered(model, names)
 
     def restore() -> None:
-        for module, found, tables in saved:
-            for name in fusion.ATTRIBUTES:
-                vars(module).pop(name, None)
-            vars(module).update(found)
-            for name, hooks in tables.items():  # in place, since a hook's handle knows its table
-                found[name].clear()
-                found[name].update(hooks)
+        restore_model()
         override.set_process_level(level)
 
     return restore
@@ -93,7 +81,7 @@ def _remembered(model: nn.Module) -> Callable[[], None]:
 @contextlib.contextmanager
 def _sides(model: nn.Module, level: int) -> Iterator[tuple[Callable[[], None], Callable[[], None]]]:
     """What switches to plain PyTorch, and what to convtune. A copy would double the model's memory."""
-    restore = _remembered(model)
+    restore = _remembered(model, _CONVERSION)
     try:
         fusion.unfuse(model)
         layers.revert(model)
@@ -173,7 +161,7 @@ def compare(model: nn.Module, inputs: Sequence[Any], named_inputs: Mapping[str, 
     with _sides(model, scope.FORCED if force else scope.ON) as sides:
         calls = survey.calls(model, inputs, named_inputs, fuse=True)
         ordinals = {call.site.ordinal for call in calls if call.site.ordinal is not None}
-        with survey.stepping(model, inputs, named_inputs) as step:
+        with steps.stepping(model, inputs, named_inputs) as step:
             pytorch_ms, convtune_ms = _steps_ms(step, sides, ordinals)
     if model.training and torch.is_grad_enabled():
         calls = [call._replace(remark="a gradient is needed") for call in calls]

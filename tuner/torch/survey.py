@@ -2,20 +2,18 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from solvers.problem import Problem
 from tuner import settings
 from tuner.runtime.call import Site
 from tuner.runtime.find import NoSolverError, NotTunedError, resolve
-from tuner.torch import fusion, override, routes, scope
+from tuner.torch import fusion, override, routes, scope, steps
 
 
 @dataclass(frozen=True)
@@ -37,42 +35,12 @@ class Call(NamedTuple):
     remark: str  # why no more is fused into it
 
 
-@contextlib.contextmanager
-def _state_kept(model: nn.Module, tensors: Sequence[Tensor]) -> Iterator[None]:
-    """A forward pass moves running statistics and the random generators."""
-    buffers = [
-        (module, name, buffer)
-        for module in model.modules()
-        for name, buffer in module._buffers.items()
-        if buffer is not None and not is_lazy(buffer)
-    ]
-    for module, name, buffer in buffers:
-        module._buffers[name] = buffer.clone()
-    try:
-        with torch.random.fork_rng({tensor.device.index for tensor in tensors if tensor.is_cuda}):
-            yield
-    finally:
-        for module, name, buffer in buffers:
-            module._buffers[name] = buffer
-
-
-def _stand_in(tensor: Tensor) -> Tensor:
-    """A copy with the same strides, which the model may change in place."""
-    with torch.no_grad():
-        copy = (
-            tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
-            if all(tensor.stride())
-            else tensor.detach()
-        )
-    return copy.requires_grad_(tensor.requires_grad)
-
-
 class _Listener:
     """Lists each call with the layer that makes it: its filter's owner, or else the running module."""
 
     def __init__(self, model: nn.Module) -> None:
         self.calls: list[Call] = []
-        self._model, self._members = model, set(model.modules())
+        self._members = dict.fromkeys(model.modules())
         self._running, self._thread = [model], threading.get_ident()
         self._layers: dict[int, nn.Module] = {}  # by the address of an operand, for the backward pass
         self.refusals: dict[nn.Module, str] = {}  # why fused modules run their own code
@@ -98,7 +66,7 @@ class _Listener:
             self._running.pop()
 
     def _owner(self, w: Tensor) -> nn.Module | None:
-        for module in (self._running[-1], *self._model.modules()):
+        for module in (self._running[-1], *self._members):
             for each in module.parameters(recurse=False):
                 if type(each) is nn.Parameter and each.shape == w.shape and each.data_ptr() == w.data_ptr():
                     return module
@@ -114,34 +82,11 @@ class _Listener:
         )
 
 
-@contextlib.contextmanager
-def stepping(
-    model: nn.Module, inputs: Sequence[Any], named_inputs: Mapping[str, Any]
-) -> Iterator[Callable[[], None]]:
-    """What takes an eager step, with the backward pass if the model is training. Steps leave no trace."""
-    inputs, named_inputs = tree_map_only(Tensor, _stand_in, (inputs, named_inputs))
-    tensors = [
-        each
-        for each in (*tree_leaves((inputs, named_inputs)), *model.parameters())
-        if isinstance(each, Tensor)
-    ]
-
-    def step() -> None:
-        outputs = tree_leaves(model(*inputs, **named_inputs))
-        results = [each for each in outputs if isinstance(each, Tensor) and each.requires_grad]
-        if model.training and results:
-            sources = [each for each in tensors if each.requires_grad]
-            torch.autograd.grad(results, sources, list(map(torch.ones_like, results)), allow_unused=True)
-
-    with _state_kept(model, tensors), torch.compiler.set_stance("force_eager"):
-        yield step
-
-
 def calls(model: nn.Module, inputs: Sequence[Any], named_inputs: Mapping[str, Any], fuse: bool) -> list[Call]:
     """Each convolution call of one step."""
     listener = _Listener(model)
     with contextlib.ExitStack() as stack:
-        step = stack.enter_context(stepping(model, inputs, named_inputs))
+        step = stack.enter_context(steps.stepping(model, inputs, named_inputs))
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.enter_context(override.at_least(scope.SURVEY))
         for module in model.modules():
@@ -150,8 +95,7 @@ def calls(model: nn.Module, inputs: Sequence[Any], named_inputs: Mapping[str, An
                 stack.enter_context(module.register_forward_hook(listener.leave, always_call=True))
         stack.callback(setattr, routes.surveys, "listen", routes.surveys.listen)
         routes.surveys.listen = listener
-        if fuse and not fusion.is_fused(model):
-            stack.callback(fusion.unfuse, model)
+        if fuse:
             fusion.fuse(model)
         step()
     return listener.calls

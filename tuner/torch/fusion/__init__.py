@@ -1,8 +1,8 @@
 """Fuses what follows a convolution into its kernel. docs/fusion.md explains how."""
 
-from tuner.torch.fusion.entry import ATTRIBUTES, fuse, is_fused, unfuse
+from tuner.torch.fusion.entry import ATTRIBUTES, fuse, unfuse
 
-__all__ = ["ATTRIBUTES", "fuse", "is_fused", "unfuse"]
+__all__ = ["ATTRIBUTES", "fuse", "unfuse"]
 
 
 def _fused_class() -> None:

@@ -206,10 +206,6 @@ _dynamo.set_code_exec_strategy(
 )
 
 
-def is_fused(model: nn.Module) -> bool:
-    return any(type(vars(module).get(_SLOT)) is Recordings for module in model.modules())
-
-
 def fuse(model: nn.Module) -> None:
     """Every module that holds a convolution can be recorded by itself, in case its parent cannot."""
     unfuse(model)

@@ -105,6 +105,10 @@ def fused(model):
     return tuner.torch.convert(copy.deepcopy(model), fuse=True, force=True)
 
 
+def is_fused(model):
+    return any(each._compiled_call_impl is not None for each in model.modules())
+
+
 def infer(model, *inputs, **named):
     with torch.no_grad():
         return model(*inputs, **named)

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import tuner
-from tests.tuner.torch.fusion.models import SHAPE, assert_close, fused, infer, written
-from tuner.torch import benchmark, comparison, fusion, scope
+from tests.tuner.torch.fusion.models import SHAPE, assert_close, fused, infer, is_fused, written
+from tuner.torch import benchmark, comparison, scope
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +37,7 @@ def test_it_tells_what_ran_and_what_was_fused(device, epilogues):
     lines = str(result).splitlines()
     assert len(lines) == 4 and lines[-1].endswith(f"{result.pytorch_ms / result.convtune_ms:.2f}x")
     assert all(any(line.startswith(row.problem.key) for line in lines) for row in rows)
-    assert fusion.is_fused(model) and scope.level_of(model) == scope.FORCED
+    assert is_fused(model) and scope.level_of(model) == scope.FORCED
 
 
 def test_it_says_why_a_module_is_not_fused():
@@ -57,7 +57,7 @@ def test_a_training_step_leaves_no_trace():
         ("bwd-weights", "a gradient is needed"),
     }
     assert_close((model.state_dict(), torch.get_rng_state()), before)
-    assert model[0].weight.grad is None and not fusion.is_fused(model) and scope.process_level() == scope.OFF
+    assert model[0].weight.grad is None and not is_fused(model) and scope.process_level() == scope.OFF
     handle.remove()
     assert not model[0]._forward_hooks
 
@@ -68,7 +68,7 @@ def test_a_failing_step_leaves_the_model_and_the_process_as_they_were():
     try:
         with pytest.raises(RuntimeError, match="channels"):
             benchmark(model, torch.randn(2, 5, 6, 6))
-        assert fusion.is_fused(model) and scope.level_of(model) == scope.FORCED
+        assert is_fused(model) and scope.level_of(model) == scope.FORCED
         assert scope.process_level() == scope.ON
     finally:
         tuner.torch.disable()

@@ -20,10 +20,11 @@ from tests.tuner.torch.fusion.models import (
     assert_same,
     fused,
     infer,
+    is_fused,
     network,
     written,
 )
-from tuner.torch import convert, fusion, placements, problems, revert
+from tuner.torch import convert, placements, problems, revert
 from tuner.torch.fusion import entry
 
 
@@ -181,7 +182,7 @@ def test_revert_leaves_nothing(epilogues):
     plain = network()
     ours = fused(plain)
     assert_same(plain, ours), epilogues()
-    assert fusion.is_fused(ours) and not fusion.is_fused(revert(ours))
+    assert is_fused(ours) and not is_fused(revert(ours))
     assert [vars(each).keys() for each in ours.modules()] == [vars(each).keys() for each in plain.modules()]
 
 
@@ -270,7 +271,7 @@ def test_a_survey_lists_what_a_call_looks_up_and_leaves_no_trace(looked_up):
         found = problems(model, x, fuse=True)
         layers = [each.layer for each in placements(model, x, fuse=True)]
     assert layers == ["0.conv1", "0.shortcut.0", "0.conv2", "1", "4", "6"]
-    assert not fusion.is_fused(model) and not looked_up()
+    assert not is_fused(model) and not looked_up()
     infer(fused(model), x)
     assert {problem.key for problem in found} == looked_up()
 
