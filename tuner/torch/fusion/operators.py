@@ -27,7 +27,10 @@ SPECIAL_METHODS = {
     **{"__invert__": "bitwise_not", "__getitem__": "alias", "__setitem__": "index_put_"},
 }
 # The schemas of these are missing, or leave out that the result may be the argument itself.
-_MAY_RETURN_ARGUMENT = ("float", "half", "bfloat16", "double", "long", "int", "bool", "type", "type_as")
+_MAY_RETURN_ARGUMENT = (
+    *("float", "half", "bfloat16", "double", "long", "int", "bool", "type", "type_as"),
+    *("sum_to_size", "einsum"),  # where the axes that they sum have a size of one
+)
 # Whether these return the argument itself depends on its strides or its type, which may have no guard.
 SOMETIMES_IDLE = ("contiguous", "to", *_MAY_RETURN_ARGUMENT)
 _DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")

@@ -10,6 +10,7 @@ import builtins
 import functools
 import sys
 import types
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -26,6 +27,8 @@ MAX_ITEMS = 1024  # of a list or a dictionary, each of which gets a guard
 
 _IDENTIFIED = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type)
 _SLOT_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType)
+# Their attributes are found as `object`'s are. Those of a `threading.local` or a weak proxy are not.
+_USUAL_LOOKUPS = (*HARMLESS_TYPES, object, defaultdict, types.SimpleNamespace, functools.partial)
 # Other metaclasses look at the instance, as those of `torch.FloatTensor`, `nn.Buffer` and protocols do.
 _INSTANCE_CHECKS = [vars(each)["__instancecheck__"] for each in (type, abc.ABCMeta, type(nn.Parameter))]
 
@@ -318,8 +321,8 @@ class Sandbox:
     def _is_instance(self, value: Any, classes: Any) -> bool:
         if type(classes) is tuple:
             return any(self._is_instance(value, each) for each in classes)
-        kind = _real(classes)
-        if (
+        kind, real = _real(classes), target_of(value).value if type(value) is StandIn else None
+        if real.__class__ is not type(real) or (
             isinstance(kind, type)
             and class_member(type(kind).__mro__, "__instancecheck__") not in _INSTANCE_CHECKS
         ):
@@ -352,7 +355,8 @@ class Sandbox:
             return value.function(value.owner, *arguments, **named)
         if id(value) in self._models:
             return self._models[id(value)](*arguments, **named)
-        if kind is types.WrapperDescriptorType and value.__name__ == "__getattribute__":
+        is_lookup = kind is types.WrapperDescriptorType and value.__name__ == "__getattribute__"
+        if is_lookup and value.__objclass__ in _USUAL_LOOKUPS:
             return self._object_attribute(*arguments)
         if kind is functools.partial:
             return callee.func(*callee.args, *arguments, **(callee.keywords | named))

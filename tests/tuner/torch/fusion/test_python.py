@@ -1,6 +1,8 @@
 """Python means the same in a fused module as in a plain one, although it is recorded against stand-ins."""
 
 import enum
+import threading
+import weakref
 from collections import OrderedDict, namedtuple
 
 import pytest
@@ -39,6 +41,17 @@ class Backwards:
         return iter([5, 3])
 
 
+class Disguised:
+    __class__ = Backwards
+
+
+class PerThread(threading.local):
+    gain = 1
+
+
+OWNER = nn.Conv2d(1, 3, 1)
+
+
 def by_class(self, x):
     match self.value:
         case tuple():
@@ -66,6 +79,7 @@ FACTORS = {
     "buffer": (None, lambda self, x: 1 + isinstance(self.channel, nn.Buffer)),
     "own inequality": (Unequal(), lambda self, x: 1 + (self.value != 0)),
     "own reversal": (Backwards(), lambda self, x: next(reversed(self.value))),
+    "proxy's class": (Disguised(), lambda self, x: 1 + isinstance(self.value, Backwards)),
     "reversed tensor": (None, lambda self, x: 1 + torch.is_tensor(reversed(x))),
     "dictionary's attribute": (with_gain(OrderedDict()), lambda self, x: getattr(self.value, "gain", 1)),
 }
@@ -117,6 +131,34 @@ def test_a_change_shows(value, factor, change, monkeypatch):
         change(model, monkeypatch)
     assert_same(plain, ours, x)
     assert not torch.allclose(infer(plain, x), before)
+
+
+def test_a_weak_proxy_has_its_owners_attributes():
+    proxy = weakref.proxy(OWNER)
+    plain = scaled_by(lambda self, x: getattr(proxy, "out_channels", 1), None)
+    assert_same(plain, fused(plain))
+
+
+def test_a_threads_own_setting_shows():
+    local = PerThread()
+    plain = scaled_by(lambda self, x: local.gain, None)
+    assert_same(plain, ours := fused(plain))
+    local.gain = 2
+    assert_same(plain, ours)
+
+
+@pytest.mark.parametrize(
+    "total", [lambda x: x.sum_to_size(1, *SHAPE[1:]), lambda x: torch.einsum("nchw->chw", x)]
+)
+def test_a_sum_that_becomes_a_view(total):
+    def forward(self, x):
+        other = x + 1
+        summed, y = total(other), self.conv(other)
+        return y + summed.mul_(2).expand_as(other)
+
+    plain = written(forward)
+    assert_same(plain, ours := fused(plain))
+    assert_same(plain, ours, torch.randn(1, *SHAPE[1:]))
 
 
 def test_whether_an_operation_returns_its_argument():
