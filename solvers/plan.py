@@ -146,6 +146,11 @@ def epilogue_constants(problem: Problem) -> dict[str, int]:
     return {name: value for name, value in macros.items() if value}
 
 
+def type_macros(problem: Problem, finishes: bool) -> dict[str, int]:
+    """Of a kernel of the problem's types. Only the one that `finishes` the sums needs the epilogue's."""
+    return element_constants(problem) | (epilogue_constants(problem) if finishes else {})
+
+
 def per_channel(buffer: str, dtype: str | None) -> dict[str, Pointer | None] | None:
     """The `PerChannel` of channel_terms.cuh. A buffer without a type is absent."""
     fp32, half = (Pointer(buffer), None) if dtype == "fp32" else (None, Pointer(buffer))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from solvers.direct.roles import Roles, vector_elements
-from solvers.plan import ceil_div, element_constants, epilogue_constants
+from solvers.plan import ceil_div, type_macros
 from solvers.problem import Problem
 
 _MAX_SUMS = 64
@@ -65,9 +65,9 @@ class Strip:
         if problem.direction == "bwd-weights":
             particular = {"rows": self.rows}
         else:
-            particular = {"staged": self.staged, "fused": problem.has_epilogue, **epilogue_constants(problem)}
+            particular = {"staged": self.staged, "fused": problem.has_epilogue}
         return {
-            **element_constants(problem),
+            **type_macros(problem, finishes=True),
             **particular,
             "alignment_bytes": problem.alignment_bytes,
             "channels_last": problem.channels_last,

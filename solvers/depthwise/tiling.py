@@ -122,7 +122,7 @@ class Tiling:
         ]
 
     def _evened(self, axis: int, size: int, most: int, unit: int) -> int:
-        """Equal tiles of at most `most` units. Slabs of channels keep to whole cache lines or sectors."""
+        """Equal tiles of at most `most` units. A tile's channels keep to whole cache lines or sectors."""
         step = 1
         if axis == CHANNEL and self.problem.channels_last and most < size:
             unit_bytes = unit * self.problem.element_bytes

@@ -8,17 +8,7 @@ from typing import Any
 from solvers.device import Device
 from solvers.direct.partials import gradient_params, plan_with_sum, summing_cost_us
 from solvers.direct.roles import Roles, vector_elements
-from solvers.plan import (
-    Kernel,
-    Launch,
-    Plan,
-    Pointer,
-    ceil_div,
-    element_constants,
-    epilogue_constants,
-    epilogue_params,
-    round_up,
-)
+from solvers.plan import Kernel, Launch, Plan, Pointer, ceil_div, epilogue_params, round_up, type_macros
 from solvers.problem import MAX_SIZE, Problem
 from solvers.solver import Config
 
@@ -105,8 +95,7 @@ class Gather:
         problem, roles = self.problem, self.roles
         kernel = Kernel.of(
             _FOLDER / "direct_gather.cu",
-            **element_constants(problem),
-            **epilogue_constants(problem),
+            **type_macros(problem, finishes=True),
             backward=roles.backward,
             results=self.results,
             sources=self.sources,
@@ -177,7 +166,7 @@ class WeightGradient:
         c, k = problem.c // problem.groups, problem.k // problem.groups
         kernel = Kernel.of(
             _FOLDER / "direct_weights.cu",
-            **element_constants(problem),
+            **type_macros(problem, finishes=False),
             c_tile=self.c_tile,
             k_tile=self.k_tile,
             c_vector=self.c_vector,

@@ -13,6 +13,7 @@ from solvers.direct.partials import partial_bytes, plan_with_sum, summing_cost_u
 from solvers.features import LATER_FEATURES
 from solvers.gemm_rewrite.cublas import ATTRIBUTES, CublasGemm
 from solvers.gemm_rewrite.gemm import Gemm, as_gemm, rows_are_channels, windows_are_runs
+from solvers.igemm.packing import is_exact_fp32
 from solvers.plan import Plan, Pointer, ceil_div, round_up
 from solvers.problem import MAX_SIZE, Problem
 from solvers.solver import APPLICABLE, Applicability, Config, Solver, refuse
@@ -23,14 +24,10 @@ MAX_BATCHES = 65535
 FIRST_CHOICE = dict.fromkeys(ATTRIBUTES, 0) | {"algorithm": -1}
 
 
-def _is_exact_fp32(problem: Problem) -> bool:
-    return problem.dtype == "fp32" and not problem.tf32
-
-
 def _gpu_gemm(problem: Problem) -> Gemm:
     """An exact fp32 bwd-weights is cut into equal batches of few enough pixels, where some count fits."""
     splits = 1
-    if problem.direction == "bwd-weights" and _is_exact_fp32(problem) and rows_are_channels(problem):
+    if problem.direction == "bwd-weights" and is_exact_fp32(problem) and rows_are_channels(problem):
         pixels = problem.n * math.prod(problem.output)
         fewest = ceil_div(pixels, MAX_FP32_TERMS)
         counts = range(fewest, min(4 * fewest, fewest + 1000))
@@ -62,7 +59,7 @@ def _library_rules(problem: Problem) -> Applicability:
         return refuse("needs operands of fewer than 2^31 elements")
     if gemm.batches > MAX_BATCHES:
         return refuse(f"needs at most {MAX_BATCHES} GEMMs in a batch")
-    if _is_exact_fp32(problem) and gemm.a.columns > MAX_FP32_TERMS:
+    if is_exact_fp32(problem) and gemm.a.columns > MAX_FP32_TERMS:
         return refuse(f"a GEMM keeps fp32 accuracy over at most {MAX_FP32_TERMS} terms")
     return APPLICABLE
 
@@ -133,7 +130,7 @@ class GemmRewrite(Solver):
             return 30 + problem.flops / device.tensor_flops_per_us + problem.total_bytes / device.bytes_per_us
         gemm, splits = _gpu_gemm(problem), _partial_sums(problem, _gpu_gemm(problem))
         rows, terms, columns = gemm.a.rows, gemm.a.columns, gemm.b.columns
-        speed = 0.052 if _is_exact_fp32(problem) else {4: 0.25, 2: 0.8, 1: 1.4}[problem.element_bytes]
+        speed = 0.052 if is_exact_fp32(problem) else {4: 0.25, 2: 0.8, 1: 1.4}[problem.element_bytes]
         memory_us = (problem.total_bytes + partial_bytes(problem, splits)) / (0.92 * device.bytes_per_us)
         leading_bytes = [max(m.steps[1:]) * problem.element_bytes for m in (gemm.a, gemm.b, gemm.result)]
         alignment_bytes = math.gcd(problem.alignment_bytes, *leading_bytes)

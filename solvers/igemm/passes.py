@@ -12,15 +12,7 @@ from solvers.igemm.packing import PackJob
 from solvers.igemm.tensors import access, coalesce, modes_param, vector_width
 from solvers.igemm.tiling import Tiling
 from solvers.igemm.v4r1 import MOST_PHASES
-from solvers.plan import (
-    Kernel,
-    Launch,
-    Pointer,
-    ceil_div,
-    element_constants,
-    epilogue_constants,
-    epilogue_params,
-)
+from solvers.plan import Kernel, Launch, Pointer, ceil_div, epilogue_params, type_macros
 from solvers.problem import ELEMENT_BYTES, Problem
 
 THREADS = 256
@@ -38,9 +30,8 @@ def _kernel(name: str, constants: Items, choices: Items) -> Kernel:
 
 
 def kernel_of(name: str, problem: Problem, finishes: bool, /, **choices: int) -> Kernel:
-    """config.cuh declares and explains every choice. One kernel of a plan `finishes` the sums."""
-    constants = element_constants(problem) | (epilogue_constants(problem) if finishes else {})
-    return _kernel(name, tuple(constants.items()), tuple(choices.items()))
+    """config.cuh declares and explains every choice."""
+    return _kernel(name, tuple(type_macros(problem, finishes).items()), tuple(choices.items()))
 
 
 def _job_param(job: PackJob, access_width: int) -> dict[str, Any]:

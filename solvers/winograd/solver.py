@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from solvers.device import Device
+from solvers.igemm.packing import is_exact_fp32
 from solvers.igemm.solver import HopperImplicitGemm, ImplicitGemm
 from solvers.plan import Launch, Plan, Pointer, TensorMap, round_up
 from solvers.problem import Problem
@@ -43,7 +44,7 @@ class Winograd(Solver):
         return self.igemm(gemms.direction), gemms
 
     def is_applicable(self, problem: Problem, device: Device) -> Applicability:
-        if problem.dtype != "fp32" or problem.tf32:
+        if not is_exact_fp32(problem):
             return refuse("needs exact fp32: any other type would round the transformed tiles too coarsely")
         if problem.rank > 2 or problem.filter != (1, 3, 3) or max(*problem.stride, *problem.dilation) > 1:
             return refuse("needs a 2-D 3x3 filter, with no stride or dilation")

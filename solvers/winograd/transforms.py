@@ -4,16 +4,7 @@ from enum import IntEnum
 from functools import lru_cache
 from pathlib import Path
 
-from solvers.plan import (
-    Kernel,
-    Launch,
-    Pointer,
-    ceil_div,
-    element_constants,
-    epilogue_constants,
-    epilogue_params,
-    round_up,
-)
+from solvers.plan import Kernel, Launch, Pointer, ceil_div, epilogue_params, round_up, type_macros
 from solvers.problem import Problem
 
 POINTS, TILE_STEP, THREADS = 16, 2, 256
@@ -98,6 +89,5 @@ def transform_launch(problem: Problem, operand: str, points_start: Pointer) -> L
         "tile_rows": grid[0],
         "tile_columns": grid[1],
     }
-    constants = element_constants(problem) | (epilogue_constants(problem) if is_result else {})
-    kernel = Kernel.of(_SOURCE, transform=transform, **constants)
+    kernel = Kernel.of(_SOURCE, transform=transform, **type_macros(problem, finishes=is_result))
     return Launch(kernel, (ceil_div(tiles * channels, THREADS), 1, 1), THREADS, params)
