@@ -13,7 +13,7 @@ from tuner.workloads.workload import LimitError, Workload
 
 MAX_DOCUMENT_CHARACTERS = 2**31
 _AROUND = r"(?:\s|(?:```|//|#).*)*+"  # what a paste from a chat or a hand's edit leaves around the JSON
-_START = re.compile(_AROUND + r'(?:(\[[\s\[]*[{"]|\{.*"traceEvents")|(\{.*))')
+_START = re.compile(_AROUND + r'(?:(\[[\s\[]*[{"]|\{.*"traceEvents")|(\{[^\r\n]*))')
 _GAP = re.compile(f"{_AROUND}(?=.)")
 
 

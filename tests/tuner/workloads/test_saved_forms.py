@@ -37,6 +37,7 @@ FORMS = {
     "array-from-a-chat": f"// layers\n```json\n{json.dumps(RECORDS, indent=2)}\n```\n",
     "table-with-gaps": "n,c,k,input,filter\n2,8,16,14,3\n\n,,,,\n4,6,12,9,1\n\n\n",
     "array-in-object": json.dumps({"model": "net", "layers": RECORDS}, indent=2).encode("utf-16"),
+    "old-mac-line-ends": json.dumps({"layers": RECORDS}, indent=2).replace("\n", "\r"),
     "array-in-one-line": json.dumps({"model": "net", "layers": RECORDS}),
     "array-of-commands": json.dumps(LINES),
     "jq": "\n".join(json.dumps({"key": key}, indent=2) for key in KEYS),
