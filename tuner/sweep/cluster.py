@@ -1,6 +1,8 @@
 """The workers of a Dask cluster. Each takes one problem at a time, on the first GPU that it can see."""
 
 import contextlib
+import logging
+import pickle
 import threading
 import time
 from collections import Counter, defaultdict
@@ -19,6 +21,7 @@ MOST_LOSSES = 3  # of workers that were on one problem
 ORPHAN_WAIT_S = 600.0  # for another worker of the same model, once all the others are idle
 _POLL_S = 0.2
 _CONNECT_TIMEOUT_S = 15
+_ANSWER_TIMEOUT_S = 60
 
 
 def _identify(device_name: str | None) -> Device | None:
@@ -28,8 +31,9 @@ def _identify(device_name: str | None) -> Device | None:
     return None
 
 
-def _run(job: SearchJob, device_name: str | None) -> SearchJob:
+def _run(pickled_job: bytes, device_name: str | None) -> SearchJob:
     """Runs on a Dask worker, which has its own kernel cache and never opens the database."""
+    job: SearchJob = pickle.loads(pickled_job)  # not by Dask, whose worker would die of a missing plug-in
     with borrowed_worker(ordinals_named(device_name)[0], settings.current().cache_dir) as worker:
         (finished,) = worker.run([job])
     return finished
@@ -52,6 +56,8 @@ class DaskWorkers:
             get_address_host_port(self._address)  # a client takes half a minute to give a bad one up
         except ValueError as error:
             raise ValueError(f"--scheduler must be an address such as tcp://HOST:8786: {error}") from None
+        # A client that loses its scheduler logs tracebacks as it closes. The error that follows says why.
+        logging.getLogger("distributed.client").addFilter(lambda record: not record.exc_info)
         with Client(self._address, timeout=_CONNECT_TIMEOUT_S, set_as_default=False) as client:
             dispatcher = _Dispatcher(client, backlog, self._device_name)
             while not dispatcher.is_finished:
@@ -79,7 +85,7 @@ class _Dispatcher:
 
     def turn(self) -> Generator[Work, None, None]:
         self._something_finished.clear()
-        present = set(self._client.nthreads())
+        present = self._present()
         for address in list(self._tasks):
             future, _ = self._tasks[address]
             if future.done() or address not in present:
@@ -93,6 +99,13 @@ class _Dispatcher:
             self._something_finished.wait(_POLL_S)
         elif not self.is_finished:
             self._wait_for_workers(present)
+
+    def _present(self) -> set[str]:
+        """A scheduler that is frozen or cut off leaves its connection open."""
+        try:
+            return set(self._client.nthreads(callback_timeout=_ANSWER_TIMEOUT_S))
+        except TimeoutError:
+            raise RuntimeError(f"the scheduler has not answered for {_ANSWER_TIMEOUT_S} s") from None
 
     def _wait_for_workers(self, present: set[str]) -> None:
         """The first worker is waited for without end, since its job may still be in a queue."""
@@ -110,7 +123,7 @@ class _Dispatcher:
             orphans = self._orphans[device.name]
             if taken := (orphans.pop() if orphans else self._backlog.take(device)):
                 self._unfinished_models.add(device.name)
-                self._tasks[address] = (self._submit(address, _run, taken[1]), taken)
+                self._tasks[address] = (self._submit(address, _run, pickle.dumps(taken[1])), taken)
             else:
                 self._unfinished_models.discard(device.name)
 
@@ -138,7 +151,7 @@ class _Dispatcher:
 
     def _result(self, future: Any, address: str) -> Any:
         """A worker can also be lost between finishing and handing over."""
-        while address in self._client.nthreads():
+        while address in self._present():
             with contextlib.suppress(TimeoutError):
                 return future.result(timeout=10 * _POLL_S)
         raise ConnectionError("it is gone")

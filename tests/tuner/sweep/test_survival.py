@@ -96,7 +96,7 @@ class Client:
     def __init__(self):
         self.workers, self.jobs = {"first": 1}, []
 
-    def nthreads(self):
+    def nthreads(self, callback_timeout):
         return self.workers
 
     def submit(self, function, *arguments, **options):
@@ -130,7 +130,7 @@ def test_a_worker_that_comes_back_at_its_address_gets_the_lost_job(deserted):
     client.workers = {"first": 1}
     carry_on()
     lost, again = client.jobs
-    assert again is lost
+    assert again == lost
 
 
 def test_a_sweep_ends_when_no_worker_comes_back(deserted, monkeypatch):

@@ -1,4 +1,6 @@
+import asyncio
 import dataclasses
+import importlib
 import json
 import signal
 import subprocess
@@ -10,7 +12,7 @@ import pytest
 
 from perfdb import Database
 from solvers.device import CPU
-from tests.tuner.planted import SMALL, LosesOneMachine, plant
+from tests.tuner.planted import SMALL, LosesOneMachine, Planted, plant
 from tuner.search.request import Effort
 from tuner.sweep import sweep
 from tuner.sweep.cluster import DaskWorkers
@@ -86,6 +88,25 @@ def test_a_lost_workers_problem_goes_to_another(cluster, convtune, user_db, tmp_
     assert (result.status, [row["status"] for row in result.rows]) == (0, ["tuned"] * len(PROBLEMS))
     assert sum(bool(entry.records) for entry in Database(user_db).entries()) == len(PROBLEMS)
     assert [row["status"] for row in convtune(*command).rows] == ["cached"] * len(PROBLEMS)
+
+
+class Uninstalled(Planted):
+    def __reduce__(self):
+        return importlib.import_module, ("absent_plug_in",)
+
+
+def test_a_worker_without_the_plug_in_says_so_and_lives(cluster, convtune, monkeypatch, caplog):
+    plant(monkeypatch, Uninstalled("right"))
+    monkeypatch.setattr("tuner.sweep.cluster.MOST_LOSSES", 1)
+    result = convtune("tune", SMALL, "--scheduler", cluster.scheduler_address, "--device", "cpu")
+    assert (result.status, "No module named 'absent_plug_in'" in caplog.text) == (1, True)
+
+
+def test_a_frozen_scheduler_ends_the_sweep(cluster, monkeypatch):
+    monkeypatch.setattr("tuner.sweep.cluster._ANSWER_TIMEOUT_S", 0.1)
+    monkeypatch.setitem(cluster.scheduler.handlers, "ncores", lambda workers: asyncio.sleep(2, {}))
+    with pytest.raises(RuntimeError, match="scheduler has not answered"):
+        list(sweep([SMALL], Effort(), DaskWorkers(cluster.scheduler_address)))
 
 
 def test_a_cluster_without_the_device_says_so(cluster, convtune):
