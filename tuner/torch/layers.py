@@ -91,6 +91,20 @@ def _leave(module: nn.Module, inputs: Any, output: Any) -> None:
         scope.set_thread_level(_thread.entered.popitem()[1])
 
 
+def never_compile_alone(function: Any, nor_its_calls: bool) -> None:
+    """Dynamo may still trace the function as a part of its caller."""
+    frames: Any = torch._C._dynamo.eval_frame
+    calls = frames._FrameAction.SKIP if nor_its_calls else frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(
+        function.__code__, frames._FrameExecStrategy(frames._FrameAction.SKIP, calls)
+    )
+
+
+# They then set the level around a compiled `forward`, whose graph may have been made for a plain module.
+never_compile_alone(_Enter.__call__, nor_its_calls=True)
+never_compile_alone(_leave, nor_its_calls=True)
+
+
 def _add_leave(module: nn.Module) -> None:
     module._forward_hooks[_KEY] = _leave
     module._forward_hooks_always_called[_KEY] = True

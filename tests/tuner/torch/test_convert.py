@@ -369,6 +369,20 @@ def test_repeated_blocks_are_compiled_once(fuse, served):
     assert served()["ours"] == 4
 
 
+@pytest.mark.parametrize("fuse", [False, True])
+def test_a_graph_that_was_compiled_for_the_plain_model_runs_convtunes_kernels(fuse, served):
+    torch.compiler.reset()
+    models, x = twins(Residual, fuse=fuse), torch.randn(1, 2, 4)
+    for model, calls in zip((*models, models[0]), (0, 1, 1), strict=True):
+        torch.compile(model, backend="eager")(x)
+        assert served()["ours"] == calls
+
+
+def test_dynamo_exports_one_graph():
+    (before, after), x = twins(Residual), torch.randn(1, 2, 4)
+    torch.testing.assert_close(torch._dynamo.export(after)(x).graph_module(x), before(x))
+
+
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*")
 def test_scripting_says_what_to_do():

@@ -53,6 +53,10 @@ class Recordings:
         )
         return Recordings, (module if is_usual else None,)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Recordings":
+        """Never copies the module, whose own `__deepcopy__` may be copying its attributes one by one."""
+        return Recordings(memo.get(id(self._module())))
+
     def __bool__(self) -> bool:
         """Libraries such as PEFT take a true value in the slot to mean that the module is compiled."""
         return False
@@ -200,10 +204,7 @@ class _WithProgram:
 
 
 # After a graph break Dynamo would compile this frame by itself, anew for each module.
-_dynamo.set_code_exec_strategy(
-    Recordings.__call__.__code__,
-    _dynamo._FrameExecStrategy(_dynamo._FrameAction.SKIP, _dynamo._FrameAction.DEFAULT),
-)
+layers.never_compile_alone(Recordings.__call__, nor_its_calls=False)
 
 
 def fuse(model: nn.Module) -> None:

@@ -136,7 +136,18 @@ def replicated(model):
     return replica
 
 
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_and_loaded, replicated])
+def by_its_own_method(model):
+    class Copying(nn.Sequential):
+        def __deepcopy__(self, memo):
+            twin = Copying()
+            vars(twin).update({name: copy.deepcopy(each) for name, each in vars(self).items()})
+            return twin
+
+    model.__class__ = Copying
+    return copy.deepcopy(model)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_and_loaded, replicated, by_its_own_method])
 def test_a_copy_is_fused_and_has_its_own_weights(duplicate, epilogues):
     plain = network()
     ours = fused(plain)
@@ -161,6 +172,7 @@ def test_a_traced_module_is_fused_and_can_be_saved(epilogues):
     ours = convert(torch.fx.symbolic_trace(copy.deepcopy(plain)), fuse=True, force=True)
     assert_same(plain, ours)
     assert len(epilogues()) == 3
+    assert_same(plain, saved_and_loaded(copy.deepcopy(ours)))
     assert_same(plain, saved_and_loaded(ours))
 
 
