@@ -1,6 +1,8 @@
 """Python imports this at start-up under `convtune run`. It enables convtune once the program imports PyTorch,
 and no sooner: programs set variables that PyTorch reads while it loads."""
 
+from __future__ import annotations  # the program may start an older Python
+
 import atexit
 import contextlib
 import importlib.machinery
@@ -35,11 +37,31 @@ def _namesake() -> str | None:
     return None
 
 
+def _hidden_namesake() -> str | None:
+    """The same, for a module that came onto the path only after ours had been imported."""
+    for name in _PACKAGES:
+        spec = importlib.machinery.PathFinder.find_spec(name)
+        if spec and spec.origin and not Path(spec.origin).resolve().is_relative_to(_ROOT / name):
+            return f"{name!r} ({spec.origin})"
+    return None
+
+
+def _enable_or_go_on(setting: str) -> None:
+    path = sys.path[:]
+    try:
+        _enable(setting)
+    except ValueError:  # a wrong setting, which the user must mend
+        raise
+    except Exception as error:  # this may be another environment's Python
+        sys.path[:] = path
+        _say(f"{sys.executable} runs without convtune, which it cannot load: {type(error).__name__}: {error}")
+
+
 def _enable(setting: str) -> None:
+    _summarisers.append(None)
     if namesake := _namesake():
         _say(f"the program has its own module {namesake}, and convtune has a package of that name.")
         _say("The program runs without convtune. Rename the module to use it.")
-        _summarisers.append(None)
         return
     if not importlib.util.find_spec("tuner"):  # a checkout that is not installed
         sys.path.append(str(_ROOT))
@@ -47,7 +69,7 @@ def _enable(setting: str) -> None:
     from tuner.torch.summary import summary
 
     tuner.torch.enable(force=setting.endswith(",force"))
-    _summarisers.append(summary)
+    _summarisers[0] = summary
 
 
 class _Watcher:
@@ -62,12 +84,13 @@ class _Watcher:
             load = spec.loader.exec_module
 
             def load_and_enable(module: Any) -> None:
+                spec.loader.exec_module = load
                 is_outermost = self in sys.meta_path
                 if is_outermost:
                     sys.meta_path.remove(self)
                 load(module)
                 if is_outermost and (setting := os.environ.get("CONVTUNE_RUN")):
-                    _enable(setting)
+                    _enable_or_go_on(setting)
 
             spec.loader.exec_module = load_and_enable
         return spec
@@ -81,6 +104,8 @@ def _sum_up() -> None:
         idle = ["this process ran no convolution on a GPU"] if is_the_program else []
         for line in _summarisers[0]() or idle:
             _say(line)
+        if namesake := _hidden_namesake():
+            _say(f"convtune's package of that name has hidden the module {namesake}. Rename the module.")
 
 
 def _import_the_one_hidden() -> None:

@@ -56,6 +56,20 @@ def test_a_namesake_of_our_packages_is_named_and_left_alone(file, run, tmp_path)
     assert done.returncode == 7 and file in done.stderr and "runs without convtune" in done.stderr
 
 
+def test_a_namesake_that_comes_onto_the_path_later_is_named(run, tmp_path):
+    (tmp_path / "source").mkdir()
+    (tmp_path / "source/solvers.py").write_text("MINE = 1")
+    (tmp_path / "train.py").write_text("import sys, torch; sys.path.insert(0, 'source'); import solvers")
+    assert "has hidden the module 'solvers'" in run("train.py").stderr
+
+
+def test_a_python_that_cannot_load_convtune_runs_without_it(run, tmp_path):
+    imports = "sys.modules['platformdirs'] = None"
+    (tmp_path / "train.py").write_text(PROGRAM.format(imports=imports))
+    done = run("--force", "train.py")
+    assert done.returncode == 7 and "cannot load" in done.stderr and "platformdirs" in done.stderr
+
+
 def test_a_missing_script_is_named(run):
     done = run("nothing.py")
     assert done.returncode == 2 and "nothing.py" in done.stderr
