@@ -54,6 +54,8 @@ def read_model(
                 raise ValueError(f"the operator {node.domain or 'ai.onnx'}.{operator} is not supported")
         except ValueError as error:
             workload.reject(place, error)
+        except TypeError:  # protobuf gives bytes for a name that is not UTF-8
+            workload.reject(place, "the node is damaged")
     return list(inputs)
 
 

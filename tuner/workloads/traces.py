@@ -45,7 +45,7 @@ def read_trace(workload: Workload, name: str, trace: dict[str, Any]) -> None:
         for event in filter(None, trace["traceEvents"]):
             if event.get("cat") == "cpu_op":
                 start_us, recorded = float(event["ts"]), [event["args"].get(each) for each in _RECORDED]
-                call = _Call(start_us, start_us + event["dur"], event["name"], json.dumps(recorded))
+                call = _Call(start_us, start_us + event["dur"], str(event["name"]), json.dumps(recorded))
                 by_thread[event["pid"], event["tid"]].append(call)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise ValueError(f"not a trace as PyTorch's profiler writes it: {error!r:.100}") from None

@@ -127,8 +127,9 @@ def one_node(x_shape=(1, 4, 8, 8), operator="Conv", **attributes):
         ),
         (b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
         (b"PK\x03\x04", "checkpoint"),
+        (one_node().replace(b"Conv", b"Con\xff"), "damaged"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_what_cannot_be_read_is_named(read, content, words):
     counts, workload = read(content, "bad.onnx")
