@@ -34,7 +34,7 @@ def compile(
     target, solutions = resolve_device(device), []
     if not target.is_gpu:
         raise ValueError("the CPU has no kernels to compile: name a GPU, such as --device h100")
-    with tuner.options(**({"db": db} if db else {})):
+    with tuner.options(db=db):
         chosen = settings.current()
     for problem in workload.problems:
         try:

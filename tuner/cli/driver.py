@@ -36,7 +36,7 @@ def driver(
         say(f"note: {note}")
     problems = [replace(problem, tf32=True) if tf32 else problem for problem in problems]
     ordinal = ordinals_named(device)[0]
-    with settings.options(**({"db": db} if db else {})):
+    with settings.options(db=db):
         choices = [find(problem, device_at(ordinal))[0] for problem in problems]
         trials = list(measure([(c.problem, all_solvers()[c.solver], c.config) for c in choices], ordinal))
 

@@ -15,7 +15,7 @@ def find(
 ) -> None:
     """Show what a call would run for each problem, and where that choice comes from."""
     target, rows = resolve_device(device), []
-    with tuner.options(**({"db": db} if db else {})):
+    with tuner.options(db=db):
         for problem in workload.problems:
             try:
                 best = tuner.find(problem, target)[0]

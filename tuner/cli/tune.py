@@ -67,7 +67,7 @@ def tune(
     done = []
     try:
         with (
-            settings.options(**({"db": db} if db else {})),
+            settings.options(db=db),
             _progress(len(workload.problems), shown=not as_json) as advance,
             contextlib.closing(sweep(workload.problems, effort, workers)) as tunings,
         ):
