@@ -46,6 +46,13 @@ def _call(node: Node, graph: Graph, guards: Guards) -> list[str]:
     return [f"{node.variable} = {call}"]
 
 
+def _checks(node: Node, guards: Guards) -> list[str]:
+    return [
+        f"if {node.variable}{query} != {guards.name(answer)}: return {guards.name(STALE)}"
+        for query, answer in node.checks.items()
+    ]
+
+
 def _unfused(chain: Chain, graph: Graph, guards: Guards) -> list[str]:
     """The model's own operations, for when convtune has no kernel to offer."""
     lines, level = [], chain.convolution.level
@@ -58,6 +65,7 @@ def _unfused(chain: Chain, graph: Graph, guards: Guards) -> list[str]:
             lines.append(f"{node.variable} = {guards.name(by_pytorch)}({texts})")
         else:
             lines.append(f"with {guards.name(scope.at_least)}({level}): {_call(node, graph, guards)[0]}")
+        lines += _checks(node, guards)  # a later operand may broadcast it to the recorded shape
     return lines
 
 
@@ -103,7 +111,7 @@ def _first_tuned(ways: list[list[str]], guards: Guards) -> list[str]:
     return ["try:", *_indented(first), f"except {kind} as {error}:", *_indented(retry)]
 
 
-def _fused(chain: Chain, graph: Graph, guards: Guards) -> list[str]:
+def _fused(chain: Chain, graph: Graph, guards: Guards, may_leave: bool) -> list[str]:
     convolution, y, name, text = chain.convolution, chain.convolution.variable, guards.name, graph.text
     lines, unfused = _one_call(chain, graph, guards), _unfused(chain, graph, guards)
     if convolution.level == scope.SURVEY:
@@ -116,6 +124,8 @@ def _fused(chain: Chain, graph: Graph, guards: Guards) -> list[str]:
             unpadded = replace(chain, x=pad, geometry=convolution.geometry)
             ways.append(_call(pad, graph, guards) + _one_call(unpadded, graph, guards))
         lines = _first_tuned([*ways, unfused], guards)
+    if may_leave:  # the chain runs early, so a check that is still to come may rule its operations out
+        unfused = ["try:", *_indented(unfused), f"except (RuntimeError, ValueError): return {name(STALE)}"]
     lines += [f"if {y} is None:", *_indented(unfused)]
     if chain.residual_is_first:
         residual = text(chain.residual)
@@ -132,8 +142,11 @@ def write(title: str, graph: Graph, guards: Guards, chains: list[Chain], result:
     for chain in chains:
         for node in chain.nodes:  # with one variable, each value frees the one before
             node.variable = chain.convolution.variable
+    last_check = max((node.index for node in graph.nodes if node.checks), default=-1)
+    first_change = min((node.index for node in graph.nodes if node.changes_outside), default=len(graph.nodes))
     for chain in chains:
-        steps.append((chain.position + 0.5, chain.nodes, chain.operands(), _fused(chain, graph, guards)))
+        lines = _fused(chain, graph, guards, may_leave=chain.position < last_check < first_change)
+        steps.append((chain.position + 0.5, chain.nodes, chain.operands(), lines))
     for node in graph.nodes:
         if node not in members:
             steps.append((node.index, [node], node.operands(), _call(node, graph, guards)))
@@ -151,11 +164,8 @@ def write(title: str, graph: Graph, guards: Guards, chains: list[Chain], result:
         body += lines
         has_changed_input |= any(node.changes_outside for node in nodes)
         for node in nodes:
-            for query, answer in node.checks.items():
-                if has_changed_input:  # too late to leave the call to the module's own code
-                    raise Unrecordable("it inspects a tensor after changing its input in place")
-                body.append(
-                    f"if {node.variable}{query} != {guards.name(answer)}: return {guards.name(STALE)}"
-                )
+            if node.checks and has_changed_input:  # too late to leave the call to the module's own code
+                raise Unrecordable("it inspects a tensor after changing its input in place")
+            body += _checks(node, guards)
         body += [f"del {variable}" for variable in dying.get(number, ())]
     return guards.function(title, [*body, f"return {graph.text(result.arguments[0])}"])

@@ -2,6 +2,7 @@
 
 import random
 from collections import OrderedDict
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -273,6 +274,26 @@ def test_operands_that_stop_fitting_the_recorded_chain():
     for scale, other in [((1, 4, 1, 1), SHAPE), ((1, 1, 6, 1), SHAPE), ((1, 4, 1, 1), (2, 4, 1, 6))]:
         inputs = x, torch.randn(scale), torch.randn(other)
         assert_close(infer(ours, *inputs), infer(plain, *inputs))
+
+
+def adds_where_it_fits(self, batch):
+    y = self.conv(batch.x)
+    return y + batch.skip if y.shape == batch.skip.shape else y
+
+
+def adds_where_its_input_fits(self, batch):
+    y = self.conv(batch.x)
+    return y + batch.skip if (-batch.x).shape == batch.skip.shape else y
+
+
+@pytest.mark.parametrize("forward", [adds_where_it_fits, adds_where_its_input_fits])
+@pytest.mark.parametrize("shape", [(2, 4, 1, 1), (2, 4, 5, 5)], ids=["broadcasts", "does not"])
+def test_a_branch_on_a_size_in_the_middle_of_a_chain(forward, shape):
+    plain = written(forward)
+    ours = fused(plain)
+    for each in (SHAPE, shape):
+        batch = SimpleNamespace(x=torch.randn(each), skip=torch.randn(SHAPE))
+        assert_close(infer(ours, batch), infer(plain, batch))
 
 
 def test_pytorchs_operations_run_where_convtune_declines(monkeypatch):
