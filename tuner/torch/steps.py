@@ -168,6 +168,7 @@ def stepping(
             torch.autograd.grad(results, sources, ones, allow_unused=True)
 
     with contextlib.ExitStack() as stack:
+        stack.callback(torch.clear_autocast_cache)
         stack.enter_context(_state_kept(model))
         stack.enter_context(torch.random.fork_rng({each.device.index for each in tensors if each.is_cuda}))
         stack.enter_context(torch.compiler.set_stance("force_eager"))

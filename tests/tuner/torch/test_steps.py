@@ -69,6 +69,15 @@ def test_a_model_that_changes_itself_is_put_back(build, tool):
     assert_close(*results)
 
 
+def test_autocast_keeps_no_copy_of_the_changed_parameters(tool):
+    model, x = written(starts_from_its_first_batch), torch.randn(SHAPE)
+    with torch.autocast("cpu"):
+        expected = model.conv(x)
+    with torch.autocast("cpu"):
+        tool(model, 3 * x + 1)
+        assert_close(model.conv(x), expected)
+
+
 def test_a_backward_pass_that_is_still_to_come_is_not_disturbed(tool):
     model, x = Block(), torch.randn(SHAPE)
     loss = model(x).square().sum()
