@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from solvers.commands import Command, describe, only_command
+from solvers.commands import Command, describe
 from solvers.commands.layers import convolution_fields
 from solvers.problem import Problem
 
@@ -18,11 +18,6 @@ class Reading(NamedTuple):
 def read_command(command: Command) -> Reading:
     directions, notes = describe(command)
     return Reading([Problem(**fields) for fields in directions], notes)
-
-
-def parse_command(text: str) -> list[Problem]:
-    """The problems of one command line, one for each direction that it runs."""
-    return read_command(only_command(text)).problems
 
 
 def convolution_problems(directions: Sequence[str], **layer: Any) -> list[Problem]:

@@ -1,12 +1,17 @@
 import pytest
 
-from solvers.reading import parse_command
+from solvers.commands import only_command
+from solvers.reading import read_command
 
 SHAPE = "-n 8 -c 16 -H 14 -W 12 -k 32 -y 3 -x 1"
 LINE = f"convfp16 {SHAPE} -p 1 -u 2 -F 2"
 KEY = "bwd-data-fp16-NCHW-n8-c16-k32-g1-i14x12-f3x1-p1x0-s2x1-d1x1"
 TEST = "test_conv2d --input 8 16 14 12 --weights 32 16 3 1"
 FORWARD_ONLY = "--disable-backward-data --disable-backward-weights"
+
+
+def parse_command(text):
+    return read_command(only_command(text)).problems
 
 
 def keys(text):
