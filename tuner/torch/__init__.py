@@ -40,7 +40,7 @@ def enable(force: bool = False) -> None:
 
     `force` uses convtune's kernels wherever they can run, on the CPU too, and waits for the compiler.
     """
-    override.set_process_level(scope.FORCED if force else scope.ON)
+    override.set_process_level(max(scope.process_level(), scope.FORCED if force else scope.ON))
     inductor.install()
 
 

@@ -136,6 +136,12 @@ def test_options_hold_in_their_context_and_its_backward_pass(served):
     assert served() == {"direct": 3, "im2col-gemm": 4, "ours": 7}
 
 
+def test_a_second_call_does_not_take_force_back(served):
+    enable(force=True), enable()
+    functional(*operands())
+    assert served()["ours"] == 1
+
+
 def test_errors_keep_their_type_and_message(capfd):
     x, w, _ = operands()
     with pytest.raises(RuntimeError) as expected:

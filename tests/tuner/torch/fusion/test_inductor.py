@@ -146,8 +146,8 @@ def test_the_cache_key_covers_state_version_and_the_users_pass(monkeypatch):
     with tuner.options(find_mode="db-only"):
         keys.append(key())
     for switch in (
-        tuner.torch.enable,
         tuner.torch.disable,
+        tuner.torch.enable,
         lambda: monkeypatch.setattr(tuner, "__version__", "0"),
     ):
         switch()
