@@ -58,7 +58,7 @@ def _compile_side_by_side(site: Site, solution: Solution, settings: Settings) ->
             list(threads.map(settings.kernels.cubin, needed, [site.device.architecture] * len(needed)))
 
 
-def _bound(site: Site, solution: Solution, settings: Settings, **limits: Any) -> Binding:
+def bound(site: Site, solution: Solution, settings: Settings, **limits: Any) -> Binding:
     call = BoundCall(site, solution, settings)
     if log.isEnabledFor(logging.INFO):
         log.info("%s: %s [%s], %s", site.problem, solution.solver, solution.config_text, solution.source)
@@ -82,7 +82,7 @@ def _from_near_size(site: Site, layer: Hashable, settings: Settings) -> Binding 
         near = reuse.from_near_size(site, layer, settings)
         if near and not records.has_own(site.problem, site.device, settings):
             misses.note(site.problem, settings.db, is_passing=True)
-            return _bound(site, near, settings, most_calls=EARNING_CALLS)
+            return bound(site, near, settings, most_calls=EARNING_CALLS)
     return None
 
 
@@ -102,9 +102,9 @@ def _without_waiting(
             raise RuntimeError(error)
     if not awaited:
         _compile_side_by_side(site, best, settings)
-        binding = _bound(site, best, settings)
+        binding = bound(site, best, settings)
     elif reused:
-        binding = _bound(site, reused, settings, awaited=awaited)
+        binding = bound(site, reused, settings, awaited=awaited)
     else:
         binding = declined(site.problem, COMPILING)._replace(awaited=awaited)
     reuse.remember(layer, best)
@@ -138,7 +138,7 @@ def bind(
                 binding = declined(site.problem, reason)
             elif waits:
                 _compile_side_by_side(site, solution, settings)
-                binding = _bound(site, solution, settings)
+                binding = bound(site, solution, settings)
             else:
                 binding = _without_waiting(site, solution, settings, has_earned, objection is not None)
             break

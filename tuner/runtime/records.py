@@ -51,9 +51,9 @@ class Known:
 
 def known(problem: Problem, device: Device, settings: Settings) -> Known:
     """The records that may serve a call: the problem's own, or else those of a plainer one."""
-    own = _known_by(problem.key, problem, device, settings)
+    own = known_by(problem.key, problem, device, settings)
     for plainer in () if own.solutions or own.unsafe else plainer_problems(problem):
-        if (borrowed := _known_by(plainer.key, problem, device, settings)).solutions:
+        if (borrowed := known_by(plainer.key, problem, device, settings)).solutions:
             return borrowed
     return own
 
@@ -69,7 +69,7 @@ def _shipped_keys(shipped: ShippedRecords, device_name: str) -> frozenset[str]:
     return frozenset(shipped.keys(device_name))
 
 
-def _known_by(key: str, problem: Problem, device: Device, settings: Settings) -> Known:
+def known_by(key: str, problem: Problem, device: Device, settings: Settings) -> Known:
     """Only a complete search of the user's outranks a faster record."""
     user = user_records(settings).lookup(device.name, key)
     solvers = {solver.name: solver for solver in registry.select(settings.only_solver)}

@@ -20,6 +20,7 @@ from tuner.runtime.choice import Solution
 from tuner.runtime.find import NoSolverError, NotTunedError
 from tuner.runtime.layout import suggests_channels_last
 from tuner.settings import Settings, log
+from tuner.torch import db_only
 from tuner.torch.scope import FORCED, SURVEY
 
 # A prediction that costs more floors than this is a shape that no solver was made for.
@@ -156,6 +157,8 @@ def route(
     except NotTunedError:
         if has_earned and settings.workspace_limit is not None:  # it has a record, and is short of memory
             return declined(site.problem, "its workspace does not fit in memory"), site
+        if binding := db_only.stand_in(site, function, layer.w, layer.transposed, options, settings):
+            return binding, site
         raise
     except (RuntimeError, ImportError, OSError) as error:  # a driver or a binding that is too old, say
         _warn_of_gpu(str(error))
