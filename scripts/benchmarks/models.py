@@ -20,17 +20,6 @@ class Spec:
     varying_step: int = 8
 
 
-class Field(nn.Module):
-    """Takes the tensor out of a model's structured result."""
-
-    def __init__(self, model: nn.Module, key: str | int) -> None:
-        super().__init__()
-        self.model, self.key = model, key
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.model(x)[self.key]
-
-
 def from_timm(name: str) -> Callable[[], nn.Module]:
     def build() -> nn.Module:
         import timm
