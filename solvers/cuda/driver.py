@@ -9,7 +9,7 @@ from solvers.device import NAMED_DEVICES, Device
 
 
 class CudaError(RuntimeError):
-    """A driver call failed. `code` is the CUresult's name."""
+    """A call of the driver or of cuBLASLt failed. For the driver, `code` is the CUresult's name."""
 
     def __init__(self, code: str) -> None:
         super().__init__(code)

@@ -42,7 +42,7 @@ def _check(status: int) -> None:
         raise_pending()
         raise RuntimeError("a step was interrupted")
     if status > structs.FIRST_CUBLAS_STATUS:
-        raise RuntimeError(f"cuBLASLt failed with status {status - structs.FIRST_CUBLAS_STATUS}")
+        raise CudaError(f"cuBLASLt failed with status {status - structs.FIRST_CUBLAS_STATUS}")
     if status:
         from cuda.bindings import driver
 

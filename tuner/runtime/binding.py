@@ -153,6 +153,15 @@ def bind(
     return binding if choice.is_final else binding._replace(most_calls=0)
 
 
+def after_failed_launch(binding: Binding, error: Exception) -> Binding:
+    """Libraries load code at its first launch, which a full GPU refuses. If the fault is an earlier kernel's,
+    PyTorch's call raises it in PyTorch's own words."""
+    if not (binding.call and (use := binding.use) and use.problem):
+        return binding
+    _warn_once(use.problem, f"{use.solver} cannot be launched, so PyTorch's kernel runs: {error}")
+    return declined(use.problem, f"{use.solver} cannot be launched")
+
+
 _warned: set[str] = set()
 _MOST_WARNINGS = 100
 

@@ -120,7 +120,7 @@ def _own_entry(
     site = Site(function, arrays, options)
     if site.request.is_empty:
         raise _DetourError(partial(site.zeros, arrays.get("out")))
-    return table.Entry([bind(site, settings, has_earned, None, waits=False)], site)
+    return table.Entry([bind(site, settings, has_earned, None, waits=False)], site, has_fallback=False)
 
 
 def convolve(function: Function, arrays: dict[str, Any], options: Options, **optional: Any) -> Any:

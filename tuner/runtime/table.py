@@ -7,10 +7,11 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from solvers.cuda import native
+from solvers.cuda.driver import CudaError
 from solvers.cuda.native import structs
 from tuner import settings as settings_module
 from tuner.forks import fork_safe_lock
-from tuner.runtime.binding import EARNING_CALLS, FOREVER, Binding, Use
+from tuner.runtime.binding import EARNING_CALLS, FOREVER, Binding, Use, after_failed_launch
 from tuner.runtime.call import Site
 from tuner.runtime.find import NoSolverError, NotTunedError
 from tuner.runtime.memo import Memo
@@ -28,8 +29,8 @@ Result = TypeVar("Result")
 class Entry:
     """How to serve all calls with one key: a binding for y, or one each for dx and dw."""
 
-    def __init__(self, bindings: Sequence[Binding], site: Site | None) -> None:
-        self.bindings, self.site = bindings, site
+    def __init__(self, bindings: Sequence[Binding], site: Site | None, has_fallback: bool = True) -> None:
+        self.bindings, self.site, self.has_fallback = bindings, site, has_fallback
         self.calls = [binding.call for binding in bindings]
         self.data = structs.Entry(most_served=min(binding.most_calls for binding in bindings))
         self.is_provisional = any(binding.is_provisional for binding in bindings)
@@ -175,6 +176,7 @@ def serve(
     publish: Callable[[Entry], bool] = lambda entry: True,
 ) -> Result:
     """Run a call in Python, with its entry or a new one. If memory runs out, try with less workspace.
+    If a launch fails, leave the call to PyTorch where the caller can.
 
     `make` is also told whether the shape has earned its best kernel. `publish` describes a new entry to the
     C library, and may refuse it.
@@ -185,6 +187,10 @@ def serve(
         try:
             result = run(entry)
             break
+        except CudaError as error:
+            if not (entry.has_fallback and any(entry.calls)):
+                raise
+            entry = Entry([after_failed_launch(each, error) for each in entry.bindings], entry.site)
         except Exception as error:
             workspace_bytes = max((call.workspace_bytes for call in entry.calls if call), default=0)
             if not (workspace_bytes and entry.site and isinstance(error, entry.site.library.out_of_memory)):

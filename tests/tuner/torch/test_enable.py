@@ -19,6 +19,7 @@ from torch import nn
 
 import tuner
 from solvers.cpu.im2col import Im2colGemm
+from solvers.cuda.driver import CudaError
 from solvers.plan import HostCall, Plan
 from tuner.runtime import call, table
 from tuner.runtime.libraries import library_of
@@ -156,9 +157,8 @@ def test_errors_keep_their_type_and_message(capfd):
     assert not capfd.readouterr().err
 
 
-@pytest.mark.parametrize("error", [FloatingPointError, KeyboardInterrupt])
-@pytest.mark.parametrize("direction", ["fwd", "bwd-weights"])
-def test_a_warm_call_raises_what_its_solver_raised(error, direction, monkeypatch):
+def plant_failure(error, direction, monkeypatch):
+    """`im2col-gemm` then fails while the list that this returns is not empty."""
     failing, plan = [], Im2colGemm.plan
 
     def check(arrays):
@@ -170,6 +170,29 @@ def test_a_warm_call_raises_what_its_solver_raised(error, direction, monkeypatch
         return Plan((*steps, *(made := plan(self, problem, device, config)).steps), made.workspace_bytes)
 
     monkeypatch.setattr(Im2colGemm, "plan", plan_with_check)
+    return failing
+
+
+@pytest.mark.parametrize("direction", ["fwd", "bwd-weights"])
+def test_a_first_launch_that_fails_leaves_the_layer_with_pytorch(direction, monkeypatch, served, caplog):
+    monkeypatch.setattr("tuner.runtime.binding._warned", set())
+    plant_failure(CudaError, direction, monkeypatch).append(1)
+    tensors = operands(requires_grad=True)
+    expected = step(functional, tensors)
+    enable(force=True)
+    with tuner.options(only_solver="im2col-gemm"):
+        for _ in range(2):
+            torch.testing.assert_close(step(functional, tensors), expected, **CLOSE)
+        x, w, _ = (each.detach() for each in tensors)
+        with pytest.raises(CudaError):  # these have nothing to fall back on
+            tuner.conv_forward(x, w), tuner.conv_backward_weights(x, F.conv2d(x, w), w.shape)
+    assert served()["pytorch"] >= 2 and sum("cannot be launched" in each for each in caplog.messages) == 1
+
+
+@pytest.mark.parametrize("error", [FloatingPointError, KeyboardInterrupt])
+@pytest.mark.parametrize("direction", ["fwd", "bwd-weights"])
+def test_a_warm_call_raises_what_its_solver_raised(error, direction, monkeypatch):
+    failing = plant_failure(error, direction, monkeypatch)
     enable(force=True)
     tensors = operands(requires_grad=True)
     with tuner.options(only_solver="im2col-gemm"):
