@@ -1,5 +1,6 @@
 """The stored records of one problem, checked against today's solvers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
@@ -49,11 +50,16 @@ class Known:
     unsafe: frozenset[tuple[object, ...]]  # the `identity` of configs that were wrong, faulted or hung
 
 
-def known(problem: Problem, device: Device, settings: Settings) -> Known:
-    """The records that may serve a call: the problem's own, or else those of a plainer one."""
-    own = known_by(problem.key, problem, device, settings)
-    for plainer in () if own.solutions or own.unsafe else plainer_problems(problem):
-        if (borrowed := known_by(plainer.key, problem, device, settings)).solutions:
+def known(
+    problem: Problem,
+    device: Device,
+    settings: Settings,
+    lenders: Callable[[Problem], list[Problem]] = plainer_problems,
+) -> Known:
+    """The records that may serve a call: the problem's own, or else those of the first lender with any."""
+    own = _known_by(problem.key, problem, device, settings)
+    for lender in () if own.solutions or own.unsafe else lenders(problem):
+        if (borrowed := _known_by(lender.key, problem, device, settings)).solutions:
             return borrowed
     return own
 
@@ -69,7 +75,7 @@ def _shipped_keys(shipped: ShippedRecords, device_name: str) -> frozenset[str]:
     return frozenset(shipped.keys(device_name))
 
 
-def known_by(key: str, problem: Problem, device: Device, settings: Settings) -> Known:
+def _known_by(key: str, problem: Problem, device: Device, settings: Settings) -> Known:
     """Only a complete search of the user's outranks a faster record."""
     user = user_records(settings).lookup(device.name, key)
     solvers = {solver.name: solver for solver in registry.select(settings.only_solver)}

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from solvers.problem import Problem
 from tuner.runtime import records
 from tuner.runtime.arguments import FORWARD, TRANSPOSE, Function, Options
 from tuner.runtime.binding import Binding, bound, declined
@@ -37,17 +38,11 @@ def standard_layers(model: nn.Module) -> frozenset[Hashable]:
     return frozenset(_kind(each.kernel_size, each.out_channels, each.stride, each.groups) for each in layers)
 
 
-def _fused_forms_record(site: Site, settings: Settings) -> Binding | None:
+def _fused_forms(problem: Problem) -> list[Problem]:
     """That release fused a norm, a residual and ReLU even where a gradient was needed."""
-    problem = site.problem
-    for bias, residual, activation in itertools.product((problem.bias, True), (False, True), (None, "relu")):
-        key = replace(problem, bias=bias, residual=residual, activation=activation).key
-        if solutions := records.known_by(key, problem, site.device, settings).solutions:
-            try:
-                return bound(site, solutions[0], settings)
-            except Exception:  # libraries raise what they like
-                return declined(problem, f"{solutions[0].solver} cannot be loaded")
-    return None
+    forms = itertools.product(sorted({problem.bias, True}), (False, True), (None, "relu"))
+    _itself, *fused = (replace(problem, bias=b, residual=r, activation=a) for b, r, a in forms)
+    return fused
 
 
 def stand_in(
@@ -56,8 +51,12 @@ def stand_in(
     """None where the missing record is an error."""
     problem = site.problem
     is_plain = not (problem.scale or problem.residual or problem.activation)
-    if function in (FORWARD, TRANSPOSE) and is_plain and (binding := _fused_forms_record(site, settings)):
-        return binding
+    may_borrow = is_plain and function in (FORWARD, TRANSPOSE)
+    if may_borrow and (solutions := records.known(problem, site.device, settings, _fused_forms).solutions):
+        try:
+            return bound(site, solutions[0], settings)
+        except Exception:  # libraries raise what they like
+            return declined(problem, f"{solutions[0].solver} cannot be loaded")
     channels = w.shape[1] * options.groups if transposed else len(w)
     kind = _kind(w.shape[2:], channels, options.stride, options.groups)
     if scope.process_level() or not conversions or any(kind in layers for layers in conversions.values()):

@@ -1,6 +1,7 @@
 """Programs that the first release ran in db-only still run, on the records that it tuned."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import tuner
+from perfdb import Database, Entry, Trial
+from solvers.registry import all_solvers
 from tuner.torch import convert, problems
 
 
@@ -59,3 +62,15 @@ def test_only_enable_asks_for_a_functional_calls_record(fuse, path, served):
     tuner.torch.enable(force=True)
     with tuner.options(find_mode="db-only"), pytest.raises(tuner.NotTunedError, match="s2x2"):
         plain[2](torch.randn(2, 13, 9, 9))
+
+
+def test_a_config_that_was_wrong_on_the_plain_problem_is_not_borrowed(user_db):
+    model, x = convert(nn.Conv2d(4, 6, 3).eval(), force=True), torch.randn(2, 4, 7, 7)
+    (plain,) = problems(model, x)
+    with tuner.options(only_solver="direct"):
+        (fused,) = tuner.tune([replace(plain, activation="relu")], device="cpu", trials=1)
+    version = all_solvers()["direct"].version
+    wrong = Trial(solver="direct", solver_version=version, config=fused.config, outcome="wrong")
+    Database(user_db).store(Entry("cpu", plain.key, trials=(wrong,)))
+    with tuner.options(find_mode="db-only"), pytest.raises(tuner.NotTunedError):
+        model(x)
