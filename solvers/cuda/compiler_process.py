@@ -67,9 +67,8 @@ class CompilerProcess:
             answer = f"the compiler died on {kernel.name}, with status {self._process.wait()}"
         if isinstance(answer, str):
             raise CompileError(answer)
-        if not kernels.contains(
-            kernel, architecture
-        ):  # the child could not write, and nobody heard it say so
+        # If the child could not write the cache, nobody heard it say so.
+        if not kernels.contains(kernel, architecture):
             kernels.store(kernels.path(kernel, architecture), answer)
         return answer
 

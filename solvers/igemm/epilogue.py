@@ -34,8 +34,8 @@ def epilogue_of(gemm: Gemm, tile: Tile, splits: int, interleaves: bool) -> Epilo
     problem, reduces = gemm.problem, splits > 1 or gemm.must_rearrange_weights
     if interleaves and (reduces or not gemm.may_interleave):
         raise Misfit("only the unsplit phases of a channels-first dx are interleaved")
-    phase_elements = interleaves * gemm.phases * problem.n * problem.c * round_up(gemm.plane, PHASE_VECTOR)
-    if max(phase_elements, reduces * gemm.result_elements) > MOST_INDICES:
+    phase_plane = round_up(gemm.plane, PHASE_VECTOR) if interleaves else 0
+    if max(gemm.phases * problem.n * problem.c * phase_plane, reduces * gemm.result_elements) > MOST_INDICES:
         raise Misfit("the second pass counts in 32 bits")
     stores_sums = reduces or (interleaves and problem.has_epilogue)
     is_fused = problem.has_epilogue and not stores_sums

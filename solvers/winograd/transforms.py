@@ -4,6 +4,7 @@ from enum import IntEnum
 from functools import lru_cache
 from pathlib import Path
 
+from solvers.direct.roles import Roles
 from solvers.plan import Kernel, Launch, Pointer, ceil_div, epilogue_params, round_up, type_macros
 from solvers.problem import Problem
 
@@ -18,8 +19,7 @@ class Transform(IntEnum):
 
 def _tile_grid(problem: Problem) -> list[int]:
     """The rows and columns of an image's tiles, which cover y, or dx in backward-data."""
-    sizes = problem.input if problem.direction == "bwd-data" else problem.output
-    return [ceil_div(size, TILE_STEP) for size in sizes[1:]]
+    return [ceil_div(size, TILE_STEP) for size in problem.shape(Roles.of(problem).result)[3:]]
 
 
 def tile_count(problem: Problem) -> int:
@@ -33,13 +33,13 @@ def gemms_of(problem: Problem) -> Problem:
 
     Backward-data is a forward layer over dy, whose filter is flipped and has c and k exchanged.
     """
-    c, k = (problem.k, problem.c) if problem.direction == "bwd-data" else (problem.c, problem.k)
+    roles = Roles.of(problem)
     return Problem(
         direction="bwd-weights" if problem.direction == "bwd-weights" else "fwd",
         channels_last=problem.channels_last,
         n=1,
-        c=POINTS * c,
-        k=POINTS * k,
+        c=POINTS * roles.sources_per_group,
+        k=POINTS * roles.results_per_group,
         groups=POINTS,
         input=(tile_count(problem),),
         filter=(1,),
@@ -48,13 +48,13 @@ def gemms_of(problem: Problem) -> Problem:
 
 def transform_launch(problem: Problem, operand: str, points_start: Pointer) -> Launch:
     """Moves between the GEMMs' x, w or y, and the tensor of the layer that stands for it."""
-    gemms, is_flipped = gemms_of(problem), problem.direction == "bwd-data"
-    name = {"x": "y", "y": "x"}.get(operand, operand) if is_flipped else operand
+    gemms, roles = gemms_of(problem), Roles.of(problem)
+    name = {"x": roles.source, "w": "w", "y": roles.result}[operand]
     (images, channels, _, rows, columns), start = problem.shape(name), Pointer(name)
     image_stride, channel_stride, _, row_stride, column_stride = problem.strides(name)
     is_result, (first_row, first_column) = name == problem.result, (0, 0)
     if operand == "w":
-        if is_flipped:
+        if roles.backward:
             start = Pointer(name, (row_stride + column_stride) * 2 * problem.element_bytes)
             row_stride, column_stride = -row_stride, -column_stride
             images, channels, image_stride, channel_stride = channels, images, channel_stride, image_stride
@@ -64,7 +64,7 @@ def transform_launch(problem: Problem, operand: str, points_start: Pointer) -> L
         transform, grid = Transform.A_TRANSPOSED if is_result else Transform.A, _tile_grid(problem)
         if operand == "x":
             transform = Transform.B_TRANSPOSED
-            first_row, first_column = (pad - 2 if is_flipped else -pad for pad in problem.pad[1:])
+            first_row, first_column = (pad - 2 if roles.backward else -pad for pad in problem.pad[1:])
         tiles, (_, step, _, _, tile_stride) = tile_count(problem), gemms.strides(operand)
         points = {"tile_stride": tile_stride, "channel_stride": step, "point_stride": channels * step}
     channels_are_inner = points["channel_stride"] == 1

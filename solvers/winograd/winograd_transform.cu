@@ -8,7 +8,7 @@
 // Which matrix is applied: a `Transform` of transforms.py. The first three give points, and the others take them.
 enum Transform { B_TRANSPOSED, G, A, A_TRANSPOSED, G_TRANSPOSED };
 constexpr bool TO_POINTS = TRANSFORM < A_TRANSPOSED;
-constexpr int POINTS = 4, TILE_STEP = 2, THREADS = 256;
+constexpr int AXIS_POINTS = 4, TILE_STEP = 2, THREADS = 256;
 constexpr int PIXELS = TRANSFORM == B_TRANSPOSED ? 4 : TRANSFORM == G || TRANSFORM == G_TRANSPOSED ? 3 : 2;
 
 // x, y or w. A filter is an image of one tile. What lies outside reads as zero, and is not written.
@@ -72,12 +72,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) winograd_transform(const _
   };
   const auto point = [&](int i, int j) -> float& {
     const i64 first = tile * p.points.tile_stride + channel * p.points.channel_stride;
-    return p.points.start[first + (i * POINTS + j) * p.points.point_stride];
+    return p.points.start[first + (i * AXIS_POINTS + j) * p.points.point_stride];
   };
   await_predecessor();
   if (!has_work) return;
 
-  constexpr int FROM = TO_POINTS ? PIXELS : POINTS, TO = TO_POINTS ? POINTS : PIXELS;
+  constexpr int FROM = TO_POINTS ? PIXELS : AXIS_POINTS, TO = TO_POINTS ? AXIS_POINTS : PIXELS;
   float from[FROM][FROM], halfway[TO][FROM], to[TO][TO];
 #pragma unroll
   for (int i = 0; i < FROM; ++i)
