@@ -43,8 +43,6 @@ class Solver(ABC):
     defaults: ClassVar[Mapping[str, int]] = {}
     # Those of `features.LATER_FEATURES` that it computes or refuses. A plug-in never sees the others.
     understands: ClassVar[Collection[str]] = ()
-    # Its cost is no ground for running it: prediction takes it only where a near problem measured it fastest.
-    needs_evidence: ClassVar[bool] = False
 
     @abstractmethod
     def is_applicable(self, problem: Problem, device: Device) -> Applicability:

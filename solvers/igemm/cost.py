@@ -19,6 +19,7 @@ Fit = SimpleNamespace
 FIT_PATH = Path(__file__).with_name("cost_fit.json")
 FIT = Fit(**json.loads(FIT_PATH.read_bytes()))
 LOOKAHEAD_ACCUMULATORS = 96  # beyond so many, a second set of fragments no longer fits in registers
+TRANSPOSING_WARPS, BATCH_LOADS = 3, 128  # as in slabs.cuh
 L1_SPARE_BYTES = 24 * 1024  # that L1 keeps when a block takes all the shared memory it can
 
 
@@ -34,6 +35,8 @@ def _load_us(tiling: Tiling, fit: Fit) -> float:
     for tensor, (_, atom_width, (row, _), size_bytes) in (gemm.a, tile.a), (gemm.b, tile.b):
         if not tiling.pipeline.uses_wgmma:
             time_ns += size_bytes / 16 * fit.portable_access_ns
+        elif gemm.transposes_a if tensor is gemm.a else tiling.pipeline.keeps_b:
+            continue  # the one has warps of its own, and the other is only loaded once
         elif tensor.word_bytes and not tensor.planar:
             time_ns += size_bytes / tensor.word_bytes * fit.window_word_ns + fit.window_step_ns
         elif tensor.word_bytes:
@@ -47,17 +50,32 @@ def _load_us(tiling: Tiling, fit: Fit) -> float:
     return time_ns / 1e3
 
 
+def _transposing_us(tiling: Tiling, fit: Fit) -> float:
+    """One step's share of filling a slab from planes: a wait for memory, and each warp's runs in turn."""
+    gemm, tile = tiling.gemm, tiling.tile
+    if not gemm.slab or not (pixels := gemm.slab.transposed_pixels):
+        return 0
+    warp_loads = tile.k * ceil_div(tile.a.box[1], TRANSPOSING_WARPS * 32 * pixels)
+    slab_us = (
+        ceil_div(warp_loads, BATCH_LOADS) * fit.batch_wait_us + warp_loads * fit.transposed_load_ns / 1e3
+    )
+    return slab_us * gemm.shared_taps / (gemm.slab.line_taps * gemm.slab.lines)
+
+
 def _step_us(tiling: Tiling, fit: Fit) -> float:
     """One SM's time for one step."""
     gemm, device, tile, grid, _, pipeline = tiling
     columns, a_bytes, b_bytes = tile.n // gemm.diagonal_blocks, tile.a.step_bytes, tile.b.step_bytes
+    if pipeline.keeps_b:
+        b_bytes //= ceil_div(grid.tiles, grid.slots)
     # Each is 64 rows by the columns by 32 bytes of K, and takes as long as 16 of K in 16 bits.
-    mmas = tile.step_taps * (2 * tile.b_parts - 1) * tile.k_bytes // 32 * tile.m // 64
+    mmas = tile.step_taps * (2 * tile.b_parts - 1) * tile.k_bytes // 32 * tile.m // 64 * tile.block_tiles
     tensor_us = mmas * 2 * 64 * 16 * columns * device.sm_count / device.tensor_flops_per_us
     is_held_back = not pipeline.uses_wgmma and device.compute_capability == 90  # whose peak needs wgmma
     tensor_us *= fit.portable_tensor_share if is_held_back else fit.tensor_share
+    tensor_us += fit.slab_step_us * bool(gemm.slab)
     if pipeline.lookahead:
-        is_crowded = tile.accumulators * tile.b_parts > LOOKAHEAD_ACCUMULATORS
+        is_crowded = tile.accumulators * tile.b_parts > LOOKAHEAD_ACCUMULATORS and tile.block_tiles == 1
         tensor_us *= fit.crowded_lookahead_share if is_crowded else fit.lookahead_share
     pause_us = 0.0
     if gemm.problem.dtype == "fp32":  # a warpgroup loads, splits and adds between its MMAs
@@ -80,6 +98,7 @@ def _step_us(tiling: Tiling, fit: Fit) -> float:
         tensor_us + pause_us / (tile.warpgroups * resident_blocks) ** 2,
         (read_bytes + a_bytes + b_bytes) * fit.shared_us_per_mb / 1e6,
         _load_us(tiling, fit),
+        _transposing_us(tiling, fit),
         fetched_bytes * fit.l2_share / device.bytes_per_us,
         # Words in flight take up L1, which has what shared memory leaves.
         word_bytes * fit.word_latency_us / (device.shared_bytes + L1_SPARE_BYTES - pipeline.shared_bytes),
@@ -91,13 +110,15 @@ def _store_us(tiling: Tiling, fit: Fit) -> float:
     gemm, epilogue = tiling.gemm, tiling.epilogue
     vector, store_ns = 16 // epilogue.stored_bytes, fit.store_ns
     if epilogue.a_is_inner and not gemm.is_wgrad:
-        run = gemm.plane if gemm.shared_taps == 1 else gemm.positions[2] | gemm.axes[2].positions
+        has_halo = gemm.shared_taps > 1 or gemm.slab
+        run = gemm.positions[2] | gemm.axes[2].positions if has_halo else gemm.plane
         vector = min(vector, run & -run)  # the greatest power of two that divides it
         if gemm.axes[2].phase_stride > 1 and not epilogue.interleaves:
             vector, store_ns = 1, store_ns + fit.scattered_store_ns
     if gemm.patch:  # whose lines may be too short to fill a sector of 32 bytes
         vector = math.gcd(vector, store_run(gemm.problem, gemm.patch))
-        is_scattered = gemm.patch.inner_channels * gemm.patch.sizes[2] * epilogue.stored_bytes < 32
+        line_bytes = gemm.patch.inner_channels * gemm.patch.sizes[2] * epilogue.stored_bytes
+        is_scattered = gemm.result_is_channels_last and line_bytes < 32
         store_ns += fit.scattered_store_ns * is_scattered
     chunk_us = fit.chunk_us + fit.residual_chunk_us * epilogue.stages_residual
     stores_us = 128 * tiling.tile.accumulators / vector * store_ns / 1e3
@@ -141,4 +162,5 @@ def cost_us(tiling: Tiling, fit: Fit = FIT) -> float:
     memory_us = (read_bytes * fit.read_share + written_bytes * fit.write_share) / device.bytes_per_us
     memory_us += fit.tail_share * (store_us + loop_us / max(1.0, steps))  # in which memory idles
     start_us = fit.launch_us + fit.cluster_us * bool(grid.multicast)
+    start_us += fit.first_slab_us * gemm.transposes_a
     return start_us + _soft_max(fit, busy_us, memory_us) + _passes_us(tiling, fit, result_bytes)

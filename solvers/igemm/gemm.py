@@ -7,8 +7,8 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
-from solvers.igemm import operands
-from solvers.igemm.axes import Axes, forward_axes, identity_axis
+from solvers.igemm import operands, slabs
+from solvers.igemm.axes import Axes, Axis, forward_axes, identity_axis
 from solvers.igemm.packing import Packer, PackJob
 from solvers.igemm.patches import Patch, patch_of, patch_weights
 from solvers.igemm.stems import Fold, fold_of, folded_weights, folded_x
@@ -43,6 +43,7 @@ class Gemm(NamedTuple):
     fold: Fold | None = None
     patch: Patch | None = None
     window: Window | None = None
+    slab: slabs.Slab | None = None
     merged_groups: int = 1
     diagonal_blocks: int = 1  # of B's tile, if only they are multiplied
     taps: int = 1  # of all phases
@@ -76,6 +77,10 @@ class Gemm(NamedTuple):
     def b_axes(self) -> Axes:
         """Those zeros come from gathering B by im2col too. Otherwise it has no axes."""
         return tuple(map(identity_axis, self.b.sizes)) if self.has_halo_columns and not self.b.planar else ()
+
+    @property
+    def transposes_a(self) -> bool:
+        return bool(self.slab and self.slab.transposed_pixels)
 
     @property
     def has_odd_planes(self) -> bool:
@@ -123,18 +128,20 @@ def _diagonal_blocks(problem: Problem, tile_k: int) -> int:
     return max(1, tile_k // max(width, 16)) if is_square and has_taps and problem.element_bytes == 2 else 1
 
 
-def _halo_positions(problem: Problem, axes: Axes, b: Tensor) -> tuple[int, ...]:
-    """The positions once each row has its halo among them. Those past the true ones are dropped."""
-    axis = axes[2]
-    width = axis.positions + axis.reach
-    # What the last positions read past a row's end may be the next row's padding.
-    width = min(width, max(axis.positions, axis.size - axis.lower, width - max(0, -axis.lower)))
+def _with_halo(axis: Axis) -> int:
+    """What the last positions read past a row's end may be the next row's padding."""
+    length = axis.positions + axis.reach
+    return min(length, max(axis.positions, axis.size - axis.lower, length - max(0, -axis.lower)))
+
+
+def _halo_positions(problem: Problem, axes: Axes, word: int) -> tuple[int, ...]:
+    """The positions once each row has its halo, in whole words. Those past the true ones are dropped."""
+    axis, width = axes[2], _with_halo(axes[2])
     if problem.direction != "bwd-weights" and not problem.channels_last:
         # Channels first is stored in vectors that may not cross a row's end.
         wider = (round_up(width, vector) for vector in (8, 4, 2) if axis.positions % vector == 0)
         width = next((padded for padded in wider if padded <= MOST_ROW_PADDING * width), width)
-    word = max(1, b.word_bytes // problem.element_bytes)
-    return axes[0].positions, axes[1].positions, round_up(width, word)
+    return axes[0].positions, axes[1].positions, round_up(width, max(1, word))
 
 
 def _a_in_place(problem: Problem, gemm_count: int) -> tuple[Tensor, Axes, bool]:
@@ -153,7 +160,9 @@ def _a_in_place(problem: Problem, gemm_count: int) -> tuple[Tensor, Axes, bool]:
 
 
 @lru_cache(maxsize=256)
-def _lower(problem: Problem, tile_k: int, wgrad_taps: int, words: bool, blocks: int, patches: bool) -> Gemm:
+def _lower(
+    problem: Problem, tile_k: int, wgrad_taps: int, words: bool, blocks: int, patches: bool, slab_axes: int
+) -> Gemm:
     is_wgrad, fold, groups = problem.direction == "bwd-weights", fold_of(problem), problem.groups
     group_c, group_k = problem.c // groups, problem.k // groups
     a_channels, b_channels = (group_k, group_c) if problem.direction == "bwd-data" else (group_c, group_k)
@@ -171,8 +180,11 @@ def _lower(problem: Problem, tile_k: int, wgrad_taps: int, words: bool, blocks: 
     if words:
         a_words, dy_words = operands.words_bytes(problem, a if may_be_planar else None, dy, wgrad_taps > 1)
 
+    transposed_pixels = slabs.transposed_pixels(problem, a) if slab_axes else 0
     if fold:
         (a, axes), a_channels = folded_x(packer, a, axes, fold), fold.channels
+    elif transposed_pixels:
+        axes = (*axes[:2], slabs.from_whole_word(axes[2], transposed_pixels))
     else:
         # Words do not pad planes as TMA does, so the two cannot both read planes.
         a = operands.activation(packer, a, may_be_planar and not dy_words, a_words)
@@ -187,7 +199,11 @@ def _lower(problem: Problem, tile_k: int, wgrad_taps: int, words: bool, blocks: 
     if blocks > 1:
         b = b._replace(gemm_channels=b.gemm_channels * blocks, gemm_pixels=b.gemm_pixels * blocks)
     depth, height, width = axes
-    positions, word_bytes = (depth.positions, height.positions, width.positions), a.word_bytes or b.word_bytes
+    positions, word_bytes = tuple([axis.positions for axis in axes]), a.word_bytes or b.word_bytes
+    if wgrad_taps > 1 or slab_axes:
+        positions = _halo_positions(problem, axes, transposed_pixels or b.word_bytes // problem.element_bytes)
+    if slab_axes == 2:
+        positions = depth.positions, _with_halo(height), positions[2]
     is_plain = a.planar or (all([axis.is_identity for axis in axes]) and len(a.batch_modes) == 1)
     unused = [axis.size == 1 and axis.is_identity for axis in (depth, height)]
     return Gemm(
@@ -202,6 +218,7 @@ def _lower(problem: Problem, tile_k: int, wgrad_taps: int, words: bool, blocks: 
         packed_bytes=packer.size_bytes,
         fold=fold,
         patch=patch,
+        slab=slabs.slab_of(axes, positions[2], slab_axes, transposed_pixels) if slab_axes else None,
         merged_groups=merged,
         a_channels=a_channels * merged,
         b_channels=b_channels * merged,
@@ -214,7 +231,7 @@ def _lower(problem: Problem, tile_k: int, wgrad_taps: int, words: bool, blocks: 
         word_bytes=word_bytes,
         pads_planes=(a.planar or (is_wgrad and b.planar and not b.is_packed)) and not word_bytes,
         shared_taps=wgrad_taps,
-        positions=_halo_positions(problem, axes, b) if wgrad_taps > 1 else positions,
+        positions=positions,
     )
 
 
@@ -251,16 +268,24 @@ def lower_to_windows(problem: Problem) -> Gemm:
 
 
 def lower_to_patches(problem: Problem, words: int = 0) -> Gemm:
-    return _lower(problem, 1, 1, words > 0, 1, True)
+    return _lower(problem, 1, 1, words > 0, 1, True, 0)
 
 
-def lower(problem: Problem, k_bytes: int, shares_taps: int = 0, words: int = 0, diagonal: int = 0) -> Gemm:
+def lower(
+    problem: Problem,
+    k_bytes: int,
+    shares_taps: int = 0,
+    words: int = 0,
+    diagonal: int = 0,
+    slab_axes: int = 0,
+) -> Gemm:
     """A choice that changes no operand stays out of the cache's key, so that a new shape is lowered once."""
     tile_k = k_bytes // problem.element_bytes if problem.groups > 1 else 1
     taps = shareable_taps(problem) if shares_taps else 1
     blocks = _diagonal_blocks(problem, tile_k) if diagonal and problem.groups > 1 else 1
     wgrad_taps = taps if problem.direction == "bwd-weights" else 1
-    gemm = _lower(problem, tile_k, wgrad_taps, words > 0, blocks, False)
+    gemm = _lower(problem, tile_k, wgrad_taps, words > 0, blocks, False, slab_axes)
     if taps == gemm.shared_taps:
         return gemm
-    return gemm._replace(shared_taps=taps, positions=_halo_positions(problem, gemm.axes, gemm.b))
+    positions = gemm.positions if slab_axes else _halo_positions(problem, gemm.axes, 1)
+    return gemm._replace(shared_taps=taps, positions=positions)

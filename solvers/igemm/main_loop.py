@@ -48,7 +48,8 @@ class MainLoop(ABC):
         words, diagonal = config.get("word_stages", 0), self.skips_zero_blocks and not config["swapped"]
         if config["interleave"] == DEPTH_TO_SPACE:
             return lower_to_patches(problem, words)
-        return lower(problem, config["depth_bytes"], config["shares_taps"], words, diagonal)
+        slab_axes = config.get("slab_axes", 0)
+        return lower(problem, config["depth_bytes"], config["shares_taps"], words, diagonal, slab_axes)
 
     def load_refusal(self, gemm: Gemm) -> str | None:
         """Why this loop cannot load the operands, whatever the tile."""
@@ -163,7 +164,6 @@ def _schedule_params(tiling: Tiling, output: Output) -> dict[str, Any]:
 
 def _choices(tiling: Tiling, store_vector: int) -> dict[str, int]:
     gemm, _, tile, grid, epilogue, pipeline = tiling
-    stages_bytes = pipeline.stages * tile.stage_bytes
     return {
         "wgrad": gemm.is_wgrad,
         "exact_fp32": tile.b_parts == 2,
@@ -172,16 +172,19 @@ def _choices(tiling: Tiling, store_vector: int) -> dict[str, int]:
         "swap_ab": tile.swap_ab,
         "tile_k_bytes": tile.k_bytes,
         "tile_warpgroups": tile.warpgroups,
+        "block_tiles": tile.block_tiles,
         "a_atom_width": tile.a.atom_width,
         "b_atom_width": tile.b.atom_width,
         "shared_taps": gemm.shared_taps,
         "tap_dilation": tile.tap_dilation,
         "diagonal_blocks": gemm.diagonal_blocks,
+        "slabs": gemm.slab is not None,
         "cluster_split": grid.cluster_splits > 1,
         "stores_diagonal": gemm.is_wgrad and gemm.merged_groups > 1,
         "depth_to_space": gemm.patch is not None,
+        "stores_across_lines": gemm.patch is not None and not gemm.result_is_channels_last,
         "store_vector": compiled_store_vector(tiling, store_vector),
         "stage_bytes": tile.stage_bytes,
-        "fixed_shared_bytes": pipeline.shared_bytes - pipeline.inbox_bytes - stages_bytes,
+        "fixed_shared_bytes": pipeline.fixed_bytes,
         **epilogue_choices(gemm.problem, tile, epilogue),
     }

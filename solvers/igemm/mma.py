@@ -27,6 +27,7 @@ class MmaLoop(MainLoop):
         "tile_n": (16, 32, 64, 96, 128),
         "stages": (3, 4),
         "lookahead": (0, 1),
+        "block_tiles": (1, 2),
     }
     likely_tiles: ClassVar = [
         *((64, tile_n, 1, 4) for tile_n in (16, 32, 64)),
@@ -45,13 +46,15 @@ class MmaLoop(MainLoop):
         blocks_per_sm = 2 if 2 * tile.accumulators <= MOST_ACCUMULATORS else 1
         grid = grid_of(gemm, tile, config, device.sm_count * blocks_per_sm)
         epilogue = epilogue_of(gemm, tile, grid.splits, config["interleave"] == 1)
+        warpgroups = tile.warpgroups * tile.block_tiles
         # The result is staged over the spent pipeline, unless a residual needs the room sooner.
-        parts_bytes = config["stages"] * tile.stage_bytes, tile.warpgroups * epilogue.staging_bytes
+        parts_bytes = config["stages"] * tile.stage_bytes, warpgroups * epilogue.staging_bytes
         shared_bytes = sum(parts_bytes) if epilogue.stages_residual else max(parts_bytes)
-        shared_bytes += tile.warpgroups * epilogue.table_bytes
+        shared_bytes += warpgroups * epilogue.table_bytes
         if shared_bytes > device.shared_bytes:
             raise Misfit("the stages do not fit in shared memory")
-        pipeline = Pipeline(config["stages"], shared_bytes, blocks_per_sm, lookahead=config["lookahead"])
+        sizes = config["stages"], shared_bytes, shared_bytes - parts_bytes[0]
+        pipeline = Pipeline(*sizes, blocks_per_sm, lookahead=config["lookahead"])
         return Tiling(gemm, device, tile, grid, epilogue, pipeline)
 
     def launch(self, tiling: Tiling, choices: dict[str, int], params: dict[str, Any]) -> Launch:
@@ -60,5 +63,5 @@ class MmaLoop(MainLoop):
         choices["lookahead"] = pipeline.lookahead
         params |= {"a": _views_param(a)[0], "b": _views_param(b), "operands": operands_param(tiling, a, b)}
         kernel = kernel_of("mma", gemm.problem, tiling.epilogue.is_fused, **choices)
-        threads = 128 * tiling.tile.warpgroups
+        threads = 128 * tiling.tile.warpgroups * tiling.tile.block_tiles
         return Launch(kernel, (tiling.grid.tiles, 1, 1), threads, params, pipeline.shared_bytes)

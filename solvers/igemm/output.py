@@ -130,8 +130,9 @@ def _store_vector(tiling: Tiling, output: Output) -> int:
             # Phases may differ in size, so a vector stays within a row, and that must be dense.
             multiples.append(gemm.axes[2].positions if gemm.axes[2].phase_stride == 1 else 1)
         # Nor may one run into the padding of a row or a plane.
-        (radix, limit, _), (second, _, _), (third, _, _), _ = output.a_digits
-        for padded, true in (radix, limit), (output.a_span, radix * second * third):
+        (radix, limit, _), (second, lines, _), (third, _, _), _ = output.a_digits
+        layer = radix * second
+        for padded, true in (radix, limit), (layer, radix * lines), (output.a_span, layer * third):
             multiples += [padded, true] if padded != true else []
     return vector_width(inner, math.gcd(*multiples))
 

@@ -79,20 +79,36 @@ def _result_vector(problem: Problem) -> int:
     return max(1, problem.alignment_bytes // ELEMENT_BYTES[problem.result_dtype])
 
 
+def _transposed_channels(gemm: Gemm, block_elements: int, vector: int) -> int:
+    """The channels of a channels-first dw that a block takes with all their taps: whole vectors, or none."""
+    problem = gemm.problem
+    if not gemm.must_rearrange_weights or gemm.fold or gemm.window:
+        return 0
+    group_c = problem.c // problem.groups
+    counts = range(vector, min(group_c, block_elements // problem.taps) + 1, vector)
+    return max([count for count in counts if group_c % count == 0], default=0)
+
+
 def reduce_launch(tiling: Tiling, output: Output) -> Launch:
     problem, elements, splits = tiling.gemm.problem, tiling.gemm.result_elements, tiling.grid.splits
     channels, channel_stride = problem.shape(problem.result)[1], problem.strides(problem.result)[1]
     source = weights_modes(tiling, output) if tiling.gemm.is_wgrad else [(elements, 1)]
     vector = math.gcd(elements, 4, _result_vector(problem))
-    head = tiling.gemm.window.head if tiling.gemm.window and tiling.gemm.is_wgrad else 0
-    is_contiguous = vector_width(source, vector) == vector and head % vector == 0
     is_per_channel = problem.bias or problem.scale
     if is_per_channel:
         vector = math.gcd(vector, channels if channel_stride == 1 else channel_stride)
     # Threads share a vector's splits, at least four each, until there are enough to hide memory's latency.
     filling_lanes = ceil_div(SM_THREADS * tiling.device.sm_count, elements // vector)
     lanes_log2 = (min(16, ceil_div(splits, 4), filling_lanes) - 1).bit_length()
+    block_elements = (THREADS >> lanes_log2) * vector
+    if block_channels := _transposed_channels(tiling.gemm, block_elements, vector):
+        taps, (_, channel_step), filters = source
+        source = [(block_channels, channel_step), taps, (channels // block_channels, block_channels), filters]
+        block_elements = block_channels * problem.taps
+    head = tiling.gemm.window.head if tiling.gemm.window and tiling.gemm.is_wgrad else 0
+    is_contiguous = vector_width(source, vector) == vector and head % vector == 0
     choices = {"contiguous": is_contiguous, "channels_are_inner": is_per_channel and channel_stride == 1}
+    choices["transposes_taps"] = block_channels > 0
     unroll = 4 if splits > 2 << lanes_log2 else 2
     kernel = kernel_of("reduce", problem, True, most_unroll=4 if is_contiguous else unroll, **choices)
     params = {
@@ -100,6 +116,7 @@ def reduce_launch(tiling: Tiling, output: Output) -> Launch:
         "result": Pointer(problem.result),
         "epilogue": epilogue_params(problem),
         "elements": elements,
+        "block_elements": block_elements,
         "splits": splits,
         "vector": vector,
         "split_unroll": unroll,
@@ -108,8 +125,11 @@ def reduce_launch(tiling: Tiling, output: Output) -> Launch:
         "source": modes_param(source),
         "channel_stride": channel_stride,
         "channels": channels,
+        "block_channels": block_channels or None,
+        "taps": problem.taps,
     }
-    return Launch(kernel, (ceil_div(elements // vector, THREADS >> lanes_log2), 1, 1), THREADS, params)
+    shared_bytes = 4 * block_elements if block_channels else 0
+    return Launch(kernel, (ceil_div(elements, block_elements), 1, 1), THREADS, params, shared_bytes)
 
 
 def interleave_launch(tiling: Tiling, output: Output) -> Launch:

@@ -27,6 +27,9 @@ class Patch(NamedTuple):
 
     sizes: tuple[int, ...]  # the stride, unless dx ends sooner
     heads: tuple[int, ...]  # the pixels of the first patch that are padding
+    starts: tuple[
+        int, ...
+    ]  # where the first pixel meets the dilated filter with the first tap: 0, or before it
     taps: tuple[int, ...]
     steps: tuple[int, ...]  # from one of those taps to the next, in the dilated filter
     axes: Axes  # over dy, with the patches as the positions
@@ -44,11 +47,15 @@ def patch_of(problem: Problem) -> Patch:
     for x_size, y_size, filter_size, pad, stride, dilation in zip(*geometry, strict=True):
         (skipped, head), step = divmod(pad, stride), stride if stride > 1 else dilation
         taps = (filter_size - 1) * dilation // step + 1
+        # Patches that start with dx are stored in vectors. That is free if the last tap has zeros to spare.
+        start = head - stride if head and (filter_size - 1) * dilation + stride - head < taps * step else 0
+        if start:
+            skipped, head = skipped + 1, 0
         axis = backward_axis(ceil_div(head + x_size, stride), y_size, taps, skipped, 1, step // stride)
-        along.append((min(stride, head + x_size), head, taps, step, axis))
-    sizes, heads, all_taps, steps, axes = zip(*along, strict=True)
+        along.append((min(stride, head + x_size), head, start, taps, step, axis))
+    sizes, heads, starts, all_taps, steps, axes = zip(*along, strict=True)
     inner_channels = problem.c // problem.groups if problem.channels_last else 1
-    return Patch(sizes, heads, all_taps, steps, axes, inner_channels)
+    return Patch(sizes, heads, starts, all_taps, steps, axes, inner_channels)
 
 
 def patch_refusal(problem: Problem) -> str | None:
@@ -93,12 +100,17 @@ def patch_weights(packer: Packer, patch: Patch) -> Tensor:
     # The kernel adds the offset of a row's filter tap, which it works out from the pixel and the tap.
     rows: list[Mode] = [inner, (patch.pixels, 0), outer, (problem.groups, group_k * k_stride), (taps, 0)]
     is_dense = problem.dilation[2] == 1
-    run = _run(problem, patch, patch.steps[2], problem.filter[2]) if is_dense else patch.inner_channels
+    run = (
+        _run(problem, patch, patch.starts[2], patch.steps[2], problem.filter[2])
+        if is_dense
+        else patch.inner_channels
+    )
     row_taps = {
         "patch": patch_param(patch),
         "columns": columns * problem.groups,
         "taps": patch.taps,
         "dilation": problem.dilation,
+        "starts": patch.starts,
         "steps": patch.steps,
         "filter": problem.filter,
         "strides": strides,

@@ -10,6 +10,7 @@ from solvers.igemm.gemm import lower, lower_to_patches, shareable_taps
 from solvers.igemm.main_loop import MainLoop
 from solvers.igemm.mma import MmaLoop
 from solvers.igemm.patches import DEPTH_TO_SPACE, patch_refusal
+from solvers.igemm.slabs import slab_refusal
 from solvers.igemm.space import all_configs, likely_configs
 from solvers.igemm.tiles import MOST_INDICES, Misfit
 from solvers.igemm.tiling import MOST_FP32_TERMS, Tiling
@@ -37,6 +38,11 @@ def _tiling(loop: MainLoop, problem: Problem, device: Device, items: tuple[tuple
         raise Misfit(reason)
     if config["shares_taps"] and (to_space or config.get("windows") or shareable_taps(problem) == 1):
         raise Misfit("the taps along the width cannot share a load")
+    if slab_axes := config.get("slab_axes"):
+        if reason := slab_refusal(problem, slab_axes):
+            raise Misfit(reason)
+        if to_space or config["windows"] or config["word_stages"]:
+            raise Misfit("slabs rule out depth-to-space, windows and words")
     gemm = loop.lower(problem, config)
     if reason := loop.load_refusal(gemm):
         raise Misfit(reason)
@@ -45,7 +51,7 @@ def _tiling(loop: MainLoop, problem: Problem, device: Device, items: tuple[tuple
 
 class ImplicitGemm(Solver):
     loop: ClassVar[MainLoop] = MmaLoop()
-    parameters, defaults = loop.parameters, {"lookahead": 0}
+    parameters, defaults = loop.parameters, {"lookahead": 0, "block_tiles": 1}
     understands = LATER_FEATURES
 
     def __init__(self, direction: str) -> None:
@@ -114,7 +120,7 @@ class ImplicitGemm(Solver):
 
 class HopperImplicitGemm(ImplicitGemm):
     loop = WgmmaLoop()
-    parameters, defaults = loop.parameters, {"cluster_splits": 1, "windows": 0}
+    parameters, defaults = loop.parameters, {"cluster_splits": 1, "windows": 0, "slab_axes": 0, "keeps_b": 0}
 
 
 def implicit_gemm_solvers() -> list[ImplicitGemm]:

@@ -8,6 +8,7 @@ from solvers.igemm.gemm import Gemm, lower_to_windows, shareable_taps
 from solvers.igemm.main_loop import MainLoop, Parameters
 from solvers.igemm.packing import MOST_PADDING
 from solvers.igemm.patches import DEPTH_TO_SPACE, patch_refusal
+from solvers.igemm.slabs import slab_refusal
 from solvers.igemm.stems import fold_of
 from solvers.igemm.tiles import Misfit
 from solvers.igemm.tiling import MULTICAST_A, MULTICAST_B, Tiling
@@ -19,6 +20,7 @@ from solvers.solver import Config
 
 LEAST_SPLIT_STEPS = 2
 PATCH_CHANNELS, PATCH_STRIDE = 32, 8  # depth-to-space is tried with fewer channels, or from this stride on
+NARROW_CHANNELS = 64
 MULTICAST_ACCUMULATORS, MULTICAST_STEPS = 48, 4  # a smaller tile does not repay a cluster's start
 
 
@@ -57,8 +59,8 @@ def _tile_shapes(loop: MainLoop, gemm: Gemm, swapped: int) -> list[tuple[int, in
 
 
 def _suits_patches(problem: Problem) -> bool:
-    """Whether phases would leave a tile's columns mostly empty, or scatter their pixels far apart."""
-    suits = problem.c < PATCH_CHANNELS or problem.stride[2] >= PATCH_STRIDE
+    """Whether phases would leave a tile's columns mostly empty, or scatter their pixels in memory."""
+    suits = problem.c < PATCH_CHANNELS or problem.stride[2] >= (PATCH_STRIDE if problem.channels_last else 2)
     return has_too_many_phases(problem) or (suits and not patch_refusal(problem))
 
 
@@ -68,6 +70,17 @@ def _suits_windows(problem: Problem) -> bool:
     return bool(suits) and not window_refusal(problem)
 
 
+def _is_narrow(problem: Problem) -> bool:
+    """Whether a step has so few products for each row of A that loading A is the limit."""
+    return (problem.k if problem.direction == "fwd" else problem.c) <= NARROW_CHANNELS * problem.groups
+
+
+def _suits_slabs(problem: Problem, axes: int) -> bool:
+    """Whether they save the packing, or loads of A that shared taps would not."""
+    suits = not problem.channels_last or _is_narrow(problem) or shareable_taps(problem) == 1
+    return suits and not (slab_refusal(problem, axes) or has_too_many_phases(problem))
+
+
 def _lowerings(loop: MainLoop, problem: Problem, parameters: Parameters) -> Iterator[tuple[Config, Gemm]]:
     """The ways of lowering a problem, each as a config whose other parameters have their first values."""
     first = {name: values[0] for name, values in parameters.items()}
@@ -75,6 +88,9 @@ def _lowerings(loop: MainLoop, problem: Problem, parameters: Parameters) -> Iter
         yield from _forms(loop, problem, parameters, first)
     if _suits_patches(problem):
         yield from _forms(loop, problem, parameters, first | {"interleave": DEPTH_TO_SPACE})
+    for axes in parameters.get("slab_axes", ())[1:]:
+        if _suits_slabs(problem, axes):
+            yield from _forms(loop, problem, {**parameters, "word_stages": ()}, first | {"slab_axes": axes})
     if "windows" in parameters and _suits_windows(problem):
         gemm = lower_to_windows(problem)
         ks_bytes = _tile_ks_bytes(gemm, parameters["depth_bytes"])
@@ -89,13 +105,15 @@ def _forms(
 ) -> Iterator[tuple[Config, Gemm]]:
     widest = loop.lower(problem, first | {"depth_bytes": parameters["depth_bytes"][-1]})
     ks_bytes = _tile_ks_bytes(widest, parameters["depth_bytes"])
-    tap_choices = (0, 1) if shareable_taps(problem) > 1 and not widest.patch else (0,)
+    # A slab's taps share A already. More of them to a step only help where a step is short.
+    may_share = shareable_taps(problem) > 1 and not widest.patch and (not widest.slab or _is_narrow(problem))
+    tap_choices = (0, 1) if may_share else (0,)
     for k_bytes, shares_taps, swapped in itertools.product(ks_bytes, tap_choices, (0, 1)):
         form = first | {"depth_bytes": k_bytes, "shares_taps": shares_taps, "swapped": swapped}
         gemm = loop.lower(problem, form)
         # Shorter steps are tried where shared memory is tight (shared taps, fp32, or the portable loop's
         # fixed number of stages), for groups, and where steps of 64 channels would be padded.
-        is_crowded = shares_taps or problem.dtype == "fp32" or loop.pipelining == "stages"
+        is_crowded = (shares_taps and not gemm.slab) or problem.dtype == "fp32" or loop.pipelining == "stages"
         if k_bytes == ks_bytes[-1] or is_crowded or problem.groups > 1 or gemm.a_channels % 64:
             yield form, gemm
         for stages in parameters.get("word_stages", ())[1:] if gemm.packs and k_bytes == ks_bytes[-1] else ():
@@ -162,7 +180,7 @@ def _leaves_consumers_idle(tiling: Tiling) -> bool:
 
 
 def _variants(loop: MainLoop, config: Config, base: Tiling) -> Iterator[tuple[Config, Tiling]]:
-    """A config with each distinct split of K, and each cluster or lookahead that suits it."""
+    """A config with each distinct split of K, and each cluster or other option that suits it."""
     grid = base.grid
     options: list[Config] = [{}, *[{"cluster_splits": blocks} for blocks in _cluster_splits(loop, base)]]
     is_large = base.tile.accumulators >= MULTICAST_ACCUMULATORS and grid.most_steps >= MULTICAST_STEPS
@@ -170,8 +188,12 @@ def _variants(loop: MainLoop, config: Config, base: Tiling) -> Iterator[tuple[Co
         # With an odd count, the last cluster has an idle block. Beyond 8 tiles that is a tenth at most.
         pairs = {MULTICAST_A: grid.b_tiles, MULTICAST_B: grid.a_tiles}
         options += [{"sharing": value} for value, tiles in pairs.items() if tiles % 2 == 0 or tiles > 8]
+    if "keeps_b" in loop.parameters and grid.tiles > 2 * grid.slots:
+        options.append({"keeps_b": 1})
     if "lookahead" in loop.parameters:
         options.append({"lookahead": 1})
+        if (grid.a_tiles if base.tile.swap_ab else grid.b_tiles) > 1:
+            options += [{"block_tiles": 2}, {"block_tiles": 2, "lookahead": 1}]
     for option in options:
         seen_splits = set()
         for percent in loop.parameters["split_fill_percent"]:

@@ -33,6 +33,7 @@ class Tile(NamedTuple):
     k: int
     k_bytes: int
     warpgroups: int
+    block_tiles: int
     swap_ab: bool
     row_blocks: int  # of 64, for each warpgroup
     accumulators: int  # of each thread
@@ -75,19 +76,27 @@ def tile_of(gemm: Gemm, config: Config) -> Tile:
         raise Misfit("fp32 A is split in registers, and only a tile's rows can come from there")
     if blocks > 1 and n != gemm.b_channels:
         raise Misfit("a block-diagonal tile must be as wide as its merged groups")
-    k, (a_extent, b_extent) = k_bytes // element_bytes, (n, m) if swap_ab else (m, n)
+    block_tiles = config.get("block_tiles", 1)
+    if block_tiles > 1 and (config["warpgroups"] > 1 or n % 64 or gemm.has_halo_columns):
+        raise Misfit("tiles that share a block have one warpgroup each, and whole atoms of 64 columns")
+    k, block_n = k_bytes // element_bytes, block_tiles * n
+    a_extent, b_extent = (block_n, m) if swap_ab else (m, block_n)
     tap_dilation = gemm.axes[2].dilation if gemm.shared_taps > 1 else 0
     halo_rows = (gemm.shared_taps - 1) * tap_dilation
     width = _a_atom_width(gemm, a_extent, swap_ab)
     box = (width, k + halo_rows) if width else (k, a_extent + halo_rows)
     a_bytes = box[0] * box[1] * element_bytes if halo_rows else a_extent * k_bytes
+    staged_a_bytes = round_up(a_bytes, SWIZZLE_PERIOD_BYTES)
+    if slab := gemm.slab:  # whose steps share its load
+        box, staged_a_bytes = (k, a_extent + slab.halo_rows), 0
+        a_bytes = box[1] * k_bytes * gemm.shared_taps // (slab.line_taps * slab.lines)
     a = OperandTile(a_extent, width, box, a_bytes)
 
     step_taps, b_parts = 1 if gemm.is_wgrad else gemm.shared_taps, 2 if is_exact_fp32(problem) else 1
     width = 0 if gemm.b.planar else _atom_width(b_extent // blocks, gemm.b_channels, element_bytes)
     b_tiles, b_bytes = step_taps * b_parts, b_extent * k_bytes // blocks
     b = OperandTile(b_extent, width, (width, k) if width else (k // blocks, b_extent), b_tiles * b_bytes)
-    stage_bytes = round_up(a_bytes, SWIZZLE_PERIOD_BYTES) + b_tiles * round_up(b_bytes, SWIZZLE_PERIOD_BYTES)
+    stage_bytes = staged_a_bytes + b_tiles * round_up(b_bytes, SWIZZLE_PERIOD_BYTES)
     stage_bytes += SWIZZLE_PERIOD_BYTES * gemm.has_odd_planes  # for the words past the ends of odd rows
-    shape = m, n, k, k_bytes, config["warpgroups"], swap_ab, row_blocks, row_blocks * n // 2
+    shape = m, n, k, k_bytes, config["warpgroups"], block_tiles, swap_ab, row_blocks, row_blocks * n // 2
     return Tile(*shape, step_taps, b_parts, tap_dilation, a, b, stage_bytes)

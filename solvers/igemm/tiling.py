@@ -41,11 +41,14 @@ class Pipeline(NamedTuple):
 
     stages: int
     shared_bytes: int  # of a block
+    fixed_bytes: int  # of those, as config.cuh's FIXED_SHARED_BYTES
     blocks_per_sm: int
     uses_wgmma: bool = False
     pingpong: bool = False
     waits_to_promote: bool = True  # fp8: a warpgroup has no MMA running while it adds its partial sums
     inbox_bytes: int = 0  # of the shared bytes, for a cluster's sums. 0 if they lie over the stages
+    slabs: int = 0
+    keeps_b: bool = False  # in the stages, from one of a block's tiles to the next
     lookahead: int = 0  # of the portable loop
 
 

@@ -7,21 +7,18 @@ from solvers.igemm.epilogue import epilogue_of
 from solvers.igemm.gemm import Gemm
 from solvers.igemm.main_loop import PARAMETERS, MainLoop, View, operands_param, views
 from solvers.igemm.passes import kernel_of
+from solvers.igemm.stages import ALONE, PINGPONG, TWO_BLOCKS, grid_that_keeps_b, pipeline_of, slabs_param
 from solvers.igemm.tensors import Tensor
 from solvers.igemm.tiles import MOST_NARROW_COLUMNS, Misfit, Tile, tile_of
-from solvers.igemm.tiling import MULTICAST_A, MULTICAST_B, Pipeline, Tiling, grid_of
+from solvers.igemm.tiling import MULTICAST_A, MULTICAST_B, Tiling, grid_of
 from solvers.igemm.windows import windows_param
-from solvers.plan import Launch, TensorMap, ceil_div, round_up
+from solvers.plan import Launch, TensorMap
+from solvers.problem import MAX_SIZE
 from solvers.solver import Config
 
-ALONE, TWO_BLOCKS, PINGPONG = range(3)  # the values of the parameter `overlap`
 MOST_TMA_STRIDE = 8
 TMA_OFFSET_BITS = {1: 16, 2: 8, 3: 5}  # of corners and offsets, by the number of spatial axes
-MOST_STAGES = 16
 LEAST_HALVED_COLUMNS = 160  # each half reads the rows again, so narrower ones would wait for shared memory
-BARRIER_BYTES = 8 * (2 + 3 * MOST_STAGES)  # as in pipeline.cuh
-RESERVED_SHARED_BYTES = 1024  # that the driver keeps for each block
-MOST_OWN_INBOX_BYTES = 32 * 1024  # a larger one lies over the stages, which costs a cluster a barrier
 MOST_WINDOW_WORDS = 128  # of a tile in backward-weights
 
 
@@ -48,6 +45,8 @@ def _check_words(gemm: Gemm, tile: Tile, config: Config) -> None:
 def _most_accumulators(gemm: Gemm, tile: Tile, pingpong: bool) -> int:
     """A consumer has 224 registers in a block of three warpgroups, else 200. Addresses take 32 to 40.
     fp32 also holds fragments of A, and exact fp32 a second set of accumulators."""
+    if gemm.transposes_a:  # the producer keeps its share, which leaves 168
+        return 64 // tile.b_parts if gemm.problem.dtype == "fp32" else 128
     if gemm.problem.dtype == "fp32":
         return 128 // tile.b_parts
     return 192 if _warpgroups(gemm, tile, pingpong) == 3 else 160
@@ -62,16 +61,6 @@ def _pieces(gemm: Gemm, tile: Tile, pingpong: bool) -> tuple[int, int]:
         if columns <= spare:  # each partial sum takes half as many registers
             return columns, 2
     return tile.n // (2 if tile.n > MOST_NARROW_COLUMNS else 1), 1
-
-
-def _inbox_bytes(tile: Tile, config: Config) -> int:
-    """Where a block of a cluster gets every block's sums, for the warps whose rows it stores."""
-    blocks = config["cluster_splits"]
-    if blocks == 1:
-        return 0
-    if config["sharing"] or config["overlap"] == PINGPONG:
-        raise Misfit("a cluster that splits K has one tile, so it has no multicast and takes no turns")
-    return round_up(4 * tile.warpgroups, blocks) * 32 * tile.accumulators * 4
 
 
 def _check_registers(gemm: Gemm, tile: Tile, overlap: int) -> None:
@@ -115,6 +104,8 @@ class WgmmaLoop(MainLoop):
         "word_stages": (0, 3, 4, 6, 8),
         "cluster_splits": (1, 2, 3, 4, 6, 8),
         "windows": (0, 1),
+        "slab_axes": (0, 1, 2),
+        "keeps_b": (0, 1),
     }
     likely_tiles: ClassVar = [
         *((64, tile_n, 1, ALONE) for tile_n in (16, 32, 64, 96, 192)),
@@ -150,22 +141,11 @@ class WgmmaLoop(MainLoop):
             raise Misfit("a block-diagonal tile has no neighbour with the same A")
         blocks_per_sm, pingpong = 2 if overlap == TWO_BLOCKS else 1, overlap == PINGPONG
         grid = grid_of(gemm, tile, config, device.sm_count * blocks_per_sm, multicast)
+        if config["keeps_b"]:
+            grid = grid_that_keeps_b(gemm, grid)
         epilogue = epilogue_of(gemm, tile, grid.splits, config["interleave"] == 1)
-        consumers = 2 if pingpong else tile.warpgroups
-        inbox_bytes = _inbox_bytes(tile, config)
-        own_bytes = inbox_bytes if inbox_bytes <= MOST_OWN_INBOX_BYTES else 0
-        fixed_bytes = BARRIER_BYTES + consumers * (epilogue.table_bytes + epilogue.staging_bytes) + own_bytes
-        budget_bytes = (device.shared_bytes - (blocks_per_sm - 1) * RESERVED_SHARED_BYTES) // blocks_per_sm
-        fitting_stages = (budget_bytes - fixed_bytes) // tile.stage_bytes
-        # Stages that would never fill are left to the next kernel, which can then start beside this one.
-        block_steps = ceil_div(grid.tiles, grid.slots) * ceil_div(grid.most_steps, grid.all_splits)
-        stages = config["word_stages"] or max(2, min(MOST_STAGES, block_steps, fitting_stages))
-        covered_stages = ceil_div(inbox_bytes - own_bytes, tile.stage_bytes)
-        stages = max(stages, covered_stages)
-        if stages > fitting_stages or covered_stages >= MOST_STAGES:
-            raise Misfit("the stages do not fit in shared memory")
-        shared_bytes, waits = stages * tile.stage_bytes + fixed_bytes, _pieces(gemm, tile, pingpong)[1] == 1
-        pipeline = Pipeline(stages, shared_bytes, blocks_per_sm, True, pingpong, waits, own_bytes)
+        pipeline = pipeline_of(gemm, tile, grid, epilogue, device, config)
+        pipeline = pipeline._replace(waits_to_promote=_pieces(gemm, tile, pingpong)[1] == 1)
         return Tiling(gemm, device, tile, grid, epilogue, pipeline)
 
     def launch(self, tiling: Tiling, choices: dict[str, int], params: dict[str, Any]) -> Launch:
@@ -173,12 +153,14 @@ class WgmmaLoop(MainLoop):
         a, b = views(tiling, gemm.rank)
         rows, columns = (tile.b, tile.a) if tile.swap_ab else (tile.a, tile.b)
         wgmma_columns, partial_sums = _pieces(gemm, tile, pipeline.pingpong)
+        b_loading_tiles = pipeline.stages // grid.most_steps * grid.slots if pipeline.keeps_b else MAX_SIZE
         choices |= {
             "pingpong": pipeline.pingpong,
             "a_in_words": gemm.a.word_bytes > 0,
             "b_in_words": gemm.b.word_bytes > 0,
             "word_bytes": (gemm.b.word_bytes if gemm.window else gemm.word_bytes) or 4,
             "window_word_bytes": gemm.a.word_bytes if gemm.window else 0,
+            "transposed_pixels": gemm.slab.transposed_pixels if gemm.slab else 0,
             "odd_planes": gemm.has_odd_planes,
             "wgmma_columns": wgmma_columns,
             "two_partial_sums": partial_sums == 2,
@@ -187,12 +169,14 @@ class WgmmaLoop(MainLoop):
             "columns_mn_major": columns.atom_width > 0,
         }
         params |= {
-            "a": _tensor_maps(gemm, a, tile.a.box)[0],
+            "a": None if gemm.transposes_a else _tensor_maps(gemm, a, tile.a.box)[0],
             "b": _tensor_maps(gemm, b, tile.b.box),
             "stages": pipeline.stages,
             "a_is_ready": bool(gemm.packs) and not gemm.a.is_packed,
             "b_is_ready": bool(gemm.packs) and not gemm.b.is_packed,
             "inbox_start_bytes": pipeline.inbox_bytes and pipeline.shared_bytes - pipeline.inbox_bytes,
+            "b_loading_tiles": b_loading_tiles,
+            "slabs": slabs_param(tiling),
             "a_planes": _planes_param(tiling, gemm.a),
             "b_planes": _planes_param(tiling, gemm.b),
             "windows": gemm.window and windows_param(gemm.problem, gemm.window, grid.plane),

@@ -14,7 +14,7 @@ from solvers.winograd.transforms import POINTS, gemms_of, tile_count, transform_
 
 MOST_ELEMENTS = 2**31 - 2**20  # of one transformed operand
 _ALIGNMENT_BYTES = 1024  # of each part of the workspace
-_LAUNCH_US = 2.0
+_LAUNCH_US, _BANDWIDTH_SHARE = 2.0, 0.85  # of the transforms, as measured on an H100
 
 
 def _moved(value: Any, starts_bytes: Mapping[str, int]) -> Any:
@@ -37,7 +37,7 @@ class Winograd(Solver):
     igemm: ClassVar[type[ImplicitGemm]] = ImplicitGemm
     name = "winograd"
     version, parameters, defaults = igemm.version, igemm.parameters, igemm.defaults
-    understands, needs_evidence = igemm.understands, True
+    understands = igemm.understands
 
     def _gemms(self, problem: Problem) -> tuple[ImplicitGemm, Problem]:
         gemms = gemms_of(problem)
@@ -71,7 +71,8 @@ class Winograd(Solver):
     def cost_us(self, problem: Problem, device: Device, config: Config) -> float:
         """The three transforms move each operand and its points once."""
         solver, gemms = self._gemms(problem)
-        transforms_us = 3 * _LAUNCH_US + (problem.total_bytes + gemms.total_bytes) / device.bytes_per_us
+        moved_bytes = problem.total_bytes + gemms.total_bytes
+        transforms_us = 3 * _LAUNCH_US + moved_bytes / (_BANDWIDTH_SHARE * device.bytes_per_us)
         return transforms_us + solver.cost_us(gemms, device, config)
 
     def plan(self, problem: Problem, device: Device, config: Config) -> Plan:

@@ -74,6 +74,28 @@ PATHS = {
         "bwd-weights-fp32-NCHW-n2-c3-k16-g1-i6x10-f3x3-p1x1-s1x1-d1x1-tf32",
         {"WINDOW_WORD_BYTES": 4},
     ),
+    "slabs from planes, in pairs of pixels": (
+        f"fwd-fp16-NCHW-n3-c72-k24-g1-i10x14-{WINDOW}-bias-residual-relu",
+        {"TRANSPOSED_PIXELS": 2},
+    ),
+    "slabs from odd lines, under a long filter": (
+        "bwd-data-bf16-NCHW-n2-c24-k40-g1-i1x331-f1x11-p0x25-s1x1-d1x5",
+        {"TRANSPOSED_PIXELS": 1},
+    ),
+    "slabs from fp32 planes": (
+        "fwd-fp32-NCDHW-n2-c40-k16-g1-i3x6x7-f2x3x3-p1x1x0-s2x1x1-d1x1x1",
+        {"TRANSPOSED_PIXELS": 1},
+    ),
+    "slabs of diagonal blocks": (
+        f"fwd-fp16-NCHW-n2-c128-k128-g32-i9x10-{WINDOW}",
+        {"TRANSPOSED_PIXELS": 2, "DIAGONAL_BLOCKS": 4},
+    ),
+    "slabs by TMA": (f"fwd-bf16-NHWC-n3-c72-k24-g1-i10x14-{WINDOW}", {"SLABS": 1}),
+    "depth-to-space of patches that start with dx": (
+        "bwd-data-fp16-NCHW-n2-c40-k24-g1-i10x12-f3x3-p1x1-s2x2-d1x1-residual",
+        {"STORES_ACROSS_LINES": 1},
+    ),
+    "dw's taps transposed": (f"bwd-weights-fp16-NCHW-n9-c72-k24-g1-i14x14-{WINDOW}", {"TRANSPOSES_TAPS": 1}),
     "fp8 pieces that share their partial sums within a first step": (
         f"fwd-fp8-NHWC-n2-c256-k64-g1-i28x28-{WINDOW}-scale-outfp8",
         {"TWO_PARTIAL_SUMS": 1, "TILE_M": 256, "TILE_WARPGROUPS": 1, "SHARED_TAPS": 3, "TILE_K_BYTES": 128},

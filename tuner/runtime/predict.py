@@ -50,12 +50,9 @@ def _is_close(neighbours: Neighbours, distance: float = CLOSE_DISTANCE) -> bool:
     return bool(neighbours) and neighbours[0][0] <= distance
 
 
-def _beaten(neighbours: Neighbours, applies: Callable[[str], bool], unproven: set[str]) -> set[str]:
-    """The solvers that lost clearly wherever they were measured, to one that applies here.
-
-    An `unproven` one counts as beaten where it was not measured at all.
-    """
-    measured, close = set(unproven), set[str]()
+def _beaten(neighbours: Neighbours, applies: Callable[[str], bool]) -> set[str]:
+    """The solvers that lost clearly wherever they were measured, to one that applies here."""
+    measured, close = set[str](), set[str]()
     for _, neighbour in neighbours if _is_close(neighbours) else ():
         times_us = {name: found[0].time_us for name, found in neighbour.records.items()}
         best_us = next((us for name, us in times_us.items() if applies(name)), 0)
@@ -82,10 +79,8 @@ def predict(
     def applies(name: str) -> bool:
         return name in solvers and bool(solvers[name].is_applicable(problem, device))
 
-    beaten = {name for name, solver in solvers.items() if solver.needs_evidence}
     # The records that beat a solver may be ones that the limit or a failed trial rules out here.
-    if not unsafe and settings.workspace_limit is None:
-        beaten = _beaten(neighbours, applies, beaten)
+    beaten = set() if unsafe or settings.workspace_limit is not None else _beaten(neighbours, applies)
     for is_beaten in (False, True):
         group = [each for name, each in solvers.items() if (name in beaten) == is_beaten and applies(name)]
         yield from _ranked(problem, device, settings, unsafe, group, neighbours)

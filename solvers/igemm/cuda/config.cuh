@@ -18,6 +18,8 @@ constexpr int TILE_M = CFG_TILE_M, TILE_N = CFG_TILE_N;
 constexpr bool SWAP_AB = CFG_SWAP_AB;
 constexpr int TILE_K_BYTES = CFG_TILE_K_BYTES;        // how much of K one step of the main loop takes
 constexpr int TILE_WARPGROUPS = CFG_TILE_WARPGROUPS;  // that divide a tile's rows among them
+// The portable loop can put two such tiles side by side in a block. They share the operand that gives the rows.
+constexpr int BLOCK_TILES = CFG_BLOCK_TILES;
 // 0 for an operand that is K-major in shared memory. Otherwise it is MN-major, and each row of a swizzle
 // atom holds so many of its indices at one k.
 constexpr int A_ATOM_WIDTH = CFG_A_ATOM_WIDTH, B_ATOM_WIDTH = CFG_B_ATOM_WIDTH;
@@ -28,6 +30,7 @@ constexpr int SHARED_TAPS = CFG_SHARED_TAPS, TAP_DILATION = CFG_TAP_DILATION;
 // Merged groups make B's tile block-diagonal. Above 1, it has so many blocks, and the zeros between them are neither
 // loaded nor multiplied. A block is one group, or as many as fill an MMA's 16 along K. Only wgmma does this.
 constexpr int DIAGONAL_BLOCKS = CFG_DIAGONAL_BLOCKS;
+constexpr bool SLABS = CFG_SLABS;  // Hopper: A is not in the stages, but in slabs that serve several steps (slabs.cuh)
 constexpr bool CLUSTER_SPLIT = CFG_CLUSTER_SPLIT;  // Hopper: a cluster's blocks share K (cluster_split.cuh)
 
 // Their epilogue.
@@ -40,6 +43,9 @@ constexpr bool BIAS = CFG_BIAS, RESIDUAL = CFG_RESIDUAL;  // added here, so neve
 constexpr int ACTIVATION = CFG_ACTIVATION;                // an `Activation`. EPILOGUE_ACTIVATION overrides it
 constexpr bool STORES_DIAGONAL = CFG_STORES_DIAGONAL;  // WGRAD of merged groups drops products across groups
 constexpr bool DEPTH_TO_SPACE = CFG_DEPTH_TO_SPACE;    // an index of B is a channel and a pixel in a patch of dx
+// Channels first has only one line of a patch together in memory, and then the next position's. So a warp's stores
+// take the same few indices of B from many positions.
+constexpr bool STORES_ACROSS_LINES = CFG_STORES_ACROSS_LINES;
 // Stores run along a column, as a tile's rows are nearest in memory: neighbours, or a stride apart in a phase.
 constexpr bool COLUMN_MAJOR = CFG_COLUMN_MAJOR;
 // The elements in one store to global memory. 0 where that follows the sizes, and is a run-time argument.
@@ -68,6 +74,8 @@ constexpr int WORD_BYTES = CFG_WORD_BYTES;   // of planes' words only, and 4 if 
 constexpr bool ODD_PLANES = CFG_ODD_PLANES;  // 16-bit planes of an odd size: every other one is shifted into place
 // Above 0, A_IN_WORDS copies x's windows, not planes, in words of this size: 4, 8 or 16 (windows.cuh).
 constexpr int WINDOW_WORD_BYTES = CFG_WINDOW_WORD_BYTES;
+// Above 0, SLABS are filled from channels-first planes, with so many pixels to a load: 1 or 2. Otherwise by TMA.
+constexpr int TRANSPOSED_PIXELS = CFG_TRANSPOSED_PIXELS;
 // fp8 adds each wgmma's partial sums to fp32 totals (promotion.cuh). These keep the tensor cores busy meanwhile.
 // Where registers hold two sets of partial sums, a warpgroup starts its next wgmma before it adds the last one's.
 constexpr bool TWO_PARTIAL_SUMS = CFG_TWO_PARTIAL_SUMS;
@@ -89,6 +97,8 @@ constexpr int MOST_VECTOR = CFG_MOST_VECTOR;
 
 #ifdef CFG_CONTIGUOUS  // igemm_reduce.cu, where a thread finishes a few neighbours in the result.
 constexpr bool CONTIGUOUS = CFG_CONTIGUOUS;                  // they are neighbours in the partial sums too
+// Channels-first dw: a block reads some channels of every tap, and puts the taps innermost through shared memory.
+constexpr bool TRANSPOSES_TAPS = CFG_TRANSPOSES_TAPS;
 constexpr int MOST_UNROLL = CFG_MOST_UNROLL;                 // splits loaded at once: up to 4, or 2 to save registers
 constexpr bool CHANNELS_ARE_INNER = CFG_CHANNELS_ARE_INNER;  // channels last with a bias or scale: each has its own
 #endif

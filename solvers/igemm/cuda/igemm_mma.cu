@@ -19,13 +19,13 @@ struct Params {
   Phases phases;
 };
 
-constexpr int THREADS = 128 * TILE_WARPGROUPS, ACCESS = 16 / sizeof(Element);
+constexpr int WARPGROUPS = BLOCK_TILES * TILE_WARPGROUPS, THREADS = 128 * WARPGROUPS, ACCESS = 16 / sizeof(Element);
 // The result is staged over the spent pipeline, unless a residual needs the room sooner. The tables come last.
 constexpr int PIPELINE_BYTES = STAGES * STAGE_BYTES, STAGING_START = RESIDUAL ? PIPELINE_BYTES : 0;
-constexpr int STAGING_END = STAGING_START + TILE_WARPGROUPS * STAGING_BYTES;
+constexpr int STAGING_END = STAGING_START + WARPGROUPS * STAGING_BYTES;
 constexpr int TABLES_START = STAGING_END > PIPELINE_BYTES ? STAGING_END : PIPELINE_BYTES;
 static_assert(STAGE_BYTES == TILES_BYTES, "as the host plans");
-static_assert(PIPELINE_BYTES + FIXED_SHARED_BYTES == TABLES_START + TILE_WARPGROUPS * TABLE_BYTES, "likewise");
+static_assert(PIPELINE_BYTES + FIXED_SHARED_BYTES == TABLES_START + WARPGROUPS * TABLE_BYTES, "likewise");
 
 // A step is multiplied in slices: one MMA's K of one tap.
 constexpr int TAP_SLICES = TILE_K / MMA_K, SLICES = STEP_TAPS * TAP_SLICES;
@@ -118,13 +118,14 @@ DEVICE void load_step(const Params& p, u32 pipeline, const Tile& tile, const Ste
 struct Slice {
   u32 rows[ROW_BLOCKS][4], columns[TILE_N / 16][B_PARTS][4];
 
-  DEVICE void load(u32 stage, int number, int warp_row) {
+  DEVICE void load(u32 stage, int number, int warp_row, int first_column) {
     const int tap = number / TAP_SLICES, k = number % TAP_SLICES * MMA_K;
 #pragma unroll
     for (int t = 0; t < ROW_BLOCKS; ++t) RowFragments(stage + rows_start(tap), warp_row).load(rows[t], 64 * t, k);
 #pragma unroll
     for (int i = 0; i < TILE_N / 16 * B_PARTS; ++i)
-      ColumnFragments(stage + columns_start(tap, i % B_PARTS), 0).load(columns[i / B_PARTS][i % B_PARTS], i / B_PARTS * 16, k);
+      ColumnFragments(stage + columns_start(tap, i % B_PARTS), first_column)
+          .load(columns[i / B_PARTS][i % B_PARTS], i / B_PARTS * 16, k);
   }
 
   static DEVICE void multiply(Accumulators& sums, int block, const u32 (&rows)[ROW_BLOCKS][4], const u32 (&columns)[4]) {
@@ -159,7 +160,8 @@ struct Slice {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) igemm_mma(const __grid_constant__ Params p) {
-  const int warpgroup = threadIdx.x / 128, first_row = warpgroup * WARPGROUP_ROWS;
+  const int warpgroup = threadIdx.x / 128, first_row = (BLOCK_TILES > 1 ? 0 : warpgroup) * WARPGROUP_ROWS;
+  const int first_column = BLOCK_TILES > 1 ? warpgroup * TILE_N : 0;
   const int warp_row = first_row + threadIdx.x % 128 / 32 * 16;
   const u32 pipeline = shared_address(shared_memory());
   i64* const table = reinterpret_cast<i64*>(shared_memory() + TABLES_START + warpgroup * TABLE_BYTES);
@@ -168,8 +170,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) igemm_mma(const __grid_con
   const Tile tile = find_tile(p.schedule, p.phases, blockIdx.x);
   Step step = Step::first(p.schedule, tile);
   await_predecessor();
-  const auto terms = epilogue.request_terms(tile);
-  epilogue.prepare(tile);
+  Tile own_tile = tile;
+  (SWAP_AB ? own_tile.a_start : own_tile.b_start) += first_column;
+  const auto terms = epilogue.request_terms(own_tile);
+  epilogue.prepare(own_tile);
 
   Accumulators sums = {}, fresh = {};
 #pragma unroll 1
@@ -188,9 +192,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) igemm_mma(const __grid_con
 #pragma unroll
     for (int i = 0; i < SLICES; ++i) {
       Slice slice;
-      if (LOOKAHEAD) slice.load(pipeline + number % STAGES * STAGE_BYTES, i, warp_row);
+      if (LOOKAHEAD) slice.load(pipeline + number % STAGES * STAGE_BYTES, i, warp_row, first_column);
       if (i < SHARES) load_step(p, pipeline, tile, step, number + STAGES - 1, {i, SHARES});
-      if (!LOOKAHEAD) slice.load(pipeline + number % STAGES * STAGE_BYTES, i, warp_row);
+      if (!LOOKAHEAD) slice.load(pipeline + number % STAGES * STAGE_BYTES, i, warp_row, first_column);
       if (LOOKAHEAD) behind.multiply(sums, fresh, i + SLICES - 1), behind = slice;
       else slice.multiply(sums, fresh, i);
     }

@@ -17,11 +17,11 @@ struct Stack {
 };
 
 // The rows of w for depth-to-space are `columns` indices of B for each tap. Along each axis, a pixel of the patch
-// and a tap j meet the dilated filter at pixel + j * step. A row that misses its taps holds zeros.
+// and a tap j meet the dilated filter at start + pixel + j * step. A row that misses its taps holds zeros.
 struct RowTaps {
   Patch patch;
   Divisor columns, taps[3], dilation[3];
-  int steps[3], filter[3];
+  int starts[3], steps[3], filter[3];
   i64 strides[3];
 };
 
@@ -56,7 +56,9 @@ DEVICE bool find_tap(const RowTaps& rows, int row, const Raw*& source) {
   bool exists = true;
 #pragma unroll
   for (int axis = 2; axis >= 0; --axis) {
-    int tap = pixel[axis] + take_digit(row, rows.taps[axis]) * rows.steps[axis];
+    int tap = rows.starts[axis] + pixel[axis] + take_digit(row, rows.taps[axis]) * rows.steps[axis];
+    exists &= tap >= 0;
+    tap = max(tap, 0);
     exists &= take_digit(tap, rows.dilation[axis]) == 0;
     exists &= tap < rows.filter[axis];
     source += tap * rows.strides[axis];

@@ -8,12 +8,14 @@ struct Params {
   const Sum* partials;
   Result* result;
   Epilogue epilogue;
-  int elements, splits;
+  int elements, block_elements, splits;
   int vector, split_unroll;  // a thread's neighbours in the result, and the splits it loads before it adds any
   int lanes_log2;  // of the threads that share one vector's splits
   i64 split_stride;
   Modes source;  // where an element of the result is in a split
   Divisor channel_stride, channels;
+  Divisor block_channels;  // for TRANSPOSES_TAPS, as is the next
+  int taps;
 };
 
 constexpr int THREADS = 256;
@@ -21,9 +23,9 @@ constexpr int THREADS = 256;
 template <int VECTOR, int SPLIT_UNROLL>
 DEVICE void reduce(const Params& p) {
   const int warp_vectors = 32 >> p.lanes_log2, lanes = 1 << p.lanes_log2;
-  const int warp = blockIdx.x * (THREADS / 32) + threadIdx.x / 32, lane = threadIdx.x % 32;
-  const int element = (warp * warp_vectors + (lane & warp_vectors - 1)) * VECTOR;
-  const int first_split = lane >> 5 - p.lanes_log2, splits = element < p.elements ? p.splits : 0;
+  const int lane = threadIdx.x % 32, in_block = (threadIdx.x / 32 * warp_vectors + (lane & warp_vectors - 1)) * VECTOR;
+  const int element = blockIdx.x * p.block_elements + in_block, first_split = lane >> 5 - p.lanes_log2;
+  const int splits = in_block < p.block_elements && element < p.elements ? p.splits : 0;
   // Without CONTIGUOUS, each element of a vector comes from a place of its own.
   constexpr int RUN = CONTIGUOUS ? VECTOR : 1, RUNS = VECTOR / RUN;
   const Sum* sources[RUNS];
@@ -49,7 +51,18 @@ DEVICE void reduce(const Params& p) {
   for (int distance = warp_vectors; distance < 32; distance *= 2)
 #pragma unroll
     for (int j = 0; j < VECTOR; ++j) sums[j] += __shfl_xor_sync(~0u, sums[j], distance);
-  if (first_split || !splits) return;
+  const bool stores = !first_split && splits;
+  if constexpr (TRANSPOSES_TAPS) {
+    Sum* const ordered = reinterpret_cast<Sum*>(shared_memory());
+    int tap = in_block;
+    const int channel = take_digit(tap, p.block_channels);
+#pragma unroll
+    for (int j = 0; stores && j < VECTOR; ++j) ordered[(channel + j) * p.taps + tap] = sums[j];
+    __syncthreads();
+#pragma unroll
+    for (int j = 0; stores && j < VECTOR; ++j) sums[j] = ordered[in_block + j];
+  }
+  if (!stores) return;
   int above = divide(element, p.channel_stride);
   store_result<VECTOR, CHANNELS_ARE_INNER>(p.epilogue, p.result, element, take_digit(above, p.channels), sums);
 }

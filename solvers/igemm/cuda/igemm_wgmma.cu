@@ -9,6 +9,7 @@ constexpr int CONSUMERS = PINGPONG ? 2 : TILE_WARPGROUPS, PRODUCERS = 1 + COPIES
 constexpr int WARPGROUPS = CONSUMERS + PRODUCERS, BLOCKS_PER_SM = WARPGROUPS == 2 ? 2 : 1;
 // An SM has 512 registers for each lane of a warpgroup. Producers keep what their address arithmetic needs,
 // and two consumers share the rest: 56 + 2 * 224 beside one producer, and 2 * (56 + 200) beside two.
+// A producer that transposes needs as many as a consumer, so all keep the 168 that they start with.
 constexpr int PRODUCER_REGISTERS = 56, CONSUMER_REGISTERS = WARPGROUPS == 3 ? 224 : 200;
 static_assert(STAGE_BYTES == TILES_BYTES + ODD_PLANES * STAGE_SPILL_BYTES, "as the host plans");
 static_assert(FIXED_SHARED_BYTES == BARRIER_BYTES + CONSUMERS * (TABLE_BYTES + STAGING_BYTES), "likewise");
@@ -21,11 +22,12 @@ DEVICE void pin_all(Accumulators& sums) {
     for (int i = 0; i < TILE_N / 2; ++i) pin(sums[t][i]);
 }
 
-// Starts a stage's MMAs, and leaves them running. Each diagonal block has its own columns of the tile.
+// Starts a step's MMAs, and leaves them running. Each diagonal block has its own columns of the tile.
+// `a` is the stage too, except with SLABS.
 template <class T>
-DEVICE void multiply_shared(Accumulators& sums, u32 stage, int first_row) {
-  const u64 rows = descriptor<RowTile>(stage + RowTile::offset_bytes(first_row, 0));
-  const u64 columns = descriptor<ColumnTile>(stage);
+DEVICE void multiply_shared(Accumulators& sums, u32 a, u32 stage, int first_row) {
+  const u64 rows = descriptor<RowTile>((SWAP_AB ? stage : a) + RowTile::offset_bytes(first_row, 0));
+  const u64 columns = descriptor<ColumnTile>(SWAP_AB ? a : stage);
   begin_products();
 #pragma unroll
   for (int tap = 0; tap < STEP_TAPS; ++tap)
@@ -45,13 +47,13 @@ DEVICE void multiply_shared(Accumulators& sums, u32 stage, int first_row) {
 // fp32 rows pass through registers to be rounded or split. Tensor cores truncate as they add, so exact fp32
 // sums each tap afresh, as low * high + high * low + high * high, and then adds that to the total.
 template <class Total>
-DEVICE void multiply_fp32(Total& sums, u32 stage, int first_row) {
+DEVICE void multiply_fp32(Total& sums, u32 a, u32 stage, int first_row) {
   constexpr int PRODUCTS = TILE_K / MMA_K;
   const u64 columns = descriptor<ColumnTile>(stage);
   const int warp_row = first_row + threadIdx.x % 128 / 32 * 16;
 #pragma unroll 1
   for (int tap = 0; tap < STEP_TAPS; ++tap) {
-    const RowFragments rows(stage + rows_start(tap), warp_row);
+    const RowFragments rows(a + rows_start(tap), warp_row);
     u32 high[ROW_BLOCKS][PRODUCTS][4], low[ROW_BLOCKS][PRODUCTS][4];
 #pragma unroll
     for (int i = 0; i < ROW_BLOCKS * PRODUCTS; ++i) {
@@ -84,27 +86,31 @@ DEVICE void multiply_fp32(Total& sums, u32 stage, int first_row) {
 
 // A tile's main loop. `hand_over` is called once its last MMAs have started. promotion.cuh has fp8's.
 template <class T, class Release, class HandOver>
-DEVICE void multiply(Accumulators& sums, Pipeline& pipeline, int steps, int first_row, Release release,
-                     HandOver hand_over) {
-  u32 running = 0;  // the `empty` barrier of the stage whose MMAs may still be reading it
+DEVICE void multiply(Accumulators& sums, Pipeline& pipeline, SlabRing& slabs, int steps, int first_row,
+                     Release release, HandOver hand_over) {
+  u32 running = 0, running_slab = 0;  // the `empty` barriers of what MMAs may still be reading
 #pragma unroll 1
   for (int left = steps; left > 0; --left, pipeline.advance()) {
     await_barrier(pipeline.full(), pipeline.parity);
+    const u32 a = SLABS ? slabs.await_step() : pipeline.tiles();
     if constexpr (is_same<T, float>) {
-      multiply_fp32(reinterpret_cast<T(&)[ROW_BLOCKS][TILE_N / 2]>(sums), pipeline.tiles(), first_row);
+      multiply_fp32(reinterpret_cast<T(&)[ROW_BLOCKS][TILE_N / 2]>(sums), a, pipeline.tiles(), first_row);
       __syncwarp();  // an arrival only orders its own lane's reads
       release(pipeline.empty());
+      if (SLABS) slabs.release(slabs.end_step());
     } else {
-      multiply_shared<T>(sums, pipeline.tiles(), first_row);
+      multiply_shared<T>(sums, a, pipeline.tiles(), first_row);
       await_products<1>();
       if (running) release(running);
       running = pipeline.empty();
+      if (SLABS) slabs.release(running_slab), running_slab = slabs.end_step();
     }
   }
   hand_over();
   await_products<0>();
   pin_all(sums);
   if (running) release(running);
+  if (SLABS) slabs.release(running_slab);
 }
 
 // Gives a stage back. In a cluster, every warp tells both blocks, since either may load into it.
@@ -127,11 +133,13 @@ DEVICE void consume(const Params& p, Pipeline pipeline, Tile tile, int consumer)
   char* const scratch =
       shared_memory() + p.stages * STAGE_BYTES + BARRIER_BYTES + consumer * (TABLE_BYTES + STAGING_BYTES);
   TileEpilogue epilogue = {p.output, reinterpret_cast<i64*>(scratch), scratch + TABLE_BYTES, 1 + consumer, first_row};
+  SlabRing slabs = SlabRing::of(p.slabs);
   int number = blockIdx.x, turn = 0;
   u32 piece_parity = consumer == 0;  // the first warpgroup's first turn passes at once
   do {
     if (PINGPONG && turn % 2 != side) {
       pipeline.skip(tile.steps);
+      if (SLABS) slabs.skip_steps(tile.steps);
     } else {
       const auto terms = epilogue.request_terms(tile);
       epilogue.prepare(tile, CLUSTER_SPLIT ? own_warps(p.schedule, tile) >> 4 * consumer : 0xf);
@@ -145,7 +153,7 @@ DEVICE void consume(const Params& p, Pipeline pipeline, Tile tile, int consumer)
         if (PINGPONG && elect_one()) arrive(pipeline.turn_barrier(1 - side));
       };
       if constexpr (!is_same<T, Float8>) {
-        multiply<T>(sums, pipeline, tile.steps, first_row, give_back, hand_over);
+        multiply<T>(sums, pipeline, slabs, tile.steps, first_row, give_back, hand_over);
       } else if constexpr (TWO_PARTIAL_SUMS) {
         multiply_ahead(sums, pipeline, tile.steps, first_row, give_back, hand_over);
       } else {
@@ -162,7 +170,7 @@ DEVICE void consume(const Params& p, Pipeline pipeline, Tile tile, int consumer)
 extern "C" __global__ void __launch_bounds__(128 * WARPGROUPS, BLOCKS_PER_SM)
 igemm_wgmma(const __grid_constant__ Params p) {
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), multicast = p.schedule.multicast;
-  const Pipeline pipeline = {shared_address(shared_memory()), u32(p.stages)};
+  const Pipeline pipeline = {{shared_address(shared_memory()), u32(p.stages)}};
   if (warp < 2 && elect_one()) {  // two warps share the barriers out, as small layers feel every microsecond
 #pragma unroll 1
     for (Pipeline each = pipeline; each.stage < each.stages; ++each.stage) {
@@ -175,21 +183,22 @@ igemm_wgmma(const __grid_constant__ Params p) {
     publish_barriers();
   }
   if (warp == 2 && elect_one()) {
-    if (A_WARPS) prefetch_tensor_map(&p.a);
+    if (A_WARPS || SLABS && !TRANSPOSED_PIXELS) prefetch_tensor_map(&p.a);
     for (int part = 0; part < B_PARTS && B_WARPS; ++part) prefetch_tensor_map(p.b + part);
   }
   const Tile tile = find_tile(p.schedule, p.phases, blockIdx.x);
   if (CLUSTER_SPLIT && warp == 3 && elect_one()) init_inbox(p, pipeline, tile), publish_barriers();
+  if (SLABS && warp == 3 && elect_one()) SlabRing::of(p.slabs).init_barriers(), publish_barriers();
   __syncthreads();
   if (CLUSTER_SPLIT || multicast) sync_cluster();
 
   if (warp < 4 * PRODUCERS) {
-    shrink_registers<PRODUCER_REGISTERS>();
+    if (!TRANSPOSED_PIXELS) shrink_registers<PRODUCER_REGISTERS>();
     produce(p, pipeline, tile, warp);
     if (CLUSTER_SPLIT) await_free_inboxes(p);
     if (multicast) sync_cluster();
   } else {
-    grow_registers<CONSUMER_REGISTERS>();
+    if (!TRANSPOSED_PIXELS) grow_registers<CONSUMER_REGISTERS>();
     await_predecessor();
     consume<Element>(p, pipeline, tile, warp / 4 - PRODUCERS);
     // A block must outlive its neighbour's last arrival at its barriers.

@@ -2,6 +2,7 @@
 #pragma once
 #include "loads.cuh"
 #include "ptx/hopper.cuh"
+#include "slabs.cuh"
 #include "tile_epilogue.cuh"
 #include "windows.cuh"
 #include "words.cuh"
@@ -11,6 +12,8 @@ struct Params {
   int stages;
   int a_is_ready, b_is_ready;  // read in place, after a packing pass that has already waited for its writer
   int inbox_start_bytes;       // CLUSTER_SPLIT: in shared memory
+  int b_loading_tiles;         // a tile with this number or a later one finds its B still in the stages
+  Slabs slabs;
   Planes a_planes, b_planes;
   Windows windows;
   Schedule schedule;
@@ -22,10 +25,7 @@ struct Params {
 // The mbarriers follow the stages: two that order the turns of PINGPONG or ALTERNATES, then three for each stage.
 constexpr int MOST_STAGES = 16, BARRIER_BYTES = 8 * (2 + 3 * MOST_STAGES);
 
-// A place in the pipeline. The parity flips with each round, as that of the barriers does.
-struct Pipeline {
-  u32 start, stages, stage = 0, parity = 0;
-
+struct Pipeline : Ring {
   DEVICE u32 tiles() const { return start + stage * STAGE_BYTES; }
   DEVICE u32 turn_barrier(int side) const { return start + stages * STAGE_BYTES + 8 * side; }
   DEVICE u32 full() const { return turn_barrier(2) + 3 * 8 * stage; }
@@ -33,17 +33,6 @@ struct Pipeline {
   DEVICE u32 landed() const { return full() + 16; }  // the copies in words have arrived, and await their fence
   // CLUSTER_SPLIT takes the last `landed`, as words never have that many stages.
   DEVICE u32 inbox_barrier() const { return turn_barrier(0) + BARRIER_BYTES - 8; }
-
-  DEVICE void advance() {
-    if (++stage < stages) return;
-    stage = 0;
-    parity ^= 1;
-  }
-
-  DEVICE void skip(u32 steps) {
-    parity ^= (stage + steps) / stages % 2;
-    stage = (stage + steps) % stages;
-  }
 };
 
 // Moves on to this block's next tile, if it has one.

@@ -4,8 +4,8 @@
 
 constexpr bool COPIES_WORDS = A_IN_WORDS || B_IN_WORDS;
 // Up to two warps load each operand, as one thread is too slow to issue many boxes.
-constexpr int A_WARPS = A_IN_WORDS ? 0 : ABox::COUNT > 1 ? 2 : 1;
-constexpr int B_WARPS = B_IN_WORDS ? 0 : BBox::COUNT > 1 ? 2 : 1;
+constexpr int A_WARPS = A_IN_WORDS || SLABS ? 0 : ABox::COUNT > 1 ? 2 : 1;
+constexpr int B_WARPS = B_IN_WORDS ? 0 : BBox::COUNT > 1 && !TRANSPOSED_PIXELS ? 2 : 1;
 constexpr int PUBLISHING_WARPS = 2 * (A_IN_WORDS + B_IN_WORDS);
 // As a rule one lane arrives at a barrier for its warp. Lanes that touch a stage between two cp.async copies
 // each arrive for themselves: one arrival after __syncwarp() would do, but racecheck could not confirm it.
@@ -44,19 +44,20 @@ struct TmaCopier {
   }
 };
 
-// One thread loads every second box of an operand. With MULTICAST, a cluster's blocks take the stages in turn.
-template <class Box, bool MULTICAST>
+// One thread of each of WARPS warps loads its share of an operand's boxes. With MULTICAST, a cluster's blocks take the
+// stages in turn.
+template <class Box, int WARPS, bool MULTICAST>
 DEVICE void load_boxes(const Params& p, const TensorMap* parts, Pipeline pipeline, Tile tile, int first_box) {
-  constexpr int MOST_BOXES = (Box::COUNT + 1) / 2;
+  constexpr int MOST_BOXES = WARPS > 1 ? (Box::COUNT + 1) / 2 : Box::COUNT;
   int number = blockIdx.x;
   do {
     Box boxes[MOST_BOXES];
     int count = 0;
 #pragma unroll
     for (int i = 0; i < MOST_BOXES; ++i) {
-      const int box = Box::COUNT > 1 ? 2 * i + first_box : 0;
+      const int box = WARPS > 1 ? 2 * i + first_box : i;
       boxes[i] = Box::of(p.operands, p.schedule, tile, box);
-      boxes[i].is_needed &= box < Box::COUNT;
+      boxes[i].is_needed &= box < Box::COUNT && (WGRAD || is_same<Box, ABox> || number < p.b_loading_tiles);
       count += boxes[i].is_needed;
     }
     for_each_step(p, pipeline, tile, [&](const Step& step) {
@@ -121,18 +122,45 @@ DEVICE void publish_words(const Params& p, Pipeline pipeline, Tile tile, int fir
   } while (next_tile(p, number, tile));
 }
 
-// Warps 0 and 1 see to A, and warps 2 and 3 to B. Any further ones copy words.
+DEVICE void load_slabs(const Params& p, Tile tile) {
+  SlabRing ring = SlabRing::of(p.slabs);
+  int number = blockIdx.x;
+  do {
+    const ABox box = ABox::of(p.operands, p.schedule, tile, 0);
+    ring.for_each_slab(p.schedule, tile, [&](const Step& step) {
+      await_barrier(ring.empty(), ring.parity ^ 1);
+      arrive_expecting(ring.full(), p.slabs.rows * ATile::ROW_BYTES);
+      box.load(TmaCopier<false>{&p.a, ring.full()}, ring.slab(), p.operands, step);
+    });
+  } while (next_tile(p, number, tile));
+}
+
+template <int PIXELS>
+DEVICE void transpose_slabs(const Params& p, Tile tile, int warp) {
+  await_operand(p.a_is_ready);
+  SlabRing ring = SlabRing::of(p.slabs);
+  Transposer<PIXELS> transposer = {p.slabs, p.operands, warp};
+  int number = blockIdx.x;
+  do ring.for_each_slab(p.schedule, tile, [&](const Step& step) { transposer.fill(ring, tile, step); });
+  while (next_tile(p, number, tile));
+}
+
+// Warps 0 and 1 see to A, and warps 2 and 3 to B, unless transposing takes three. Any further ones copy words.
 DEVICE void produce(const Params& p, const Pipeline& pipeline, const Tile& tile, int warp) {
   if (COPIES_WORDS && warp >= 4) return copy_words(p, pipeline, tile, warp - 4);
+  if constexpr (TRANSPOSED_PIXELS > 0)
+    if (warp < TRANSPOSING_WARPS) return transpose_slabs<TRANSPOSED_PIXELS>(p, tile, warp);
   await_operand(warp < 2 ? p.a_is_ready : p.b_is_ready);
   if (warp < 2 ? A_IN_WORDS : B_IN_WORDS) return publish_words(p, pipeline, tile, warp & PUBLISHING_WARPS - 1);
   if (elect_one()) {
-    if (warp < A_WARPS) {
-      if (p.schedule.multicast == MULTICAST_A) load_boxes<ABox, true>(p, &p.a, pipeline, tile, warp);
-      else load_boxes<ABox, false>(p, &p.a, pipeline, tile, warp);
-    } else if (warp >= 2 && warp < 2 + B_WARPS) {
-      if (p.schedule.multicast == MULTICAST_B) load_boxes<BBox, true>(p, p.b, pipeline, tile, warp - 2);
-      else load_boxes<BBox, false>(p, p.b, pipeline, tile, warp - 2);
+    if (SLABS && !TRANSPOSED_PIXELS && warp == 0) {
+      load_slabs(p, tile);
+    } else if (warp < A_WARPS) {
+      if (p.schedule.multicast == MULTICAST_A) load_boxes<ABox, A_WARPS, true>(p, &p.a, pipeline, tile, warp);
+      else load_boxes<ABox, A_WARPS, false>(p, &p.a, pipeline, tile, warp);
+    } else if (TRANSPOSED_PIXELS || warp >= 2 && warp < 2 + B_WARPS) {
+      if (p.schedule.multicast == MULTICAST_B) load_boxes<BBox, B_WARPS, true>(p, p.b, pipeline, tile, warp - 2);
+      else load_boxes<BBox, B_WARPS, false>(p, p.b, pipeline, tile, warp - 2);
     }
   }
   __syncwarp();

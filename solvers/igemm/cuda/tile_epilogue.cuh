@@ -46,21 +46,25 @@ struct TileEpilogue {
   template <int VECTOR, int MOST_IN_BATCH, class Load, class Store>
   DEVICE void move_chunk(u32 number, Load load, Store store) const {
     using StoredVector = Moved<VECTOR>;
-    constexpr int LANES = CHUNK_INNER / VECTOR, LINE_STEP = 128 / LANES, TURNS = CHUNK_LINES / LINE_STEP;
+    // A thread keeps its place in a line and goes from line to line, or with STORES_ACROSS_LINES the other way round.
+    constexpr int LANES = STORES_ACROSS_LINES ? 128 / CHUNK_LINES : CHUNK_INNER / VECTOR;
+    constexpr int TURNS = CHUNK_LINES * CHUNK_INNER / VECTOR / 128;
+    constexpr int STEP = STORES_ACROSS_LINES ? LANES * VECTOR : 128 / LANES;
+    constexpr int STEP_BYTES = STEP * (STORES_ACROSS_LINES ? sizeof(Stored) : PITCH_BYTES);
     constexpr int BATCH = TURNS < MOST_IN_BATCH ? TURNS : MOST_IN_BATCH;
     const int row = number / COLUMN_CHUNKS * 64, column = WARPGROUP_ROWS + number % COLUMN_CHUNKS * CHUNK_COLUMNS;
-    const int inner = threadIdx.x % LANES * VECTOR;
-    const i64 inner_offset = table[(COLUMN_MAJOR ? row : column) + inner];
+    const int inner = threadIdx.x % LANES * VECTOR, line = threadIdx.x % 128 / LANES;
+    const int inner_entry = (COLUMN_MAJOR ? row : column) + inner, line_entry = (COLUMN_MAJOR ? column : row) + line;
+    const i64 kept_offset = table[STORES_ACROSS_LINES ? line_entry : inner_entry];
+    char* const own = staging + number % STAGED_CHUNKS * CHUNK_BYTES + line * PITCH_BYTES + inner * sizeof(Stored);
 #pragma unroll 1
     for (int turn = 0; turn < TURNS; turn += BATCH) {
-      const int line = threadIdx.x % 128 / LANES + turn * LINE_STEP;
-      const i64* const lines = table + (COLUMN_MAJOR ? column : row) + line;
-      char* const first = staging + number % STAGED_CHUNKS * CHUNK_BYTES + line * PITCH_BYTES + inner * sizeof(Stored);
-      const auto staged = [&](int i) { return reinterpret_cast<StoredVector*>(first + i * LINE_STEP * PITCH_BYTES); };
+      const i64* const entries = table + (STORES_ACROSS_LINES ? inner_entry : line_entry) + turn * STEP;
+      const auto staged = [&](int i) { return reinterpret_cast<StoredVector*>(own + (turn + i) * STEP_BYTES); };
       i64 offsets[BATCH];
       StoredVector loaded[BATCH];
 #pragma unroll
-      for (int i = 0; i < BATCH; ++i) loaded[i] = load(staged(i), offsets[i] = lines[i * LINE_STEP] + inner_offset);
+      for (int i = 0; i < BATCH; ++i) loaded[i] = load(staged(i), offsets[i] = entries[i * STEP] + kept_offset);
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) store(staged(i), offsets[i], loaded[i]);
     }

@@ -80,7 +80,7 @@ DEVICE Tile find_tile(const Schedule& schedule, const Phases& phases, int number
   return tile;
 }
 
-// A block of channels at one tap, or in WGRAD a block of pixels.
+// A block of channels at one tap, or in WGRAD a block of pixels. The channels advance first, or with SLABS the taps.
 struct Step {
   int k;  // its first channel or pixel
   int taps[3];  // counted within the phase
@@ -109,14 +109,16 @@ struct Step {
   }
 
   DEVICE void advance(const Schedule& schedule, const Tile& tile) {
-    k += TILE_K;
-    if (WGRAD || k < schedule.k_blocks * TILE_K) return;
-    k = 0;
+    if (!SLABS) {
+      k += TILE_K;
+      if (WGRAD || k < schedule.k_blocks * TILE_K) return;
+      k = 0;
+    }
     if (++taps[2] == tile.taps[2]) {
       taps[2] = 0;
       if (++taps[1] == tile.taps[1]) {
         taps[1] = 0;
-        ++taps[0];
+        if (++taps[0] == tile.taps[0] && SLABS) taps[0] = 0, k += TILE_K;
       }
     }
     locate_tap(schedule, tile);

@@ -249,20 +249,9 @@ def test_prediction_follows_the_nearest_records_against_the_cost_ranking(ship):
     assert best(layer(2, 112, c=32), "h100") == (WGMMA, "predicted")
 
 
-@pytest.mark.parametrize("limit", [None, 2**40])
-def test_a_solver_that_needs_evidence_is_not_predicted_by_its_cost_alone(limit):
-    problem = layer(size=28, dtype="fp32", c=512, k=512)
-    with tuner.options(workspace_limit=limit):
-        found = tuner.find(problem, H100)
-    assert found[0].solver == WGMMA and min(found, key=lambda each: each.cost_us).solver == "winograd-wgmma"
-
-
-@pytest.mark.parametrize(("winograd_us", "winner"), [(500, "winograd-wgmma"), (2000, WGMMA)])
-def test_a_near_record_is_evidence(ship, winograd_us, winner):
-    near = layer(size=28, dtype="fp32", c=512, k=512)
-    found = record("winograd-wgmma", winograd_us, near, H100), record(WGMMA, 1000, near, H100)
-    ship(entry(*sorted(found, key=lambda each: each.time_us), problem=near, device=H100))
-    assert best(replace(near, n=30), "h100") == (winner, "predicted")
+def test_winograd_is_predicted_for_wide_layers_only():
+    assert best(layer(size=28, dtype="fp32", c=512, k=512), "h100") == ("winograd-wgmma", "predicted")
+    assert best(layer(size=28, dtype="fp32", c=32, k=32), "h100") == (WGMMA, "predicted")
 
 
 def test_a_beaten_solver_is_only_scored_when_the_better_one_cannot_be_loaded(ship, monkeypatch, ran):

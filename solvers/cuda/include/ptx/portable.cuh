@@ -129,14 +129,22 @@ DEVICE void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
+// A word of a long run that other warps read too. L2 fetches its surroundings along with it.
+DEVICE u32 load_in_run(const u32* from) {
+  u32 word;
+  asm volatile("ld.global.L2::256B.u32 %0, [%1];" : "=r"(word) : "l"(from));
+  return word;
+}
+
 // Copies BYTES (4, 8 or 16), or else fills them with zeros and leaves `from` untouched.
+// Narrow copies go through L1, and have L2 fetch the whole line, as its other words are wanted soon.
 template <int BYTES>
 DEVICE void copy_async(u32 to, const void* from, bool is_valid = true) {
-#define COPY_IF(level)                                                                                      \
-  asm volatile("{.reg .pred ignore; setp.eq.u32 ignore, %2, 0; cp.async." level ".shared.global [%0], [%1]," \
+#define COPY_IF(caching)                                                                                    \
+  asm volatile("{.reg .pred ignore; setp.eq.u32 ignore, %2, 0; cp.async." caching " [%0], [%1],"             \
                " %3, ignore;}" ::"r"(to), "l"(from), "r"(u32(is_valid)), "n"(BYTES) : "memory")
-  if constexpr (BYTES == 16) COPY_IF("cg");
-  else COPY_IF("ca");
+  if constexpr (BYTES == 16) COPY_IF("cg.shared.global");
+  else COPY_IF("ca.shared.global.L2::128B");
 #undef COPY_IF
 }
 

@@ -45,6 +45,8 @@ DEVICE void pin(u32&) {}
 
 DEVICE void sync_threads(int barrier, int threads) { emulator::sync_block(barrier, threads); }
 
+DEVICE u32 load_in_run(const u32* from) { return *from; }
+
 template <int BYTES>
 DEVICE void copy_async(u32 to, const void* from, bool is_valid = true) {
   static_assert(BYTES == 4 || BYTES == 8 || BYTES == 16);
