@@ -35,8 +35,10 @@ def _load_us(tiling: Tiling, fit: Fit) -> float:
     for tensor, (_, atom_width, (row, _), size_bytes) in (gemm.a, tile.a), (gemm.b, tile.b):
         if not tiling.pipeline.uses_wgmma:
             time_ns += size_bytes / 16 * fit.portable_access_ns
-        elif gemm.transposes_a if tensor is gemm.a else tiling.pipeline.keeps_b:
-            continue  # the one has warps of its own, and the other is only loaded once
+        elif tensor is gemm.a and gemm.transposes_a:
+            continue  # see `_transposing_us`
+        elif tensor is gemm.b and tiling.pipeline.keeps_b:
+            continue
         elif tensor.word_bytes and not tensor.planar:
             time_ns += size_bytes / tensor.word_bytes * fit.window_word_ns + fit.window_step_ns
         elif tensor.word_bytes:
@@ -56,9 +58,8 @@ def _transposing_us(tiling: Tiling, fit: Fit) -> float:
     if not gemm.slab or not (pixels := gemm.slab.transposed_pixels):
         return 0
     warp_loads = tile.k * ceil_div(tile.a.box[1], TRANSPOSING_WARPS * 32 * pixels)
-    slab_us = (
-        ceil_div(warp_loads, BATCH_LOADS) * fit.batch_wait_us + warp_loads * fit.transposed_load_ns / 1e3
-    )
+    slab_us = ceil_div(warp_loads, BATCH_LOADS) * fit.batch_wait_us
+    slab_us += warp_loads * fit.transposed_load_ns / 1e3
     return slab_us * gemm.shared_taps / (gemm.slab.line_taps * gemm.slab.lines)
 
 

@@ -27,9 +27,7 @@ class Patch(NamedTuple):
 
     sizes: tuple[int, ...]  # the stride, unless dx ends sooner
     heads: tuple[int, ...]  # the pixels of the first patch that are padding
-    starts: tuple[
-        int, ...
-    ]  # where the first pixel meets the dilated filter with the first tap: 0, or before it
+    starts: tuple[int, ...]  # where a patch's first pixel and tap meet the dilated filter: 0, or before it
     taps: tuple[int, ...]
     steps: tuple[int, ...]  # from one of those taps to the next, in the dilated filter
     axes: Axes  # over dy, with the patches as the positions
@@ -99,12 +97,8 @@ def patch_weights(packer: Packer, patch: Patch) -> Tensor:
             return w
     # The kernel adds the offset of a row's filter tap, which it works out from the pixel and the tap.
     rows: list[Mode] = [inner, (patch.pixels, 0), outer, (problem.groups, group_k * k_stride), (taps, 0)]
-    is_dense = problem.dilation[2] == 1
-    run = (
-        _run(problem, patch, patch.starts[2], patch.steps[2], problem.filter[2])
-        if is_dense
-        else patch.inner_channels
-    )
+    lengths = patch.starts[2], patch.steps[2], problem.filter[2]
+    run = _run(problem, patch, *lengths) if problem.dilation[2] == 1 else patch.inner_channels
     row_taps = {
         "patch": patch_param(patch),
         "columns": columns * problem.groups,

@@ -47,14 +47,16 @@ def transposed_pixels(problem: Problem, a: Tensor) -> int:
 
 
 def from_whole_word(axis: Axis, pixels: int) -> Axis:
+    """Moves the start of each padded line back, so that a word of pixels is all data or all padding."""
     head = axis.lower % pixels
     return axis._replace(lower=axis.lower - head, reach=axis.reach + head)
 
 
 def slab_of(axes: Axes, width: int, shared_axes: int, pixels: int) -> Slab:
     _, height, line = axes
-    lines, head_rows = height.taps if shared_axes == 2 else 1, line.phases[0].first_offset - line.lower
-    return Slab(line.taps, lines, head_rows, line.dilation, height.dilation * width * (lines > 1), pixels)
+    lines, line_rows = (height.taps, height.dilation * width) if shared_axes == 2 else (1, 0)
+    head_rows = line.phases[0].first_offset - line.lower
+    return Slab(line.taps, lines, head_rows, line.dilation, line_rows, pixels)
 
 
 def planes_param(problem: Problem, a: Tensor) -> dict[str, Any]:
