@@ -29,16 +29,20 @@ def _soft_max(fit: Fit, *times_us: float) -> float:
     return sum([time_us**sharpness for time_us in times_us]) ** (1 / sharpness)
 
 
+def _tiles_per_b_load(tiling: Tiling) -> int:
+    return ceil_div(tiling.grid.tiles, tiling.grid.slots) if tiling.pipeline.keeps_b else 1
+
+
 def _load_us(tiling: Tiling, fit: Fit) -> float:
     """How long one step's operands take to enter an SM."""
     gemm, tile, time_ns = tiling.gemm, tiling.tile, 0.0
     for tensor, (_, atom_width, (row, _), size_bytes) in (gemm.a, tile.a), (gemm.b, tile.b):
+        if tensor is gemm.b:
+            size_bytes //= _tiles_per_b_load(tiling)
         if not tiling.pipeline.uses_wgmma:
             time_ns += size_bytes / 16 * fit.portable_access_ns
         elif tensor is gemm.a and gemm.transposes_a:
             continue  # see `_transposing_us`
-        elif tensor is gemm.b and tiling.pipeline.keeps_b:
-            continue
         elif tensor.word_bytes and not tensor.planar:
             time_ns += size_bytes / tensor.word_bytes * fit.window_word_ns + fit.window_step_ns
         elif tensor.word_bytes:
@@ -67,8 +71,7 @@ def _step_us(tiling: Tiling, fit: Fit) -> float:
     """One SM's time for one step."""
     gemm, device, tile, grid, _, pipeline = tiling
     columns, a_bytes, b_bytes = tile.n // gemm.diagonal_blocks, tile.a.step_bytes, tile.b.step_bytes
-    if pipeline.keeps_b:
-        b_bytes //= ceil_div(grid.tiles, grid.slots)
+    b_bytes //= _tiles_per_b_load(tiling)
     # Each is 64 rows by the columns by 32 bytes of K, and takes as long as 16 of K in 16 bits.
     mmas = tile.step_taps * (2 * tile.b_parts - 1) * tile.k_bytes // 32 * tile.m // 64 * tile.block_tiles
     tensor_us = mmas * 2 * 64 * 16 * columns * device.sm_count / device.tensor_flops_per_us
@@ -153,6 +156,9 @@ def cost_us(tiling: Tiling, fit: Fit = FIT) -> float:
     sm_tiles = ceil_div(grid.tiles * pipeline.blocks_per_sm, grid.slots)
     steps = max(sm_tiles * grid.mean_steps, grid.most_steps) / grid.all_splits
     loop_us, store_us = steps * _step_us(tiling, fit), _store_us(tiling, fit)
+    if pipeline.uses_wgmma and steps > pipeline.stages:
+        # A stage is given back a step late, so with two of them a refill has only one step's time to arrive.
+        loop_us *= 1 + fit.few_stages_share / (pipeline.stages - 1) ** 2
     busy_us = loop_us + sm_tiles * store_us
     if pipeline.pingpong or pipeline.blocks_per_sm == 2:  # one tile's stores hide behind another's loop
         busy_us = _soft_max(fit, loop_us + store_us, (sm_tiles - 1) * (busy_us / sm_tiles) / 2)

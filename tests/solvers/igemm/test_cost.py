@@ -35,3 +35,20 @@ def test_the_fitting_script_learns_slower_tensor_cores_from_trials(tmp_path, mon
     fitted = json.loads(cost.FIT_PATH.read_bytes())
     assert fitted["tensor_share"] == pytest.approx(truth.tensor_share, rel=0.1)
     assert fitted["pack_us"] == cost.FIT.pack_us  # no trial packs
+
+
+def test_long_steps_do_not_pay_where_they_leave_only_two_stages():
+    device, solver = NAMED_DEVICES["h100"], all_solvers()["igemm-fwd-wgmma"]
+    problem = Problem.parse("fwd-bf16-NHWC-n1-c384-k256-g1-i200x256-f3x3-p1x1-s1x1-d1x1")
+    first = {name: values[0] for name, values in solver.parameters.items()}
+    tile = first | {
+        "tile_m": 128,
+        "tile_n": 256,
+        "warpgroups": 2,
+        "swapped": 1,
+        "shares_taps": 1,
+        "sharing": 2,
+    }
+    short, long = (solver.tiling(problem, device, tile | {"depth_bytes": size}) for size in (64, 128))
+    assert long.pipeline.stages == 2 < short.pipeline.stages
+    assert cost.cost_us(short) < cost.cost_us(long)
