@@ -1,6 +1,7 @@
 """The `convtune` command. Each command's module imports its heavy parts when it runs."""
 
 import logging
+import os
 import sqlite3
 import sys
 from collections.abc import Sequence
@@ -69,6 +70,9 @@ def _application() -> typer.Typer:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command, and give its exit status."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # closed, as by `>&-`
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
     words = sys.argv[1:] if arguments is None else arguments
     try:
         if {"-n", "-c", "-H"}.intersection(words) and words[0] not in ("run", "driver"):

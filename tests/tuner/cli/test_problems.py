@@ -1,6 +1,7 @@
 """`problems` and `solvers`, and what all commands share."""
 
 import json
+import shlex
 import subprocess
 import sys
 
@@ -122,6 +123,21 @@ def test_stdin_is_read_and_a_closed_pipe_is_quiet(pytestconfig):
         assert process.stdout.readline().startswith("count")
         process.stdout.close()
         assert process.stderr.read() == ""
+
+
+@pytest.mark.parametrize(
+    ("command", "status", "complaint"),
+    [
+        ("problems demo >&-", 0, ""),
+        ("problems - <&-", 2, "no convolutions found"),
+        ("problems x 2>&-", 2, ""),
+    ],
+)
+def test_a_stream_that_is_closed_from_the_start_is_empty(pytestconfig, command, status, complaint):
+    line = f"{shlex.join(PROGRAM)} {command}"
+    done = subprocess.run(line, shell=True, cwd=pytestconfig.rootpath, text=True, capture_output=True)
+    assert (done.returncode, done.stdout, bool(done.stderr)) == (status, "", bool(complaint))
+    assert complaint in done.stderr
 
 
 @pytest.mark.parametrize("shape", ["1x3x8x8", "x=", "x=1x0x8", "x=1xNx8", "x=1x3x8x8"])
