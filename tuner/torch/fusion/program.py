@@ -74,11 +74,11 @@ def _one_call(chain: Chain, graph: Graph, guards: Guards) -> list[str]:
     convolution, y, name, text = chain.convolution, chain.convolution.variable, guards.name, graph.text
     given = convolution.given or {}
     cast = f".to({name(convolution.dtype)})" if convolution.is_autocast else ""
-    w, bias = text(given["weight"]) + cast, text(given["bias"]) + cast if given["bias"] else "None"
-    options = [] if bias == "None" else [f"bias={bias}"]
+    x, w, bias = (text(each) + cast if each else "None" for each in (chain.x, given["weight"], given["bias"]))
+    options = ["bias=bias"] if given["bias"] else []
     if chain.steps:
         steps = ", ".join(f"({operation!r}, {text(node)})" for operation, node in chain.steps)
-        options = [f"**{name(scale_and_bias)}(x, {bias}, {steps})"]
+        options = [f"**{name(scale_and_bias)}(x, bias, {steps})"]
     if chain.norm:
         parts = [text(chain.norm[each]) for each in ("weight", "bias", "running_mean", "running_var", "eps")]
         options.append(f"norm={name(fused.Norm)}({', '.join(parts)})")
@@ -88,13 +88,13 @@ def _one_call(chain: Chain, graph: Graph, guards: Guards) -> list[str]:
         options.append(f"activation={chain.activation!r}, negative_slope={name(chain.negative_slope)}")
     arguments = ", ".join(["x", w, name(chain.geometry), str(convolution.level), *options])
     call = f"{name(fused)}.convolve({arguments})"
-    # `convolve` refuses a residual that does not fit. The steps' operands it gets to see only as vectors.
-    fits = [
-        f"{text(node)}.shape == {name(node.shape)} and {text(node)}.dtype is x.dtype"
-        for _, node in chain.steps
-    ]
+    # `convolve` refuses an operand that does not fit, but it never sees those that the steps merge.
+    merged = [(text(node), node.shape) for _, node in chain.steps]
+    if merged and given["bias"]:
+        merged.append(("bias", given["bias"].shape))
+    fits = [f"{each}.shape == {name(shape)} and {each}.dtype is x.dtype" for each, shape in merged]
     condition = f" if {' and '.join(fits)} else None" if fits else ""
-    return [f"x = {text(chain.x)}{cast}", f"{y} = {call}{condition}", "del x"]
+    return [f"x, bias = {x}, {bias}", f"{y} = {call}{condition}", "del x, bias"]
 
 
 def _indented(lines: list[str]) -> list[str]:

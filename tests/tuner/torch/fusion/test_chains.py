@@ -1,6 +1,7 @@
 """What is fused, and what must not be."""
 
 import random
+import re
 from collections import OrderedDict
 from types import SimpleNamespace
 
@@ -274,6 +275,38 @@ def test_operands_that_stop_fitting_the_recorded_chain():
     for scale, other in [((1, 4, 1, 1), SHAPE), ((1, 1, 6, 1), SHAPE), ((1, 4, 1, 1), (2, 4, 1, 6))]:
         inputs = x, torch.randn(scale), torch.randn(other)
         assert_close(infer(ours, *inputs), infer(plain, *inputs))
+
+
+CHAINS = {
+    "steps": lambda self, x: (self.conv(x) * self.channel + self.channel).relu(),
+    "shift": lambda self, x: self.conv(x) - self.channel,
+    "norm": lambda self, x: self.bn(self.conv(x)).relu(),
+}
+MISFITS = {
+    "one value": lambda tensor: tensor[:1],
+    "two values": lambda tensor: tensor[:2],
+    "another axis": lambda tensor: tensor[None],
+    "another type": lambda tensor: tensor.double(),
+}
+
+
+@pytest.mark.parametrize("misfit", MISFITS)
+@pytest.mark.parametrize("chain", CHAINS)
+def test_a_tensor_that_stops_fitting_fares_as_in_pytorch(chain, misfit):
+    for name in ("conv.weight", "conv.bias", "channel", "bn.weight", "bn.running_var"):
+        plain, x = written(CHAINS[chain]), torch.randn(SHAPE)
+        ours = fused(plain)
+        assert_same(plain, ours, x)
+        for model in (plain, ours):
+            tensor = model.state_dict(keep_vars=True)[name]
+            tensor.data = MISFITS[misfit](tensor.data)
+        try:
+            expected = infer(plain, x)
+        except RuntimeError as error:
+            with pytest.raises(RuntimeError, match=re.escape(str(error))):
+                infer(ours, x)
+        else:
+            assert_close(infer(ours, x), expected)
 
 
 def adds_where_it_fits(self, batch):
