@@ -64,7 +64,7 @@ def _transposing_us(tiling: Tiling, fit: Fit) -> float:
     warp_loads = tile.k * ceil_div(tile.a.box[1], TRANSPOSING_WARPS * 32 * pixels)
     slab_us = ceil_div(warp_loads, BATCH_LOADS) * fit.batch_wait_us
     slab_us += warp_loads * fit.transposed_load_ns / 1e3
-    return slab_us * gemm.shared_taps / (gemm.slab.line_taps * gemm.slab.lines)
+    return slab_us * gemm.shared_taps / gemm.slab.taps
 
 
 def _step_us(tiling: Tiling, fit: Fit) -> float:

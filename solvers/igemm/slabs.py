@@ -26,6 +26,10 @@ class Slab(NamedTuple):
     transposed_pixels: int  # in each load from channels-first planes. 0 if TMA loads rows of channels
 
     @property
+    def taps(self) -> int:
+        return self.line_taps * self.lines
+
+    @property
     def halo_rows(self) -> int:
         return self.head_rows + (self.line_taps - 1) * self.tap_rows + (self.lines - 1) * self.line_rows
 

@@ -20,6 +20,10 @@ MOST_SLABS, SLAB_RING_BYTES = 4, 96 * 1024  # a ring has two slabs, and more whi
 SLAB_BARRIER_BYTES = 16
 
 
+def blocks_per_sm_of(config: Config) -> int:
+    return 2 if config["overlap"] == TWO_BLOCKS else 1
+
+
 def _inbox_bytes(tile: Tile, config: Config) -> int:
     """Where a block of a cluster gets every block's sums, for the warps whose rows it stores."""
     blocks = config["cluster_splits"]
@@ -70,7 +74,7 @@ def _stage_count(grid: TileGrid, fitting_stages: int, config: Config) -> int:
 def pipeline_of(
     gemm: Gemm, tile: Tile, grid: TileGrid, epilogue: Epilogue, device: Device, config: Config
 ) -> Pipeline:
-    blocks_per_sm, pingpong = 2 if config["overlap"] == TWO_BLOCKS else 1, config["overlap"] == PINGPONG
+    blocks_per_sm, pingpong = blocks_per_sm_of(config), config["overlap"] == PINGPONG
     consumers = 2 if pingpong else tile.warpgroups
     fixed_bytes = BARRIER_BYTES + consumers * (epilogue.table_bytes + epilogue.staging_bytes)
     inbox_bytes = _inbox_bytes(tile, config)

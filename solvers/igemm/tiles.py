@@ -89,7 +89,7 @@ def tile_of(gemm: Gemm, config: Config) -> Tile:
     staged_a_bytes = round_up(a_bytes, SWIZZLE_PERIOD_BYTES)
     if slab := gemm.slab:  # whose steps share its load
         box, staged_a_bytes = (k, a_extent + slab.halo_rows), 0
-        a_bytes = box[1] * k_bytes * gemm.shared_taps // (slab.line_taps * slab.lines)
+        a_bytes = box[1] * k_bytes * gemm.shared_taps // slab.taps
     a = OperandTile(a_extent, width, box, a_bytes)
 
     step_taps, b_parts = 1 if gemm.is_wgrad else gemm.shared_taps, 2 if is_exact_fp32(problem) else 1

@@ -7,7 +7,15 @@ from solvers.igemm.epilogue import epilogue_of
 from solvers.igemm.gemm import Gemm
 from solvers.igemm.main_loop import PARAMETERS, MainLoop, View, operands_param, views
 from solvers.igemm.passes import kernel_of
-from solvers.igemm.stages import ALONE, PINGPONG, TWO_BLOCKS, grid_that_keeps_b, pipeline_of, slabs_param
+from solvers.igemm.stages import (
+    ALONE,
+    PINGPONG,
+    TWO_BLOCKS,
+    blocks_per_sm_of,
+    grid_that_keeps_b,
+    pipeline_of,
+    slabs_param,
+)
 from solvers.igemm.tensors import Tensor
 from solvers.igemm.tiles import MOST_NARROW_COLUMNS, Misfit, Tile, tile_of
 from solvers.igemm.tiling import MULTICAST_A, MULTICAST_B, Tiling, grid_of
@@ -139,13 +147,12 @@ class WgmmaLoop(MainLoop):
             _check_words(gemm, tile, config)
         if gemm.diagonal_blocks > 1 and multicast == MULTICAST_A:
             raise Misfit("a block-diagonal tile has no neighbour with the same A")
-        blocks_per_sm, pingpong = 2 if overlap == TWO_BLOCKS else 1, overlap == PINGPONG
-        grid = grid_of(gemm, tile, config, device.sm_count * blocks_per_sm, multicast)
+        grid = grid_of(gemm, tile, config, device.sm_count * blocks_per_sm_of(config), multicast)
         if config["keeps_b"]:
             grid = grid_that_keeps_b(gemm, grid)
         epilogue = epilogue_of(gemm, tile, grid.splits, config["interleave"] == 1)
         pipeline = pipeline_of(gemm, tile, grid, epilogue, device, config)
-        pipeline = pipeline._replace(waits_to_promote=_pieces(gemm, tile, pingpong)[1] == 1)
+        pipeline = pipeline._replace(waits_to_promote=_pieces(gemm, tile, pipeline.pingpong)[1] == 1)
         return Tiling(gemm, device, tile, grid, epilogue, pipeline)
 
     def launch(self, tiling: Tiling, choices: dict[str, int], params: dict[str, Any]) -> Launch:
