@@ -11,6 +11,7 @@ from solvers.igemm import cost
 from solvers.problem import Problem
 from solvers.registry import all_solvers
 from tests.perfdb.rows import searched
+from tests.solvers.igemm.configs import hopper_config
 
 SCRIPT = Path(__file__).parents[3] / "scripts" / "records" / "fit_igemm_cost.py"
 
@@ -38,17 +39,11 @@ def test_the_fitting_script_learns_slower_tensor_cores_from_trials(tmp_path, mon
 
 
 def test_long_steps_do_not_pay_where_they_leave_only_two_stages():
-    device, solver = NAMED_DEVICES["h100"], all_solvers()["igemm-fwd-wgmma"]
+    device = NAMED_DEVICES["h100"]
     problem = Problem.parse("fwd-bf16-NHWC-n1-c384-k256-g1-i200x256-f3x3-p1x1-s1x1-d1x1")
-    first = {name: values[0] for name, values in solver.parameters.items()}
-    tile = first | {
-        "tile_m": 128,
-        "tile_n": 256,
-        "warpgroups": 2,
-        "swapped": 1,
-        "shares_taps": 1,
-        "sharing": 2,
-    }
+    solver, tile = hopper_config(
+        problem, tile_m=128, tile_n=256, warpgroups=2, swapped=1, shares_taps=1, sharing=2
+    )
     short, long = (solver.tiling(problem, device, tile | {"depth_bytes": size}) for size in (64, 128))
     assert long.pipeline.stages == 2 < short.pipeline.stages
     assert cost.cost_us(short) < cost.cost_us(long)

@@ -1,22 +1,17 @@
 from dataclasses import replace
+from functools import partial
 from random import Random
 
 import pytest
 
-from solvers.igemm.tiles import Misfit
 from solvers.problem import Problem
-from solvers.registry import all_solvers
 from tests.emulator import H100, check, needs_compiler
+from tests.solvers.igemm.configs import check_config_rule, hopper_config
 
 LAYER = "fwd-fp16-NCHW-n2-c72-k24-g1-i10x12-f3x3-p1x1-s1x1-d1x1"
 TWO_SMS = replace(H100, sm_count=2)  # so that a block takes many tiles, and its rings go round
 
-
-def solver_and_config(problem, **choices):
-    family = {"fwd": "fwd", "bwd-data": "v4r1-bwd-data"}.get(problem.direction, problem.direction)
-    solver = all_solvers()[f"igemm-{family}-wgmma"]
-    first = {name: values[0] for name, values in solver.parameters.items()}
-    return solver, first | {"slab_axes": 2, "depth_bytes": 128, "tile_n": 32} | choices
+solver_and_config = partial(hopper_config, slab_axes=2, depth_bytes=128, tile_n=32)
 
 
 @pytest.mark.parametrize(
@@ -32,11 +27,7 @@ def solver_and_config(problem, **choices):
     ],
 )
 def test_rule(reason, old, accepted, refused):
-    good, bad = (Problem.parse(LAYER.replace(old, new)) for new in (accepted, refused))
-    solver, config = solver_and_config(good)
-    assert solver.is_valid(good, H100, config)
-    with pytest.raises(Misfit, match=reason):
-        solver_and_config(bad)[0].tiling(bad, H100, config)
+    check_config_rule(solver_and_config, LAYER, reason, old, accepted, refused)
 
 
 def random_layer(chance, axes, channels_last):

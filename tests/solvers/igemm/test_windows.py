@@ -1,23 +1,19 @@
 import itertools
 from dataclasses import replace
+from functools import partial
 from random import Random
 
 import pytest
 
-from solvers.igemm.tiles import Misfit
 from solvers.igemm.windows import window_refusal
 from solvers.problem import Problem
-from solvers.registry import all_solvers
 from tests.emulator import H100, check, needs_compiler
+from tests.solvers.igemm.configs import check_config_rule, hopper_config
 from tuner.contract.cases import random_problem
 
 STEM = "fwd-fp16-NCHW-n1-c3-k16-g1-i20x20-f3x3-p1x1-s2x2-d1x1"
 
-
-def solver_and_config(problem, **choices):
-    solver = all_solvers()[f"igemm-{problem.direction}-wgmma"]
-    first = {name: values[0] for name, values in solver.parameters.items()}
-    return solver, first | {"windows": 1, "word_stages": 3, "depth_bytes": 128, "tile_n": 32} | choices
+solver_and_config = partial(hopper_config, windows=1, word_stages=3, depth_bytes=128, tile_n=32)
 
 
 @pytest.mark.parametrize(
@@ -35,11 +31,7 @@ def solver_and_config(problem, **choices):
     ],
 )
 def test_rule(reason, old, accepted, refused):
-    good, bad = (Problem.parse(STEM.replace(old, new)) for new in (accepted, refused))
-    solver, config = solver_and_config(good)
-    assert solver.is_valid(good, H100, config)
-    with pytest.raises(Misfit, match=reason):
-        solver.tiling(bad, H100, config)
+    check_config_rule(solver_and_config, STEM, reason, old, accepted, refused)
 
 
 @needs_compiler
