@@ -22,11 +22,12 @@ ROOT = Path(__file__).parents[3]
 PROBLEMS = [dataclasses.replace(SMALL, n=n) for n in range(6, 0, -1)]
 # The first problem is tuned as usual, and the second one hangs.
 HANGING_SWEEP = """
-import sys
+import signal, sys
 from solvers import registry
 from tests.tuner.planted import HangsOnOneImage
 from tuner.cli import main
 registry.all_solvers()["direct"] = HangsOnOneImage()
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job inherits it ignored
 sys.exit(main(sys.argv[1:]))
 """
 
