@@ -2,6 +2,7 @@
 
 import pytest
 
+from solvers.igemm.solver import FAMILIES
 from solvers.igemm.tiles import Misfit
 from solvers.problem import Problem
 from solvers.registry import all_solvers
@@ -10,8 +11,7 @@ from tests.emulator import H100
 
 def hopper_config(problem, **choices):
     """The problem's solver, and a config whose other parameters have their first values."""
-    family = "v4r1-bwd-data" if problem.direction == "bwd-data" else problem.direction
-    solver = all_solvers()[f"igemm-{family}-wgmma"]
+    solver = all_solvers()[f"{FAMILIES[problem.direction]}-wgmma"]
     return solver, {name: values[0] for name, values in solver.parameters.items()} | choices
 
 
