@@ -40,7 +40,10 @@ def _load_us(tiling: Tiling, fit: Fit) -> float:
         if tensor is gemm.b:
             size_bytes //= _tiles_per_b_load(tiling)
         if not tiling.pipeline.uses_wgmma:
+            # Backward-weights moves on to new pixels with each step, and so finds each row's place again.
+            is_gathered = gemm.is_wgrad and (gemm.a_is_im2col if tensor is gemm.a else gemm.has_halo_columns)
             time_ns += size_bytes / 16 * fit.portable_access_ns
+            time_ns += is_gathered * tile.k * row * gemm.problem.element_bytes / 16 * fit.portable_gather_ns
         elif tensor is gemm.a and gemm.transposes_a:
             continue  # see `_transposing_us`
         elif tensor.word_bytes and not tensor.planar:
@@ -117,13 +120,17 @@ def _store_us(tiling: Tiling, fit: Fit) -> float:
         has_halo = gemm.shared_taps > 1 or gemm.slab
         run = gemm.positions[2] | gemm.axes[2].positions if has_halo else gemm.plane
         vector = min(vector, run & -run)  # the greatest power of two that divides it
-        if gemm.axes[2].phase_stride > 1 and not epilogue.interleaves:
+        if gemm.spreads:
+            vector = math.gcd(vector, 8 // epilogue.stored_bytes, gemm.positions[2])
+        elif gemm.axes[2].phase_stride > 1 and not epilogue.interleaves:
             vector, store_ns = 1, store_ns + fit.scattered_store_ns
     if gemm.patch:  # whose lines may be too short to fill a sector of 32 bytes
         vector = math.gcd(vector, store_run(gemm.problem, gemm.patch))
         line_bytes = gemm.patch.inner_channels * gemm.patch.sizes[2] * epilogue.stored_bytes
         is_scattered = gemm.result_is_channels_last and line_bytes < 32
         store_ns += fit.scattered_store_ns * is_scattered
+    if gemm.fills_zeros:
+        store_ns *= math.prod(gemm.problem.stride) / (1 + gemm.spreads)
     chunk_us = fit.chunk_us + fit.residual_chunk_us * epilogue.stages_residual
     stores_us = 128 * tiling.tile.accumulators / vector * store_ns / 1e3
     stores_us += tiling.tile.accumulators * fit.quantise_ns * gemm.problem.is_quantised / 1e3
@@ -159,8 +166,10 @@ def cost_us(tiling: Tiling, fit: Fit = FIT) -> float:
     if pipeline.uses_wgmma and steps > pipeline.stages:
         # A stage is given back a step late, so with two of them a refill has only one step's time to arrive.
         loop_us *= 1 + fit.few_stages_share / (pipeline.stages - 1) ** 2
+    if not pipeline.is_persistent:  # a new block waits for its first operands
+        store_us += fit.block_start_us
     busy_us = loop_us + sm_tiles * store_us
-    if pipeline.pingpong or pipeline.blocks_per_sm == 2:  # one tile's stores hide behind another's loop
+    if pipeline.pingpong or pipeline.blocks_per_sm > 1:  # one tile's stores hide behind another's loop
         busy_us = _soft_max(fit, loop_us + store_us, (sm_tiles - 1) * (busy_us / sm_tiles) / 2)
     result_bytes = gemm.result_elements * ELEMENT_BYTES[problem.result_dtype]
     viewed_bytes = (a.images * a.plane * a.channels + b.images * b.plane * b.channels) * problem.element_bytes

@@ -15,6 +15,7 @@ from solvers.igemm.stems import Fold, fold_of, folded_weights, folded_x
 from solvers.igemm.tensors import Tensor, access
 from solvers.igemm.v4r1 import backward_axes, reads_dy_in_vectors
 from solvers.igemm.windows import Window, gathered_x, window_of, window_weights
+from solvers.igemm.zero_fill import busy_axes
 from solvers.plan import round_up
 from solvers.problem import Problem
 
@@ -50,6 +51,7 @@ class Gemm(NamedTuple):
     most_taps: int = 1  # of one
     phases: int = 1
     shared_taps: int = 1  # along the width, that read one load of A
+    fills_zeros: bool = False  # in place of the phases that have no taps (zero_fill.py)
 
     @property
     def gemm_count(self) -> int:
@@ -98,6 +100,11 @@ class Gemm(NamedTuple):
     def may_interleave(self) -> bool:
         """Whether phases would scatter their stores, so that a second pass may do better."""
         return self.phases > 1 and not self.result_is_channels_last
+
+    @property
+    def spreads(self) -> bool:
+        """Whether each stored vector has a zero after each of its pixels."""
+        return self.fills_zeros and not self.result_is_channels_last
 
 
 def shareable_taps(problem: Problem) -> int:
@@ -269,6 +276,10 @@ def lower_to_windows(problem: Problem) -> Gemm:
 
 def lower_to_patches(problem: Problem, words: int = 0) -> Gemm:
     return _lower(problem, 1, 1, words > 0, 1, True, 0)
+
+
+def with_zero_fill(gemm: Gemm) -> Gemm:
+    return gemm._replace(axes=busy_axes(gemm.axes), phases=1, fills_zeros=True)
 
 
 def lower(

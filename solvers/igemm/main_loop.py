@@ -7,12 +7,13 @@ from typing import Any, ClassVar
 from solvers.device import Device
 from solvers.igemm.axes import Axes
 from solvers.igemm.epilogue import epilogue_choices
-from solvers.igemm.gemm import Gemm, lower, lower_to_patches, lower_to_windows
+from solvers.igemm.gemm import Gemm, lower, lower_to_patches, lower_to_windows, with_zero_fill
 from solvers.igemm.output import Output, compiled_store_vector, output_of, output_param
 from solvers.igemm.passes import interleave_launch, pack_launch, reduce_launch
 from solvers.igemm.patches import DEPTH_TO_SPACE
 from solvers.igemm.tensors import Tensor, access
 from solvers.igemm.tiling import Tiling
+from solvers.igemm.zero_fill import ZERO_FILL, zero_offsets
 from solvers.plan import Launch, Plan, ceil_div
 from solvers.problem import MAX_SIZE, Problem
 from solvers.solver import Config
@@ -26,7 +27,7 @@ PARAMETERS = {
     "depth_bytes": (32, 64, 128),
     "shares_taps": (0, 1),
     "split_fill_percent": (0, 25, 50, 100, 200, 300),
-    "interleave": (0, 1, DEPTH_TO_SPACE),
+    "interleave": (0, 1, DEPTH_TO_SPACE, ZERO_FILL),
 }
 
 
@@ -49,7 +50,8 @@ class MainLoop(ABC):
         if config["interleave"] == DEPTH_TO_SPACE:
             return lower_to_patches(problem, words)
         slab_axes = config.get("slab_axes", 0)
-        return lower(problem, config["depth_bytes"], config["shares_taps"], words, diagonal, slab_axes)
+        gemm = lower(problem, config["depth_bytes"], config["shares_taps"], words, diagonal, slab_axes)
+        return with_zero_fill(gemm) if config["interleave"] == ZERO_FILL else gemm
 
     def load_refusal(self, gemm: Gemm) -> str | None:
         """Why this loop cannot load the operands, whatever the tile."""
@@ -183,6 +185,8 @@ def _choices(tiling: Tiling, store_vector: int) -> dict[str, int]:
         "stores_diagonal": gemm.is_wgrad and gemm.merged_groups > 1,
         "depth_to_space": gemm.patch is not None,
         "stores_across_lines": gemm.patch is not None and not gemm.result_is_channels_last,
+        "zero_stores": len(zero_offsets(gemm.problem, gemm.spreads)) if gemm.fills_zeros else 0,
+        "spreads": gemm.spreads,
         "store_vector": compiled_store_vector(tiling, store_vector),
         "stage_bytes": tile.stage_bytes,
         "fixed_shared_bytes": pipeline.fixed_bytes,

@@ -7,6 +7,7 @@ from solvers.igemm.epilogue import epilogue_of
 from solvers.igemm.gemm import Gemm
 from solvers.igemm.main_loop import PARAMETERS, MainLoop, View, operands_param, views
 from solvers.igemm.passes import kernel_of
+from solvers.igemm.stages import RESERVED_SHARED_BYTES
 from solvers.igemm.tiles import Misfit, tile_of
 from solvers.igemm.tiling import Pipeline, Tiling, grid_of
 from solvers.plan import Launch
@@ -14,10 +15,20 @@ from solvers.solver import Config
 
 # Half of a thread's 255 registers. Exact fp32 and fp8 keep two sets. With half as many, two blocks fit an SM.
 MOST_ACCUMULATORS = 128
+SM_REGISTERS = 65536
+# What a thread needs besides its accumulators, so as not to spill: always, for a second slice, and to gather.
+BASE_REGISTERS, LOOKAHEAD_REGISTERS, IM2COL_REGISTERS = 64, 32, 32
+MOST_PERSISTENT_BLOCKS = 4  # on an SM
 
 
 def _views_param(view: View | None) -> list[dict[str, Any]]:
     return [{"start": p, "sizes": view.sizes, "strides": view.strides} for p in view.pointers] if view else []
+
+
+def _persistent_blocks(device: Device, registers: int, shared_bytes: int) -> int:
+    """Those that an SM holds at once. The kernel's launch bounds keep its registers to that."""
+    fitting = (device.shared_bytes + RESERVED_SHARED_BYTES) // (shared_bytes + RESERVED_SHARED_BYTES)
+    return min(MOST_PERSISTENT_BLOCKS, SM_REGISTERS // registers, fitting)
 
 
 class MmaLoop(MainLoop):
@@ -28,6 +39,7 @@ class MmaLoop(MainLoop):
         "stages": (3, 4),
         "lookahead": (0, 1),
         "block_tiles": (1, 2),
+        "persistent": (0, 1),
     }
     likely_tiles: ClassVar = [
         *((64, tile_n, 1, 4) for tile_n in (16, 32, 64)),
@@ -47,21 +59,29 @@ class MmaLoop(MainLoop):
         grid = grid_of(gemm, tile, config, device.sm_count * blocks_per_sm)
         epilogue = epilogue_of(gemm, tile, grid.splits, config["interleave"] == 1)
         warpgroups = tile.warpgroups * tile.block_tiles
-        # The result is staged over the spent pipeline, unless a residual needs the room sooner.
-        parts_bytes = config["stages"] * tile.stage_bytes, warpgroups * epilogue.staging_bytes
-        shared_bytes = sum(parts_bytes) if epilogue.stages_residual else max(parts_bytes)
-        shared_bytes += warpgroups * epilogue.table_bytes
+        stages, is_persistent = config["stages"], bool(config["persistent"])
+        # The result is staged over the stages that are not in use by then, as igemm_mma.cu lays them out.
+        busy_stages = stages if epilogue.stages_residual else (stages - 1) * is_persistent
+        staging_end = busy_stages * tile.stage_bytes + warpgroups * epilogue.staging_bytes
+        shared_bytes = max(stages * tile.stage_bytes, staging_end) + warpgroups * epilogue.table_bytes
         if shared_bytes > device.shared_bytes:
             raise Misfit("the stages do not fit in shared memory")
-        sizes = config["stages"], shared_bytes, shared_bytes - parts_bytes[0]
-        pipeline = Pipeline(*sizes, blocks_per_sm, lookahead=config["lookahead"])
+        if is_persistent:
+            registers = tile.accumulators * sets + BASE_REGISTERS
+            registers += LOOKAHEAD_REGISTERS * config["lookahead"] + IM2COL_REGISTERS * gemm.a_is_im2col
+            blocks_per_sm = _persistent_blocks(device, 128 * warpgroups * registers, shared_bytes)
+            grid = grid._replace(slots=device.sm_count * blocks_per_sm)
+        sizes = stages, shared_bytes, shared_bytes - stages * tile.stage_bytes
+        pipeline = Pipeline(*sizes, blocks_per_sm, lookahead=config["lookahead"], is_persistent=is_persistent)
         return Tiling(gemm, device, tile, grid, epilogue, pipeline)
 
     def launch(self, tiling: Tiling, choices: dict[str, int], params: dict[str, Any]) -> Launch:
         gemm, pipeline, (a, b) = tiling.gemm, tiling.pipeline, views(tiling, rank=3)
         choices |= {"stages": pipeline.stages, "a_im2col": gemm.a_is_im2col, "im2col_rank": max(2, gemm.rank)}
         choices["lookahead"] = pipeline.lookahead
+        choices["persistent_blocks"] = pipeline.blocks_per_sm * pipeline.is_persistent
         params |= {"a": _views_param(a)[0], "b": _views_param(b), "operands": operands_param(tiling, a, b)}
         kernel = kernel_of("mma", gemm.problem, tiling.epilogue.is_fused, **choices)
         threads = 128 * tiling.tile.warpgroups * tiling.tile.block_tiles
-        return Launch(kernel, (tiling.grid.tiles, 1, 1), threads, params, pipeline.shared_bytes)
+        blocks = min(tiling.grid.tiles, tiling.grid.slots) if pipeline.is_persistent else tiling.grid.tiles
+        return Launch(kernel, (blocks, 1, 1), threads, params, pipeline.shared_bytes)

@@ -17,6 +17,7 @@ from solvers.igemm.tiling import MOST_FP32_TERMS, Tiling
 from solvers.igemm.v4r1 import MOST_PHASES, has_too_many_phases
 from solvers.igemm.wgmma import WgmmaLoop
 from solvers.igemm.windows import window_refusal
+from solvers.igemm.zero_fill import ZERO_FILL, zero_fill_refusal
 from solvers.plan import Plan
 from solvers.problem import Problem
 from solvers.solver import Applicability, Config, Solver, refuse
@@ -31,6 +32,8 @@ def _tiling(loop: MainLoop, problem: Problem, device: Device, items: tuple[tuple
     config = dict(items)
     to_space = config["interleave"] == DEPTH_TO_SPACE
     if to_space and (reason := patch_refusal(problem)):
+        raise Misfit(reason)
+    if config["interleave"] == ZERO_FILL and (reason := zero_fill_refusal(problem)):
         raise Misfit(reason)
     if not to_space and has_too_many_phases(problem):
         raise Misfit(f"only depth-to-space takes more than {MOST_PHASES} phases")
@@ -51,7 +54,7 @@ def _tiling(loop: MainLoop, problem: Problem, device: Device, items: tuple[tuple
 
 class ImplicitGemm(Solver):
     loop: ClassVar[MainLoop] = MmaLoop()
-    parameters, defaults = loop.parameters, {"lookahead": 0, "block_tiles": 1}
+    parameters, defaults = loop.parameters, {"lookahead": 0, "block_tiles": 1, "persistent": 0}
     understands = LATER_FEATURES
 
     def __init__(self, direction: str) -> None:

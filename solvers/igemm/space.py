@@ -14,6 +14,7 @@ from solvers.igemm.tiles import Misfit
 from solvers.igemm.tiling import MULTICAST_A, MULTICAST_B, Tiling
 from solvers.igemm.v4r1 import has_too_many_phases
 from solvers.igemm.windows import window_refusal
+from solvers.igemm.zero_fill import ZERO_FILL, zero_fill_refusal
 from solvers.plan import round_up
 from solvers.problem import Problem
 from solvers.solver import Config
@@ -88,6 +89,8 @@ def _lowerings(loop: MainLoop, problem: Problem, parameters: Parameters) -> Iter
         yield from _forms(loop, problem, parameters, first)
     if _suits_patches(problem):
         yield from _forms(loop, problem, parameters, first | {"interleave": DEPTH_TO_SPACE})
+    if not zero_fill_refusal(problem):
+        yield from _forms(loop, problem, parameters, first | {"interleave": ZERO_FILL})
     for axes in parameters.get("slab_axes", ())[1:]:
         if _suits_slabs(problem, axes):
             yield from _forms(loop, problem, {**parameters, "word_stages": ()}, first | {"slab_axes": axes})
@@ -194,6 +197,8 @@ def _variants(loop: MainLoop, config: Config, base: Tiling) -> Iterator[tuple[Co
         options.append({"lookahead": 1})
         if (grid.a_tiles if base.tile.swap_ab else grid.b_tiles) > 1:
             options += [{"block_tiles": 2}, {"block_tiles": 2, "lookahead": 1}]
+    if "persistent" in loop.parameters and grid.tiles > grid.slots:
+        options += [{**option, "persistent": 1} for option in options]
     for option in options:
         seen_splits = set()
         for percent in loop.parameters["split_fill_percent"]:

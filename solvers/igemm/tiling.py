@@ -50,6 +50,7 @@ class Pipeline(NamedTuple):
     slabs: int = 0
     keeps_b: bool = False  # in the stages, from one of a block's tiles to the next
     lookahead: int = 0  # of the portable loop
+    is_persistent: bool = True  # a block takes one tile after another
 
 
 class Tiling(NamedTuple):

@@ -46,6 +46,10 @@ constexpr bool DEPTH_TO_SPACE = CFG_DEPTH_TO_SPACE;    // an index of B is a cha
 // Channels first has only one line of a patch together in memory, and then the next position's. So a warp's stores
 // take the same few indices of B from many positions.
 constexpr bool STORES_ACROSS_LINES = CFG_STORES_ACROSS_LINES;
+// Zero fill (zero_fill.py): each store is followed by so many of zeros, in place of the phases without taps.
+// With channels first it also SPREADS its vector to twice the length, with a zero after each pixel.
+constexpr int ZERO_STORES = CFG_ZERO_STORES;
+constexpr bool SPREADS = CFG_SPREADS;
 // Stores run along a column, as a tile's rows are nearest in memory: neighbours, or a stride apart in a phase.
 constexpr bool COLUMN_MAJOR = CFG_COLUMN_MAJOR;
 // The elements in one store to global memory. 0 where that follows the sizes, and is a run-time argument.
@@ -64,6 +68,8 @@ constexpr int STAGES = CFG_STAGES;            // the steps that shared memory ho
 constexpr bool A_IM2COL = CFG_A_IM2COL;       // A is gathered through the filter's window, and is no plain matrix
 constexpr int IM2COL_RANK = CFG_IM2COL_RANK;  // the spatial axes that the gather checks: 2 or 3
 constexpr bool LOOKAHEAD = CFG_LOOKAHEAD;     // fragments load one MMA's K ahead, and copies go among the MMAs
+// Above 0, so many blocks stay on each SM and take all tiles in turn. Otherwise a block takes one.
+constexpr int PERSISTENT_BLOCKS = CFG_PERSISTENT_BLOCKS;
 #endif
 
 #ifdef CFG_PINGPONG  // igemm_wgmma.cu

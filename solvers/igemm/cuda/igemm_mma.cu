@@ -1,4 +1,4 @@
-// The portable main loop: cp.async and mma.sync, one tile to a block. It has none of TMA's limits.
+// The portable main loop: cp.async and mma.sync. It has none of TMA's limits.
 #include "loads.cuh"
 #include "tile_epilogue.cuh"
 #include "tf32.cuh"
@@ -20,8 +20,10 @@ struct Params {
 };
 
 constexpr int WARPGROUPS = BLOCK_TILES * TILE_WARPGROUPS, THREADS = 128 * WARPGROUPS, ACCESS = 16 / sizeof(Element);
-// The result is staged over the spent pipeline, unless a residual needs the room sooner. The tables come last.
-constexpr int PIPELINE_BYTES = STAGES * STAGE_BYTES, STAGING_START = RESIDUAL ? PIPELINE_BYTES : 0;
+// The result is staged over the spent pipeline, unless a residual needs the room sooner. A persistent block has
+// only the last stage to spare, as it is already filling the others. The tables come last.
+constexpr int PIPELINE_BYTES = STAGES * STAGE_BYTES;
+constexpr int STAGING_START = RESIDUAL ? PIPELINE_BYTES : PERSISTENT_BLOCKS ? PIPELINE_BYTES - STAGE_BYTES : 0;
 constexpr int STAGING_END = STAGING_START + WARPGROUPS * STAGING_BYTES;
 constexpr int TABLES_START = STAGING_END > PIPELINE_BYTES ? STAGING_END : PIPELINE_BYTES;
 static_assert(STAGE_BYTES == TILES_BYTES, "as the host plans");
@@ -159,31 +161,24 @@ struct Slice {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) igemm_mma(const __grid_constant__ Params p) {
-  const int warpgroup = threadIdx.x / 128, first_row = (BLOCK_TILES > 1 ? 0 : warpgroup) * WARPGROUP_ROWS;
-  const int first_column = BLOCK_TILES > 1 ? warpgroup * TILE_N : 0;
-  const int warp_row = first_row + threadIdx.x % 128 / 32 * 16;
-  const u32 pipeline = shared_address(shared_memory());
-  i64* const table = reinterpret_cast<i64*>(shared_memory() + TABLES_START + warpgroup * TABLE_BYTES);
-  char* const staging = shared_memory() + STAGING_START + warpgroup * STAGING_BYTES;
-  TileEpilogue epilogue = {p.output, table, staging, 1 + warpgroup, first_row};
-  const Tile tile = find_tile(p.schedule, p.phases, blockIdx.x);
+// Starts the copies of a tile's first steps into all stages but the last, and gives the step that comes next.
+DEVICE Step fill_pipeline(const Params& p, u32 pipeline, const Tile& tile) {
   Step step = Step::first(p.schedule, tile);
-  await_predecessor();
-  Tile own_tile = tile;
-  (SWAP_AB ? own_tile.a_start : own_tile.b_start) += first_column;
-  const auto terms = epilogue.request_terms(own_tile);
-  epilogue.prepare(own_tile);
-
-  Accumulators sums = {}, fresh = {};
 #pragma unroll 1
-  for (int number = 0; number < STAGES - 1; ++number, step.advance(p.schedule, tile))
-    load_step(p, pipeline, tile, step, number, {0, 1});
-  epilogue.keep_terms(terms);
-  // Every warp leaves the barrier at once. If all then issued a whole step's copies and waited for their first
-  // fragments, the tensor cores would idle. So LOOKAHEAD spreads the copies among the slices, and
-  // multiplies a slice behind, which leaves MMAs to run after the barrier. The first of them are on zeros.
+  for (int number = 0; number < STAGES - 1; ++number, step.advance(p.schedule, tile)) {
+    if (number < tile.steps) load_step(p, pipeline, tile, step, number, {0, 1});
+    else commit_copies();
+  }
+  return step;
+}
+
+// Every warp leaves the barrier at once. If all then issued a whole step's copies and waited for their first
+// fragments, the tensor cores would idle. So LOOKAHEAD spreads the copies among the slices, and
+// multiplies a slice behind, which leaves MMAs to run after the barrier. The first of them are on zeros.
+DEVICE void multiply(Accumulators& sums, const Params& p, u32 pipeline, const Tile& tile, Step step, int warp_row,
+                     int first_column) {
   constexpr int SHARES = LOOKAHEAD ? SLICES : 1;
+  Accumulators fresh = {};
   Slice behind = {};
 #pragma unroll 1
   for (u32 number = 0; number < tile.steps; ++number, step.advance(p.schedule, tile)) {
@@ -202,5 +197,33 @@ extern "C" __global__ void __launch_bounds__(THREADS) igemm_mma(const __grid_con
   if (LOOKAHEAD) behind.multiply(sums, fresh, SLICES - 1);
   await_copies<0>();
   __syncthreads();
-  epilogue.store(sums);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, PERSISTENT_BLOCKS) igemm_mma(const __grid_constant__ Params p) {
+  const int warpgroup = threadIdx.x / 128, first_row = (BLOCK_TILES > 1 ? 0 : warpgroup) * WARPGROUP_ROWS;
+  const int first_column = BLOCK_TILES > 1 ? warpgroup * TILE_N : 0;
+  const int warp_row = first_row + threadIdx.x % 128 / 32 * 16;
+  const u32 pipeline = shared_address(shared_memory());
+  i64* const table = reinterpret_cast<i64*>(shared_memory() + TABLES_START + warpgroup * TABLE_BYTES);
+  char* const staging = shared_memory() + STAGING_START + warpgroup * STAGING_BYTES;
+  TileEpilogue epilogue = {p.output, table, staging, 1 + warpgroup, first_row};
+  u32 number = blockIdx.x;
+  Tile tile = find_tile(p.schedule, p.phases, number);
+  await_predecessor();
+  Step step = fill_pipeline(p, pipeline, tile);
+  bool has_next;
+#pragma unroll 1
+  do {
+    Tile own_tile = tile;
+    (SWAP_AB ? own_tile.a_start : own_tile.b_start) += first_column;
+    const auto terms = epilogue.request_terms(own_tile);
+    epilogue.prepare(own_tile);
+    epilogue.keep_terms(terms);
+    Accumulators sums = {};
+    multiply(sums, p, pipeline, tile, step, warp_row, first_column);
+    // The next tile's operands travel while this one is stored.
+    has_next = PERSISTENT_BLOCKS && (number += gridDim.x) < p.schedule.tiles;
+    if (has_next) tile = find_tile(p.schedule, p.phases, number), step = fill_pipeline(p, pipeline, tile);
+    epilogue.store(sums);
+  } while (has_next);
 }
