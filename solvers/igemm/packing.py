@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from solvers.igemm.tensors import Mode, Tensor, access, vector_width
+from solvers.igemm.tensors import Mode, Tensor, access, coalesce, vector_width
 from solvers.plan import Pointer, round_up
 from solvers.problem import Problem
 
@@ -51,6 +51,13 @@ class PackJob(NamedTuple):
     pointer: Pointer
     low_pointer: Pointer | None
     size_bytes: int
+
+    @property
+    def keeps_layout(self) -> bool:
+        """Whether each element keeps its offset, so that the job is only there to round or split fp32."""
+        is_whole_row = self.columns[:4] == (self.pitch, 1, self.pitch, 1) and self.diagonal[1] == 1
+        is_plain = is_whole_row and not (self.stack or self.row_taps)
+        return is_plain and coalesce(self.row_modes) == [(self.rows, self.pitch)]
 
     def as_weights(self, taps: int, gemm_channels: int, taps_first: bool) -> Tensor:
         channels = self.rows // taps

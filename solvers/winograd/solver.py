@@ -5,8 +5,10 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from solvers.device import Device
-from solvers.igemm.packing import is_exact_fp32
+from solvers.igemm.cost import cost_us
+from solvers.igemm.packing import PackJob, is_exact_fp32
 from solvers.igemm.solver import HopperImplicitGemm, ImplicitGemm
+from solvers.igemm.tiling import Tiling
 from solvers.plan import Launch, Plan, Pointer, TensorMap, round_up
 from solvers.problem import Problem
 from solvers.solver import Applicability, Config, Solver, refuse
@@ -43,6 +45,14 @@ class Winograd(Solver):
         gemms = gemms_of(problem)
         return self.igemm(gemms.direction), gemms
 
+    def _tiling(self, problem: Problem, device: Device, config: Config) -> tuple[Tiling, PackJob | None]:
+        """The GEMMs' tiling, and a job taken out of its packing: one that B's transform does on its way."""
+        solver, gemms = self._gemms(problem)
+        tiling = solver.tiling(gemms, device, config)
+        split = next((job for job in tiling.gemm.packs if job.is_b and job.keeps_layout), None)
+        packs = tuple([job for job in tiling.gemm.packs if job is not split])
+        return tiling._replace(gemm=tiling.gemm._replace(packs=packs)), split
+
     def is_applicable(self, problem: Problem, device: Device) -> Applicability:
         if not is_exact_fp32(problem):
             return refuse("needs exact fp32: any other type would round the transformed tiles too coarsely")
@@ -70,17 +80,21 @@ class Winograd(Solver):
 
     def cost_us(self, problem: Problem, device: Device, config: Config) -> float:
         """The three transforms move each operand and its points once."""
-        solver, gemms = self._gemms(problem)
-        moved_bytes = problem.total_bytes + gemms.total_bytes
+        tiling, split = self._tiling(problem, device, config)
+        low_bytes = split.size_bytes // 2 if split else 0
+        moved_bytes = problem.total_bytes + tiling.gemm.problem.total_bytes + low_bytes
         transforms_us = 3 * _LAUNCH_US + moved_bytes / (_BANDWIDTH_SHARE * device.bytes_per_us)
-        return transforms_us + solver.cost_us(gemms, device, config)
+        return transforms_us + cost_us(tiling)
 
     def plan(self, problem: Problem, device: Device, config: Config) -> Plan:
-        solver, gemms = self._gemms(problem)
-        plan = solver.plan(gemms, device, config)
+        tiling, split = self._tiling(problem, device, config)
+        gemms, plan = tiling.gemm.problem, self.igemm.loop.plan(tiling)
         starts_bytes, end_bytes = {"workspace": 0}, plan.workspace_bytes
         transforms = []
         for operand in (*gemms.inputs, gemms.result):
+            if split and operand == split.source.buffer:
+                transforms.append(transform_launch(problem, operand, split.pointer, split.low_pointer))
+                continue
             starts_bytes[operand] = round_up(end_bytes, _ALIGNMENT_BYTES)
             end_bytes = starts_bytes[operand] + gemms.size_bytes(operand)
             transforms.append(transform_launch(problem, operand, Pointer("workspace", starts_bytes[operand])))

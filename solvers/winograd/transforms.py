@@ -46,8 +46,13 @@ def gemms_of(problem: Problem) -> Problem:
     )
 
 
-def transform_launch(problem: Problem, operand: str, points_start: Pointer) -> Launch:
-    """Moves between the GEMMs' x, w or y, and the tensor of the layer that stands for it."""
+def transform_launch(
+    problem: Problem, operand: str, points_start: Pointer, low_start: Pointer | None = None
+) -> Launch:
+    """Moves between the GEMMs' x, w or y, and the tensor of the layer that stands for it.
+
+    With `low_start`, the points are written as their high and low TF32 parts.
+    """
     gemms, roles = gemms_of(problem), Roles.of(problem)
     name = {"x": roles.source, "w": "w", "y": roles.result}[operand]
     (images, channels, _, rows, columns), start = problem.shape(name), Pointer(name)
@@ -81,7 +86,7 @@ def transform_launch(problem: Problem, operand: str, points_start: Pointer) -> L
             "first_row": first_row,
             "first_column": first_column,
         },
-        "points": {"start": points_start, **points},
+        "points": {"start": points_start, "low_start": low_start, **points},
         "epilogue": epilogue_params(problem) if is_result else None,
         "threads": tiles * channels,
         "channels_are_inner": channels_are_inner,
@@ -89,5 +94,6 @@ def transform_launch(problem: Problem, operand: str, points_start: Pointer) -> L
         "tile_rows": grid[0],
         "tile_columns": grid[1],
     }
-    kernel = Kernel.of(_SOURCE, transform=transform, **type_macros(problem, finishes=is_result))
+    macros = type_macros(problem, finishes=is_result)
+    kernel = Kernel.of(_SOURCE, transform=transform, splits=low_start is not None, **macros)
     return Launch(kernel, (ceil_div(tiles * channels, THREADS), 1, 1), THREADS, params)

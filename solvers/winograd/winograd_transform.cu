@@ -4,6 +4,7 @@
 // A transformed tile has 4 x 4 points. The sums are GEMMs, one for each point.
 #include "divisor.cuh"
 #include "epilogue.cuh"
+#include "tf32.cuh"
 
 // Which matrix is applied: a `Transform` of transforms.py. The first three give points, and the others take them.
 enum Transform { B_TRANSPOSED, G, A, A_TRANSPOSED, G_TRANSPOSED };
@@ -21,6 +22,7 @@ struct Pixels {
 
 struct Points {
   float* start;
+  float* low_start;  // with SPLITS, `start` gets the high TF32 parts, and this the low ones
   i64 tile_stride, channel_stride, point_stride;
 };
 
@@ -55,6 +57,12 @@ DEVICE void transform_rows(const float (&from)[ROWS][FROM], float (&to)[TO][ROWS
     }
 }
 
+DEVICE void store_point(const Points& points, i64 offset, float value) {
+  u32 bits = __float_as_uint(value);
+  if (SPLITS) points.low_start[offset] = __uint_as_float(split_tf32<true>(bits));
+  points.start[offset] = __uint_as_float(bits);
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS) winograd_transform(const __grid_constant__ Params p) {
   int outer = blockIdx.x * THREADS + threadIdx.x;
   const bool has_work = outer < p.threads;
@@ -70,10 +78,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) winograd_transform(const _
     return image * p.pixels.image_stride + channel * p.pixels.channel_stride + (first_row + i) * p.pixels.row_stride +
            (first_column + j) * p.pixels.column_stride;
   };
-  const auto point = [&](int i, int j) -> float& {
-    const i64 first = tile * p.points.tile_stride + channel * p.points.channel_stride;
-    return p.points.start[first + (i * AXIS_POINTS + j) * p.points.point_stride];
-  };
+  const i64 first_point = tile * p.points.tile_stride + channel * p.points.channel_stride;
+  const auto point_offset = [&](int i, int j) { return first_point + (i * AXIS_POINTS + j) * p.points.point_stride; };
   await_predecessor();
   if (!has_work) return;
 
@@ -83,14 +89,15 @@ extern "C" __global__ void __launch_bounds__(THREADS) winograd_transform(const _
   for (int i = 0; i < FROM; ++i)
 #pragma unroll
     for (int j = 0; j < FROM; ++j)
-      from[i][j] = !TO_POINTS ? point(i, j) : is_inside(i, j) ? p.pixels.start[pixel_offset(i, j)] : 0.0f;
+      if (TO_POINTS) from[i][j] = is_inside(i, j) ? p.pixels.start[pixel_offset(i, j)] : 0.0f;
+      else from[i][j] = p.points.start[point_offset(i, j)];
   transform_rows(from, halfway);
   transform_rows(halfway, to);
 #pragma unroll
   for (int i = 0; i < TO; ++i)
 #pragma unroll
     for (int j = 0; j < TO; ++j) {
-      if (TO_POINTS) point(i, j) = to[i][j];
+      if (TO_POINTS) store_point(p.points, point_offset(i, j), to[i][j]);
       else if (is_inside(i, j))
         store_result<1, false>(p.epilogue, p.pixels.start, pixel_offset(i, j), channel, &to[i][j]);
     }

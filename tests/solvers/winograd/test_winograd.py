@@ -50,3 +50,21 @@ def test_tiles_that_hang_over_an_edge_or_lie_in_the_padding(layout, direction):
 def test_the_last_transform_runs_the_whole_epilogue(direction):
     problem = Problem.parse(key(direction, i="5x7") + "-bias-residual-scale-hardswish-align4")
     check(PORTABLE, problem, A100)
+
+
+@pytest.mark.parametrize(
+    ("direction", "layout", "c", "packs"),
+    [
+        ("fwd", "NHWC", 32, False),
+        ("fwd", "NHWC", 36, True),  # whose rows are padded
+        ("bwd-data", "NHWC", 32, False),
+        ("bwd-weights", "NCHW", 32, False),
+        ("bwd-weights", "NHWC", 32, True),  # which is transposed
+    ],
+)
+def test_a_transform_splits_b_where_packing_would_do_no_more(direction, layout, c, packs):
+    problem = Problem.parse(key(direction, layout=layout, c=c, k=32))
+    for solver, device in (HOPPER, H100), (PORTABLE, A100):
+        plan = solver.plan(problem, device, solver.default_config(problem, device))
+        assert any(kernel.name == "igemm_pack" for kernel in plan.kernels) == packs
+        check(solver, problem, device)
