@@ -74,6 +74,14 @@ struct PlacedBox {
     }
   }
 
+  DEVICE void start_prefetching(const T* tensor) const {
+    const T* aligned = tensor + (offset - skew);
+    for_each_run(box.runs, [&](int in_global, int, int at) {
+#pragma unroll 1
+      for (; at < box.run; at += box.team_size.value * VECTOR) prefetch(aligned + (in_global + at));
+    });
+  }
+
   // The copies complete with await_copies.
   DEVICE void start_loading(const T* tensor) const {
     const T* aligned = tensor + (offset - skew);

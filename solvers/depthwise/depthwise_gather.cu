@@ -19,11 +19,19 @@ struct Params {
   Tiling tiling;
   Filters filters;
   int terms_start_bytes;
+  int early_blocks;  // the first wave, which may start before the last kernel has ended
 };
 
 constexpr int SUMS = RESULT_WIDTH * LANE_CHANNELS;
 
 DEVICE int tap_step(const Filters& filters) { return CHANNELS_LAST ? filters.channels.value : 1; }
+
+// Where in w a channel's filter starts. Past the end it is the last one's.
+DEVICE int filter_start(const Params& p, int channel) {
+  int group = min(channel, p.tiling.axes[1].size - 1);
+  const int in_group = take_digit(group, p.tiling.results_per_group);
+  return group * int(p.filters.strides.group) + in_group * int(p.filters.strides.result_channel);
+}
 
 DEVICE void stage_filters(const Params& p, int first_channel) {
   constexpr int BATCH = TAPS <= 3 ? 3 : 1;  // rows whose loads are in flight together
@@ -33,9 +41,7 @@ DEVICE void stage_filters(const Params& p, int first_channel) {
     int batch = item;
     const int in_tile = take_digit(batch, filters.channels);
     if (batch * BATCH >= filters.rows) return;
-    int group = min(first_channel + in_tile, p.tiling.axes[1].size - 1);
-    const int in_group = take_digit(group, p.tiling.results_per_group), tap_stride = filters.strides.tap;
-    const int filter = group * int(filters.strides.group) + in_group * int(filters.strides.result_channel);
+    const int filter = filter_start(p, first_channel + in_tile), tap_stride = filters.strides.tap;
     Element read[BATCH][TAPS];
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
@@ -157,6 +163,10 @@ extern "C" __global__ void __launch_bounds__(256, 2) depthwise_gather(const __gr
   const Origins origins(tiling, channel_tile, pixel_tile);
   const PlacedBox<Element> source(tiling.source, origins.source);
   const PlacedBox<Result> result(tiling.result, origins.result);
+  if (blockIdx.x < p.early_blocks) {
+    source.start_prefetching(p.source);
+    if (threadIdx.x < filters.channels.value) prefetch(p.weights + filter_start(p, origins.result[1] + threadIdx.x));
+  }
   await_predecessor();
   source.start_loading(p.source);
   commit_copies();

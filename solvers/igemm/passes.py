@@ -16,6 +16,7 @@ from solvers.plan import Kernel, Launch, Pointer, ceil_div, epilogue_params, typ
 from solvers.problem import ELEMENT_BYTES, Problem
 
 THREADS = 256
+LINE_SUMS = 32  # in a cache line
 MOST_THREAD_BYTES = 128  # of interleaved planes
 SM_THREADS = 1024  # that hide memory's latency
 
@@ -107,6 +108,7 @@ def reduce_launch(tiling: Tiling, output: Output) -> Launch:
         block_elements = block_channels * problem.taps
     head = tiling.gemm.window.head if tiling.gemm.window and tiling.gemm.is_wgrad else 0
     is_contiguous = vector_width(source, vector) == vector and head % vector == 0
+    line_run = math.gcd(vector_width(source, LINE_SUMS), output.split_stride, head, block_elements)
     choices = {"contiguous": is_contiguous, "channels_are_inner": is_per_channel and channel_stride == 1}
     choices["transposes_taps"] = block_channels > 0
     unroll = 4 if splits > 2 << lanes_log2 else 2
@@ -121,6 +123,7 @@ def reduce_launch(tiling: Tiling, output: Output) -> Launch:
         "vector": vector,
         "split_unroll": unroll,
         "lanes_log2": lanes_log2,
+        "has_whole_lines": line_run == LINE_SUMS,
         "split_stride": output.split_stride,
         "source": modes_param(source),
         "channel_stride": channel_stride,

@@ -5,12 +5,13 @@
 #include "modes.cuh"
 
 struct Params {
-  const Sum* partials;
+  Sum* partials;
   Result* result;
   Epilogue epilogue;
   int elements, block_elements, splits;
   int vector, split_unroll;  // a thread's neighbours in the result, and the splits it loads before it adds any
   int lanes_log2;  // of the threads that share one vector's splits
+  int has_whole_lines;  // a block reads each of its cache lines whole, so no other block needs them
   i64 split_stride;
   Modes source;  // where an element of the result is in a split
   Divisor channel_stride, channels;
@@ -18,7 +19,7 @@ struct Params {
   int taps;
 };
 
-constexpr int THREADS = 256;
+constexpr int THREADS = 256, LINE_SUMS = 128 / sizeof(Sum);
 
 template <int VECTOR, int SPLIT_UNROLL>
 DEVICE void reduce(const Params& p) {
@@ -28,7 +29,7 @@ DEVICE void reduce(const Params& p) {
   const int splits = in_block < p.block_elements && element < p.elements ? p.splits : 0;
   // Without CONTIGUOUS, each element of a vector comes from a place of its own.
   constexpr int RUN = CONTIGUOUS ? VECTOR : 1, RUNS = VECTOR / RUN;
-  const Sum* sources[RUNS];
+  Sum* sources[RUNS];
 #pragma unroll
   for (int run = 0; run < RUNS; ++run) sources[run] = p.partials + offset_of(element + run, p.source);
   await_predecessor();
@@ -51,6 +52,12 @@ DEVICE void reduce(const Params& p) {
   for (int distance = warp_vectors; distance < 32; distance *= 2)
 #pragma unroll
     for (int j = 0; j < VECTOR; ++j) sums[j] += __shfl_xor_sync(~0u, sums[j], distance);
+  // The partial sums are dead now, but L2 would still write them to memory when it evicts them.
+  if (CONTIGUOUS && p.has_whole_lines) {
+    __syncthreads();
+    for (int split = first_split; in_block % LINE_SUMS == 0 && split < splits; split += lanes)
+      discard_line(sources[0] + split * p.split_stride);
+  }
   const bool stores = !first_split && splits;
   if constexpr (TRANSPOSES_TAPS) {
     Sum* const ordered = reinterpret_cast<Sum*>(shared_memory());

@@ -1,6 +1,7 @@
 // The Hopper main loop, persistent and warp-specialised: producer warps fill a pipeline of stages by TMA,
 // and consumer warpgroups multiply them by wgmma.
 #include "cluster_split.cuh"
+#include "prefetch.cuh"
 #include "producers.cuh"
 #include "promotion.cuh"
 #include "tf32.cuh"
@@ -199,6 +200,7 @@ igemm_wgmma(const __grid_constant__ Params p) {
     if (multicast) sync_cluster();
   } else {
     if (!TRANSPOSED_PIXELS) grow_registers<CONSUMER_REGISTERS>();
+    prefetch_operands(p, tile, warp - 4 * PRODUCERS);
     await_predecessor();
     consume<Element>(p, pipeline, tile, warp / 4 - PRODUCERS);
     // A block must outlive its neighbour's last arrival at its barriers.

@@ -116,6 +116,30 @@ DEVICE void bulk_load_pixels(u32 to, const TensorMap* map, u32 barrier, int rank
 }
 #undef BULK_COPY
 
+// The same two copies, but only as far as L2. They may come before await_predecessor(): L2 cannot go stale.
+#define BULK_PREFETCH(mode, operands, ...) \
+  asm volatile("cp.async.bulk.prefetch.tensor." mode " [%0, " operands ";" ::"l"(map), __VA_ARGS__ : "memory")
+
+DEVICE void prefetch_box(const TensorMap* map, int inner, int middle, int outer) {
+  BULK_PREFETCH("3d.L2.global", "{%1, %2, %3}]", "r"(inner), "r"(middle), "r"(outer));
+}
+
+DEVICE void prefetch_pixels(const TensorMap* map, int rank, int channel, int image, const int (&start)[3],
+                            const int (&offset)[3]) {
+  if (rank == 2) {
+    BULK_PREFETCH("4d.L2.global.im2col", "{%1, %2, %3, %4}], {%5, %6}", "r"(channel), "r"(start[2]), "r"(start[1]),
+                  "r"(image), "h"(u16(offset[2])), "h"(u16(offset[1])));
+  } else if (rank == 3) {
+    BULK_PREFETCH("5d.L2.global.im2col", "{%1, %2, %3, %4, %5}], {%6, %7, %8}", "r"(channel), "r"(start[2]),
+                  "r"(start[1]), "r"(start[0]), "r"(image), "h"(u16(offset[2])), "h"(u16(offset[1])),
+                  "h"(u16(offset[0])));
+  } else {
+    BULK_PREFETCH("3d.L2.global.im2col", "{%1, %2, %3}], {%4}", "r"(channel), "r"(start[2]), "r"(image),
+                  "h"(u16(offset[2])));
+  }
+}
+#undef BULK_PREFETCH
+
 // A whole warpgroup gives registers up, or takes them.
 template <int COUNT>
 DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }

@@ -124,6 +124,10 @@ DEVICE void await_predecessor() {
 #endif
 }
 
+// Has L2 fetch the sector at this address. All writes pass through L2, so nothing that it holds can go stale, and
+// this may come before await_predecessor(). Memory then works through the last kernel's tail and this one's start.
+DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 // A barrier among `threads` threads of the block. Number 0 belongs to __syncthreads.
 DEVICE void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
@@ -135,6 +139,9 @@ DEVICE u32 load_in_run(const u32* from) {
   asm volatile("ld.global.L2::256B.u32 %0, [%1];" : "=r"(word) : "l"(from));
   return word;
 }
+
+// Drops an aligned line of 128 bytes from L2 without writing it back. Its contents are then undefined.
+DEVICE void discard_line(void* line) { asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory"); }
 
 // Copies BYTES (4, 8 or 16), or else fills them with zeros and leaves `from` untouched.
 // Narrow copies go through L1, and have L2 fetch the whole line, as its other words are wanted soon.

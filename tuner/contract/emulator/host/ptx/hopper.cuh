@@ -12,6 +12,8 @@ DEVICE void arrive(u32 barrier) { emulator::arrive(barrier, 0); }
 DEVICE void arrive_expecting(u32 barrier, u32 bytes) { emulator::arrive(barrier, bytes); }
 DEVICE void arrive_once_copied(u32 barrier) { emulator::commit_copies(), emulator::await_copies(0), arrive(barrier); }
 DEVICE void prefetch_tensor_map(const TensorMap*) {}
+DEVICE void prefetch_box(const TensorMap*, int, int, int) {}
+DEVICE void prefetch_pixels(const TensorMap*, int, int, int, const int (&)[3], const int (&)[3]) {}
 DEVICE void sync_cluster() { emulator::sync_cluster(false); }
 DEVICE void sync_cluster_and_memory() { emulator::sync_cluster(true); }
 DEVICE void await_barrier_of_cluster(u32 barrier, u32 parity) { await_barrier(barrier, parity); }

@@ -45,7 +45,14 @@ DEVICE void pin(u32&) {}
 
 DEVICE void sync_threads(int barrier, int threads) { emulator::sync_block(barrier, threads); }
 
+DEVICE void prefetch(const void*) {}
 DEVICE u32 load_in_run(const u32* from) { return *from; }
+
+// Leaves NaN, so that a later read shows.
+DEVICE void discard_line(void* line) {
+  if (u64(line) % 128) emulator::fault("a discarded line is misaligned");
+  for (int i = 0; i < 32; ++i) static_cast<u32*>(line)[i] = ~0u;
+}
 
 template <int BYTES>
 DEVICE void copy_async(u32 to, const void* from, bool is_valid = true) {
