@@ -30,7 +30,7 @@ from tuner.runtime.records import SHIPPED
 DEVICE = NAMED_DEVICES["h100"]
 SOLVERS = {solver.name: solver for solver in implicit_gemm_solvers()}
 ABSOLUTE_WEIGHT = 0.5  # of a problem's common error, beside that of the errors which misrank its configs
-ANCHOR_WEIGHT = 0.03  # which keeps a constant in place where no trial speaks of it
+ANCHOR_WEIGHT = 0.6  # keeps a constant in place where few trials speak of it, or only winners
 
 Timed = list[tuple[Tiling, float]]
 

@@ -21,6 +21,7 @@ from solvers.solver import APPLICABLE, Applicability, Config, Solver, refuse
 # cuBLASLt may add a GEMM's terms one by one. In fp32, the rounding of this many stays under 2e-6.
 MAX_FP32_TERMS = 8192
 MAX_BATCHES = 65535
+TILE_OVERHEAD_TERMS = 24  # a tile's start and its stores take as long as so many terms of its sums
 FIRST_CHOICE = dict.fromkeys(ATTRIBUTES, 0) | {"algorithm": -1}
 
 
@@ -140,7 +141,8 @@ class GemmRewrite(Solver):
         tiles = ceil_div(rows, 64) * ceil_div(columns, 64) * gemm.batches
         parts = min(max(1, terms // 512), max(1, (config["workspace_mib"] << 20) // (tiles * 64 * 64 * 4)))
         busy = min(1, tiles * parts / device.sm_count)
-        arithmetic_us = 2 * tiles * 64 * 64 * terms / (speed * device.tensor_flops_per_us)
+        tile_flops = 2 * 64 * 64 * (terms + TILE_OVERHEAD_TERMS)
+        arithmetic_us = tiles * tile_flops / (speed * device.tensor_flops_per_us)
         # Among equals the middle size wins: some of its fastest kernels want a little workspace.
         tie_break_us = {0: 0.2, 1: 0.0, 32: 0.1}[config["workspace_mib"]]
         return (
