@@ -10,7 +10,7 @@ from solvers.problem import Problem
 from solvers.solver import Config, Solver
 from tuner.runtime.neighbours import Neighbours
 
-PRIOR_WEIGHT = 0.05  # how firmly a solver's cost is believed before any record corrects it
+PRIOR_WEIGHT = 1.0  # how firmly a solver's cost is believed before any record corrects it
 WINNER_DISCOUNT = 0.15  # a config that all neighbours measured best beats one that only costs this much less
 MOST_ORDERED_VALUES = 16  # a parameter with more holds identifiers, and a step along it means nothing
 

@@ -18,7 +18,7 @@ from tuner.settings import Settings
 
 NEIGHBOURS = 6
 MOST_BORROWED = 4  # configs of one solver that are scored while a call waits
-CLOSE_DISTANCE = 4.0  # beyond it, the cost ranking's own favourite is worth the time to find
+CLOSE_DISTANCE = 4.0  # beyond it, a solver's losses on the neighbours say little
 ALIKE_DISTANCE = 1.0  # within it, what was measured best is trusted over what the cost model would change
 BEATEN_RATIO = 1.05  # a solver that every neighbour measured this much slower than another comes last
 COMPILED_MARGIN = 1.05  # a kernel this near the best is taken if that saves compiling
@@ -46,14 +46,14 @@ def neighbour_configs(
     return [(candidate.solver, candidate.config) for candidate in candidates[:limit]]
 
 
-def _is_close(neighbours: Neighbours, distance: float = CLOSE_DISTANCE) -> bool:
+def _is_close(neighbours: Neighbours, distance: float) -> bool:
     return bool(neighbours) and neighbours[0][0] <= distance
 
 
 def _beaten(neighbours: Neighbours, applies: Callable[[str], bool]) -> set[str]:
     """The solvers that lost clearly wherever they were measured, to one that applies here."""
     measured, close = set[str](), set[str]()
-    for _, neighbour in neighbours if _is_close(neighbours) else ():
+    for _, neighbour in neighbours if _is_close(neighbours, CLOSE_DISTANCE) else ():
         times_us = {name: found[0].time_us for name, found in neighbour.records.items()}
         best_us = next((us for name, us in times_us.items() if applies(name)), 0)
         measured.update(times_us)
@@ -103,24 +103,22 @@ def _ranked(
         identity = (candidate.solver.name, candidate.solver.version, *sorted(candidate.config.items()))
         return identity not in unsafe and solution(candidate).fits(settings)
 
-    def fallback(solver: Solver) -> list[Estimate]:
-        default = estimator.default(solver)
-        allowed = default if is_allowed(default) else next(filter(is_allowed, estimator.every(solver)), None)
+    def default(solver: Solver) -> list[Estimate]:
+        first = estimator.default(solver)
+        allowed = first if is_allowed(first) else next(filter(is_allowed, estimator.every(solver)), None)
         return [allowed] if allowed else []
 
-    candidates, defaulted = [], set()
+    candidates, trusted = [], set()
     for solver in solvers:
         borrowed = list(islice(filter(is_allowed, estimator.borrowed(solver)), MOST_BORROWED))
-        candidates += borrowed or fallback(solver)
-        if not borrowed:
-            defaulted.add(solver.name)
+        if borrowed and _is_close(neighbours, ALIKE_DISTANCE):
+            trusted.add(solver.name)
+        # All that is borrowed may suit this problem badly, say by packing planes that could be read in place.
+        candidates += borrowed if solver.name in trusted else borrowed + default(solver)
     if not candidates:
         return []
-    leader = min(candidates, key=_time_us).solver
-    if not _is_close(neighbours) and leader.name not in defaulted:
-        candidates += fallback(leader)
     favourite = min(candidates, key=_time_us)
-    if leader.name in defaulted or not _is_close(neighbours, ALIKE_DISTANCE):
+    if favourite.solver.name not in trusted:
         adapted = estimator.adapted(favourite, is_allowed)
         candidates += [adapted] if adapted is not favourite else []
     candidates.sort(key=_time_us)

@@ -269,15 +269,28 @@ def test_a_beaten_solver_is_only_scored_when_the_better_one_cannot_be_loaded(shi
     assert [each.solver for each in tuner.find(SMALL, "cpu")] == list(times_us)
 
 
-@pytest.mark.parametrize(("batch", "tile_n"), [(33, 16), (128, 32)])
-def test_a_borrowed_config_moves_to_a_cheaper_one_unless_its_problem_is_alike(ship, batch, tile_n):
+@pytest.mark.parametrize(("batch", "is_alike"), [(33, True), (128, False)])
+def test_a_borrowed_config_yields_to_a_cheaper_one_unless_its_problem_is_alike(ship, batch, is_alike):
     solver, near = all_solvers()[MMA], layer(batch)
-    narrow = {**solver.default_config(layer(), H100), "tile_n": 16}
+    default = solver.default_config(layer(), H100)
+    narrow = {**default, "tile_n": 16}
     ship(entry(record(MMA, 10, near, H100, config=narrow), problem=near, device=H100))
     with tuner.options(only_solver=f"={MMA}"):
         chosen = tuner.find(layer(), "h100")[0].config
-    assert chosen["tile_n"] == tile_n
-    assert chosen == narrow or solver.cost_us(layer(), H100, chosen) < solver.cost_us(layer(), H100, narrow)
+    assert (chosen == narrow) == is_alike
+    assert is_alike or solver.cost_us(layer(), H100, chosen) < solver.cost_us(layer(), H100, default)
+
+
+def test_a_solver_that_borrows_badly_still_offers_its_default(ship):
+    """Odd planes would be packed by the neighbour's config, and the library is slow on them too."""
+    near, odd = (layer(128, size, channels_last=False, k=32, filter=(1, 1), pad=(0, 0)) for size in (28, 35))
+    ship(
+        entry(
+            record(WGMMA, 25, near, H100), record("gemm-rewrite", 25, near, H100), problem=near, device=H100
+        )
+    )
+    chosen = tuner.find(odd, "h100")[0]
+    assert [kernel.name for kernel in chosen.plan.kernels] == ["igemm_wgmma"]
 
 
 def test_another_gpus_records_feed_prediction_but_never_hit(ship):
