@@ -18,8 +18,9 @@ from tuner.settings import Settings
 
 NEIGHBOURS = 6
 MOST_BORROWED = 4  # configs of one solver that are scored while a call waits
-CLOSE_DISTANCE = 4.0  # beyond it, a solver's losses on the neighbours say little
+CLOSE_DISTANCE = 4.0  # beyond it, what won or lost on the neighbours says little
 ALIKE_DISTANCE = 1.0  # within it, what was measured best is trusted over what the cost model would change
+NEAR_FLOOR_US = 10.0  # above the roofline, launches included
 BEATEN_RATIO = 1.05  # a solver that every neighbour measured this much slower than another comes last
 COMPILED_MARGIN = 1.05  # a kernel this near the best is taken if that saves compiling
 
@@ -59,6 +60,18 @@ def _beaten(neighbours: Neighbours, applies: Callable[[str], bool]) -> set[str]:
         measured.update(times_us)
         close.update(name for name, us in times_us.items() if us <= BEATEN_RATIO * best_us)
     return measured - close
+
+
+def _is_good_enough(
+    problem: Problem, device: Device, borrowed: Sequence[Estimate], neighbours: Neighbours
+) -> bool:
+    """Whether the solvers' defaults, which take milliseconds to find, are unlikely to repay that.
+
+    All that is borrowed may suit a problem badly, say by packing planes that could be read in place.
+    """
+    floor_us = max(problem.flops / device.tensor_flops_per_us, problem.total_bytes / device.bytes_per_us)
+    is_near_floor = any(each.time_us <= floor_us + NEAR_FLOOR_US for each in borrowed)
+    return _is_close(neighbours, CLOSE_DISTANCE if is_near_floor else ALIKE_DISTANCE)
 
 
 def predict(
@@ -108,17 +121,17 @@ def _ranked(
         allowed = first if is_allowed(first) else next(filter(is_allowed, estimator.every(solver)), None)
         return [allowed] if allowed else []
 
-    candidates, trusted = [], set()
-    for solver in solvers:
-        borrowed = list(islice(filter(is_allowed, estimator.borrowed(solver)), MOST_BORROWED))
-        if borrowed and _is_close(neighbours, ALIKE_DISTANCE):
-            trusted.add(solver.name)
-        # All that is borrowed may suit this problem badly, say by packing planes that could be read in place.
-        candidates += borrowed if solver.name in trusted else borrowed + default(solver)
+    borrowed = {
+        each: [*islice(filter(is_allowed, estimator.borrowed(each)), MOST_BORROWED)] for each in solvers
+    }
+    candidates = [each for own in borrowed.values() for each in own]
+    needs_defaults = not _is_good_enough(problem, device, candidates, neighbours)
+    for solver, own in borrowed.items():
+        candidates += default(solver) if needs_defaults or not own else []
     if not candidates:
         return []
     favourite = min(candidates, key=_time_us)
-    if favourite.solver.name not in trusted:
+    if not (borrowed[favourite.solver] and _is_close(neighbours, ALIKE_DISTANCE)):
         adapted = estimator.adapted(favourite, is_allowed)
         candidates += [adapted] if adapted is not favourite else []
     candidates.sort(key=_time_us)
