@@ -1,16 +1,17 @@
-"""The usual layers of audio, video and diffusion models, in bf16 and as PyTorch lays them out by default."""
+"""Kinds of layer that the suites and networks lack. Most are in bf16, and in PyTorch's default layout."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from solvers.problem import Problem
+from solvers.problem import DIRECTIONS, Problem
 
 
 def _layer(n: int, c: int, k: int, sizes: tuple[int, ...], taps: tuple[int, ...], **more: Any) -> Problem:
     """Padded to keep its size, unless `pad` says otherwise."""
     dilation = more.get("dilation", (1,) * len(taps))
     same = tuple((size - 1) * step // 2 for size, step in zip(taps, dilation, strict=True))
-    return Problem(dtype="bf16", n=n, c=c, k=k, input=sizes, filter=taps, **{"pad": same, **more})
+    return Problem(n=n, c=c, k=k, input=sizes, filter=taps, **{"dtype": "bf16", "pad": same, **more})
 
 
 def audio() -> Iterator[Problem]:
@@ -46,4 +47,12 @@ def decoders() -> Iterator[Problem]:
     yield _layer(1, 256, 128, (512, 512), (1, 1))
 
 
-FAMILIES = {"audio": audio, "video": video, "decoders": decoders}
+def wide_fp32() -> Iterator[Problem]:
+    """Where Winograd wins. If it lost on every stored neighbour, a prediction would pass it over."""
+    shapes = (16, 256, 48), (32, 384, 24), (64, 640, 12)
+    for (n, channels, side), direction, is_last in itertools.product(shapes, DIRECTIONS, (False, True)):
+        kind = {"dtype": "fp32", "direction": direction, "channels_last": is_last}
+        yield _layer(n, channels, channels, (side, side), (3, 3), **kind)
+
+
+FAMILIES = {"audio": audio, "video": video, "decoders": decoders, "wide-fp32": wide_fp32}
