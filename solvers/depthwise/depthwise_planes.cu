@@ -30,12 +30,6 @@ struct Plane {
     }
   }
 
-  // Eight neighbouring threads share a sector or two, so they share the pixels out.
-  static DEVICE void start_prefetching(const Element* tensor, int image, int channel, int channels) {
-#pragma unroll 4
-    for (int i = threadIdx.x % 8; i < PIXELS; i += 8) prefetch(tensor + (i64(image) * PIXELS + i) * channels + channel);
-  }
-
   DEVICE float value(int pixel, int channel) const {
     return widen(from_bits<Element>(pixels[pixel].values[channel / PER_WORD] >> channel % PER_WORD * 16));
   }
@@ -64,10 +58,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) depthwise_planes(const 
   const int first_image = split * p.block_images;
   const int end = channel < p.channels ? min(p.block_images, p.images - first_image) : 0;
   float sums[SUMS] = {};
-  if (const int image = threadIdx.x / LANES; image < end) {
-    Plane<X_HEIGHT * X_WIDTH>::start_prefetching(p.x, first_image + image, channel, p.channels);
-    Plane<Y_HEIGHT * Y_WIDTH>::start_prefetching(p.y, first_image + image, channel, p.channels);
-  }
   await_predecessor();
 #pragma unroll 1
   for (int image = threadIdx.x / LANES; image < end; image += IMAGE_LANES)

@@ -13,7 +13,6 @@ struct Params {
   Divisor teams, row_sets, depth_taps;
   int pixel_tiles, splits;
   int sum_lane_bits;  // of the threads that add up one weight at the end
-  int early_blocks;  // the first wave, which may start before the last kernel has ended
 };
 
 constexpr int SUMS = LANE_CHANNELS * ROWS * TAPS;
@@ -77,12 +76,6 @@ DEVICE void store_sums(const Params& p, const float (&sums)[SUMS], int first_cha
   }
 }
 
-DEVICE void prefetch_tile(const Params& p, int channel_tile, int pixel_tile) {
-  const Origins origins(p.tiling, channel_tile, pixel_tile);
-  PlacedBox<Element>(p.tiling.source, origins.source).start_prefetching(p.x);
-  PlacedBox<Element>(p.tiling.result, origins.result).start_prefetching(p.y);
-}
-
 extern "C" __global__ void __launch_bounds__(256, 2) depthwise_weights(const __grid_constant__ Params p) {
   const Tiling& tiling = p.tiling;
   int split = blockIdx.x;
@@ -93,7 +86,6 @@ extern "C" __global__ void __launch_bounds__(256, 2) depthwise_weights(const __g
   const int channel = first_channel + role.channel_lane * LANE_CHANNELS;
   const int x_channel = divide(channel, tiling.results_per_group) * tiling.sources_per_group + taps.source_channel;
   float sums[SUMS] = {};
-  if (blockIdx.x < p.early_blocks) prefetch_tile(p, channel_tile, split);
   await_predecessor();
 
 #pragma unroll 1

@@ -135,12 +135,13 @@ def plan(problem: Problem, tiling: Tiling, device: Device, waves: int) -> Plan:
     splits = split_count(tiling, device, waves)
     source = _FOLDER / ("depthwise_weights.cu" if tiling.sums_weights else "depthwise_gather.cu")
     params = _weights_params(tiling, splits) if tiling.sums_weights else _gather_params(problem, tiling)
-    early_blocks = min(MOST_EARLY_SM_BLOCKS, _resident_blocks(tiling, device)) * device.sm_count
+    if not tiling.sums_weights:  # the filter's gradient measures slower with prefetching
+        params["early_blocks"] = min(MOST_EARLY_SM_BLOCKS, _resident_blocks(tiling, device)) * device.sm_count
     launch = Launch(
         Kernel.of(source, **tiling.constants()),
         (splits * tiling.tiles[CHANNEL], 1, 1),
         tiling.threads,
-        {"tiling": tiling.params(), "early_blocks": early_blocks, **params},
+        {"tiling": tiling.params(), **params},
         tiling.shared_bytes,
     )
     return plan_with_sum(problem, launch, splits if tiling.sums_weights else 1)
