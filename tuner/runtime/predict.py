@@ -122,16 +122,16 @@ def _ranked(
         return [allowed] if allowed else []
 
     borrowed = {
-        each: [*islice(filter(is_allowed, estimator.borrowed(each)), MOST_BORROWED)] for each in solvers
+        each.name: [*islice(filter(is_allowed, estimator.borrowed(each)), MOST_BORROWED)] for each in solvers
     }
     candidates = [each for own in borrowed.values() for each in own]
     needs_defaults = not _is_good_enough(problem, device, candidates, neighbours)
-    for solver, own in borrowed.items():
-        candidates += default(solver) if needs_defaults or not own else []
+    for solver in solvers:
+        candidates += default(solver) if needs_defaults or not borrowed[solver.name] else []
     if not candidates:
         return []
     favourite = min(candidates, key=_time_us)
-    if not (borrowed[favourite.solver] and _is_close(neighbours, ALIKE_DISTANCE)):
+    if not (borrowed[favourite.solver.name] and _is_close(neighbours, ALIKE_DISTANCE)):
         adapted = estimator.adapted(favourite, is_allowed)
         candidates += [adapted] if adapted is not favourite else []
     candidates.sort(key=_time_us)
