@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+SM_REGISTERS = 65536
+RESERVED_SHARED_BYTES = 1024  # that the driver keeps for each block
+
 
 @dataclass(frozen=True)
 class Device:
@@ -25,6 +28,12 @@ class Device:
     def architecture(self) -> str:
         """The compiler's target. wgmma only exists in Hopper's `a` target."""
         return "sm_90a" if self.compute_capability == 90 else f"sm_{self.compute_capability}"
+
+
+def fitting_blocks(device: Device, registers: int, shared_bytes: int) -> int:
+    """How many blocks, each with so many registers and bytes, an SM has room for."""
+    by_shared_memory = (device.shared_bytes + RESERVED_SHARED_BYTES) // (shared_bytes + RESERVED_SHARED_BYTES)
+    return min(by_shared_memory, SM_REGISTERS // registers)
 
 
 CPU = Device("cpu", 0, 1, 0, 1e4, 5e4)

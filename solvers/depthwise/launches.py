@@ -5,7 +5,7 @@ from pathlib import Path
 
 from solvers.depthwise.box import Box
 from solvers.depthwise.tiling import CHANNEL, Tiling
-from solvers.device import Device
+from solvers.device import Device, fitting_blocks
 from solvers.direct.launches import CLOCKS_PER_US
 from solvers.direct.partials import gradient_params, plan_with_sum, summing_cost_us
 from solvers.direct.roles import Roles
@@ -14,14 +14,13 @@ from solvers.problem import Problem
 
 # One chain of fp32 additions this long keeps its rounding well under 2e-6.
 MAX_TERMS = 4096
-MOST_EARLY_SM_BLOCKS = 8  # that prefetch their first tile
+MOST_EARLY_SM_BLOCKS = 8  # that prefetch their tile. The filter's gradient measures slower with that
 _FOLDER = Path(__file__).parent
 
 
 def _resident_blocks(tiling: Tiling, device: Device) -> int:
     registers = min(128, tiling.strip.registers + 16) * tiling.threads
-    by_shared_memory = (device.shared_bytes + 1024) // (tiling.shared_bytes + 1024)
-    return max(1, min(by_shared_memory, 65536 // registers, 16))
+    return max(1, min(fitting_blocks(device, registers, tiling.shared_bytes), 16))
 
 
 def _strips_per_thread(tiling: Tiling) -> int:
@@ -91,7 +90,7 @@ def cost_us(tiling: Tiling, device: Device, waves: int) -> float:
     return 2.27 + overlapped_us + 0.19 * issue_us / rounds + 0.87 * summing_us
 
 
-def _gather_params(asked: Problem, tiling: Tiling) -> dict[str, object]:
+def _gather_params(asked: Problem, tiling: Tiling, device: Device) -> dict[str, object]:
     problem, roles, channels = tiling.problem, Roles.of(asked), tiling.extents[CHANNEL]
     strides, first_tap = roles.filter_strides(), 0
     if problem.direction != asked.direction:  # mirrored: the taps run backwards from the last
@@ -102,6 +101,7 @@ def _gather_params(asked: Problem, tiling: Tiling) -> dict[str, object]:
         "result": Pointer(roles.result),
         "epilogue": epilogue_params(problem),
         "terms_start_bytes": tiling.terms_start_bytes,
+        "early_blocks": min(MOST_EARLY_SM_BLOCKS, _resident_blocks(tiling, device)) * device.sm_count,
         "filters": {
             "strides": strides,
             "channels": channels,
@@ -134,9 +134,9 @@ def _weights_params(tiling: Tiling, splits: int) -> dict[str, object]:
 def plan(problem: Problem, tiling: Tiling, device: Device, waves: int) -> Plan:
     splits = split_count(tiling, device, waves)
     source = _FOLDER / ("depthwise_weights.cu" if tiling.sums_weights else "depthwise_gather.cu")
-    params = _weights_params(tiling, splits) if tiling.sums_weights else _gather_params(problem, tiling)
-    if not tiling.sums_weights:  # the filter's gradient measures slower with prefetching
-        params["early_blocks"] = min(MOST_EARLY_SM_BLOCKS, _resident_blocks(tiling, device)) * device.sm_count
+    params = (
+        _weights_params(tiling, splits) if tiling.sums_weights else _gather_params(problem, tiling, device)
+    )
     launch = Launch(
         Kernel.of(source, **tiling.constants()),
         (splits * tiling.tiles[CHANNEL], 1, 1),

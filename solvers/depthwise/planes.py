@@ -9,7 +9,7 @@ from solvers.depthwise.launches import MAX_TERMS
 from solvers.depthwise.solver import Depthwise
 from solvers.depthwise.strip import most_channels
 from solvers.depthwise.tiling import MAX_SHARED_BYTES
-from solvers.device import Device
+from solvers.device import SM_REGISTERS, Device
 from solvers.direct.launches import CLOCKS_PER_US
 from solvers.direct.partials import gradient_params, plan_with_sum, summing_cost_us
 from solvers.plan import Kernel, Launch, Plan, Pointer, ceil_div, element_constants
@@ -20,7 +20,6 @@ MAX_PIXELS, MAX_TAPS = 256, 49
 MAX_UNROLLED_PRODUCTS = 5000
 MAX_COUNT = 2**30
 _SOURCE = Path(__file__).with_name("depthwise_planes.cu")
-_SM_REGISTERS = 65536
 _SECTOR_BYTES = 32
 
 
@@ -85,7 +84,7 @@ class DepthwisePlanes(Solver):
     def is_valid(self, problem: Problem, device: Device, config: Config) -> bool:
         return (
             config["channels"] <= most_channels(problem)
-            and _registers(problem, config["channels"]) <= min(255, _SM_REGISTERS // config["threads"])
+            and _registers(problem, config["channels"]) <= min(255, SM_REGISTERS // config["threads"])
             and _shared_bytes(problem, config) <= MAX_SHARED_BYTES
         )
 

@@ -2,12 +2,11 @@
 
 from typing import Any, ClassVar
 
-from solvers.device import Device
+from solvers.device import Device, fitting_blocks
 from solvers.igemm.epilogue import epilogue_of
 from solvers.igemm.gemm import Gemm
 from solvers.igemm.main_loop import PARAMETERS, MainLoop, View, operands_param, views
 from solvers.igemm.passes import kernel_of
-from solvers.igemm.stages import RESERVED_SHARED_BYTES
 from solvers.igemm.tiles import Misfit, tile_of
 from solvers.igemm.tiling import Pipeline, Tiling, grid_of
 from solvers.plan import Launch
@@ -15,7 +14,6 @@ from solvers.solver import Config
 
 # Half of a thread's 255 registers. Exact fp32 and fp8 keep two sets. With half as many, two blocks fit an SM.
 MOST_ACCUMULATORS = 128
-SM_REGISTERS = 65536
 # What a thread needs besides its accumulators, so as not to spill: always, for a second slice, and to gather.
 BASE_REGISTERS, LOOKAHEAD_REGISTERS, IM2COL_REGISTERS = 64, 32, 32
 MOST_PERSISTENT_BLOCKS = 4  # on an SM
@@ -23,12 +21,6 @@ MOST_PERSISTENT_BLOCKS = 4  # on an SM
 
 def _views_param(view: View | None) -> list[dict[str, Any]]:
     return [{"start": p, "sizes": view.sizes, "strides": view.strides} for p in view.pointers] if view else []
-
-
-def _persistent_blocks(device: Device, registers: int, shared_bytes: int) -> int:
-    """Those that an SM holds at once. The kernel's launch bounds keep its registers to that."""
-    fitting = (device.shared_bytes + RESERVED_SHARED_BYTES) // (shared_bytes + RESERVED_SHARED_BYTES)
-    return min(MOST_PERSISTENT_BLOCKS, SM_REGISTERS // registers, fitting)
 
 
 class MmaLoop(MainLoop):
@@ -69,7 +61,8 @@ class MmaLoop(MainLoop):
         if is_persistent:
             registers = tile.accumulators * sets + BASE_REGISTERS
             registers += LOOKAHEAD_REGISTERS * config["lookahead"] + IM2COL_REGISTERS * gemm.a_is_im2col
-            blocks_per_sm = _persistent_blocks(device, 128 * warpgroups * registers, shared_bytes)
+            fitting = fitting_blocks(device, 128 * warpgroups * registers, shared_bytes)
+            blocks_per_sm = min(MOST_PERSISTENT_BLOCKS, fitting)  # the kernel's launch bounds hold it to that
             grid = grid._replace(slots=device.sm_count * blocks_per_sm)
         sizes = stages, shared_bytes, shared_bytes - stages * tile.stage_bytes
         pipeline = Pipeline(*sizes, blocks_per_sm, lookahead=config["lookahead"], is_persistent=is_persistent)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from solvers.device import Device
+from solvers.device import RESERVED_SHARED_BYTES, Device
 from solvers.igemm import slabs
 from solvers.igemm.epilogue import Epilogue
 from solvers.igemm.gemm import Gemm
@@ -14,7 +14,6 @@ from solvers.solver import Config
 ALONE, TWO_BLOCKS, PINGPONG = range(3)  # the values of the parameter `overlap`
 MOST_STAGES = 16
 BARRIER_BYTES = 8 * (2 + 3 * MOST_STAGES)  # as in pipeline.cuh
-RESERVED_SHARED_BYTES = 1024  # that the driver keeps for each block
 MOST_OWN_INBOX_BYTES = 32 * 1024  # a larger one lies over the stages, which costs a cluster a barrier
 MOST_SLABS, SLAB_RING_BYTES = 4, 96 * 1024  # a ring has two slabs, and more while they fit in so much
 SLAB_BARRIER_BYTES = 16
