@@ -15,7 +15,7 @@ from solvers.igemm.stems import Fold, fold_of, folded_weights, folded_x
 from solvers.igemm.tensors import Tensor, access
 from solvers.igemm.v4r1 import backward_axes, reads_dy_in_vectors
 from solvers.igemm.windows import Window, gathered_x, window_of, window_weights
-from solvers.igemm.zero_fill import busy_axes
+from solvers.igemm.zero_fill import busy_axes, offsets_of_zeros
 from solvers.plan import round_up
 from solvers.problem import Problem
 
@@ -105,6 +105,10 @@ class Gemm(NamedTuple):
     def spreads(self) -> bool:
         """Whether each stored vector has a zero after each of its pixels."""
         return self.fills_zeros and not self.result_is_channels_last
+
+    @property
+    def zero_offsets(self) -> list[int]:
+        return offsets_of_zeros(self.problem, self.spreads) if self.fills_zeros else []
 
 
 def shareable_taps(problem: Problem) -> int:

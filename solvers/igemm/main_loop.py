@@ -13,7 +13,7 @@ from solvers.igemm.passes import interleave_launch, pack_launch, reduce_launch
 from solvers.igemm.patches import DEPTH_TO_SPACE
 from solvers.igemm.tensors import Tensor, access
 from solvers.igemm.tiling import Tiling
-from solvers.igemm.zero_fill import ZERO_FILL, zero_offsets
+from solvers.igemm.zero_fill import ZERO_FILL
 from solvers.plan import Launch, Plan, ceil_div
 from solvers.problem import MAX_SIZE, Problem
 from solvers.solver import Config
@@ -185,7 +185,7 @@ def _choices(tiling: Tiling, store_vector: int) -> dict[str, int]:
         "stores_diagonal": gemm.is_wgrad and gemm.merged_groups > 1,
         "depth_to_space": gemm.patch is not None,
         "stores_across_lines": gemm.patch is not None and not gemm.result_is_channels_last,
-        "zero_stores": len(zero_offsets(gemm.problem, gemm.spreads)) if gemm.fills_zeros else 0,
+        "zero_stores": len(gemm.zero_offsets),
         "spreads": gemm.spreads,
         "store_vector": compiled_store_vector(tiling, store_vector),
         "stage_bytes": tile.stage_bytes,

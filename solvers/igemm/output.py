@@ -9,7 +9,6 @@ from solvers.igemm.patches import scatter_param, store_run
 from solvers.igemm.stems import Fold
 from solvers.igemm.tensors import ACCESS_BYTES, Mode, vector_width
 from solvers.igemm.tiling import Tiling
-from solvers.igemm.zero_fill import zero_offsets
 from solvers.plan import Pointer, ceil_div, epilogue_params, round_up
 
 Digits = tuple[tuple[int, int, int], ...]  # fastest first, each as (radix, limit, stride)
@@ -124,7 +123,7 @@ def _store_vector(tiling: Tiling, output: Output) -> int:
     if gemm.spreads:  # which doubles the vector. Each line of dx is twice its positions long
         return math.gcd(multiples[0] // 2, gemm.axes[2].positions)
     multiples += [offset for axis in output.phases for offset in axis.values()]
-    multiples += zero_offsets(gemm.problem, False) if gemm.fills_zeros else []
+    multiples += gemm.zero_offsets
     a, b = [(limit, stride) for _, limit, stride in output.a_digits], [(gemm.b_channels, output.b_stride)]
     inner, outer = (a, b) if epilogue.a_is_inner else (b, a)
     outer += [(gemm.gemm_count, gemm.b_channels * output.b_stride), (tiling.grid.splits, output.split_stride)]
@@ -161,6 +160,6 @@ def output_param(tiling: Tiling, output: Output) -> dict[str, Any]:
         "b_stride": output.b_stride,
         "a_group": gemm.a_channels // gemm.merged_groups,
         "b_group": gemm.b_channels // gemm.merged_groups,
-        "zero_offsets": zero_offsets(gemm.problem, gemm.spreads) if gemm.fills_zeros else None,
+        "zero_offsets": gemm.zero_offsets,
         "scatter": gemm.patch and scatter_param(gemm.problem, gemm.patch),
     }

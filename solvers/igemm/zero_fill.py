@@ -31,7 +31,7 @@ def busy_axes(axes: Axes) -> Axes:
     return tuple([axis._replace(phases=axis.busy_phases) for axis in axes])
 
 
-def zero_offsets(problem: Problem, spreads: bool) -> list[int]:
+def offsets_of_zeros(problem: Problem, spreads: bool) -> list[int]:
     """From a computed pixel to each zero that is stored with it. A spread vector has those beside it."""
     choices = [range(stride) for stride in (*problem.stride[:2], 1 if spreads else 2)]
     _, _, depth, height, width = problem.strides("x")
