@@ -195,6 +195,8 @@ class _TextReader:
             raise ValueError("these look like a layer's flags, but not in the form 'conv -n 8 -c 16 ...'")
         if _GARBLED_KEY.search(line):
             raise ValueError("this looks like a key, but not in the form fwd-fp16-NHWC-n8-c16-...")
+        if not line.isascii() and looks_like_layer(line.encode("utf-16-le", "replace").decode("latin-1")):
+            raise ValueError("layers in UTF-8 were added to this UTF-16 file: save the two parts apart")
         self.stray_names.update(_QUOTED_NAME.findall(line))
         if "}" in line:
             names, self.stray_names = self.stray_names, set()
