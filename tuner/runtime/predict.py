@@ -7,6 +7,7 @@ from operator import attrgetter
 
 from solvers import registry
 from solvers.device import Device
+from solvers.floor import floor_us
 from solvers.problem import Problem
 from solvers.solver import Config, Solver
 from tuner import settings as settings_module
@@ -69,8 +70,8 @@ def _is_good_enough(
 
     All that is borrowed may suit a problem badly, say by packing planes that could be read in place.
     """
-    floor_us = max(problem.flops / device.tensor_flops_per_us, problem.total_bytes / device.bytes_per_us)
-    is_near_floor = any(each.time_us <= floor_us + NEAR_FLOOR_US for each in borrowed)
+    most_us = floor_us(problem, device) + NEAR_FLOOR_US
+    is_near_floor = any(each.time_us <= most_us for each in borrowed)
     return _is_close(neighbours, CLOSE_DISTANCE if is_near_floor else ALIKE_DISTANCE)
 
 

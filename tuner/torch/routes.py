@@ -11,6 +11,7 @@ from torch import Tensor
 
 from solvers import registry
 from solvers.device import Device
+from solvers.floor import floor_us
 from solvers.problem import Problem
 from tuner.runtime import misses, records
 from tuner.runtime.arguments import Function, Options
@@ -25,9 +26,6 @@ from tuner.torch.scope import FORCED, SURVEY
 
 # A prediction that costs more floors than this is a shape that no solver was made for.
 MOST_FLOORS = 16
-_LAUNCH_US = 3.0
-# What a product in this type costs, in 16-bit products. Exact fp32 takes three in TF32.
-_PRODUCT_COSTS = {"tf32": 2, "fp32": 6}
 
 
 class Layer(NamedTuple):
@@ -92,13 +90,6 @@ def refusal(problem: Problem, device: Device, settings: Settings) -> str | None:
     if not may_predict and not records.known(problem, device, settings).solutions:
         return f"untuned, and no records are shipped for {device.name}"
     return None
-
-
-def floor_us(problem: Problem, device: Device) -> float:
-    """Its arithmetic at the peak rate, or each operand moved once, or one launch."""
-    cost = _PRODUCT_COSTS.get("tf32" if problem.tf32 else problem.dtype, 1)
-    arithmetic_us = cost * problem.flops / device.tensor_flops_per_us
-    return max(arithmetic_us, problem.total_bytes / device.bytes_per_us, _LAUNCH_US)
 
 
 def objection(settings: Settings, solution: Solution) -> str | None:
