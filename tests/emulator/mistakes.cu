@@ -82,8 +82,8 @@ DEVICE void hopper_loop(const Params& p, float (&sum)[8]) {
     if (threadIdx.x == 128) {
       await_barrier(empty, turn % 2 ^ 1);
       arrive_expecting(full, STAGE_BYTES + 16 * (p.mistake == TOO_MANY_BYTES_EXPECTED));
-      bulk_load_box<false>(stage, &p.x_map, full, turn * STEP, 0, 0);
-      bulk_load_box<false>(stage + W_OFFSET, &p.w_map, full, turn * STEP, 0, 0);
+      bulk_load_box<TO_BLOCK>(stage, &p.x_map, full, turn * STEP, 0, 0);
+      bulk_load_box<TO_BLOCK>(stage + W_OFFSET, &p.w_map, full, turn * STEP, 0, 0);
     } else if (threadIdx.x < 128) {
       if (p.mistake != NO_BARRIER_WAIT || turn) await_barrier(full, turn % 2);
       const u64 layout = 64ull << 32 | (p.mistake == WRONG_SWIZZLE ? 2ull : 1ull) << 62;

@@ -1,26 +1,10 @@
 // A block often starts while the kernel before it still runs, and may not load until that has finished.
 // Its consumers are idle then, so two of their warps have L2 fetch the first steps' operands.
 #pragma once
-#include "pipeline.cuh"
+#include "producers.cuh"
 
 // More steps would hold up the real loads, which queue behind these in TMA.
 constexpr int PREFETCHED_A_STEPS = SLABS ? 1 : 2, PREFETCHED_B_STEPS = 2;
-
-struct PrefetchCopier {
-  const TensorMap* parts;
-
-  DEVICE bool is_im2col(const Im2col& im2col) const { return im2col.rank; }
-
-  template <class Layout>
-  DEVICE void box(u32, int part, int inner, int middle, int outer) const {
-    prefetch_box(parts + part, inner, middle, outer);
-  }
-
-  template <class Layout>
-  DEVICE void im2col_box(u32, const Im2col& im2col, int channel, const Pixel& pixel, const int (&offset)[3]) const {
-    prefetch_pixels(parts, im2col.rank, channel, pixel.image, pixel.start, offset);
-  }
-};
 
 template <class Box>
 DEVICE void prefetch_steps(const Params& p, const TensorMap* parts, const Tile& tile, int steps) {
@@ -30,12 +14,13 @@ DEVICE void prefetch_steps(const Params& p, const TensorMap* parts, const Tile& 
 #pragma unroll
     for (int number = 0; number < Box::COUNT; ++number) {
       const Box box = Box::of(p.operands, p.schedule, tile, number);
-      if (box.is_needed) box.load(PrefetchCopier{parts}, 0, p.operands, step);
+      if (box.is_needed) box.load(TmaCopier<TO_L2>{parts}, 0, p.operands, step);
     }
 }
 
 // Only for operands that have a tensor map, and whose producer has to wait. `warp` counts the consumers' warps.
 DEVICE void prefetch_operands(const Params& p, const Tile& tile, int warp) {
+  if (!p.prefetches) return;
   if (warp == 0 && !A_IN_WORDS && !TRANSPOSED_PIXELS && !p.a_is_ready && elect_one())
     prefetch_steps<ABox>(p, &p.a, tile, PREFETCHED_A_STEPS);
   if (warp == 1 && !B_IN_WORDS && !p.b_is_ready && elect_one()) prefetch_steps<BBox>(p, p.b, tile, PREFETCHED_B_STEPS);

@@ -26,7 +26,7 @@ DEVICE void for_each_step(const Params& p, Pipeline& pipeline, const Tile& tile,
   for (int left = tile.steps; left > 0; --left, step.advance(p.schedule, tile), pipeline.advance()) body(step);
 }
 
-template <bool MULTICAST>
+template <int TARGET>
 struct TmaCopier {
   const TensorMap* parts;
   u32 barrier;
@@ -35,12 +35,12 @@ struct TmaCopier {
 
   template <class Layout>
   DEVICE void box(u32 to, int part, int inner, int middle, int outer) const {
-    bulk_load_box<MULTICAST>(to, parts + part, barrier, inner, middle, outer);
+    bulk_load_box<TARGET>(to, parts + part, barrier, inner, middle, outer);
   }
 
   template <class Layout>
   DEVICE void im2col_box(u32 to, const Im2col& im2col, int channel, const Pixel& pixel, const int (&offset)[3]) const {
-    bulk_load_pixels<MULTICAST>(to, parts, barrier, im2col.rank, channel, pixel.image, pixel.start, offset);
+    bulk_load_pixels<TARGET>(to, parts, barrier, im2col.rank, channel, pixel.image, pixel.start, offset);
   }
 };
 
@@ -64,7 +64,7 @@ DEVICE void load_boxes(const Params& p, const TensorMap* parts, Pipeline pipelin
       await_barrier(pipeline.empty(), pipeline.parity ^ 1);
       arrive_expecting(pipeline.full(), count * Box::BYTES);
       if (MULTICAST && pipeline.stage % 2 != blockIdx.x % 2) return;
-      const TmaCopier<MULTICAST> copier = {parts, pipeline.full()};
+      const TmaCopier<MULTICAST ? TO_BOTH_BLOCKS : TO_BLOCK> copier = {parts, pipeline.full()};
 #pragma unroll
       for (int i = 0; i < MOST_BOXES; ++i)
         if (boxes[i].is_needed) boxes[i].load(copier, pipeline.tiles(), p.operands, step);
@@ -130,7 +130,7 @@ DEVICE void load_slabs(const Params& p, Tile tile) {
     ring.for_each_slab(p.schedule, tile, [&](const Step& step) {
       await_barrier(ring.empty(), ring.parity ^ 1);
       arrive_expecting(ring.full(), p.slabs.rows * ATile::ROW_BYTES);
-      box.load(TmaCopier<false>{&p.a, ring.full()}, ring.slab(), p.operands, step);
+      box.load(TmaCopier<TO_BLOCK>{&p.a, ring.full()}, ring.slab(), p.operands, step);
     });
   } while (next_tile(p, number, tile));
 }

@@ -81,64 +81,46 @@ DEVICE void prefetch_tensor_map(const TensorMap* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
 }
 
-// With MULTICAST a copy lands in both blocks of a cluster of two, and counts on the barrier of each.
-#define BULK_COPY(mode, operands, ...)                                                                   \
-  if constexpr (MULTICAST)                                                                               \
-    asm volatile("cp.async.bulk.tensor." mode ".mbarrier::complete_tx::bytes.multicast::cluster"         \
-                 " [%0], [%1, " operands ", %3;" ::"r"(to), "l"(map), "r"(barrier), "h"(u16(3)),         \
-                 __VA_ARGS__ : "memory");                                                                \
-  else                                                                                                   \
-    asm volatile("cp.async.bulk.tensor." mode ".mbarrier::complete_tx::bytes [%0], [%1, " operands ";"   \
-                 ::"r"(to), "l"(map), "r"(barrier), "h"(u16(0)), __VA_ARGS__ : "memory")
+// Where a copy lands. TO_BOTH_BLOCKS of a cluster of two, it counts on the barrier of each. TO_L2 is a prefetch, with no
+// use for `to` and `barrier`. It may come before await_predecessor(), as L2 cannot go stale.
+enum { TO_BLOCK, TO_BOTH_BLOCKS, TO_L2 };
+
+#define BULK_COPY(axes, mode, coordinates, offsets, ...)                                                           \
+  if constexpr (TARGET == TO_L2)                                                                                   \
+    BULK_ASM("prefetch.tensor." axes ".L2.global" mode " [%1, " coordinates "]" offsets, __VA_ARGS__);             \
+  else if constexpr (TARGET == TO_BOTH_BLOCKS)                                                                     \
+    BULK_ASM(BULK_LOAD(axes, mode) ".multicast::cluster [%0], [%1, " coordinates "], [%2]" offsets ", %3", __VA_ARGS__); \
+  else                                                                                                             \
+    BULK_ASM(BULK_LOAD(axes, mode) " [%0], [%1, " coordinates "], [%2]" offsets, __VA_ARGS__)
+#define BULK_LOAD(axes, mode) "tensor." axes ".shared::cluster.global" mode ".mbarrier::complete_tx::bytes"
+#define BULK_ASM(text, ...) \
+  asm volatile("cp.async.bulk." text ";" ::"r"(to), "l"(map), "r"(barrier), "h"(u16(3)), __VA_ARGS__ : "memory")
 
 // One box of a tiled map with three axes.
-template <bool MULTICAST>
+template <int TARGET>
 DEVICE void bulk_load_box(u32 to, const TensorMap* map, u32 barrier, int inner, int middle, int outer) {
-  BULK_COPY("3d.shared::cluster.global", "{%4, %5, %6}], [%2]", "r"(inner), "r"(middle), "r"(outer));
+  BULK_COPY("3d", "", "{%4, %5, %6}", "", "r"(inner), "r"(middle), "r"(outer));
 }
 
 // A run of pixels of an im2col map with `rank` spatial axes. `start` and `offset` are (depth, height,
 // width), of which the last `rank` count.
-template <bool MULTICAST>
+template <int TARGET>
 DEVICE void bulk_load_pixels(u32 to, const TensorMap* map, u32 barrier, int rank, int channel, int image,
                              const int (&start)[3], const int (&offset)[3]) {
   if (rank == 2) {
-    BULK_COPY("4d.shared::cluster.global.im2col", "{%4, %5, %6, %7}], [%2], {%8, %9}", "r"(channel),
+    BULK_COPY("4d", ".im2col", "{%4, %5, %6, %7}", ", {%8, %9}", "r"(channel),
               "r"(start[2]), "r"(start[1]), "r"(image), "h"(u16(offset[2])), "h"(u16(offset[1])));
   } else if (rank == 3) {
-    BULK_COPY("5d.shared::cluster.global.im2col", "{%4, %5, %6, %7, %8}], [%2], {%9, %10, %11}", "r"(channel),
+    BULK_COPY("5d", ".im2col", "{%4, %5, %6, %7, %8}", ", {%9, %10, %11}", "r"(channel),
               "r"(start[2]), "r"(start[1]), "r"(start[0]), "r"(image), "h"(u16(offset[2])),
               "h"(u16(offset[1])), "h"(u16(offset[0])));
   } else {
-    BULK_COPY("3d.shared::cluster.global.im2col", "{%4, %5, %6}], [%2], {%7}", "r"(channel), "r"(start[2]),
-              "r"(image), "h"(u16(offset[2])));
+    BULK_COPY("3d", ".im2col", "{%4, %5, %6}", ", {%7}", "r"(channel), "r"(start[2]), "r"(image), "h"(u16(offset[2])));
   }
 }
 #undef BULK_COPY
-
-// The same two copies, but only as far as L2. They may come before await_predecessor(): L2 cannot go stale.
-#define BULK_PREFETCH(mode, operands, ...) \
-  asm volatile("cp.async.bulk.prefetch.tensor." mode " [%0, " operands ";" ::"l"(map), __VA_ARGS__ : "memory")
-
-DEVICE void prefetch_box(const TensorMap* map, int inner, int middle, int outer) {
-  BULK_PREFETCH("3d.L2.global", "{%1, %2, %3}]", "r"(inner), "r"(middle), "r"(outer));
-}
-
-DEVICE void prefetch_pixels(const TensorMap* map, int rank, int channel, int image, const int (&start)[3],
-                            const int (&offset)[3]) {
-  if (rank == 2) {
-    BULK_PREFETCH("4d.L2.global.im2col", "{%1, %2, %3, %4}], {%5, %6}", "r"(channel), "r"(start[2]), "r"(start[1]),
-                  "r"(image), "h"(u16(offset[2])), "h"(u16(offset[1])));
-  } else if (rank == 3) {
-    BULK_PREFETCH("5d.L2.global.im2col", "{%1, %2, %3, %4, %5}], {%6, %7, %8}", "r"(channel), "r"(start[2]),
-                  "r"(start[1]), "r"(start[0]), "r"(image), "h"(u16(offset[2])), "h"(u16(offset[1])),
-                  "h"(u16(offset[0])));
-  } else {
-    BULK_PREFETCH("3d.L2.global.im2col", "{%1, %2, %3}], {%4}", "r"(channel), "r"(start[2]), "r"(image),
-                  "h"(u16(offset[2])));
-  }
-}
-#undef BULK_PREFETCH
+#undef BULK_LOAD
+#undef BULK_ASM
 
 // A whole warpgroup gives registers up, or takes them.
 template <int COUNT>
