@@ -102,6 +102,11 @@ class View:
             "stride": [axis.stride for axis in axes],
         }
 
+    @property
+    def span(self) -> int:
+        """The elements from its first to its last."""
+        return 1 + sum([(size - 1) * stride for size, stride in zip(self.sizes, self.strides, strict=True)])
+
 
 def views(tiling: Tiling, rank: int) -> tuple[View | None, View | None]:
     """Of A and B. An operand that is copied in words has none."""

@@ -17,6 +17,7 @@ MOST_ACCUMULATORS = 128
 # What a thread needs besides its accumulators, so as not to spill: always, for a second slice, and to gather.
 BASE_REGISTERS, LOOKAHEAD_REGISTERS, IM2COL_REGISTERS = 64, 32, 32
 MOST_PERSISTENT_BLOCKS = 4  # on an SM
+MOST_NARROW_SPAN = 2**32  # the elements that offsets of 32 bits reach
 
 
 def _views_param(view: View | None) -> list[dict[str, Any]]:
@@ -71,6 +72,7 @@ class MmaLoop(MainLoop):
     def launch(self, tiling: Tiling, choices: dict[str, int], params: dict[str, Any]) -> Launch:
         gemm, pipeline, (a, b) = tiling.gemm, tiling.pipeline, views(tiling, rank=3)
         choices |= {"stages": pipeline.stages, "a_im2col": gemm.a_is_im2col, "im2col_rank": max(2, gemm.rank)}
+        choices["wide_offsets"] = max([view.span for view in (a, b) if view]) > MOST_NARROW_SPAN
         choices["lookahead"] = pipeline.lookahead
         choices["persistent_blocks"] = pipeline.blocks_per_sm * pipeline.is_persistent
         params |= {"a": _views_param(a)[0], "b": _views_param(b), "operands": operands_param(tiling, a, b)}

@@ -68,6 +68,7 @@ constexpr int STAGES = CFG_STAGES;            // the steps that shared memory ho
 constexpr bool A_IM2COL = CFG_A_IM2COL;       // A is gathered through the filter's window, and is no plain matrix
 constexpr int IM2COL_RANK = CFG_IM2COL_RANK;  // the spatial axes that the gather checks: 2 or 3
 constexpr bool LOOKAHEAD = CFG_LOOKAHEAD;     // fragments load one MMA's K ahead, and copies go among the MMAs
+constexpr bool WIDE_OFFSETS = CFG_WIDE_OFFSETS;  // an operand spans more than 2^32 elements
 // Above 0, so many blocks stay on each SM and take all tiles in turn. Otherwise a block takes one.
 constexpr int PERSISTENT_BLOCKS = CFG_PERSISTENT_BLOCKS;
 #endif

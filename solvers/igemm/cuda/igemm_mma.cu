@@ -11,6 +11,12 @@ struct View {
   i64 strides[5];
 };
 
+// In 32 bits, an address takes half the registers and far fewer instructions. An offset outside the tensor may wrap,
+// as it is never read.
+using Offset = Either<WIDE_OFFSETS, u64, u32>;
+
+DEVICE Offset along(const View& view, int axis, int index) { return Offset(index) * Offset(view.strides[axis]); }
+
 struct Params {
   View a, b[2];
   Schedule schedule;
@@ -52,19 +58,18 @@ struct AsyncCopier {
 
   // `find_row(row, offset)` says whether a row is inside, and sets its part of the offset.
   template <class Layout, class FindRow>
-  DEVICE void copy(u32 to, const View& view, int inner, i64 common_offset, FindRow find_row) const {
+  DEVICE void copy(u32 to, const View& view, int inner, Offset common_offset, FindRow find_row) const {
     constexpr int LANES = Layout::ROW_BYTES / 16, ROW_STEP = THREADS / LANES;
     const int first_row = threadIdx.x / LANES, first = inner + threadIdx.x % LANES * ACCESS;
     const bool lane_is_inside = is_needed & first < view.sizes[0];
-    const Element* const from = view.start + common_offset + first;
     to += Layout::swizzle(threadIdx.x * 16);
 #pragma unroll
     for (int row = 0; row < Layout::BOX_ROWS; row += ROW_STEP) {
       if (!share.takes_next()) continue;
-      i64 offset;
+      Offset offset;
       const bool is_inside = find_row(first_row + row, offset) & lane_is_inside;
       if (row + ROW_STEP <= Layout::BOX_ROWS || first_row + row < Layout::BOX_ROWS)
-        copy_async<16>(to + row * Layout::ROW_BYTES, from + offset, is_inside);
+        copy_async<16>(to + row * Layout::ROW_BYTES, view.start + (offset + common_offset + first), is_inside);
     }
   }
 
@@ -72,8 +77,8 @@ struct AsyncCopier {
   DEVICE void box(u32 to, int part, int inner, int middle, int outer) const {
     const View& view = parts[part];
     const int rows = outer < view.sizes[2] ? view.sizes[1] - middle : 0;
-    copy<Layout>(to, view, inner, middle * view.strides[1] + outer * view.strides[2], [&](int row, i64& offset) {
-      offset = row * view.strides[1];
+    copy<Layout>(to, view, inner, along(view, 1, middle) + along(view, 2, outer), [&](int row, Offset& offset) {
+      offset = along(view, 1, row);
       return row < rows;
     });
   }
@@ -81,17 +86,17 @@ struct AsyncCopier {
   template <class Layout>
   DEVICE void im2col_box(u32 to, const Im2col& im2col, int channel, const Pixel& first, const int (&shift)[3]) const {
     const View& view = *parts;
-    i64 shift_offset = 0;
+    Offset shift_offset = 0;
 #pragma unroll
-    for (int axis = 3 - IM2COL_RANK; axis < 3; ++axis) shift_offset += shift[axis] * view.strides[3 - axis];
-    copy<Layout>(to, view, channel, shift_offset, [&](int row, i64& offset) {
+    for (int axis = 3 - IM2COL_RANK; axis < 3; ++axis) shift_offset += along(view, 3 - axis, shift[axis]);
+    copy<Layout>(to, view, channel, shift_offset, [&](int row, Offset& offset) {
       const Pixel pixel = find_pixel(im2col, first.number + row);
       bool is_inside = pixel.image < view.sizes[4];
-      offset = pixel.image * view.strides[4];
+      offset = along(view, 4, pixel.image);
 #pragma unroll
       for (int axis = 3 - IM2COL_RANK; axis < 3; ++axis) {
         is_inside &= u32(pixel.start[axis]) + shift[axis] < u32(view.sizes[3 - axis]);
-        offset += pixel.start[axis] * view.strides[3 - axis];
+        offset += along(view, 3 - axis, pixel.start[axis]);
       }
       return is_inside;
     });
