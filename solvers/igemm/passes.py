@@ -12,7 +12,7 @@ from solvers.igemm.packing import PackJob
 from solvers.igemm.tensors import access, coalesce, modes_param, vector_width
 from solvers.igemm.tiling import Tiling
 from solvers.igemm.v4r1 import MOST_PHASES
-from solvers.plan import Kernel, Launch, Pointer, ceil_div, epilogue_params, type_macros
+from solvers.plan import Kernel, Launch, Pointer, ceil_div, epilogue_params, round_up, type_macros
 from solvers.problem import ELEMENT_BYTES, Problem
 
 THREADS = 256
@@ -35,20 +35,23 @@ def kernel_of(name: str, problem: Problem, finishes: bool, /, **choices: int) ->
     return _kernel(name, tuple(type_macros(problem, finishes).items()), tuple(choices.items()))
 
 
-def _job_param(job: PackJob, access_width: int) -> dict[str, Any]:
+def _job_param(job: PackJob, access_width: int, device: Device) -> dict[str, Any]:
     columns, accesses = job.columns, job.pitch // access_width
     # Up to all 2^5 lanes of a warp write along one packed row. A transposing job gives that only 2 or 4,
     # and the other lanes take further rows, which are neighbours in the source.
     transposes = not job.stack and columns.column_stride > 1 and columns.segment_width > access_width
-    is_wide = job.vector == 8 or (job.vector == 1 and coalesce(job.row_modes)[0][1] == 1)
+    is_wide = job.vector >= 4 or (job.vector == 1 and coalesce(job.row_modes)[0][1] == 1)
     lanes_log2 = min((accesses - 1).bit_length(), 1 + is_wide if transposes else 5)
-    column_blocks = ceil_div(accesses, 1 << lanes_log2)
+    column_blocks, block_rows = ceil_div(accesses, 1 << lanes_log2), THREADS >> lanes_log2
+    # A few blocks of wide vectors would leave most SMs idle, while the main loop waits for them.
+    is_short = 2 * column_blocks * job.rows < device.sm_count * block_rows * job.vector
+    vector = min(job.vector, 2) if is_short else job.vector
     return {
         "source": job.source,
         "target": job.pointer,
         "low_target": job.low_pointer,
-        "blocks": column_blocks * ceil_div(job.rows // job.vector, THREADS >> lanes_log2),
-        "vector": job.vector,
+        "blocks": column_blocks * ceil_div(job.rows // vector, block_rows),
+        "vector": vector,
         "rows": job.rows,
         "columns": job.pitch,
         "column_lanes_log2": lanes_log2,
@@ -66,7 +69,7 @@ def _job_param(job: PackJob, access_width: int) -> dict[str, Any]:
 def pack_launch(gemm: Gemm, device: Device) -> Launch:
     # The smaller job goes first, so that it does not trail behind.
     packs = sorted(gemm.packs, key=lambda job: job.size_bytes)
-    jobs = [_job_param(job, access(gemm.problem)) for job in packs]
+    jobs = [_job_param(job, access(gemm.problem), device) for job in packs]
     stacks, blocks = [bool(job.stack) for job in packs], sum([job["blocks"] for job in jobs])
     # One kernel serves all sizes. Only several waves of narrow loads gain from one with fewer registers.
     is_long = blocks > SM_THREADS // THREADS * device.sm_count
@@ -132,7 +135,9 @@ def reduce_launch(tiling: Tiling, output: Output) -> Launch:
         "taps": problem.taps,
     }
     shared_bytes = 4 * block_elements if block_channels else 0
-    return Launch(kernel, (ceil_div(elements, block_elements), 1, 1), THREADS, params, shared_bytes)
+    # Warps without a channel would only keep other blocks off the SM.
+    threads = round_up(block_elements // vector << lanes_log2, 32)
+    return Launch(kernel, (ceil_div(elements, block_elements), 1, 1), threads, params, shared_bytes)
 
 
 def interleave_launch(tiling: Tiling, output: Output) -> Launch:
