@@ -166,6 +166,10 @@ def cost_us(tiling: Tiling, fit: Fit = FIT) -> float:
     if pipeline.uses_wgmma and steps > pipeline.stages:
         # A stage is given back a step late, so with two of them a refill has only one step's time to arrive.
         loop_us *= 1 + fit.few_stages_share / (pipeline.stages - 1) ** 2
+    if (
+        grid.cluster_splits > 1 and grid.tiles > grid.slots
+    ):  # later waves fall out of step, and share less in L2
+        loop_us *= 1 + fit.cluster_waves_share
     if not pipeline.is_persistent:  # a new block waits for its first operands
         store_us += fit.block_start_us
     busy_us = loop_us + sm_tiles * store_us

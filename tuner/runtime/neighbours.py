@@ -100,20 +100,24 @@ def _channel_coordinates(text: str) -> tuple[float, ...]:
 
 
 @lru_cache(maxsize=1024)
-def _window_coordinates(text: str) -> tuple[int, tuple[float, ...]]:
-    """Input pixels for each output pixel, and the coordinates of all that follows the input in a key."""
+def _window_coordinates(text: str) -> tuple[int, int, tuple[float, ...]]:
+    """Input pixels for each output pixel, the taps, and the coordinates of all that follows a key's input."""
     *per_axis, suffixes = _WINDOW.findall(text)[0]
     taps, pad, stride, dilation = map(_numbers, per_axis)
-    return math.prod(stride), (
-        0.8 * math.log2(math.prod(taps)),
-        0.8 * math.log2(math.prod(stride)),
-        0.2 * math.log2(math.prod(dilation)),
-        2.0 * (math.prod(taps) == 1 and not any(pad)),
-        3.0 * ("tf32" in suffixes),
-        0.4 * ("residual" in suffixes),
-        0.2 * ("bias" in suffixes),
-        1.0 * ("align" in suffixes),
-        1.0 * ("outint8" in suffixes or "outfp8" in suffixes),
+    return (
+        math.prod(stride),
+        math.prod(taps),
+        (
+            0.8 * math.log2(math.prod(taps)),
+            0.8 * math.log2(math.prod(stride)),
+            0.2 * math.log2(math.prod(dilation)),
+            2.0 * (math.prod(taps) == 1 and not any(pad)),
+            3.0 * ("tf32" in suffixes),
+            0.4 * ("residual" in suffixes),
+            0.2 * ("bias" in suffixes),
+            1.0 * ("align" in suffixes),
+            1.0 * ("outint8" in suffixes or "outfp8" in suffixes),
+        ),
     )
 
 
@@ -124,13 +128,17 @@ def _position(key: str) -> tuple[float, ...]:
     Many keys share their channels or their window, so those parts are cached.
     """
     n, channels, image, window = _PARTS.findall(key)[0]
-    sizes, (step, window_coordinates) = _numbers(image), _window_coordinates(window)
+    sizes, (step, taps, window_coordinates) = _numbers(image), _window_coordinates(window)
     pixels = math.prod(sizes) / step
+    is_channels_last = "WC-n" in key
+    # TMA and cuBLASLt's fast kernels read a 1x1 layer's planes in place, if each is a multiple of 16 bytes.
+    has_ragged_planes = taps == step == 1 and math.prod(sizes) % (4 if "-fp32-" in key else 8) > 0
     return (
         0.8 * math.log2(int(n) * pixels),
         0.3 * math.log2(pixels),
         0.3 * math.log2(math.gcd(sizes[-1], 8)),
-        5.0 * ("WC-n" in key),
+        4.1 * (has_ragged_planes and not is_channels_last),
+        5.0 * is_channels_last,
         *_channel_coordinates(channels),
         *window_coordinates,
     )

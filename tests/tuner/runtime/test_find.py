@@ -249,6 +249,28 @@ def test_prediction_follows_the_nearest_records_against_the_cost_ranking(ship):
     assert best(layer(2, 112, c=32), "h100") == (WGMMA, "predicted")
 
 
+@pytest.mark.parametrize(("dtype", "ragged_size"), [("fp16", 14), ("bf16", 10), ("fp32", 9)])
+def test_a_loss_on_ragged_planes_does_not_rule_a_solver_out_for_aligned_ones(ship, dtype, ragged_size):
+    pointwise = dict(filter=(1, 1), pad=(0, 0), channels_last=False, dtype=dtype, tf32=dtype == "fp32")
+    ragged, aligned = (layer(size=size, **pointwise) for size in (ragged_size, 12))
+    times_us = {MMA: 10, WGMMA: 20}
+    ship(entry(*(record(*each, ragged, H100) for each in times_us.items()), problem=ragged, device=H100))
+    with tuner.options(only_solver="igemm"):
+        assert best(replace(ragged, n=48), "h100") == (MMA, "predicted")
+        assert best(aligned, "h100") == (WGMMA, "predicted")
+
+
+def test_a_neighbours_cluster_is_not_borrowed_where_the_tiles_already_fill_the_gpu(ship):
+    solver, gradient = all_solvers()["winograd-wgmma"], dict(direction="bwd-weights", dtype="fp32")
+    near, wider = (
+        layer(*sizes, k=k, channels_last=False, **gradient) for sizes, k in (((16, 48), 256), ((64, 28), 512))
+    )
+    config = solver.default_config(wider, H100) | {"split_fill_percent": 0, "sharing": 0, "cluster_splits": 2}
+    ship(entry(record(solver.name, 400, near, H100, config=config), problem=near, device=H100))
+    with tuner.options(only_solver=f"={solver.name}"):
+        assert tuner.find(wider, "h100")[0].config["cluster_splits"] == 1
+
+
 def test_winograd_is_predicted_for_wide_layers_only():
     assert best(layer(size=28, dtype="fp32", c=512, k=512), "h100") == ("winograd-wgmma", "predicted")
     assert best(layer(size=28, dtype="fp32", c=32, k=32), "h100") == (WGMMA, "predicted")
