@@ -18,7 +18,6 @@ from solvers.problem import ELEMENT_BYTES
 Fit = SimpleNamespace
 FIT_PATH = Path(__file__).with_name("cost_fit.json")
 FIT = Fit(**json.loads(FIT_PATH.read_bytes()))
-LOOKAHEAD_ACCUMULATORS = 96  # beyond so many, a second set of fragments no longer fits in registers
 TRANSPOSING_WARPS, BATCH_LOADS = 3, 128  # as in slabs.cuh
 L1_SPARE_BYTES = 24 * 1024  # that L1 keeps when a block takes all the shared memory it can
 
@@ -81,9 +80,6 @@ def _step_us(tiling: Tiling, fit: Fit) -> float:
     is_held_back = not pipeline.uses_wgmma and device.compute_capability == 90  # whose peak needs wgmma
     tensor_us *= fit.portable_tensor_share if is_held_back else fit.tensor_share
     tensor_us += fit.slab_step_us * bool(gemm.slab)
-    if pipeline.lookahead:
-        is_crowded = tile.accumulators * tile.b_parts > LOOKAHEAD_ACCUMULATORS and tile.block_tiles == 1
-        tensor_us *= fit.crowded_lookahead_share if is_crowded else fit.lookahead_share
     pause_us = 0.0
     if gemm.problem.dtype == "fp32":  # a warpgroup loads, splits and adds between its MMAs
         pause_us = fit.fp32_step_us * tile.b_parts * tile.row_blocks * tile.step_taps
@@ -91,6 +87,14 @@ def _step_us(tiling: Tiling, fit: Fit) -> float:
         pieces = tile.row_blocks * tile.step_taps * ceil_div(tile.n, MOST_NARROW_COLUMNS)
         pause_us = pieces * (fit.promotion_wait_us if pipeline.waits_to_promote else fit.promotion_us)
     resident_blocks = min(pipeline.blocks_per_sm, ceil_div(grid.tiles, device.sm_count))
+    if not pipeline.uses_wgmma:
+        tensor_us *= fit.lookahead_share if pipeline.lookahead else 1
+        if (
+            pipeline.is_persistent and gemm.a_is_im2col
+        ):  # the compiler then finds A's rows again in every step
+            tensor_us *= fit.persistent_gather_share
+        # A block's warps all stop at each barrier, so it takes other blocks to fill the gap.
+        tensor_us += fit.portable_barrier_us / (tile.warpgroups * tile.block_tiles * resident_blocks**2)
     # Without wgmma, each of four warps reads the columns for itself.
     read_bytes = mmas * 32 * (64 + columns * (1 if pipeline.uses_wgmma else 4 / tile.row_blocks))
     multicast_bytes = {MULTICAST_A: a_bytes, MULTICAST_B: b_bytes}.get(grid.multicast, 0)

@@ -16,7 +16,7 @@ from solvers.solver import Config
 MOST_ACCUMULATORS = 128
 # What a thread needs besides its accumulators, so as not to spill: always, for a second slice, and to gather.
 BASE_REGISTERS, LOOKAHEAD_REGISTERS, IM2COL_REGISTERS = 64, 32, 32
-MOST_PERSISTENT_BLOCKS = 4  # on an SM
+MOST_BLOCKS = 4  # on an SM
 MOST_NARROW_SPAN = 2**32  # the elements that offsets of 32 bits reach
 
 
@@ -48,8 +48,9 @@ class MmaLoop(MainLoop):
         sets = 2 if gemm.problem.dtype == "fp8" else tile.b_parts
         if tile.accumulators * sets > MOST_ACCUMULATORS:
             raise Misfit("the accumulators do not fit in registers")
-        blocks_per_sm = 2 if 2 * tile.accumulators <= MOST_ACCUMULATORS else 1
-        grid = grid_of(gemm, tile, config, device.sm_count * blocks_per_sm)
+        # Stored configs give their splits as a share of these slots.
+        filled_slots = device.sm_count * (2 if 2 * tile.accumulators <= MOST_ACCUMULATORS else 1)
+        grid = grid_of(gemm, tile, config, filled_slots)
         epilogue = epilogue_of(gemm, tile, grid.splits, config["interleave"] == 1)
         warpgroups = tile.warpgroups * tile.block_tiles
         stages, is_persistent = config["stages"], bool(config["persistent"])
@@ -59,12 +60,11 @@ class MmaLoop(MainLoop):
         shared_bytes = max(stages * tile.stage_bytes, staging_end) + warpgroups * epilogue.table_bytes
         if shared_bytes > device.shared_bytes:
             raise Misfit("the stages do not fit in shared memory")
-        if is_persistent:
-            registers = tile.accumulators * sets + BASE_REGISTERS
-            registers += LOOKAHEAD_REGISTERS * config["lookahead"] + IM2COL_REGISTERS * gemm.a_is_im2col
-            fitting = fitting_blocks(device, 128 * warpgroups * registers, shared_bytes)
-            blocks_per_sm = min(MOST_PERSISTENT_BLOCKS, fitting)  # the kernel's launch bounds hold it to that
-            grid = grid._replace(slots=device.sm_count * blocks_per_sm)
+        registers = tile.accumulators * sets + BASE_REGISTERS
+        registers += LOOKAHEAD_REGISTERS * config["lookahead"] + IM2COL_REGISTERS * gemm.a_is_im2col
+        # A persistent kernel's launch bounds hold it to this. For the others it is an estimate.
+        blocks_per_sm = min(MOST_BLOCKS, fitting_blocks(device, 128 * warpgroups * registers, shared_bytes))
+        grid = grid._replace(slots=device.sm_count * blocks_per_sm)
         sizes = stages, shared_bytes, shared_bytes - stages * tile.stage_bytes
         pipeline = Pipeline(*sizes, blocks_per_sm, lookahead=config["lookahead"], is_persistent=is_persistent)
         return Tiling(gemm, device, tile, grid, epilogue, pipeline)
