@@ -3,7 +3,6 @@
 from typing import Any, ClassVar
 
 from solvers.device import Device
-from solvers.floor import floor_us
 from solvers.igemm.epilogue import epilogue_of
 from solvers.igemm.gemm import Gemm
 from solvers.igemm.main_loop import PARAMETERS, MainLoop, View, operands_param, views
@@ -29,7 +28,6 @@ MOST_TMA_STRIDE = 8
 TMA_OFFSET_BITS = {1: 16, 2: 8, 3: 5}  # of corners and offsets, by the number of spatial axes
 LEAST_HALVED_COLUMNS = 160  # each half reads the rows again, so narrower ones would wait for shared memory
 MOST_WINDOW_WORDS = 128  # of a tile in backward-weights
-MOST_PREFETCHED_FLOOR_US = 4.0  # longer layers gain nothing from a head start, and some lose
 
 
 def _warpgroups(gemm: Gemm, tile: Tile, pingpong: bool) -> int:
@@ -183,7 +181,6 @@ class WgmmaLoop(MainLoop):
             "stages": pipeline.stages,
             "a_is_ready": bool(gemm.packs) and not gemm.a.is_packed,
             "b_is_ready": bool(gemm.packs) and not gemm.b.is_packed,
-            "prefetches": floor_us(gemm.problem, tiling.device) <= MOST_PREFETCHED_FLOOR_US,
             "inbox_start_bytes": pipeline.inbox_bytes and pipeline.shared_bytes - pipeline.inbox_bytes,
             "b_loading_tiles": b_loading_tiles,
             "slabs": slabs_param(tiling),

@@ -11,7 +11,6 @@ struct Params {
   TensorMap a, b[2];
   int stages;
   int a_is_ready, b_is_ready;  // read in place, after a packing pass that has already waited for its writer
-  int prefetches;              // the first steps' operands into L2 (prefetch.cuh)
   int inbox_start_bytes;       // CLUSTER_SPLIT: in shared memory
   int b_loading_tiles;         // a tile with this number or a later one finds its B still in the stages
   Slabs slabs;

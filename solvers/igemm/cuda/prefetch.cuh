@@ -20,7 +20,6 @@ DEVICE void prefetch_steps(const Params& p, const TensorMap* parts, const Tile& 
 
 // Only for operands that have a tensor map, and whose producer has to wait. `warp` counts the consumers' warps.
 DEVICE void prefetch_operands(const Params& p, const Tile& tile, int warp) {
-  if (!p.prefetches) return;
   if (warp == 0 && !A_IN_WORDS && !TRANSPOSED_PIXELS && !p.a_is_ready && elect_one())
     prefetch_steps<ABox>(p, &p.a, tile, PREFETCHED_A_STEPS);
   if (warp == 1 && !B_IN_WORDS && !p.b_is_ready && elect_one()) prefetch_steps<BBox>(p, p.b, tile, PREFETCHED_B_STEPS);
