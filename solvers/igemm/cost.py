@@ -89,10 +89,8 @@ def _step_us(tiling: Tiling, fit: Fit) -> float:
     resident_blocks = min(pipeline.blocks_per_sm, ceil_div(grid.tiles, device.sm_count))
     if not pipeline.uses_wgmma:
         tensor_us *= fit.lookahead_share if pipeline.lookahead else 1
-        if (
-            pipeline.is_persistent and gemm.a_is_im2col
-        ):  # the compiler then finds A's rows again in every step
-            tensor_us *= fit.persistent_gather_share
+        if pipeline.is_persistent and gemm.a_is_im2col:
+            tensor_us *= fit.persistent_gather_share  # the compiler then finds A's rows again in every step
         # A block's warps all stop at each barrier, so it takes other blocks to fill the gap.
         tensor_us += fit.portable_barrier_us / (tile.warpgroups * tile.block_tiles * resident_blocks**2)
     # Without wgmma, each of four warps reads the columns for itself.
@@ -170,10 +168,8 @@ def cost_us(tiling: Tiling, fit: Fit = FIT) -> float:
     if pipeline.uses_wgmma and steps > pipeline.stages:
         # A stage is given back a step late, so with two of them a refill has only one step's time to arrive.
         loop_us *= 1 + fit.few_stages_share / (pipeline.stages - 1) ** 2
-    if (
-        grid.cluster_splits > 1 and grid.tiles > grid.slots
-    ):  # later waves fall out of step, and share less in L2
-        loop_us *= 1 + fit.cluster_waves_share
+    if grid.cluster_splits > 1 and grid.tiles > grid.slots:
+        loop_us *= 1 + fit.cluster_waves_share  # later waves fall out of step, and share less in L2
     if not pipeline.is_persistent:  # a new block waits for its first operands
         store_us += fit.block_start_us
     busy_us = loop_us + sm_tiles * store_us

@@ -104,21 +104,18 @@ def _window_coordinates(text: str) -> tuple[int, int, tuple[float, ...]]:
     """Input pixels for each output pixel, the taps, and the coordinates of all that follows a key's input."""
     *per_axis, suffixes = _WINDOW.findall(text)[0]
     taps, pad, stride, dilation = map(_numbers, per_axis)
-    return (
-        math.prod(stride),
-        math.prod(taps),
-        (
-            0.8 * math.log2(math.prod(taps)),
-            0.8 * math.log2(math.prod(stride)),
-            0.2 * math.log2(math.prod(dilation)),
-            2.0 * (math.prod(taps) == 1 and not any(pad)),
-            3.0 * ("tf32" in suffixes),
-            0.4 * ("residual" in suffixes),
-            0.2 * ("bias" in suffixes),
-            1.0 * ("align" in suffixes),
-            1.0 * ("outint8" in suffixes or "outfp8" in suffixes),
-        ),
+    coordinates = (
+        0.8 * math.log2(math.prod(taps)),
+        0.8 * math.log2(math.prod(stride)),
+        0.2 * math.log2(math.prod(dilation)),
+        2.0 * (math.prod(taps) == 1 and not any(pad)),
+        3.0 * ("tf32" in suffixes),
+        0.4 * ("residual" in suffixes),
+        0.2 * ("bias" in suffixes),
+        1.0 * ("align" in suffixes),
+        1.0 * ("outint8" in suffixes or "outfp8" in suffixes),
     )
+    return math.prod(stride), math.prod(taps), coordinates
 
 
 def _position(key: str) -> tuple[float, ...]:
@@ -137,7 +134,7 @@ def _position(key: str) -> tuple[float, ...]:
         0.8 * math.log2(int(n) * pixels),
         0.3 * math.log2(pixels),
         0.3 * math.log2(math.gcd(sizes[-1], 8)),
-        4.1 * (has_ragged_planes and not is_channels_last),
+        4.1 * (has_ragged_planes and not is_channels_last),  # just past what counts as close
         5.0 * is_channels_last,
         *_channel_coordinates(channels),
         *window_coordinates,
