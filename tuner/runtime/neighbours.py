@@ -17,6 +17,8 @@ from solvers.solver import Solver
 from tuner.runtime.memo import Memo
 
 SIBLING_DISTANCE = 1.0
+CLOSE_DISTANCE = 4.0  # beyond it, what won or lost on the neighbours says little
+_NEVER_CLOSE = CLOSE_DISTANCE + 0.1  # a difference that is enough by itself
 _HALVES = ("fp16", "bf16")
 # For each type, those whose records it borrows, and how far off they count. Few 8-bit problems are ever
 # tuned, and a 16-bit one's tile is a better start than none.
@@ -24,8 +26,8 @@ _LENDERS: dict[str, dict[tuple[str, ...], float]] = {
     "fp32": {("fp32",): 0},
     "fp16": {_HALVES: 0},
     "bf16": {_HALVES: 0},
-    "int8": {("int8",): 0, _HALVES: 4.1},
-    "fp8": {("fp8",): 0, _HALVES: 4.1},
+    "int8": {("int8",): 0, _HALVES: _NEVER_CLOSE},
+    "fp8": {("fp8",): 0, _HALVES: _NEVER_CLOSE},
 }
 _PARTS = re.compile(r"-n(\d+)-(c\d+-k\d+-g\d+)-i([\dx]+)-(f.*)", re.ASCII)
 _WINDOW = re.compile(r"f([\dx]+)-p([\dx]+)-s([\dx]+)-d([\dx]+)(.*)", re.ASCII)
@@ -134,7 +136,7 @@ def _position(key: str) -> tuple[float, ...]:
         0.8 * math.log2(int(n) * pixels),
         0.3 * math.log2(pixels),
         0.3 * math.log2(math.gcd(sizes[-1], 8)),
-        4.1 * (has_ragged_planes and not is_channels_last),  # just past what counts as close
+        _NEVER_CLOSE * (has_ragged_planes and not is_channels_last),
         5.0 * is_channels_last,
         *_channel_coordinates(channels),
         *window_coordinates,

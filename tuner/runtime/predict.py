@@ -14,12 +14,11 @@ from tuner import settings as settings_module
 from tuner.runtime import records
 from tuner.runtime.choice import Solution, cheapest_launch_first
 from tuner.runtime.estimates import Estimate, Estimator
-from tuner.runtime.neighbours import Neighbours, Store, nearest
+from tuner.runtime.neighbours import CLOSE_DISTANCE, Neighbours, Store, nearest
 from tuner.settings import Settings
 
 NEIGHBOURS = 6
 MOST_BORROWED = 4  # configs of one solver that are scored while a call waits
-CLOSE_DISTANCE = 4.0  # beyond it, what won or lost on the neighbours says little
 ALIKE_DISTANCE = 1.0  # within it, what was measured best is trusted over what the cost model would change
 NEAR_FLOOR_US = 10.0  # above the roofline, launches included
 BEATEN_RATIO = 1.05  # a solver that every neighbour measured this much slower than another comes last
