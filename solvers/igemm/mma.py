@@ -12,7 +12,7 @@ from solvers.igemm.tiling import Pipeline, Tiling, grid_of
 from solvers.plan import Launch
 from solvers.solver import Config
 
-# Half of a thread's 255 registers. Exact fp32 and fp8 keep two sets. With half as many, two blocks fit an SM.
+# Half of a thread's 255 registers. Exact fp32 and fp8 keep two sets.
 MOST_ACCUMULATORS = 128
 # What a thread needs besides its accumulators, so as not to spill: always, for a second slice, and to gather.
 BASE_REGISTERS, LOOKAHEAD_REGISTERS, IM2COL_REGISTERS = 64, 32, 32
