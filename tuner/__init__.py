@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 from solvers.problem import Problem
 from tuner.runtime.background import wait
-from tuner.runtime.choice import Solution
 from tuner.runtime.find import NotTunedError, find
 from tuner.runtime.functions import conv_backward_data, conv_backward_weights, conv_forward, conv_transpose
+from tuner.select.choice import Solution
 from tuner.settings import configure, options
 
 if TYPE_CHECKING:
-    from tuner.search import tune
-    from tuner.search.study import study
+    from tuner.tuning.search import tune
+    from tuner.tuning.search.study import study
 
 __version__ = "0.1.0"
 
@@ -36,9 +36,9 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """`tune`, `study` and `torch` are loaded on first use, which keeps `import tuner` quick."""
     if name == "tune":
-        return import_module("tuner.search").tune
+        return import_module("tuner.tuning.search").tune
     if name == "study":
-        return import_module("tuner.search.study").study
+        return import_module("tuner.tuning.search.study").study
     if name == "torch":
         return import_module("tuner.torch")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -15,8 +15,8 @@ import torch
 
 from scripts.benchmarks.quantised import SUITES, quantised, wide_layers
 from solvers import Problem
-from tuner.measure.rig import set_count
-from tuner.measure.torch_peer import graph_us
+from tuner.tuning.measure.rig import set_count
+from tuner.tuning.measure.torch_peer import graph_us
 
 LEAST_CALLS = 8
 

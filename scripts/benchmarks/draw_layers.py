@@ -17,7 +17,7 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 from scripts.benchmarks.versus_cudnn import DTYPES, floor_us, parse
 from solvers import Problem
 from solvers.device import named_device
-from tuner.runtime.records import SHIPPED
+from tuner.select.records import SHIPPED
 from tuner.workloads import read_workload
 from tuner.workloads.records import problem_record
 

@@ -10,7 +10,7 @@ from solvers.dtypes import TYPES
 from solvers.plan import Kernel, Launch, Plan, Pointer
 from solvers.problem import Problem
 from tuner import settings
-from tuner.measure.gpu import Gpu
+from tuner.tuning.measure.gpu import Gpu
 
 THREADS, ROUNDS = 256, 500
 WARP_ROUND_FLOPS = 2 * 64 * 64 * 16

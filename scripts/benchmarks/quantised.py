@@ -22,9 +22,9 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 import tuner
 from perfdb import Database, exchange
 from tuner.reports.benchmark import run_benchmark
-from tuner.search.request import Effort
-from tuner.sweep import sweep
-from tuner.sweep.local import LocalWorkers, callers_ordinal
+from tuner.tuning.search.request import Effort
+from tuner.tuning.sweep import sweep
+from tuner.tuning.sweep.local import LocalWorkers, callers_ordinal
 from tuner.workloads import read_workload
 
 SUITES = ("resnet50-nhwc", "unet")

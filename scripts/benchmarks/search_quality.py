@@ -30,12 +30,12 @@ from solvers.cuda.driver import probe_device
 from solvers.device import named_device
 from solvers.problem import Problem
 from tuner import settings
-from tuner.measure.fixed_jobs import ListJob
-from tuner.measure.job import Candidate, Identity
-from tuner.measure.supervisor import borrowed_worker
-from tuner.search.explorer import HOPELESS_COST_RATIO, Explorer
-from tuner.search.job import FIRST_UNHURRIED_TRIALS
-from tuner.search.space import Space
+from tuner.tuning.measure.fixed_jobs import ListJob
+from tuner.tuning.measure.job import Candidate, Identity
+from tuner.tuning.measure.supervisor import borrowed_worker
+from tuner.tuning.search.explorer import HOPELESS_COST_RATIO, Explorer
+from tuner.tuning.search.job import FIRST_UNHURRIED_TRIALS
+from tuner.tuning.search.space import Space
 from tuner.workloads import read_workload
 
 TIMINGS = Path(__file__).with_name("search_timings.json.gz")

@@ -31,11 +31,11 @@ from tests.contract.paths import PATHS, path_cases
 from tests.contract.reported import HUGE, REPORTED
 from tuner import settings
 from tuner.contract.cases import SMALL_ELEMENTS, Case, applicable_problems, sampled_cases
-from tuner.measure.fixed_jobs import ListJob
-from tuner.measure.job import Candidate
-from tuner.measure.rig import Layout
-from tuner.measure.supervisor import borrowed_worker
-from tuner.search import tune
+from tuner.tuning.measure.fixed_jobs import ListJob
+from tuner.tuning.measure.job import Candidate
+from tuner.tuning.measure.rig import Layout
+from tuner.tuning.measure.supervisor import borrowed_worker
+from tuner.tuning.search import tune
 
 LARGE_ELEMENTS = 2**22  # enough tiles for persistent blocks to go round their loops
 CONFIGS_RUN = 4

@@ -24,8 +24,8 @@ from solvers.device import NAMED_DEVICES
 from solvers.igemm import cost
 from solvers.igemm.solver import implicit_gemm_solvers
 from solvers.igemm.tiling import Tiling
-from tuner.runtime.defaults import completed
-from tuner.runtime.records import SHIPPED
+from tuner.select.defaults import completed
+from tuner.select.records import SHIPPED
 
 DEVICE = NAMED_DEVICES["h100"]
 SOLVERS = {solver.name: solver for solver in implicit_gemm_solvers()}

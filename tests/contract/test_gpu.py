@@ -15,7 +15,7 @@ from tests.contract.test_results import EDGES
 from tuner import settings
 from tuner.contract import check_solver
 from tuner.contract.cases import applicable_problems
-from tuner.measure import measure
+from tuner.tuning.measure import measure
 
 pytestmark = pytest.mark.gpu
 

@@ -6,9 +6,9 @@ import tuner
 from perfdb.runtime import SHIPPED_FOLDER
 from perfdb.text import HEADER, entry_lines, parse_entries
 from solvers.device import named_device
-from tuner.runtime import records
-from tuner.runtime.choice import _launch_cost
-from tuner.runtime.defaults import completed
+from tuner.select import records
+from tuner.select.choice import _launch_cost
+from tuner.select.defaults import completed
 from tuner.workloads import read_workload, suite_names
 
 H100 = named_device("h100")

@@ -16,7 +16,7 @@ from tests.emulator import H100, check
 from tests.solvers.runs import RUNNERS, results
 from tuner.contract import Rule, check_rules
 from tuner.contract.cases import random_problem, sampled_cases
-from tuner.measure import measure
+from tuner.tuning.measure import measure
 
 FP8 = NUMPY_DTYPES["fp8"]
 EVERY_FP8 = np.arange(256, dtype=np.uint8).view(FP8)

@@ -134,7 +134,7 @@ class LosesOneMachine(Direct):
         self._marker = marker
 
     def plan(self, problem, device, config):
-        if "tuner.measure.worker" in sys.orig_argv:
+        if "tuner.tuning.measure.worker" in sys.orig_argv:
             with contextlib.suppress(FileExistsError):
                 self._marker.touch(exist_ok=False)
                 os.kill(os.getppid(), signal.SIGKILL)

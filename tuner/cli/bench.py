@@ -33,7 +33,7 @@ def bench(
     from importlib.util import find_spec
 
     from tuner.reports.benchmark import run_benchmark
-    from tuner.sweep.local import ordinals_named
+    from tuner.tuning.sweep.local import ordinals_named
 
     if torch and not find_spec("torch"):
         raise ValueError("--torch needs PyTorch: install convtune[torch]")

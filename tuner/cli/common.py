@@ -89,7 +89,7 @@ def _load_workload(
         )
     workload = read_workload(sources or [], batch=batch, shapes=_parsed_shapes(shapes or []))
     if missed:
-        from tuner.runtime import misses
+        from tuner.select import misses
 
         db = own_options.get("db") or settings.current().db
         noted = misses.read(db)
@@ -143,6 +143,6 @@ def resolve_device(name: str | None) -> Device:
         return probe_device(0) if gpu_count() else CPU
     with contextlib.suppress(ValueError):
         return named_device(name)
-    from tuner.sweep.local import device_at, ordinals_named
+    from tuner.tuning.sweep.local import device_at, ordinals_named
 
     return device_at(ordinals_named(name)[0])

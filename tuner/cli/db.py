@@ -13,7 +13,7 @@ from solvers.registry import all_solvers
 from tuner import settings
 from tuner.cli.common import EXIT_BAD_INPUT, EXIT_FAILED, DbOption, JsonOption, StoredDeviceOption
 from tuner.cli.output import check_name, print_json, print_lines, print_rows, print_table, say, write_whole
-from tuner.runtime.defaults import completed
+from tuner.select.defaults import completed
 
 db = typer.Typer(help="Summarise, check, merge, export or prune the database.", rich_markup_mode=None)
 

@@ -24,7 +24,7 @@ from solvers.plugins import ENTRY_POINT_GROUP
 from tuner import settings
 from tuner.cli.common import EXIT_FAILED, DbOption, JsonOption
 from tuner.cli.output import print_rows
-from tuner.runtime.records import ships_records_for
+from tuner.select.records import ships_records_for
 
 _OLDEST_TORCH = "2.9"
 _TRIAL_KEY = "fwd-fp32-NCHW-n1-c4-k4-g1-i8x8-f3x3-p1x1-s1x1-d1x1"
@@ -174,7 +174,7 @@ def _cache() -> str:
 
 def _trial() -> str:
     """One small layer goes the whole way: a worker process, the compiler, a launch and the reference."""
-    from tuner.measure import measure
+    from tuner.tuning.measure import measure
 
     ordinal, device = (0, probe_device(0)) if gpu_count() else (None, CPU)
     problem, solver = tuner.Problem.from_key(_TRIAL_KEY), registry.all_solvers()["direct"]

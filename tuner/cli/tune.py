@@ -13,7 +13,7 @@ from tuner.cli.output import print_json, print_table, say
 from tuner.workloads import Workload
 
 if TYPE_CHECKING:
-    from tuner.search.request import Tuning
+    from tuner.tuning.search.request import Tuning
 
 _COLUMNS = ("problem", "status", "solver", "time (us)", "rate", "gain", "trials")
 
@@ -53,10 +53,10 @@ def tune(
     """Search each problem's configs, and store the winners."""
     from importlib.util import find_spec
 
-    from tuner.search.request import Effort, pickled_sampler
-    from tuner.sweep import sweep
-    from tuner.sweep.cluster import DaskWorkers
-    from tuner.sweep.local import LocalWorkers, ordinals_named
+    from tuner.tuning.search.request import Effort, pickled_sampler
+    from tuner.tuning.sweep import sweep
+    from tuner.tuning.sweep.cluster import DaskWorkers
+    from tuner.tuning.sweep.local import LocalWorkers, ordinals_named
 
     if torch and not scheduler and not find_spec("torch"):
         raise ValueError("--torch needs PyTorch: install convtune[torch]")

@@ -14,7 +14,7 @@ from tuner import settings
 from tuner.contract.cases import Case, applicable_problems, sampled_cases
 from tuner.contract.emulator import check, emulated_device
 from tuner.contract.rules import Rule, check_rules
-from tuner.measure import measure
+from tuner.tuning.measure import measure
 
 __all__ = ["Rule", "check_rules", "check_solver"]
 

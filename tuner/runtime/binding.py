@@ -8,10 +8,11 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from solvers.problem import Problem
-from tuner.runtime import background, misses, records, reuse
+from tuner.runtime import background, reuse
 from tuner.runtime.call import BoundCall, Site
-from tuner.runtime.choice import Choice, Solution
 from tuner.runtime.find import NotTunedError, resolve
+from tuner.select import misses, records
+from tuner.select.choice import Choice, Solution
 from tuner.settings import Settings, log
 
 FOREVER = 2**62

@@ -17,9 +17,9 @@ from solvers.norm import NORM_BUFFERS, with_norm
 from solvers.plan import HostCall, Plan
 from solvers.reference import dense_array
 from tuner.runtime.arguments import Function, Options, make_request
-from tuner.runtime.choice import Solution
 from tuner.runtime.layout import dense_strides
 from tuner.runtime.libraries import describe
+from tuner.select.choice import Solution
 from tuner.settings import Settings
 
 # By the names of their buffers, or "out". The function's two come first, and absent ones are left out.

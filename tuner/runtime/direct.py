@@ -6,12 +6,12 @@ from functools import cache, partial
 from typing import Any
 
 from solvers.cuda.program import raise_pending
+from tuner.memo import Memo
 from tuner.runtime import table
 from tuner.runtime.arguments import Function, Options
 from tuner.runtime.binding import bind
 from tuner.runtime.call import Arrays, Site
 from tuner.runtime.libraries import library_of
-from tuner.runtime.memo import Memo
 from tuner.settings import Settings, current
 
 # Makes a new call's entry. It is told last whether the shape has earned its best kernel.

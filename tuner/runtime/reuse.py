@@ -13,10 +13,10 @@ from operator import itemgetter
 from solvers.plan import Plan
 from solvers.problem import Problem
 from solvers.registry import all_solvers
+from tuner.memo import Memo
 from tuner.runtime import background
 from tuner.runtime.call import Site
-from tuner.runtime.choice import Solution
-from tuner.runtime.memo import Memo
+from tuner.select.choice import Solution
 from tuner.settings import Settings
 
 NEAR_RATIO = 2.0  # in pixels. The levels of a pyramid are 4 apart, and each deserves its own prediction

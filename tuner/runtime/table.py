@@ -11,10 +11,10 @@ from solvers.cuda.driver import CudaError
 from solvers.cuda.native import structs
 from tuner import settings as settings_module
 from tuner.forks import fork_safe_lock
+from tuner.memo import Memo
 from tuner.runtime.binding import EARNING_CALLS, FOREVER, Binding, Use, after_failed_launch
 from tuner.runtime.call import Site
 from tuner.runtime.find import NoSolverError, NotTunedError
-from tuner.runtime.memo import Memo
 from tuner.settings import Settings
 
 MOST_ENTRIES = 4096

@@ -10,10 +10,10 @@ import numpy as np
 from torch import nn
 
 from solvers.problem import Problem
-from tuner.runtime import records
 from tuner.runtime.arguments import FORWARD, TRANSPOSE, Function, Options
 from tuner.runtime.binding import Binding, bound, declined
 from tuner.runtime.call import Site
+from tuner.select import records
 from tuner.settings import Settings
 from tuner.torch import scope
 

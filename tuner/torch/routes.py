@@ -13,13 +13,13 @@ from solvers import registry
 from solvers.device import Device
 from solvers.floor import floor_us
 from solvers.problem import Problem
-from tuner.runtime import misses, records
 from tuner.runtime.arguments import Function, Options
 from tuner.runtime.binding import Binding, bind, declined, no_objection
 from tuner.runtime.call import Arrays, Site
-from tuner.runtime.choice import Solution
 from tuner.runtime.find import NoSolverError, NotTunedError
 from tuner.runtime.layout import suggests_channels_last
+from tuner.select import misses, records
+from tuner.select.choice import Solution
 from tuner.settings import Settings, log
 from tuner.torch import db_only
 from tuner.torch.scope import FORCED, SURVEY

@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from tuner import settings
+from tuner.memo import Memo
 from tuner.runtime import torch_link
-from tuner.runtime.memo import Memo
 
 # At FORCED, convtune's solvers run wherever they can. A SURVEY lists calls, and PyTorch computes them.
 OFF, ON, FORCED, SURVEY = range(4)

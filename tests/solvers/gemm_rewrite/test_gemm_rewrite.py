@@ -10,7 +10,7 @@ from solvers.gemm_rewrite.cublas import CublasGemm
 from solvers.gemm_rewrite.solver import FIRST_CHOICE, GemmRewrite
 from tests.emulator import H100, check
 from tuner.contract import Rule, check_rules
-from tuner.measure import measure
+from tuner.tuning.measure import measure
 
 SOLVER = GemmRewrite()
 

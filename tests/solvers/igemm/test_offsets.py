@@ -12,7 +12,7 @@ from solvers.registry import all_solvers
 from tests.contract.targets import A100
 from tests.emulator import check, needs_compiler
 from tuner.contract.cases import Case
-from tuner.measure import measure
+from tuner.tuning.measure import measure
 
 # An image of the operand that is read has 2^26 elements.
 LAYERS = {

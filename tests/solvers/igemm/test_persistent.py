@@ -11,7 +11,7 @@ from solvers.registry import select
 from tests.contract.targets import A100
 from tests.emulator import check, needs_compiler
 from tuner.contract.cases import Case
-from tuner.measure import measure
+from tuner.tuning.measure import measure
 
 ONE_SM = replace(A100, sm_count=1)
 LAYERS = {

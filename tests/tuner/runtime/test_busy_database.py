@@ -12,7 +12,8 @@ from perfdb import Database, Entry, Record
 from solvers.device import CPU
 from solvers.registry import all_solvers
 from tuner import settings
-from tuner.runtime import find, neighbours, records
+from tuner.runtime import find
+from tuner.select import neighbours, records
 
 SMALL = tuner.Problem(n=9, c=4, k=8, input=(6, 6), filter=(1, 1))
 

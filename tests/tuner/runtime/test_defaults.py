@@ -10,8 +10,8 @@ from solvers.device import CPU
 from solvers.registry import all_solvers
 from tuner import settings
 from tuner.cli import main
-from tuner.runtime.predict import neighbour_configs
-from tuner.search.request import Effort, Request
+from tuner.select.predict import neighbour_configs
+from tuner.tuning.search.request import Effort, Request
 
 PROBLEM = tuner.Problem(n=2, c=4, k=8, input=(6, 6), filter=(3, 3))
 SOLVER = all_solvers()["im2col-gemm"]
@@ -38,7 +38,7 @@ def test_calls_and_predictions_get_the_default(stored):
 
 
 def test_a_search_goes_on_from_the_old_trials(stored):
-    job = Request(PROBLEM, CPU, Effort()).job(stored, tuner.runtime.records.SHIPPED)
+    job = Request(PROBLEM, CPU, Effort()).job(stored, tuner.select.records.SHIPPED)
     assert [row.config for row in (*job.stored_records, *job.trials.values())] == [NEW_CONFIG] * 2
 
 

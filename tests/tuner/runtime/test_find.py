@@ -10,14 +10,15 @@ import numpy as np
 import pytest
 
 import tuner
-import tuner.search
+import tuner.tuning.search
 from perfdb import Database, Entry, Record, Search, Trial
 from solvers.device import CPU, named_device
 from solvers.registry import all_solvers
 from tuner import settings
-from tuner.measure.supervisor import CannotMeasureError
-from tuner.runtime import binding, call, misses, records
-from tuner.runtime.predict import neighbour_configs
+from tuner.runtime import binding, call
+from tuner.select import misses, records
+from tuner.select.predict import neighbour_configs
+from tuner.tuning.measure.supervisor import CannotMeasureError
 
 H100 = named_device("h100")
 X, W = np.ones((2, 4, 6, 6), np.float32), np.ones((8, 4, 1, 1), np.float32)
@@ -68,7 +69,7 @@ def searches(monkeypatch):
         started.append(mode)
         return [record("direct", 7)]
 
-    monkeypatch.setattr(tuner.search, "tune_for_call", search)
+    monkeypatch.setattr(tuner.tuning.search, "tune_for_call", search)
     return started
 
 
@@ -138,7 +139,7 @@ def test_a_device_that_cannot_be_measured_costs_one_warning(monkeypatch, caplog)
     def search(*arguments):
         raise CannotMeasureError("out of memory")
 
-    monkeypatch.setattr(tuner.search, "tune_for_call", search)
+    monkeypatch.setattr(tuner.tuning.search, "tune_for_call", search)
     with tuner.options(find_mode="search"):
         assert (tuner.conv_forward(X, W) == 4).all() and (tuner.conv_forward(X[:1], W) == 4).all()
     assert len(caplog.records) == 1 and "out of memory" in caplog.text
@@ -357,7 +358,7 @@ def test_the_find_command_and_tuning_the_misses(convtune, ran):
 NOTING_PROGRAM = """
 import multiprocessing, pathlib, sys
 from tuner import Problem
-from tuner.runtime import misses
+from tuner.select import misses
 
 def note(key):
     misses.note(Problem.parse(key), pathlib.Path(sys.argv[1]))

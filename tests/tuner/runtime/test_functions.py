@@ -11,8 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tuner
-from tuner.runtime import call, misses, table
+from tuner.runtime import call, table
 from tuner.runtime.layout import suggests_channels_last
+from tuner.select import misses
 
 RANDOM = np.random.default_rng(0)
 

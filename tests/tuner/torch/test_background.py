@@ -18,7 +18,8 @@ from solvers.cuda import compiler_process
 from solvers.cuda.compiler import CompileError
 from solvers.device import CPU
 from tests.solvers.cuda.recording import H100, RecordingContext, build_recorder
-from tuner.runtime import background, binding, call, misses, table
+from tuner.runtime import background, binding, call, table
+from tuner.select import misses
 from tuner.torch import override, routes, scope
 
 

@@ -14,7 +14,8 @@ from torch.utils.checkpoint import checkpoint
 import tuner
 from perfdb import Database, Entry, Record, Search
 from solvers.device import named_device
-from tuner.runtime import call, records
+from tuner.runtime import call
+from tuner.select import records
 from tuner.torch import convert, placements, problems, revert, survey
 
 

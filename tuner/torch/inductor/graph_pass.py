@@ -13,7 +13,7 @@ from torch._inductor.virtualized import V
 import tuner
 from solvers.cuda.driver import probe_device
 from tuner import settings
-from tuner.runtime import records
+from tuner.select import records
 from tuner.torch import scope
 from tuner.torch.inductor import rewrite
 from tuner.torch.inductor.operator import FUSED_CONVOLUTION

@@ -1,0 +1,1 @@
+"""What to run: records, prediction and the decision. It needs no GPU."""

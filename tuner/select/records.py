@@ -1,0 +1,120 @@
+"""The stored records of one problem, checked against today's solvers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, lru_cache
+
+from perfdb import UNSAFE_OUTCOMES, Entry, Record, ShippedRecords, UserRecords
+from perfdb.runtime import READ_WAIT_S
+from perfdb.snapshot import LOCK_WAIT_S
+from solvers import registry
+from solvers.device import NAMED_DEVICES, Device
+from solvers.features import plainer_problems
+from solvers.problem import Problem
+from tuner.select.choice import Solution
+from tuner.select.defaults import completed, with_defaults
+from tuner.settings import Settings, default_db
+
+SHIPPED = ShippedRecords()
+# A record this much slower than an outdated one only won because its rival changed version.
+# The same goes for a plainer problem's record whose rival cannot run this problem.
+OVERSHADOWED_RATIO = 1.5
+
+
+_user_records = lru_cache(maxsize=16)(UserRecords)
+
+
+@lru_cache(maxsize=16)
+def user_records(settings: Settings) -> UserRecords:
+    """A missing file is worth a warning only if the user named it, and no search will create it."""
+    expected = settings.db != default_db() and settings.find_mode in ("fast", "db-only")
+    # db-only has no prediction to go on with, so it waits for a lock as long as tuning does.
+    wait_s = LOCK_WAIT_S if settings.find_mode == "db-only" else READ_WAIT_S
+    return _user_records(settings.db, warn_if_missing=expected, read_wait_s=wait_s)
+
+
+@cache
+def _models_with(compute_capability: int) -> set[str]:
+    return {each.name for each in NAMED_DEVICES.values() if each.compute_capability == compute_capability}
+
+
+def ships_records_for(device: Device) -> bool:
+    """Whether the shipped records come from this GPU or one of the same architecture."""
+    return not _models_with(device.compute_capability).isdisjoint(SHIPPED.devices())
+
+
+@dataclass(frozen=True)
+class Known:
+    solutions: list[Solution]  # best first
+    is_overshadowed: bool
+    unsafe: frozenset[tuple[object, ...]]  # the `identity` of configs that were wrong, faulted or hung
+
+
+def known(
+    problem: Problem,
+    device: Device,
+    settings: Settings,
+    lenders: Callable[[Problem], list[Problem]] = plainer_problems,
+) -> Known:
+    """The records that may serve a call: the problem's own, or else those of the first lender with any."""
+    own = _known_by(problem.key, problem, device, settings)
+    for lender in () if own.solutions or own.unsafe else lenders(problem):
+        if (borrowed := _known_by(lender.key, problem, device, settings)).solutions:
+            return borrowed
+    return own
+
+
+def has_own(problem: Problem, device: Device, settings: Settings) -> bool:
+    """Whether any record is stored under this very key, usable or not."""
+    is_shipped = problem.key in _shipped_keys(SHIPPED, device.name)
+    return is_shipped or user_records(settings).has_records(device.name, problem.key)
+
+
+@lru_cache(maxsize=16)
+def _shipped_keys(shipped: ShippedRecords, device_name: str) -> frozenset[str]:
+    return frozenset(shipped.keys(device_name))
+
+
+def _known_by(key: str, problem: Problem, device: Device, settings: Settings) -> Known:
+    """Only a complete search of the user's outranks a faster record."""
+    user = user_records(settings).lookup(device.name, key)
+    solvers = {solver.name: solver for solver in registry.select(settings.only_solver)}
+
+    def is_current(record: Record) -> bool:
+        return record.solver in solvers and record.solver_version == solvers[record.solver].version
+
+    def usable(entry: Entry, source: str) -> list[Solution]:
+        solutions = [
+            Solution(record.solver, record.config, record.time_us, source, problem, device)
+            for record in with_defaults(entry).records
+            if is_current(record)
+            and record.identity not in unsafe
+            and solvers[record.solver].is_applicable(problem, device)
+            and solvers[record.solver].accepts(problem, device, record.config)
+        ]
+        return [solution for solution in solutions if solution.fits(settings)]
+
+    unsafe: frozenset[tuple[object, ...]] = frozenset()
+    own = usable(user, "user")
+    outdated = solvers.keys() - {record.solver for record in user.records if is_current(record)}
+    is_own_key = key == problem.key
+    if own and user.complete and is_own_key and not any(record.solver in outdated for record in user.records):
+        return Known(own, False, unsafe)
+    shipped = SHIPPED.lookup(device.name, key)
+    trials = user_records(settings).lookup(device.name, key, trials=True).trials
+    unsafe = frozenset(completed(trial).identity for trial in trials if trial.outcome in UNSAFE_OUTCOMES)
+    solutions = sorted(own + usable(shipped, "shipped"), key=lambda solution: solution.time_us or 0)
+    outdated -= {solution.solver for solution in solutions}
+    lost_us = [
+        r.time_us
+        for r in user.records + shipped.records
+        if (r.solver in outdated and not is_current(r)) or (r.solver in solvers and not is_own_key)
+    ]
+    best_us = solutions[0].time_us if solutions else None
+    return Known(solutions, bool(best_us and lost_us and best_us > OVERSHADOWED_RATIO * min(lost_us)), unsafe)
+
+
+def pytorch_time_us(problem: Problem, device: Device, settings: Settings) -> float | None:
+    """The time of PyTorch's own kernel, where tuning measured it."""
+    user = user_records(settings).lookup(device.name, problem.key)
+    return user.torch_us or SHIPPED.lookup(device.name, problem.key).torch_us

@@ -1,0 +1,1 @@
+"""Finds the fastest right config by running candidates: the search, the measuring and the sweep."""

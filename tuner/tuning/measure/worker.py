@@ -1,0 +1,165 @@
+"""The worker process. It runs jobs on one device, and turns to the next while one waits for the compiler.
+
+Pickled messages go to the supervisor on stdout, and jobs come back on stdin:
+
+    ("want",)                                    answered with (number, pickled job), or None
+    ("watch", number, suspect, timeout_s, is_cutoff)
+    ("trial", number, trial)
+    ("done", number, result, failure)
+    ("restart",), ("broken", why)                the last words of a worker
+"""
+
+import contextlib
+import math
+import os
+import pickle
+import queue
+import signal
+import sys
+import threading
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from solvers.answers import take_stdout
+from tuner.tuning.measure.bench import Bench, SpoiledContext, describe
+from tuner.tuning.measure.compiling import COMPILE_TIMEOUT_S, BackgroundCompiler
+from tuner.tuning.measure.job import Job, Steps
+from tuner.tuning.measure.rig import ROTATED_BYTES
+
+IDLE_EXIT_S = 20.0  # an unused worker gives its share of the GPU back
+MAX_OPEN_JOBS = 24
+SHARED_MEMORY_SHARE = 1 / 8  # of the GPU's free memory, for jobs that are open side by side
+
+
+class _Channel:
+    def __init__(self) -> None:
+        self._outbox = take_stdout()
+        self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def _listen(self) -> None:
+        """The pipe closes however the supervisor ends, and this process then goes too, even in a hang."""
+        with contextlib.suppress(Exception):
+            while True:
+                self._inbox.put(pickle.load(sys.stdin.buffer))
+        os._exit(0)
+
+    def send(self, *message: Any) -> None:
+        data = pickle.dumps(message)
+        try:
+            self._outbox.write(data)
+            self._outbox.flush()
+        except OSError:
+            os._exit(0)
+
+    def ask_for_job(self) -> tuple[int, bytes] | None:
+        self.send("want")
+        try:
+            return self._inbox.get(timeout=IDLE_EXIT_S)
+        except queue.Empty:
+            self.send("restart")
+            os._exit(0)
+
+
+@dataclass
+class _OpenJob:
+    number: int
+    job: Job
+    bench: Bench
+    steps: Steps
+    awaited: list[Future[bytes]] = field(default_factory=list)
+
+    @property
+    def memory_bytes(self) -> float:
+        """A rough bound. A job with a time limit has the worker to itself."""
+        is_limited = self.job.time_limit_s is not None
+        return math.inf if is_limited else self.job.timed * ROTATED_BYTES + 4 * self.job.problem.total_bytes
+
+
+class _Scheduler:
+    def __init__(self, channel: _Channel, ordinal: int | None, compiler: BackgroundCompiler) -> None:
+        self._channel, self._compiler, self._gpu = channel, compiler, None
+        if ordinal is not None:
+            from tuner.tuning.measure.gpu import Gpu
+
+            self._gpu = Gpu(ordinal, compiler)
+        self._room_bytes = SHARED_MEMORY_SHARE * self._gpu.free_bytes if self._gpu else 0
+        self._open: list[_OpenJob] = []
+        self._may_ask = True
+
+    def turn(self) -> None:
+        admitted, held_bytes = self._open[:1], 0.0
+        for each in self._open:
+            held_bytes += each.memory_bytes
+            if held_bytes <= self._room_bytes and each is not self._open[0]:
+                admitted.append(each)
+        for each in admitted:
+            if not each.awaited or any(build.done() for build in each.awaited):
+                return self._advance(each)
+        has_room = held_bytes <= self._room_bytes and len(self._open) < MAX_OPEN_JOBS
+        if not self._open or (
+            self._may_ask and has_room and self._compiler.backlog < 2 * self._compiler.threads
+        ):
+            return self._open_next()
+        self._wait(admitted)
+
+    def _wait(self, jobs: list[_OpenJob]) -> None:
+        bench = jobs[0].bench
+        limit_s = max(bench.time_left_s(), 0) if bench.has_fallback else math.inf
+        builds = [build for each in jobs for build in each.awaited]
+        if not wait(builds, min(limit_s, COMPILE_TIMEOUT_S), FIRST_COMPLETED).done:
+            if limit_s >= COMPILE_TIMEOUT_S:
+                self._compiler.abandon_running()
+            for each in jobs:
+                each.awaited = []
+
+    def _open_next(self) -> None:
+        offer = self._channel.ask_for_job()
+        self._may_ask = offer is not None
+        if offer:
+            number, data = offer
+            try:
+                job = pickle.loads(data)
+                bench = Bench(job, self._gpu, self._compiler, partial(self._tell, number))
+                self._open.append(_OpenJob(number, job, bench, job.steps(bench)))
+            except Exception as error:
+                self._channel.send("done", number, None, describe(error))
+
+    def _tell(self, number: int, kind: str, *details: Any) -> None:
+        self._channel.send(kind, number, *details)
+
+    def _advance(self, running: _OpenJob) -> None:
+        self._tell(running.number, "watch", None, math.inf, False)
+        try:
+            running.awaited = next(running.steps)
+            return
+        except StopIteration as stop:
+            self._tell(running.number, "done", stop.value, None)
+        except Exception as error:
+            self._tell(running.number, "done", None, describe(error))
+        if self._gpu and not self._gpu.is_sound():
+            raise SpoiledContext
+        self._open.remove(running)
+        running.bench.close()
+
+
+def main(device: str, cache_dir: str, workers_on_machine: str) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # so that the supervisor sees a signal, and not a crash
+    channel = _Channel()
+    try:
+        compiler = BackgroundCompiler(Path(cache_dir), int(workers_on_machine))
+        scheduler = _Scheduler(channel, None if device == "cpu" else int(device), compiler)
+        while True:
+            scheduler.turn()
+    except SpoiledContext:
+        channel.send("restart")
+    except Exception as error:
+        channel.send("broken", describe(error))
+    os._exit(1)  # without waiting for compiler threads
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

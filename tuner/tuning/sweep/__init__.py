@@ -1,0 +1,69 @@
+"""Tunes many problems on many devices. This process alone writes the database."""
+
+import contextlib
+import itertools
+import threading
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from typing import Protocol
+
+from perfdb import Database, UserRecords
+from solvers.device import Device
+from solvers.problem import Problem
+from tuner import settings
+from tuner.select import misses
+from tuner.tuning.search.job import SearchJob
+from tuner.tuning.search.request import Effort, Request, Tuning
+
+Work = tuple[Request, SearchJob]
+
+
+class Backlog:
+    """The problems that each model of device has still to do. Any thread may take from it."""
+
+    def __init__(self, problems: Iterable[Problem], effort: Effort) -> None:
+        self._problems, self._effort = list(dict.fromkeys(problems)), effort
+        self.settings = settings.current()
+        self.database = Database(self.settings.db)
+        self.settled: deque[Tuning] = deque()  # what needed no worker
+        self._queues: dict[str, Iterator[Request]] = {}
+        self._lock = threading.Lock()
+
+    def take(self, device: Device) -> Work | None:
+        """The next job for a device. The database is read only now, since others may be filling it too."""
+        while request := self._next(device):
+            stored = self.database.read(device.name, request.problem.key)
+            if not (request.refusal or request.is_met_by(stored)):
+                # A new reader sees the neighbours that this sweep has tuned since the last job.
+                neighbours = UserRecords(self.settings.db, read_wait_s=self.database.lock_wait_s)
+                return request, request.job(stored, neighbours)
+            self.settled.append(request.outcome(stored))
+        return None
+
+    def _next(self, device: Device) -> Request | None:
+        with self._lock:
+            requests = (Request(problem, device, self._effort, self.settings) for problem in self._problems)
+            return next(self._queues.setdefault(device.name, requests), None)
+
+
+class Workers(Protocol):
+    def run(self, backlog: Backlog) -> Generator[Work | None, None, None]:
+        """Work the backlog off, and yield each finished job. None only says that time has passed."""
+
+
+def sweep(problems: Iterable[Problem], effort: Effort, workers: Workers) -> Generator[Tuning, None, None]:
+    """Tune each problem for each model of device among the workers. What is yielded has been stored."""
+    backlog = Backlog(problems, effort)
+    backlog.database.prepare()
+    with contextlib.closing(workers.run(backlog)) as finished_jobs:
+        for finished in itertools.chain(finished_jobs, [None]):  # one more turn, for what settled last
+            if finished:
+                request, job = finished
+                entry = backlog.database.store(request.entry_of(job), afresh=effort.retune)
+                settings.renew()
+                backlog.settled.append(request.outcome(entry, job))
+            while backlog.settled:
+                tuning = backlog.settled.popleft()
+                if tuning.status != "failed":
+                    misses.forget([tuning.problem], backlog.settings.db)
+                yield tuning
