@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any, TypeVar
 
 # When two trials of one config disagree, the earlier outcome here stands.
@@ -236,11 +236,11 @@ class Entry:
         """Whether any search was complete. If none was, a better record may exist elsewhere."""
         return any(search.complete for search in self.searches)
 
-    @cached_property
+    @property
     def torch_us(self) -> float | None:
         return min((search.torch_us for search in self.searches if search.torch_us), default=None)
 
-    @cached_property
+    @property
     def default_us(self) -> float | None:
         return next((search.default_us for search in self.searches if search.default_us), None)
 

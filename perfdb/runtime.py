@@ -10,7 +10,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Callable, Mapping
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -167,6 +167,7 @@ class ShippedRecords:
 
     def __init__(self, folder: Path = SHIPPED_FOLDER) -> None:
         self.path = folder
+        self._mapped: dict[str, mmap.mmap] | None = None
 
     def devices(self) -> list[str]:
         return sorted(self._files)
@@ -205,8 +206,10 @@ class ShippedRecords:
             end = text.find(b"\n", end) + 1 or len(text)
         return text[begin:end]
 
-    @cached_property
+    @property
     def _files(self) -> dict[str, mmap.mmap]:
+        if self._mapped is not None:
+            return self._mapped
         by_device = {}
         for path in self.path.iterdir() if self.path.is_dir() else ():
             try:
@@ -217,4 +220,5 @@ class ShippedRecords:
                     by_device[json.loads(first)["device"]] = text
             except (OSError, ValueError, LookupError) as error:
                 _warn_once(DatabaseError(path, str(error)))
+        self._mapped = by_device
         return by_device

@@ -3,11 +3,11 @@
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from solvers.buffers import BUFFERS as BUFFERS
+from solvers.caching import cached_property
 from solvers.dtypes import TYPES
 from solvers.problem import ACTIVATIONS, Problem
 

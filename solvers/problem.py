@@ -5,11 +5,12 @@ import operator
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 from solvers.buffers import DIRECTIONS as DIRECTIONS
 from solvers.buffers import OPERANDS, OPTIONAL_OPERANDS, RESULTS, Operand
+from solvers.caching import cached_property
 from solvers.commands import describe, only_command
 from solvers.dtypes import DTYPES as DTYPES
 from solvers.dtypes import ELEMENT_BYTES as ELEMENT_BYTES

@@ -5,11 +5,12 @@ import ctypes
 from array import array
 from collections.abc import Iterator, Sequence
 from ctypes import c_int, c_void_p
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 from cuda.bindings import driver
 
+from solvers.caching import cached_property
 from solvers.cuda.compiler import KernelCache
 from solvers.cuda.driver import (
     CudaError,

@@ -12,10 +12,11 @@ import re
 import struct
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cache, cached_property, lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
+from solvers.caching import cached_property
 from solvers.cuda.sources import source_files
 from solvers.plan import SCALARS, Launch, Pointer, Scalar, TensorMap, round_up
 

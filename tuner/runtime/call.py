@@ -2,12 +2,13 @@
 
 import ctypes
 from collections.abc import Mapping, Sequence
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from solvers.buffers import BUFFERS, OPERANDS
+from solvers.caching import cached_property
 from solvers.cuda.driver import probe_device
 from solvers.cuda.native import structs
 from solvers.cuda.program import Program, PythonStep, is_capturing

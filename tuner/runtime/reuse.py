@@ -6,10 +6,10 @@ small where every request has a new length, and spares a new size the prediction
 
 import math
 from collections.abc import Hashable, Iterator
-from functools import cached_property
 from itertools import islice
 from operator import itemgetter
 
+from solvers.caching import cached_property
 from solvers.plan import Plan
 from solvers.problem import Problem
 from solvers.registry import all_solvers

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 
+from solvers.caching import cached_property
 from solvers.device import Device
 from solvers.plan import LibraryCall, Plan
 from solvers.problem import Problem

@@ -4,12 +4,13 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Iterable
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from perfdb.runtime import Timing
+from solvers.caching import cached_property
 from solvers.device import CPU, Device
 from solvers.problem import Problem
 from solvers.registry import all_solvers

@@ -3,10 +3,10 @@
 from collections.abc import Generator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 from perfdb import Trial
+from solvers.caching import cached_property
 from solvers.problem import Problem
 from solvers.solver import Config, Solver
 

@@ -5,10 +5,10 @@ import math
 import threading
 from collections import Counter
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 from perfdb import Entry, Record, Search
 from solvers import registry
+from solvers.caching import cached_property
 from solvers.device import Device
 from solvers.problem import Problem
 from solvers.solver import Config, Solver

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
+from solvers.caching import cached_property
 from solvers.device import Device
 from solvers.problem import Problem
 from solvers.solver import Config, Solver
