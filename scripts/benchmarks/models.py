@@ -20,6 +20,17 @@ class Spec:
     varying_step: int = 8
 
 
+class Field(nn.Module):
+    """Takes the tensor out of a model's structured result."""
+
+    def __init__(self, model: nn.Module, key: str | int) -> None:
+        super().__init__()
+        self.model, self.key = model, key
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.model(x)[self.key]
+
+
 def from_timm(name: str) -> Callable[[], nn.Module]:
     def build() -> nn.Module:
         import timm
@@ -45,6 +56,13 @@ def video_resnet() -> nn.Module:
     return torchvision.models.video.r3d_18()
 
 
+def segmenter() -> nn.Module:
+    """Its code reads the input's size."""
+    import torchvision
+
+    return Field(torchvision.models.segmentation.fcn_resnet50(weights_backbone=None), "out")
+
+
 def vocoder() -> nn.Module:
     import transformers
 
@@ -59,7 +77,7 @@ def vocoder() -> nn.Module:
 LAST = torch.channels_last
 MODELS = {
     "resnet50": Spec(from_timm("resnet50"), (64, 3, 224, 224), ALL, LAST),
-    "resnet50-nchw": Spec(from_timm("resnet50"), (64, 3, 224, 224), EAGER),
+    "resnet50-nchw": Spec(from_timm("resnet50"), (64, 3, 224, 224), (*EAGER, "infer-compiled")),
     "resnet50-batch1": Spec(
         from_timm("resnet50"), (1, 3, 224, 224), ("infer", "infer-compiled", "varying"), LAST
     ),
@@ -67,5 +85,6 @@ MODELS = {
     "tf-efficientnet-b0": Spec(from_timm("tf_efficientnet_b0"), (64, 3, 224, 224), ALL, LAST),
     "image-vae-decoder": Spec(image_vae_decoder, (1, 4, 64, 64), (*EAGER, "infer-compiled")),
     "video-resnet": Spec(video_resnet, (8, 3, 16, 112, 112), (*EAGER, "train-compiled")),
+    "segmenter": Spec(segmenter, (2, 3, 384, 384), ("varying",)),
     "vocoder": Spec(vocoder, (1, 400, 80), (*EAGER, "varying"), varying_axis=1, varying_step=3),
 }

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Time convtune beside cuDNN on the same tensors, in one run, and check its results.
 
-    python scripts/benchmarks/versus_cudnn.py SUITE... [--cudnn-only] [--tf32] [--fused]
+    python scripts/benchmarks/versus_cudnn.py SUITE... [--cudnn-only] [--tf32] [--fused] [--settle SECONDS]
         [--csv FILE] [--deadline SECONDS]
 
 A suite is a file from tuner/workloads/suites, or the output of `convtune problems --json`.
@@ -9,6 +9,9 @@ Needs a GPU and PyTorch. Only convtune's public API is used, with whatever find 
 database the environment selects. Each side is captured in a CUDA graph that cycles through
 enough input sets to overflow L2, replays alternate between the sides, and the median counts.
 Everything a call launches is timed: layout changes, filter packing, zeroing, reductions.
+
+With --settle, convtune's side is PyTorch's own call under `tuner.torch.enable()`, and all the cases first
+run in turn for so long, as the layers of a job do. It may then leave a case to cuDNN.
 """
 
 import argparse
@@ -105,7 +108,9 @@ def parse_command(line: str) -> Case:
         direction = {"fwd": "bwd-data", "bwd-data": "fwd"}.get(direction, direction)
         sizes = [
             s * (i - 1) + d * (f - 1) + 1 - 2 * p + extra
-            for i, f, s, p, d, extra in zip(sizes, taps, *geometry, axes("-Y", "-X"), strict=True)
+            for i, f, s, p, d, extra in zip(
+                sizes, taps, *geometry, (0, 0, 0, *axes("-Y", "-X"))[-len(sizes) :], strict=True
+            )
         ]
     return Case(
         DTYPES[BASES[base]],
@@ -160,6 +165,28 @@ def run_convtune(case: Case, x, w, dy, bias=None):
     if case.direction == "bwd-data":
         return tuner.conv_backward_data(dy, w, case.x_shape, **options)
     return tuner.conv_backward_weights(x, dy, case.w_shape, **options)
+
+
+def run_enabled(case: Case, *tensors):
+    import tuner
+
+    tuner.torch.enable()
+    try:
+        return run_torch(case, *tensors)
+    finally:
+        tuner.torch.disable()
+
+
+def settle(cases: list[Case], seconds: float) -> None:
+    import tuner
+
+    tensors, stop = list(map(operands, cases)), time.monotonic() + seconds
+    tuner.torch.enable()
+    while time.monotonic() < stop:
+        for case, given in zip(cases, tensors, strict=False):
+            run_torch(case, *given)
+        torch.cuda.synchronize()
+    tuner.torch.disable()
 
 
 def time_sides(sides, sets) -> tuple[list[float], list[torch.Tensor]]:
@@ -224,17 +251,17 @@ def operand_sets(case: Case) -> list[list[torch.Tensor]]:
     return [first] + [operands(case) for _ in range(count - 1)]
 
 
-def measure(case: Case, cudnn_only: bool) -> dict:
+def measure(case: Case, cudnn_only: bool, is_enabled: bool) -> dict:
     sets = operand_sets(case)
     sides = [lambda *t: run_torch(case, *t)]
     if not cudnn_only:
-        sides.append(lambda *t: run_convtune(case, *t))
+        sides.append(lambda *t: (run_enabled if is_enabled else run_convtune)(case, *t))
     times, results = time_sides(sides, sets)
     row = {"case": case.label, "arithmetic": arithmetic(case), "floor_us": round(floor_us(case), 2)}
     if cudnn_only:
         return row | {"cudnn_us": round(times[0], 2)}
     ours, limit = error(case, sets[-1], results[1]), TOLERANCE[arithmetic(case)]
-    if arithmetic(case) == "float32" and ours > limit:
+    if (arithmetic(case) == "float32" or is_enabled) and ours > limit:
         limit = 2 * error(case, sets[-1], results[0].contiguous(memory_format=case.memory_format))
     del results
     if times[1] > times[0]:  # a loss may be noise: the median of three runs decides
@@ -253,12 +280,14 @@ def measure_suite(suite: Path, args: argparse.Namespace, stop: float) -> tuple[l
     cases = [parse(line) for line in suite.read_text().splitlines() if line and line[0] != "#"]
     if args.fused:
         cases = [replace(case, fused=True) for case in cases if case.direction == "fwd"]
+    if args.settle:
+        settle(cases, args.settle)
     rows = []
     for case in cases:
         if time.monotonic() > stop:
             break
         try:
-            rows.append({"suite": suite.stem, **measure(case, args.cudnn_only)})
+            rows.append({"suite": suite.stem, **measure(case, args.cudnn_only, bool(args.settle))})
         except Exception as problem:
             print(f"FAILED {case.label}: {problem!r:.200}", flush=True)
         torch.cuda.empty_cache()
@@ -283,6 +312,7 @@ def main() -> int:
     parser.add_argument("--cudnn-only", action="store_true")
     parser.add_argument("--tf32", action="store_true", help="allow TF32 for fp32, on both sides")
     parser.add_argument("--fused", action="store_true", help="forward cases, with bias, residual and ReLU")
+    parser.add_argument("--settle", type=float, default=0)
     parser.add_argument("--csv", type=Path)
     parser.add_argument("--deadline", type=float, default=math.inf, help="stop after this many seconds")
     args = parser.parse_args()

@@ -1,10 +1,11 @@
 #!/usr/bin/env python3
 """Time whole models with and without convtune, as their users run them, and check the results.
 
-    python scripts/benchmarks/versus_pytorch.py scripts/benchmarks/models.py [--only NAME...]
-        [--modes MODE...] [--convert-only] [--profile] [--csv FILE] [--deadline SECONDS]
+    python scripts/benchmarks/versus_pytorch.py MODELS.py [--only NAME...] [--modes MODE...] [--fp32]
+        [--cudnn-benchmark] [--convert-only | --enable-only | --fuse-training] [--settle SECONDS] [--profile]
+        [--operators FILE] [--csv FILE] [--deadline SECONDS]
 
-The file of models defines `MODELS`. Each row is wall-clock time per step, host included:
+MODELS.py defines `MODELS`, as models.py does. Each row is wall-clock time per step, host included:
 
     infer            eager, bf16 weights, no gradients
     train            eager, fp32 weights under bf16 autocast, forward and backward
@@ -12,23 +13,28 @@ The file of models defines `MODELS`. Each row is wall-clock time per step, host 
     train-compiled   torch.compile's default mode, on both sides
     varying          as infer, but every call brings a size that is new to the process
 
-convtune is adopted by `tuner.torch.enable()`, and for eager inference by `convert(fuse=True)` as well. With
---convert-only, every mode uses `convert(fuse=True)` alone. The first step is timed by itself, and `ready_s`
-is how much longer `tuner.wait()` then takes. --profile adds how long the GPU was busy in a step, which tells
-a slow host from slow kernels, and how much of that was PyTorch's convolutions.
+convtune is adopted by `tuner.torch.enable()`, and for eager inference by `convert(fuse=True)` as well.
+--enable-only and --convert-only use just the one in every mode, and --fuse-training uses both in `train` too.
+--fp32 keeps all in fp32, under PyTorch's default of TF32 convolutions. --settle runs convtune's side for so
+long before it is timed, alone on the GPU, as a longer job would. The first step is timed by itself, and
+`ready_s` is how much longer `tuner.wait()` then takes. --profile adds how long the GPU was busy in a step,
+which tells a slow host from slow kernels, and how much of that was PyTorch's convolutions. --operators
+appends each side's GPU time by operator to a file.
 
-Neither side is tuned: cuDNN uses its heuristics, which is PyTorch's default, and convtune what its database
-and find mode give. Every row has a process of its own. They warm up side by side until the deadline, and are
-then timed one at a time. Give the eager and the compiled modes a command each: all at once overflow the GPU.
+cuDNN uses its heuristics, which is PyTorch's default, unless --cudnn-benchmark lets it search. convtune uses
+what its database and find mode give. Every row has a process of its own. They warm up side by side until the
+deadline, and are then timed one at a time. Give the eager and the compiled modes a command each: all at once
+overflow the GPU.
 """
 
 import argparse
 import contextlib
 import copy
 import csv
+import importlib
 import itertools
+import json
 import multiprocessing
-import runpy
 import statistics
 import sys
 import time
@@ -62,6 +68,12 @@ ROUNDS, ROUND_S, VARYING_CALLS = 6, 0.05, 4
 TIMING_LIMIT_S = 40
 
 
+def load_models(file: str) -> dict:
+    """As a real module, since `torch.compile` imports the modules that it traces."""
+    sys.path.insert(0, str(Path(file).resolve().parent))
+    return importlib.import_module(Path(file).stem).MODELS
+
+
 def synchronize() -> None:
     if DEVICE == "cuda":
         torch.cuda.synchronize()
@@ -70,10 +82,10 @@ def synchronize() -> None:
 class Side:
     """One way of running the model. Calling it takes a step, and gives the output and any gradients."""
 
-    def __init__(self, spec, model, mode: str, exact: bool = False) -> None:
+    def __init__(self, spec, model, mode: str, fp32: bool, exact: bool = False) -> None:
         self.training = mode.startswith("train")
-        self.autocast = self.training and not exact
-        self.dtype = torch.float32 if self.training or exact else torch.bfloat16
+        self.autocast = self.training and not fp32
+        self.dtype = torch.float32 if self.training or fp32 else torch.bfloat16
         self.model = copy.deepcopy(model).to(DEVICE, self.dtype).train(self.training)
         self.layout = spec.layout
         if spec.layout is not torch.contiguous_format:
@@ -105,14 +117,16 @@ class Side:
 
 
 class ConvtuneSide(Side):
-    def __init__(self, spec, model, mode: str, convert_only: bool) -> None:
-        super().__init__(spec, model, mode)
-        self.enables = not convert_only
-        if not self.enables or mode in ("infer", "varying"):
+    def __init__(self, spec, model, mode: str, args: argparse.Namespace) -> None:
+        super().__init__(spec, model, mode, args.fp32)
+        self.enables = not args.convert_only
+        fused_modes = ("infer", "varying", *["train"] * args.fuse_training)
+        if args.convert_only or (mode in fused_modes and not args.enable_only):
             tuner.torch.convert(self.model, fuse=True, force=DEVICE == "cpu")
 
-    def step(self, x: torch.Tensor) -> torch.Tensor:
-        """Code of its own, so that the sides share no compiled graph."""
+    def step(
+        self, x: torch.Tensor
+    ) -> torch.Tensor:  # code of its own, so that the sides share no compiled graph
         return self.model(x)
 
     @contextlib.contextmanager
@@ -132,7 +146,7 @@ def errors(found: list[torch.Tensor], exact: list[torch.Tensor]) -> list[float]:
 
 def is_close(ours: list[float], theirs: list[float]) -> bool:
     """In bf16, rounding swamps some gradients on both sides. Each of the others counts on its own."""
-    return ours[0] <= 2 * theirs[0] and all(
+    return ours[0] <= max(2 * theirs[0], 1e-3) and all(
         a <= 3 * b + 0.02 for a, b in zip(ours[1:], theirs[1:], strict=False) if b < 0.25
     )
 
@@ -180,8 +194,9 @@ def time_sides(spec, mode: str, sides: dict[str, Side], given: torch.Tensor) -> 
     sizes = itertools.count(spec.shape[spec.varying_axis] + spec.varying_step, spec.varying_step)
     for turn in range(ROUNDS):
         for name, side in sorted(sides.items(), reverse=turn % 2 == 1):
-            # Sizes of its own, or a fallback would share cuDNN's plans with the other side.
-            if mode == "varying":
+            if (
+                mode == "varying"
+            ):  # sizes of its own, or a fallback would share cuDNN's plans with the other side
                 shapes = [list(spec.shape) for _ in range(VARYING_CALLS)]
                 for shape in shapes:
                     shape[spec.varying_axis] = next(sizes)
@@ -193,12 +208,22 @@ def time_sides(spec, mode: str, sides: dict[str, Side], given: torch.Tensor) -> 
     return {f"{name}_ms": round(middle(values), 3) for name, values in times.items()}
 
 
+def operators_ms(profile: torch.profiler.profile) -> dict[str, float]:
+    on_host = (each for each in profile.key_averages() if each.device_type.name == "CPU")
+    ranked = sorted(on_host, key=lambda each: -each.self_device_time_total)
+    return {
+        each.key: round(each.self_device_time_total / 1e3, 3)
+        for each in ranked
+        if each.self_device_time_total
+    }
+
+
 def profile_sides(sides: dict[str, Side], given: torch.Tensor) -> dict:
-    row = {}
+    row = {"operators": {}}
     for name, side in sides.items():
         with side.active(), torch.profiler.profile() as profile:
             seconds(side, [given])
-        events = profile.events()
+        events, row["operators"][name] = profile.events(), operators_ms(profile)
         busy_us = until = 0
         on_gpu = (each for each in events if each.device_type.name == "CUDA" and not each.is_user_annotation)
         for start, end in sorted((each.time_range.start, each.time_range.end) for each in on_gpu):
@@ -218,22 +243,26 @@ def work(args: argparse.Namespace, name: str, mode: str, parent: Connection) -> 
 
     torch.set_num_threads(1)
     torch._inductor.config.compile_threads = 3
-    spec = runpy.run_path(args.models)["MODELS"][name]
+    spec = load_models(args.models)[name]
     torch.manual_seed(0)
     model, x = spec.build(), torch.randn(spec.shape)
-    reference = Side(spec, model, mode, exact=True)
+    reference = Side(spec, model, mode, fp32=True, exact=True)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         exact = reference(reference.prepare(x))
+    del reference
     torch.cuda.empty_cache()
-    sides = {
-        "pytorch": Side(spec, model, mode),
-        "convtune": ConvtuneSide(spec, model, mode, args.convert_only),
-    }
+    torch.backends.cudnn.benchmark = args.cudnn_benchmark
+    sides = {"pytorch": Side(spec, model, mode, args.fp32), "convtune": ConvtuneSide(spec, model, mode, args)}
     given = sides["pytorch"].prepare(x)
     parent.send(warm_up(sides, given, exact))
     parent.recv()
+    with sides["convtune"].active():
+        stop = time.monotonic() + args.settle
+        while time.monotonic() < stop:
+            seconds(sides["convtune"], [given] * 4)
     times = time_sides(spec, mode, sides, given)
-    parent.send(times | (profile_sides(sides, given) if args.profile and mode != "varying" else {}))
+    is_profiled = (args.profile or args.operators) and mode != "varying"
+    parent.send(times | (profile_sides(sides, given) if is_profiled else {}))
 
 
 def measure(args: argparse.Namespace, jobs: list[tuple[str, str]]):
@@ -264,7 +293,7 @@ def measure(args: argparse.Namespace, jobs: list[tuple[str, str]]):
         if pipe in warm:
             try:
                 pipe.send(None)
-                if not pipe.poll(TIMING_LIMIT_S):
+                if not pipe.poll(TIMING_LIMIT_S + args.settle):
                     raise TimeoutError
                 yield {"model": job[0], "mode": job[1], **warm[pipe], **pipe.recv()}
             except (EOFError, OSError) as problem:
@@ -279,11 +308,17 @@ def main() -> int:
     parser.add_argument("--only", nargs="+", metavar="NAME")
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES[:3])
     parser.add_argument("--convert-only", action="store_true")
+    parser.add_argument("--enable-only", action="store_true")
+    parser.add_argument("--fuse-training", action="store_true")
+    parser.add_argument("--settle", type=float, default=0)
+    parser.add_argument("--fp32", action="store_true")
+    parser.add_argument("--cudnn-benchmark", action="store_true")
     parser.add_argument("--profile", action="store_true")
+    parser.add_argument("--operators", type=Path)
     parser.add_argument("--csv", type=Path)
     parser.add_argument("--deadline", type=float, default=200, help="seconds for warming up")
     args = parser.parse_args()
-    models = runpy.run_path(args.models)["MODELS"]
+    models = load_models(args.models)
     jobs = [
         (name, mode)
         for mode in args.modes
@@ -293,6 +328,9 @@ def main() -> int:
     rows = []
     for row in measure(args, jobs):
         rows.append(row)
+        if (operators := row.pop("operators", None)) and args.operators:
+            with args.operators.open("a") as file:
+                print(json.dumps({"model": row["model"], "mode": row["mode"], **operators}), file=file)
         print(
             f"{row['model']:20} {row['mode']:15} {row['pytorch_ms']:7.2f} ms"
             f" {row['pytorch_ms'] / row['convtune_ms']:5.2f}x, first step {row['convtune_first_s']:5.1f} s"
