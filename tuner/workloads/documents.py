@@ -9,9 +9,8 @@ from typing import Any
 from tuner.workloads.records import json_statements
 from tuner.workloads.text import read_statements, read_text
 from tuner.workloads.traces import read_trace, without_other_events
-from tuner.workloads.workload import LimitError, Workload
+from tuner.workloads.workload import Workload
 
-MAX_DOCUMENT_CHARACTERS = 2**31
 _AROUND = r"(?:\s|(?:```|//|#).*)*+"  # what a paste from a chat or a hand's edit leaves around the JSON
 _START = re.compile(_AROUND + r'(?:(\[[\s\[]*[{"]|\{.*"traceEvents")|(\{[^\r\n]*))')
 _GAP = re.compile(f"{_AROUND}(?=.)")
@@ -23,10 +22,7 @@ def starts_document(head: str) -> bool:
     return start is not None and bool(start[1] or start[2].count("{") > start[2].count("}"))
 
 
-def read_document(workload: Workload, name: str, stream: io.TextIOBase) -> None:
-    text = stream.read(MAX_DOCUMENT_CHARACTERS + 1)
-    if len(text) > MAX_DOCUMENT_CHARACTERS:
-        raise LimitError(f"{name}: the JSON is longer than {MAX_DOCUMENT_CHARACTERS:,} characters")
+def read_document(workload: Workload, name: str, text: str) -> None:
     try:
         documents = list(_documents(text))
         statements = json_statements([each for each in documents if not _is_trace(each)])

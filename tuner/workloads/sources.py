@@ -19,8 +19,9 @@ from solvers.problem import DIRECTIONS, Problem
 from tuner.workloads.documents import read_document, starts_document
 from tuner.workloads.find_db import FIND_DB_KEY
 from tuner.workloads.text import as_typed, read_text
-from tuner.workloads.workload import Workload
+from tuner.workloads.workload import LimitError, Workload
 
+MAX_WHOLE_FILE_SIZE = 2**31  # of a model or a JSON document, which are not read line by line
 _SUITES = Path(__file__).with_name("suites")
 _FORMATS = "driver lines, find-db records, keys, JSON, CSV with named columns, a profiler trace or ONNX"
 _HEAD_BYTES = 4096
@@ -71,6 +72,8 @@ def read_workload(
             workload.reject(name, error.strerror or error)
         except (EOFError, zlib.error, lzma.LZMAError) as error:
             workload.reject(name, f"the compressed data is damaged: {error}")
+        except MemoryError:
+            workload.reject(name, "there is not enough memory to read it")
         except ValueError as error:
             workload.reject(name[:200], error)
         if (found, errors) == (workload.counts.total(), len(workload.errors)):
@@ -98,7 +101,7 @@ def _read_source(workload: Workload, source: str, name: str, read_onnx: Callable
             if re.match(start, head):
                 raise ValueError(f"this is {kind}")
         if is_onnx or _ONNX_START.match(head):
-            read_onnx(name, stream.read())
+            read_onnx(name, _read_whole(stream, name))
         else:
             _read_characters(workload, name, stream, head)
 
@@ -129,12 +132,24 @@ def _decompressed(stream: Any) -> Any:
 
 def _read_characters(workload: Workload, name: str, stream: Any, head: bytes) -> None:
     encoding = json.detect_encoding(head[:4])  # by the byte-order mark; PowerShell writes UTF-16
-    read = read_document if starts_document(head.decode(encoding, errors="replace")) else read_text
     text = io.TextIOWrapper(stream, encoding, errors="replace")
     try:
-        read(workload, name, text)
+        if starts_document(head.decode(encoding, errors="replace")):
+            read_document(workload, name, _read_whole(text, name))
+        else:
+            read_text(workload, name, text)
     finally:
         text.detach()
+
+
+def _read_whole(stream: Any, name: str) -> Any:
+    """In pieces, because `read(limit)` allocates the limit however short the file is."""
+    pieces, size = [], 0
+    while piece := stream.read(2**20):
+        pieces.append(piece)
+        if (size := size + len(piece)) > MAX_WHOLE_FILE_SIZE:
+            raise LimitError(f"{name}: unpacked, it is larger than {MAX_WHOLE_FILE_SIZE:,} bytes")
+    return piece.join(pieces)
 
 
 def _hint(source: str) -> str:

@@ -7,10 +7,11 @@ import itertools
 import json
 import lzma
 import tarfile
+import tracemalloc
 
 import pytest
 
-from tuner.workloads import read_workload
+from tuner.workloads import LimitError, read_workload
 
 LINES = [
     "conv -n 2 -c 8 -H 14 -W 14 -k 16 -y 3 -x 3 -F 1",
@@ -60,6 +61,22 @@ def test_each_form_gives_both_layers(read, form):
 def test_an_argument_may_have_a_word_processors_dashes():
     problems = read_workload([LINES[0].replace("-", "\u2013"), KEYS[1].replace("-", "\u2013")]).counts
     assert [problem.key for problem in problems] == KEYS
+
+
+def test_a_small_document_takes_little_memory(read):
+    tracemalloc.start()
+    try:
+        assert len(read(FORMS["array"])[0]) == 2
+        assert tracemalloc.get_traced_memory()[1] < 2**24
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(("name", "start"), [("net.onnx.gz", b""), ("layers.json.gz", b'[{"')])
+def test_the_size_limit_holds_after_decompression(read, monkeypatch, name, start):
+    monkeypatch.setattr("tuner.workloads.sources.MAX_WHOLE_FILE_SIZE", 10_000)
+    with pytest.raises(LimitError, match="larger than 10,000"):
+        read(gzip.compress(start + b"a" * 10_001), name)
 
 
 def tar():
