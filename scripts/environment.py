@@ -1,6 +1,7 @@
 """Makes sure that .venv holds this checkout with some extras: `environment.py EXTRA...`.
 
-It adds the CUDA extra that fits the driver, prints only to stderr, and needs only the standard library.
+It picks the CUDA extra and the PyTorch that fit the driver, prints only to stderr, and needs only the
+standard library.
 """
 
 import ctypes
@@ -36,6 +37,14 @@ def cuda_extras(cuda_version: int) -> set[str]:
     return {f"cuda{min(cuda_version // 1000, 13)}"} if cuda_version >= 12000 else set()
 
 
+def torch_pins(extras: set[str]) -> list[str]:
+    """The release that the tests run with. A PyTorch that the developer has installed stays."""
+    if "torch" not in extras or any(VENV.glob("lib/*/site-packages/torch-*.dist-info")):
+        return []
+    # The default builds from 2.11 on need a driver for CUDA 13.
+    return ["torch==2.10.0" if "cuda12" in extras else "torch==2.13.0"]
+
+
 def fingerprint() -> str:
     return hashlib.sha256(bytes(ROOT) + (ROOT / "pyproject.toml").read_bytes()).hexdigest()
 
@@ -57,9 +66,9 @@ def install(extras: set[str], lock_descriptor: int) -> None:
     INSTALLED.unlink(missing_ok=True)
     pip = [PYTHON if PYTHON.with_name("pip").exists() else sys.executable, "-m", "pip"]
     target = [] if pip[0] == PYTHON else ["--python", PYTHON]
-    project = f".[{','.join(sorted(extras))}]"
+    wanted = [*torch_pins(extras), "--editable", f".[{','.join(sorted(extras))}]"]
     subprocess.run(
-        [*pip, *target, "install", "--quiet", "--disable-pip-version-check", "--editable", project],
+        [*pip, *target, "install", "--quiet", "--disable-pip-version-check", *wanted],
         cwd=ROOT,
         stdin=subprocess.DEVNULL,
         stdout=sys.stderr,

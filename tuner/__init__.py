@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from tuner.tuning.search import tune
     from tuner.tuning.search.study import study
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "NotTunedError",

@@ -1,6 +1,7 @@
 """scripts/environment.py, with pip and venv replaced by stand-ins."""
 
 import importlib.util
+import re
 import shutil
 import subprocess
 import sys
@@ -55,6 +56,25 @@ def test_nvrtc_alone_is_installed_for_tests_on_a_machine_without_a_driver(script
     script.set_up("onnx")
     script.set_up("dev")
     assert script.steps == ["create", ".[onnx]", ".[dev,nvrtc]"]
+
+
+@pytest.mark.parametrize(
+    ("version", "has_torch", "pins"),
+    [
+        (0, False, ["torch==2.13.0"]),
+        (12040, False, ["torch==2.10.0"]),
+        (13000, False, ["torch==2.13.0"]),
+        (13000, True, []),
+    ],
+)
+def test_the_tests_get_a_pytorch_that_fits_the_driver(script, pytestconfig, version, has_torch, pins):
+    script.driver_cuda_version, commands = lambda: version, []
+    script.set_up()
+    if has_torch:
+        (script.VENV / "lib/python3.11/site-packages/torch-2.9.1.dist-info").mkdir(parents=True)
+    (extras,) = re.findall("environment.py (.*)", (pytestconfig.rootpath / "scripts" / "test").read_text())
+    script.set_up(*extras.split(), pip=lambda command, **options: commands.extend(map(str, command)))
+    assert [word for word in commands if word.startswith("torch")] == pins
 
 
 def test_an_interrupted_first_set_up_starts_again(script):

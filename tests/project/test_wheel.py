@@ -8,6 +8,7 @@ import zipfile
 
 import pytest
 
+import tuner
 from solvers.cuda.native.build import binary_name
 
 KEY = "fwd-fp32-NCHW-n1-c4-k4-g1-i8x8-f1x1-p0x0-s1x1-d1x1"
@@ -32,6 +33,10 @@ def test_it_holds_every_file_of_the_packages_and_no_other(wheel, pytestconfig):
     expected.add(f"solvers/cuda/native/{binary_name()}")
     assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected
     assert {".cu", ".cuh", ".txt", ".jsonl"} <= {path.suffix for path in files}
+
+
+def test_its_version_is_the_package_s(wheel):
+    assert f"convtune-{tuner.__version__}.dist-info/METADATA" in wheel.namelist()
 
 
 def test_it_tunes_once_outside_the_checkout(wheel, tmp_path):

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import tomllib
 
 import pytest
 
@@ -28,11 +27,8 @@ def findings(convtune, monkeypatch):
     return run
 
 
-def test_the_version_is_the_distribution_s(convtune, pytestconfig):
-    project = tomllib.loads((pytestconfig.rootpath / "pyproject.toml").read_text())["project"]
-    assert (
-        convtune("--version").out == f"convtune {tuner.__version__}\n" == f"convtune {project['version']}\n"
-    )
+def test_the_version_is_printed(convtune):
+    assert convtune("--version").out == f"convtune {tuner.__version__}\n"
 
 
 def test_a_sound_installation_passes_and_gets_no_database(convtune, user_db):
