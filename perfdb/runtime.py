@@ -26,7 +26,7 @@ WRITE_WAIT_S = 2.0
 RETRY_AFTER_S = 10.0  # after waiting for a lock in vain, nobody waits again for this long
 
 Answer = TypeVar("Answer")
-_warned: set[Path] = set()
+log = logging.getLogger("convtune")
 
 
 class Timing(NamedTuple):
@@ -39,10 +39,8 @@ class Timing(NamedTuple):
 
 def _warn_once(error: DatabaseError) -> None:
     # Logged, because `python -W error` would turn a Python warning into the end of the job.
-    if error.path not in _warned:
-        _warned.add(error.path)
-        # As text: a handler that keeps the record would keep the error's frames, and their tensors.
-        logging.getLogger("convtune").warning("convtune carries on without %s", str(error))
+    # As text: a handler that keeps the record would keep the error's frames, and their tensors.
+    log.warning("convtune carries on without %s", str(error), extra={"topic": error.path})
 
 
 _nothing = lru_cache(maxsize=16)(Entry)  # one miss asks about its key several times
@@ -131,7 +129,7 @@ class UserRecords:
             with holding_off_forks():
                 return not _probe(self.path, *owner, file.st_ino, file.st_ctime_ns).has(device, key)
         except FileNotFoundError:
-            return not self._warn_if_missing or self.path in _warned
+            return not self._warn_if_missing
         except (OSError, sqlite3.Error, UnicodeDecodeError):
             return False
 

@@ -17,11 +17,10 @@ import platformdirs
 
 from solvers import registry
 from solvers.cuda.compiler import DEFAULT_LIMIT_BYTES, KernelCache
+from tuner.log import log, shown_warnings
 
 FIND_MODES = ("fast", "hybrid", "search", "normal", "db-only")
 _LOG_LEVELS = ("debug", "info", "warning", "error")
-
-log = logging.getLogger("convtune")
 
 
 @dataclass(frozen=True, eq=False)
@@ -215,5 +214,6 @@ def renew() -> None:
 def reset() -> None:
     """Forget `configure`, and read the environment again."""
     _configured.clear()
+    shown_warnings.clear()
     _defaults.cache_clear()
     renew()
