@@ -47,7 +47,7 @@ def bench(
                 say(f"error: {row.name}: {row.failure}")
             if as_json:
                 print_json(fields)
-    if not as_json:
+    if rows and not as_json:
         _print_summary(rows)
     if any(row.failure for row in rows):
         raise typer.Exit(EXIT_FAILED)

@@ -4,7 +4,8 @@ import contextlib
 import functools
 import inspect
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,8 +13,10 @@ import typer
 
 from solvers.cuda.driver import gpu_count, probe_device
 from solvers.device import CPU, NAMED_DEVICES, Device, named_device
+from solvers.problem import Problem
 from tuner import settings
 from tuner.cli.output import say
+from tuner.select import misses
 from tuner.workloads import Workload, read_workload, suite_names
 
 EXIT_FAILED = 1
@@ -39,7 +42,6 @@ DeviceOption = Annotated[
 StoredDeviceOption = Annotated[
     str | None, typer.Option("--device", metavar="DEVICE", help="Only this device's rows.")
 ]
-MissesOption = Annotated[bool, typer.Option("--misses", help="Add the problems that calls have missed.")]
 Tf32Option = Annotated[bool, typer.Option("--tf32", help="Let fp32 problems use TF32.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON Lines, and nothing else, on stdout.")]
 
@@ -58,6 +60,33 @@ def _parsed_shapes(texts: Sequence[str]) -> dict[str, list[int]]:
     return shapes
 
 
+def _models_meant(options: Mapping[str, Any], noted: Collection[str]) -> list[str]:
+    """The models of device that a command works on, given those that have noted misses."""
+    from tuner.tuning.sweep.local import device_at, ordinals_named
+
+    if name := options.get("device"):
+        with contextlib.suppress(ValueError):
+            return [model for model in noted if model.lower() == name.lower()] or [named_device(name).name]
+    elif options.get("scheduler"):  # only the workers know what they are
+        return [model for model in noted if model != CPU.name] or [CPU.name]
+    return list(dict.fromkeys(device_at(ordinal).name for ordinal in ordinals_named(name)))
+
+
+def _add_misses(workload: Workload, options: Mapping[str, Any]) -> None:
+    db = options.get("db") or settings.current().db
+    noted = misses.read(db)
+    models = _models_meant(options, list(filter(None, noted)))
+    counts: Counter[Problem] = sum((noted.pop(model, Counter()) for model in (None, *models)), Counter())
+    for problem, count in counts.items():
+        workload.add("--misses", [problem], count=count)
+    if not counts:
+        say(f"note: no call has noted a miss on {' or '.join(models)} beside {db}")
+    for model, others in noted.items():
+        say(
+            f"note: {len(others):,} miss(es) on {model} are left out: run this there, or give --device"
+        )
+
+
 def _load_workload(
     own_options: Mapping[str, Any],
     sources: Annotated[
@@ -67,6 +96,9 @@ def _load_workload(
             help=f"A file, - for stdin, a key, a quoted driver line, or a suite: {', '.join(suite_names())}.",
         ),
     ] = None,
+    missed: Annotated[
+        bool, typer.Option("--misses", help="Add the problems that this device's calls found no record for.")
+    ] = False,
     tf32: Tf32Option = False,
     fused: Annotated[
         str | None,
@@ -82,18 +114,13 @@ def _load_workload(
         ),
     ] = None,
 ) -> Workload:
-    missed = own_options.get("misses", False)
     if not sources and not missed:
         raise ValueError(
             f"give a WORKLOAD: a file, a key, a driver line or one of {', '.join(suite_names())}"
         )
     workload = read_workload(sources or [], batch=batch, shapes=_parsed_shapes(shapes or []))
     if missed:
-        from tuner.select import misses
-
-        db = own_options.get("db") or settings.current().db
-        noted = misses.read(db)
-        workload.add("--misses", noted, [] if noted else [f"no call has noted a miss beside {db}"])
+        _add_misses(workload, own_options)
     for error in workload.errors:
         say(f"error: {error}")
     if workload.skipped:
@@ -114,7 +141,6 @@ def takes_workload(command: Callable[..., None]) -> Callable[..., None]:
     """Turn a command's first parameter, a Workload, into WORKLOAD... and the options that shape it.
 
     Lines that cannot be read are reported first. The command runs on the rest, and the status is then 2.
-    A command with a `misses` flag also gets the problems that calls have missed.
     """
     shared = dict(list(inspect.signature(_load_workload).parameters.items())[1:])
     own = list(inspect.signature(command, eval_str=True).parameters.values())[1:]

@@ -13,7 +13,6 @@ from tuner.cli.common import (
     DbOption,
     DeviceOption,
     JsonOption,
-    MissesOption,
     resolve_device,
     takes_workload,
 )
@@ -27,7 +26,6 @@ def compile(
     workload: Workload,
     db: DbOption = None,
     device: DeviceOption = None,
-    misses: MissesOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Fill the kernel cache with what calls would run on a device. It needs no GPU, and times nothing."""

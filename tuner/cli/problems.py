@@ -1,14 +1,16 @@
 """`convtune problems`."""
 
-from tuner.cli.common import JsonOption, takes_workload
+from tuner.cli.common import DbOption, DeviceOption, JsonOption, takes_workload
 from tuner.cli.output import print_json, print_table
 from tuner.workloads import Workload
 from tuner.workloads.records import problem_record
 
 
 @takes_workload
-def problems(workload: Workload, as_json: JsonOption = False) -> None:
-    """List the distinct problems, the costliest first."""
+def problems(
+    workload: Workload, db: DbOption = None, device: DeviceOption = None, as_json: JsonOption = False
+) -> None:
+    """List the distinct problems, the costliest first. --db and --device say whose --misses."""
     counted = workload.counted
     if as_json:
         for problem, count in counted:

@@ -5,13 +5,15 @@ from typing import Any
 
 from solvers.device import Device
 from solvers.problem import Problem
-from tuner.cli.common import DeviceOption, JsonOption, resolve_device, takes_workload
+from tuner.cli.common import DbOption, DeviceOption, JsonOption, resolve_device, takes_workload
 from tuner.cli.output import print_json, print_lines, print_table
 from tuner.workloads import Workload
 
 
 @takes_workload
-def solvers(workload: Workload, device: DeviceOption = None, as_json: JsonOption = False) -> None:
+def solvers(
+    workload: Workload, db: DbOption = None, device: DeviceOption = None, as_json: JsonOption = False
+) -> None:
     """Say which solvers apply to each problem, and why the others do not."""
     target = resolve_device(device)
     for problem in workload.problems:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tuner import settings
-from tuner.cli.common import EXIT_FAILED, DbOption, JsonOption, MissesOption, takes_workload
+from tuner.cli.common import EXIT_FAILED, DbOption, JsonOption, takes_workload
 from tuner.cli.output import print_json, print_table, say
 from tuner.workloads import Workload
 
@@ -33,7 +33,6 @@ def tune(
     retune: Annotated[
         bool, typer.Option("--retune", help="Start afresh, without the stored trials.")
     ] = False,
-    misses: MissesOption = False,
     torch: Annotated[bool, typer.Option("--torch", help="Also time PyTorch's own kernel.")] = False,
     sampler: Annotated[str, typer.Option(metavar="NAME", help="default, tpe or random.")] = "default",
     scheduler: Annotated[

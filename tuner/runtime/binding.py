@@ -71,10 +71,10 @@ def _choose(site: Site, settings: Settings, may_time: bool) -> Choice:
     try:
         choice = resolve(site.problem, site.device, site.ordinal, settings, may_time)
     except NotTunedError:
-        misses.note(site.problem, settings.db)
+        misses.note(site.problem, site.device, settings.db)
         raise
     if choice.best.source == "predicted":
-        misses.note(site.problem, settings.db)
+        misses.note(site.problem, site.device, settings.db)
     return choice
 
 
@@ -82,7 +82,7 @@ def _from_near_size(site: Site, layer: Hashable, settings: Settings) -> Binding 
     with contextlib.suppress(Exception):  # the usual way will meet it again, and report it
         near = reuse.from_near_size(site, layer, settings)
         if near and not records.has_own(site.problem, site.device, settings):
-            misses.note(site.problem, settings.db, is_passing=True)
+            misses.note(site.problem, site.device, settings.db, is_passing=True)
             return bound(site, near, settings, most_calls=EARNING_CALLS)
     return None
 

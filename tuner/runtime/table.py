@@ -15,6 +15,7 @@ from tuner.memo import Memo
 from tuner.runtime.binding import EARNING_CALLS, FOREVER, Binding, Use, after_failed_launch
 from tuner.runtime.call import Site
 from tuner.runtime.find import NoSolverError, NotTunedError
+from tuner.select import misses
 from tuner.settings import Settings
 
 MOST_ENTRIES = 4096
@@ -160,6 +161,9 @@ def usage() -> Counter[Use]:
         for entry in (*_in_use, *entries.values()):
             _count(entry, counts, entry.data.served)
     return counts
+
+
+misses.count_calls_with(lambda: ((use.problem, calls) for use, calls in usage().items()))
 
 
 def epoch() -> int:

@@ -1,74 +1,107 @@
-"""Problems that calls found no record for. Each is an empty file, named by its key, beside the database."""
+"""The problems that calls found no record for: a workload that lasts, in a folder beside the database.
+
+The file DEVICE/KEY notes one. Each process appends a line with the calls that it has not yet counted there,
+so any number of them can write without a lock. Releases before 0.2 left empty files with no DEVICE folder.
+"""
 
 import atexit
 import contextlib
 import os
 import threading
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from urllib.parse import quote, unquote
 
+from solvers.device import Device
 from solvers.problem import Problem
-from tuner import settings
 from tuner.forks import fork_safe_lock
+from tuner.log import log
 
 MAX_NOTED = 4096  # by one process
 MAX_PASSING = 256  # beyond so many, a new size of a known layer is noted only once it keeps coming back
 _DELAY_S = 2.0  # a model's misses come in a burst, which a thread that woke for each would slow
-_noted: set[tuple[Path, str]] = set()  # a database, and a key
-_unwritten: list[tuple[Path, str]] = []
-_waiting: list[threading.Thread] = []
+
+# For each database, device name and problem: the calls that its file has been given. None before it is made.
+_noted: dict[tuple[Path, str, Problem], int | None] = {}
+_call_counters: list[Callable[[], Iterable[tuple[Problem | None, int]]]] = []
+_calls_before_fork: Counter[Problem | None] = Counter()  # the parent process counts these
+_writers: list[threading.Thread] = []
 _writing = fork_safe_lock()
 
 
-def _folder(db: Path | None) -> Path:
-    return Path(f"{db or settings.current().db}.misses")
+def folder(db: Path) -> Path:
+    return Path(f"{db}.misses")
 
 
-@atexit.register
-def _write() -> None:
-    with _writing:
-        _waiting.clear()
-        made: set[Path] = set()
-        while _unwritten:
-            db, key = _unwritten.pop()
-            try:
-                if db not in made:
-                    _folder(db).mkdir(parents=True, exist_ok=True)
-                    made.add(db)
-                os.close(os.open(f"{db}.misses/{key}", os.O_CREAT | os.O_RDONLY, 0o666))
-            except OSError as error:
-                settings.log.debug("cannot note a miss: %s", error)
+def note(problem: Problem, device: Device, db: Path, is_passing: bool = False) -> None:
+    """A thread does the writing, so that a slow file system never holds up a call."""
+    miss = db, device.name, problem
+    if len(_noted) < (MAX_PASSING if is_passing else MAX_NOTED) and miss not in _noted:
+        _noted[miss] = None
+        if not _writers:
+            _writers.append(writer := threading.Thread(target=_write_soon, name="convtune-miss"))
+            with contextlib.suppress(RuntimeError):  # no thread can start while Python exits
+                writer.start()
+
+
+def count_calls_with(counter: Callable[[], Iterable[tuple[Problem | None, int]]]) -> None:
+    """`counter` gives the calls so far of each problem, which may come in several pairs."""
+    _call_counters.append(counter)
+    # Registered only now, so that in a child it runs after the handlers that free the counter's locks.
+    os.register_at_fork(after_in_child=_restart_counts)
+
+
+def _calls() -> Counter[Problem | None]:
+    calls: Counter[Problem | None] = Counter()
+    for counter in _call_counters:
+        for problem, count in counter():
+            calls[problem] += count
+    return calls
+
+
+def _restart_counts() -> None:
+    global _calls_before_fork
+    _writers.clear()
+    _calls_before_fork = _calls()
+    _noted.update(dict.fromkeys(_noted, 0))
 
 
 def _write_soon() -> None:
     threading.main_thread().join(_DELAY_S)  # at once, if the program ends
-    _write()
+    _writers.clear()
+    write(only_new=threading.main_thread().is_alive())
 
 
-def note(problem: Problem, db: Path | None = None, is_passing: bool = False) -> None:
-    """A thread does the writing, so that a slow file system never holds up a call."""
-    miss = db or settings.current().db, problem.key
-    if len(_noted) < (MAX_PASSING if is_passing else MAX_NOTED) and miss not in _noted:
-        _noted.add(miss)
-        _unwritten.append(miss)
-        if not any(thread.is_alive() for thread in _waiting):  # none is, in a forked process
-            _waiting.append(thread := threading.Thread(target=_write_soon, name="convtune-miss"))
-            with contextlib.suppress(RuntimeError):  # no thread can start while Python exits
-                thread.start()
+@atexit.register
+def write(only_new: bool = False) -> None:
+    """Bring the files up to date."""
+    with _writing:
+        calls = _calls() - _calls_before_fork if _noted else Counter()
+        for miss, written in _noted.copy().items():
+            db, device_name, problem = miss
+            if written is None or (calls[problem] > written and not only_new):
+                _noted[miss] = calls[problem]
+                _append(folder(db) / quote(device_name, " ") / problem.key, calls[problem] - (written or 0))
 
 
-def read(db: Path | None = None) -> list[Problem]:
-    """What every process that used this database has noted."""
-    _write()
-    problems = []
-    for path in sorted(_folder(db).glob("*")):
+def _append(path: Path, calls: int) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a") as file:
+            file.write(f"{calls}\n")
+    except OSError as error:
+        log.debug("cannot note a miss: %s", error)
+
+
+def read(db: Path) -> dict[str | None, Counter[Problem]]:
+    """What all processes have noted, by the device's name. It is None where a release did not say."""
+    write()
+    noted: dict[str | None, Counter[Problem]] = defaultdict(Counter)
+    for path in sorted(filter(Path.is_file, folder(db).rglob("*"))):
         with contextlib.suppress(ValueError):  # a stray file
-            problems.append(Problem.from_key(path.name))
-    return problems
-
-
-def forget(problems: Iterable[Problem], db: Path | None = None) -> None:
-    for problem in problems:
-        _noted.discard((db or settings.current().db, problem.key))
-        with contextlib.suppress(OSError):
-            (_folder(db) / problem.key).unlink()
+            problem, calls = Problem.from_key(path.name), 0
+            with contextlib.suppress(OSError):  # another user's, which still names a miss
+                calls = sum(map(int, filter(bytes.isdigit, path.read_bytes().split())))
+            noted[None if path.parent == folder(db) else unquote(path.parent.name)][problem] += calls or 1
+    return dict(noted)

@@ -138,7 +138,7 @@ def route(
     is_forced = level == FORCED
     if not is_forced and (reason := refusal(site.problem, site.device, settings)):
         if site.device.is_gpu:
-            misses.note(site.problem, settings.db)
+            misses.note(site.problem, site.device, settings.db)
         return declined(site.problem, reason), site
     try:
         objects = no_objection if is_forced else partial(objection, settings)

@@ -2,8 +2,6 @@
 
 import logging
 import sqlite3
-import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -88,7 +86,7 @@ def ran(caplog):
 def test_fast_predicts_notes_the_miss_and_writes_no_database(user_db, searches, ran):
     assert ran().startswith(SMALL.key) and ran().endswith("predicted")
     assert tuner.find(SMALL, "cpu")[0].time_us is None
-    assert misses.read() == [SMALL] and not searches and not user_db.exists()
+    assert SMALL in misses.read(user_db)["cpu"] and not searches and not user_db.exists()
 
 
 @pytest.mark.parametrize("mode", ["fast", "hybrid", "search", "db-only"])
@@ -96,7 +94,7 @@ def test_a_hit_is_used(mode, searches, ran):
     store(entry(record("im2col-gemm", 1), record("direct", 2)))
     with tuner.options(find_mode=mode):
         assert "im2col-gemm" in ran() and ran().endswith("user")
-    assert not searches and not misses.read()
+    assert not searches and not misses.read(settings.current().db)
 
 
 @pytest.mark.parametrize("mode", ["hybrid", "search", "normal"])
@@ -352,30 +350,6 @@ def test_the_find_command_and_tuning_the_misses(convtune, ran):
     (tuned,) = convtune("tune", "--misses", "--device", "cpu", "--json").rows
     (row,) = convtune("find", SMALL.key, "--device", "cpu", "--json").rows
     assert (row["solver"], row["time_us"], row["source"]) == (tuned["solver"], tuned["time_us"], "user")
-    assert misses.read() == []
-
-
-NOTING_PROGRAM = """
-import multiprocessing, pathlib, sys
-from tuner import Problem
-from tuner.select import misses
-
-def note(key):
-    misses.note(Problem.parse(key), pathlib.Path(sys.argv[1]))
-
-note(sys.argv[2])
-misses.read(pathlib.Path(sys.argv[1]))
-multiprocessing.get_context("fork").Process(target=note, args=[sys.argv[3]]).start()
-note(sys.argv[4])
-"""
-
-
-def test_misses_are_noted_by_a_forked_process_and_just_before_an_exit(user_db):
-    problems = [layer(n) for n in (1, 2, 3)]
-    subprocess.run(
-        [sys.executable, "-c", NOTING_PROGRAM, user_db, *map(str, problems)], check=True, timeout=60
-    )
-    assert misses.read() == problems
 
 
 def test_the_compile_command_fills_the_cache_without_a_gpu(convtune, tmp_path):

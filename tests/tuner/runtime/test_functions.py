@@ -275,12 +275,12 @@ def test_tensors_without_plain_memory_are_refused(torch):
         tuner.conv_forward(x, W)
 
 
-def test_arrays_and_a_driver_line_give_one_key():
+def test_arrays_and_a_driver_line_give_one_key(user_db):
     x, w = channels_last(normal(2, 4, 6, 6)), normal(4, 3, 2, 2)
     tuner.conv_transpose(x, w, stride=[2, np.int64(2)], output_padding=1)
     line = "conv -n 2 -c 4 -H 6 -W 6 -k 3 -y 2 -x 2 -u 2 -v 2 -m trans -Y 1 -X 1 -F 1"
     layouts = " --in_layout NHWC --fil_layout NHWC --out_layout NHWC"
-    assert misses.read() == [tuner.Problem.parse(line + layouts)]
+    assert list(misses.read(user_db)["cpu"]) == [tuner.Problem.parse(line + layouts)]
 
 
 def test_threads_share_a_bounded_cache(monkeypatch):

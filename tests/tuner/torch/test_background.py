@@ -134,13 +134,14 @@ def test_sizes_that_are_seen_once_are_soon_forgotten_and_one_that_returns_stays(
     assert {entry.site.problem.input[2] for entry in table.entries.values()} - {32, 33} == {34, 39, 40}
 
 
-def test_of_many_sizes_only_those_that_keep_coming_back_are_noted(gpu, monkeypatch):
+def test_of_many_sizes_only_those_that_keep_coming_back_are_noted(gpu, monkeypatch, user_db):
     gpu.go.set()
     convolve(32), tuner.wait(), convolve(33), tuner.wait()
     monkeypatch.setattr(misses, "MAX_PASSING", 0)
     for width in (34, 35, *[36] * 2 * binding.EARNING_CALLS):
         convolve(width)
-    assert {problem.input[2] for problem in misses.read()} - {32, 33} == {36}
+    (noted,) = misses.read(user_db).values()
+    assert {problem.input[2] for problem in noted} - {32, 33} == {36}
 
 
 @pytest.mark.parametrize("failure", ["refuses", "dies"])

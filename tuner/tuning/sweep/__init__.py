@@ -11,7 +11,6 @@ from perfdb import Database, UserRecords
 from solvers.device import Device
 from solvers.problem import Problem
 from tuner import settings
-from tuner.select import misses
 from tuner.tuning.search.job import SearchJob
 from tuner.tuning.search.request import Effort, Request, Tuning
 
@@ -63,7 +62,4 @@ def sweep(problems: Iterable[Problem], effort: Effort, workers: Workers) -> Gene
                 settings.renew()
                 backlog.settled.append(request.outcome(entry, job))
             while backlog.settled:
-                tuning = backlog.settled.popleft()
-                if tuning.status != "failed":
-                    misses.forget([tuning.problem], backlog.settings.db)
-                yield tuning
+                yield backlog.settled.popleft()

@@ -6,7 +6,6 @@ import pytest
 import tuner
 from perfdb import Database
 from tests.tuner.planted import SMALL, Planted, behaviour_of, config, plant
-from tuner.select import misses
 from tuner.tuning.search import tune_for_call
 from tuner.tuning.sweep.local import device_at
 
@@ -128,20 +127,6 @@ def test_tune_checks_the_database_before_it_times_anything(convtune, user_db, mo
     user_db.write_text("not a database" * 99)
     result = convtune("tune", SMALL, *CPU)
     assert (result.status, result.out, str(user_db) in result.err) == (1, "", True)
-
-
-def test_tuned_misses_are_forgotten(convtune):
-    misses.note(SMALL)
-    assert [row["key"] for row in convtune("tune", "--misses", *CPU, "--json").rows] == [SMALL.key]
-    assert misses.read() == []
-    assert "no call has noted a miss" in convtune("tune", "--misses", *CPU).err
-
-
-def test_misses_are_found_beside_a_database_under_a_tilde(convtune, user_db, monkeypatch):
-    monkeypatch.setenv("HOME", str(user_db.parent))
-    misses.note(SMALL)
-    (row,) = convtune("tune", "--misses", f"--db=~/{user_db.name}", *CPU, "--json").rows
-    assert row["key"] == SMALL.key
 
 
 def test_the_table_and_pytorchs_time(convtune, user_db):
