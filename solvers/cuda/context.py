@@ -1,4 +1,8 @@
-"""One GPU's context: the kernels loaded in it, and the driver's functions for the call path."""
+"""What is kept for one GPU: the kernels loaded on it, and the driver's functions for the call path.
+
+Kernels are loaded as CUkernels, which belong to no CUDA context. So a launch runs in whichever context
+of that GPU is current, such as a green context, and keeps its place in that context's streams.
+"""
 
 import contextlib
 import ctypes
@@ -24,7 +28,7 @@ from solvers.cuda.native import structs
 from solvers.plan import Kernel, TensorMap
 
 _DRIVER_FUNCTIONS = {
-    "get_context": "cuCtxGetCurrent",
+    "get_device": "cuCtxGetDevice",
     "push_context": "cuCtxPushCurrent",
     "pop_context": "cuCtxPopCurrent",
     "replace_address": "cuTensorMapReplaceAddress",
@@ -60,13 +64,16 @@ class Context:
         self.ordinal, self.device = ordinal, probe_device(ordinal)
         self.allows_early_launch = allows_early_launch(ordinal)
         addresses = {field: _address(name) for field, name in _DRIVER_FUNCTIONS.items()}
-        self.driver = structs.with_functions(structs.Driver, addresses, context=int(primary_context(ordinal)))
+        self._handle = checked(driver.cuDeviceGet(ordinal))
+        self.driver = structs.with_functions(
+            structs.Driver, addresses, primary_context=int(primary_context(ordinal)), device=int(self._handle)
+        )
         # Never unloaded, since a captured graph may still hold one. Configs bound their number, not shapes.
         self.functions: dict[Kernel, int] = {}
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
-        """Loading a kernel or a library may allocate, which would otherwise break a capture in any thread."""
+        """Loading may allocate. That must not break a graph capture, nor tie memory to a passing context."""
         with current_gpu(self.ordinal):
             relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
             previous = checked(driver.cuThreadExchangeStreamCaptureMode(relaxed))
@@ -77,10 +84,11 @@ class Context:
 
     def load(self, kernel: Kernel, cubin: bytes) -> int:
         with self.loading():
-            module = checked(driver.cuModuleLoadData(cubin))
-            function = checked(driver.cuModuleGetFunction(module, kernel.name.encode()))
+            library = checked(driver.cuLibraryLoadData(cubin, [], [], 0, [], [], 0))
+            function = checked(driver.cuLibraryGetKernel(library, kernel.name.encode()))
+            checked(driver.cuKernelGetFunction(function))  # loads it now, so that no launch fails at that
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            checked(driver.cuFuncSetAttribute(function, limit, self.device.shared_bytes))
+            checked(driver.cuKernelSetAttribute(limit, self.device.shared_bytes, function, self._handle))
         return self.functions.setdefault(kernel, int(function))
 
     def function(self, kernel: Kernel, kernels: KernelCache) -> int:

@@ -12,7 +12,7 @@ from solvers.cuda.compiler import KernelCache
 from solvers.cuda.context import Context, context_of
 from solvers.cuda.native import structs
 from solvers.cuda.params import pack_params
-from solvers.cuda.program import Entered, Program, params_storage
+from solvers.cuda.program import Program, entered, params_storage
 from solvers.plan import BUFFERS, SCALARS, Launch, LibraryCall, Plan, Pointer
 
 _PATCH = struct.Struct("4q")  # a structs.Patch, packed much faster than ctypes does it
@@ -56,7 +56,7 @@ class Executable(Program):
     ) -> None:
         self.workspace_bytes = plan.workspace_bytes
         context, steps = context_of(ordinal), []
-        with Entered(context.driver):
+        with entered(context.driver):
             for step in plan.steps:
                 if isinstance(step, Launch):
                     steps.append(_bind(step, context, kernels, scalars))

@@ -1,8 +1,9 @@
 """A plan's steps as plain data, which the C library runs, or else Python in the same way."""
 
+import contextlib
 import ctypes
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from solvers.cuda import native
@@ -49,25 +50,24 @@ def _check(status: int) -> None:
         raise CudaError(driver.CUresult(status).name)
 
 
-class Entered:
-    """Makes a driver's context current. The CPU has no driver."""
-
-    def __init__(self, driver: Any) -> None:
-        self._driver = driver
-
-    def __enter__(self) -> None:
-        if self._driver:
-            _check(self._driver.push_context(self._driver.context))
-
-    def __exit__(self, *_: object) -> None:
-        if self._driver:
-            self._driver.pop_context(ctypes.byref(ctypes.c_void_p()))
+@contextlib.contextmanager
+def entered(driver: Any) -> Iterator[None]:
+    """Make the driver's GPU current, unless one of its contexts is. The CPU has no driver."""
+    device = ctypes.c_int()
+    if not driver or (not driver.get_device(ctypes.byref(device)) and device.value == driver.device):
+        yield
+        return
+    _check(driver.push_context(driver.primary_context))
+    try:
+        yield
+    finally:
+        driver.pop_context(ctypes.byref(ctypes.c_void_p()))
 
 
 def is_capturing(driver: Any, stream: int) -> bool:
     """Asking about the default stream fails while another one captures, so a failure counts as yes."""
     status = ctypes.c_int()
-    with Entered(driver):
+    with entered(driver):
         return bool(driver.is_capturing(stream, ctypes.byref(status)) or status)
 
 
@@ -129,7 +129,7 @@ class Program:
     def __call__(self, addresses: tuple[int, ...], stream: int) -> None:
         if self._library:
             return _check(self._library.run(ctypes.addressof(self.data), _Addresses(*addresses), stream))
-        with Entered(self._driver):
+        with entered(self._driver):
             for step in self._steps:
                 if isinstance(step, structs.Launch):
                     _launch(self._driver, step, addresses, stream)

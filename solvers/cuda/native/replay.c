@@ -45,12 +45,12 @@ static int multiply(const Gemm *gemm, char **buffers, void *stream) {
     return status ? FIRST_CUBLAS_STATUS + status : 0;
 }
 
-// Another GPU may be current, or none in a new thread.
+// Stays in any context of this GPU: the default stream of another context would race with the caller's work.
+// Another GPU may be current, though, or none in a new thread.
 static int enter(const Driver *driver, bool *has_pushed) {
-    void *context;
-    int status = driver ? driver->get_context(&context) : 0;
-    if (!driver || status || context == driver->context) return status;
-    status = driver->push_context(driver->context);
+    int device;
+    if (!driver || (!driver->get_device(&device) && device == driver->device)) return 0;
+    int status = driver->push_context(driver->primary_context);
     *has_pushed = !status;
     return status;
 }

@@ -18,9 +18,10 @@ typedef struct {  // CUlaunchConfig
     uint32_t attribute_count;
 } LaunchConfig;
 
-typedef struct {  // one GPU: its context, and the driver's functions
-    void *context;
-    int (*get_context)(void **context);
+typedef struct {  // one GPU, and the driver's functions
+    void *primary_context;
+    int device;  // CUdevice
+    int (*get_device)(int *device);
     int (*push_context)(void *context);
     int (*pop_context)(void **context);
     int (*replace_address)(void *tensor_map, void *address);

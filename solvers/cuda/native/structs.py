@@ -53,8 +53,9 @@ LaunchConfig = _struct(
 )
 Driver = _struct(
     "Driver",
-    context=c_void_p,
-    **_each(_status_of(1), "get_context push_context pop_context"),
+    primary_context=c_void_p,
+    device=c_int,
+    **_each(_status_of(1), "get_device push_context pop_context"),
     replace_address=_status_of(2),
     launch=_status_of(4),
     is_capturing=_status_of(2),

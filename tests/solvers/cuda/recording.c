@@ -17,7 +17,8 @@ static void record(Log *log, const void *data, size_t size_bytes) {
 }
 
 int context_depth(void) { return depth; }
-int get_context(void **context) { return *context = contexts[depth], 0; }
+// A context's lowest byte is its device.
+int get_device(int *device) { return *device = (uintptr_t)contexts[depth] & 0xff, !depth; }
 int push_context(void *context) { return contexts[++depth] = context, 0; }
 int pop_context(void **context) { return *context = contexts[depth--], 0; }
 int is_capturing(Log *log, int *status) { return *status = log && log->is_capturing, 0; }

@@ -18,7 +18,7 @@ from solvers.cuda.program import Program, is_capturing
 from solvers.device import named_device
 from solvers.plan import BUFFERS
 
-H100, CONTEXT = named_device("h100"), 0x1234
+H100, CONTEXT, GREEN_CONTEXT, OTHER_GPUS_CONTEXT = named_device("h100"), 0x1200, 0x3400, 0x5601
 KEYS = [
     "fwd-bf16-NHWC-n8-c64-k128-g1-i28x28-f3x3-p1x1-s1x1-d1x1-bias-residual-relu",
     "bwd-data-fp16-NCHW-n4-c32-k64-g1-i15x15-f3x3-p1x1-s2x2-d1x1",
@@ -53,8 +53,8 @@ def addresses_of(binary, names):
 class RecordingContext(Context):
     def __init__(self, recorder):
         self.ordinal, self.device, self.allows_early_launch, self.functions = 0, H100, True, {}
-        functions = addresses_of(recorder, [name for name, _ in structs.Driver._fields_[1:]])
-        self.driver = structs.with_functions(structs.Driver, functions, context=CONTEXT)
+        functions = addresses_of(recorder, [name for name, _ in structs.Driver._fields_[2:]])
+        self.driver = structs.with_functions(structs.Driver, functions, primary_context=CONTEXT, device=0)
 
     def loading(self):
         return contextlib.nullcontext()
@@ -66,7 +66,7 @@ class RecordingContext(Context):
         ctypes.memset(target_address, 0xEE, 128)
 
 
-def expected_record(launch, addresses):
+def expected_record(launch, addresses, context=CONTEXT):
     def address(pointer):
         return struct.pack("<Q", addresses[BUFFERS.index(pointer.buffer)] + pointer.offset_bytes)
 
@@ -76,7 +76,7 @@ def expected_record(launch, addresses):
         params[at : at + 8] = address(pointer)
     for at, tensor_map in packed.tensor_maps:
         params[at : at + 128] = address(tensor_map.pointer) + b"\xee" * 120
-    return struct.pack("<Q7I", CONTEXT, *launch.grid, launch.threads, 1, 1, launch.shared_bytes) + params
+    return struct.pack("<Q7I", context, *launch.grid, launch.threads, 1, 1, launch.shared_bytes) + params
 
 
 def in_threads(work):
@@ -104,6 +104,12 @@ def check_plans(recorder):
                 run(addresses, ctypes.addressof(log))
                 assert log.take() == expected and recorder.context_depth() == 0
         assert not is_capturing(context.driver, ctypes.addressof(log))
+        for current, used in ((GREEN_CONTEXT, GREEN_CONTEXT), (OTHER_GPUS_CONTEXT, CONTEXT)):
+            context.driver.push_context(current)
+            run(addresses, ctypes.addressof(log))
+            assert log.take() == b"".join(expected_record(step, addresses, used) for step in plan.steps)
+            assert recorder.context_depth() == 1
+            context.driver.pop_context(ctypes.byref(ctypes.c_void_p()))
 
     in_threads(work)
 
