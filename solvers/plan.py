@@ -91,15 +91,11 @@ class Launch:
 
 @dataclass(frozen=True)
 class LibraryCall:
-    """A step that a GPU library runs. Both methods are called with the GPU current."""
+    """A step that a GPU library runs. It is bound with the GPU current."""
 
     def bind(self) -> Any:
         """A step of solvers.cuda.program: plain data, or a function of the addresses and a stream."""
         raise NotImplementedError
-
-    @staticmethod
-    def load_library() -> None:
-        """What would make the first `bind` slow, so that it can be done ahead."""
 
 
 @dataclass(frozen=True)

@@ -60,12 +60,6 @@ class CublasGemm(LibraryCall):
     def bind(self) -> Any:
         return _Descriptors(self).step()
 
-    @staticmethod
-    def load_library() -> None:
-        from cuda.bindings import driver
-
-        _handle(int(checked(driver.cuCtxGetDevice())))
-
 
 @cache
 def _handle(ordinal: int) -> int:

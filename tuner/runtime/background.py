@@ -1,4 +1,4 @@
-"""Compiles and loads kernels beside the program. Each of a few threads feeds one compiler process."""
+"""Compiles kernels beside the program. Each of a few threads feeds one compiler process."""
 
 import atexit
 import contextlib
@@ -13,7 +13,7 @@ from typing import Any
 
 from solvers.cuda.compiler import KernelCache
 from solvers.cuda.compiler_process import CompilerProcess
-from solvers.plan import Kernel, LibraryCall, Plan
+from solvers.plan import Kernel, Plan
 
 MOST_COMPILERS = 12
 IDLE_S = 5.0  # then a compiler ends, and gives its memory back
@@ -43,6 +43,7 @@ class _Pool:
         self._compilers: set[CompilerProcess] = set()
         self._threads = self._unfinished = self._loading = 0
         self._is_stopped = False
+        self._started: list[threading.Thread] = []
         self.futures: dict[Hashable, Future[None]] = {}  # kept, so that what failed is not tried again
 
     def submit(self, key: Hashable, job: _Job) -> Future[None]:
@@ -54,13 +55,15 @@ class _Pool:
                 self._changed.notify_all()
                 if self._threads < min(self._unfinished, self._most_threads):
                     with contextlib.suppress(RuntimeError):  # no thread can start while Python exits
-                        threading.Thread(target=self._work, name="convtune-compile", daemon=True).start()
+                        thread = threading.Thread(target=self._work, name="convtune-compile", daemon=True)
+                        thread.start()
+                        self._started.append(thread)
                         self._threads += 1
             return self.futures[key]
 
     def _next(self) -> tuple[_Job, Future[None]] | None:
         with self._changed:
-            if self._changed.wait_for(lambda: self._queue, IDLE_S) and not self._is_stopped:
+            if self._changed.wait_for(lambda: self._queue or self._is_stopped, IDLE_S) and not self._is_stopped:
                 # Ranks want the same kernels at the same time. In different orders, they share the work.
                 return self._queue.pop(self._random.randrange(len(self._queue)) if self._ranks > 1 else 0)
             self._threads -= 1
@@ -117,7 +120,9 @@ class _Pool:
             self._is_stopped = True
             for compiler in list(self._compilers):
                 compiler.kill()
-            self._changed.wait_for(lambda: not self._loading, _EXIT_PATIENCE_S)
+            self._changed.notify_all()
+        for thread in self._started:
+            thread.join(_EXIT_PATIENCE_S)
 
 
 _pool = _Pool()
@@ -133,15 +138,8 @@ os.register_at_fork(after_in_child=_start_afresh)
 atexit.register(lambda: _pool.stop())
 
 
-def _load_kernel(context: Any, kernels: KernelCache, kernel: Kernel, compile_kernel: _Compile) -> None:
-    cubin = compile_kernel(kernels, kernel, context.device.architecture)
-    with _pool.in_library():
-        context.load(kernel, cubin)
-
-
-def _load_library(context: Any, call: type[LibraryCall], _: _Compile) -> None:
-    with _pool.in_library(), context.loading():
-        call.load_library()
+def _compile(context: Any, kernels: KernelCache, kernel: Kernel, compile_kernel: _Compile) -> None:
+    compile_kernel(kernels, kernel, context.device.architecture)
 
 
 def uncompiled(plan: Plan, context: Any, kernels: KernelCache) -> list[Kernel]:
@@ -156,11 +154,9 @@ def uncompiled(plan: Plan, context: Any, kernels: KernelCache) -> list[Kernel]:
 def request(plan: Plan, context: Any, kernels: KernelCache) -> list[Future[None]]:
     """Start on what the plan lacks. Gives the work that is unfinished, or has failed."""
     futures = [
-        _pool.submit((kernel, context), partial(_load_kernel, context, kernels, kernel))
+        _pool.submit((kernel, context), partial(_compile, context, kernels, kernel))
         for kernel in uncompiled(plan, context, kernels)
     ]
-    for call in {type(step) for step in plan.steps if isinstance(step, LibraryCall)}:
-        futures.append(_pool.submit((call.__name__, context), partial(_load_library, context, call)))
     return [future for future in futures if not future.done() or future.exception()]
 
 

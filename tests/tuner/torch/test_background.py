@@ -67,8 +67,9 @@ def test_pytorch_serves_until_the_kernel_is_loaded(gpu, served):
     convolve(), convolve()
     assert served() == {"pytorch": 2} and not tuner.wait(0.01) and not gpu.context.functions
     gpu.go.set()
-    assert tuner.wait() and list(gpu.context.functions) == gpu.compiled
+    assert tuner.wait() and gpu.compiled and not gpu.context.functions  # only a caller's thread loads
     convolve(), convolve()
+    assert list(gpu.context.functions) == gpu.compiled
     assert served()["pytorch"] == 2 == served()["depthwise"]
 
 
@@ -224,7 +225,7 @@ elif pid := os.fork():
 else:
     assert tuner.wait(0)
     background.request(plans[-1], context, kernels)
-    sys.exit(5 if tuner.wait(60) and plans[-1].kernels[0] in context.functions else 1)
+    sys.exit(5 if tuner.wait(60) and not background.uncompiled(plans[-1], context, kernels) else 1)
 """
 
 

@@ -66,7 +66,8 @@ class _Process:
             _live.add(self)
         self.wants_job = False
         self._messages: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
-        threading.Thread(target=self._listen, daemon=True).start()
+        self._listener = threading.Thread(target=self._listen, daemon=True)
+        self._listener.start()
 
     def _listen(self) -> None:
         assert self._popen.stdout
@@ -112,6 +113,7 @@ class _Process:
         self._popen.wait()
         with contextlib.suppress(OSError):
             self._popen.stdin.close()
+        self._listener.join(_TICK_S)  # a thread that still runs while Python finalises can abort the process
 
 
 @dataclass(frozen=True)
