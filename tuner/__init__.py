@@ -3,8 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from solvers.cuda.pool import wait
 from solvers.problem import Problem
-from tuner.runtime.background import wait
 from tuner.runtime.find import NotTunedError, find
 from tuner.runtime.functions import conv_backward_data, conv_backward_weights, conv_forward, conv_transpose
 from tuner.select.choice import Solution

@@ -5,13 +5,16 @@ import contextlib
 import functools
 import os
 import pickle
+import signal
 import subprocess
 import sys
+from typing import Any
 
 from solvers.answers import skip_to_answers, take_stdout
 from solvers.cuda.compiler import CompileError, KernelCache
 from solvers.plan import Kernel
 
+COMPILE_TIMEOUT_S = 300
 _NICENESS = 10
 _START = "import sys; sys.path[:] = sys.argv[1:]; from solvers.cuda.compiler_process import serve; serve()"
 
@@ -21,19 +24,27 @@ def serve() -> None:
     answers, cache_at = take_stdout(), functools.cache(KernelCache)
     while True:
         where, kernel, architecture = pickle.load(sys.stdin.buffer)
+        signal.alarm(COMPILE_TIMEOUT_S)  # which ends this process
         try:
             pickle.dump(cache_at(*where).cubin(kernel, architecture), answers)
         except Exception as error:
             pickle.dump(str(error), answers)
+        signal.alarm(0)
         answers.flush()
 
 
 class CompilerProcess:
-    """Raises OSError if it cannot start, as where Python is embedded in another program."""
+    """It starts on demand, and again after it has died. One thread uses it, and any may cancel it."""
 
     def __init__(self) -> None:
+        self._process: Any = None
+        self._is_cancelled = False
+
+    def _start(self) -> bool:
+        """False where Python is embedded or frozen, and `sys.executable` is some other program."""
+        self.close()
         if getattr(sys, "frozen", False):
-            raise OSError("in a frozen program, sys.executable would start that program again")
+            return False
         self._process = subprocess.Popen(
             [sys.executable or "", "-c", _START, *map(str, sys.path)],
             stdin=subprocess.PIPE,
@@ -44,37 +55,37 @@ class CompilerProcess:
         )
         with contextlib.suppress(OSError):
             os.setpriority(os.PRIO_PROCESS, self._process.pid, os.nice(0) + _NICENESS)
-        self._answers = open(self._process.stdout.fileno(), "rb", closefd=False)  # type: ignore[union-attr]  # noqa: SIM115
+        self._answers = open(self._process.stdout.fileno(), "rb", closefd=False)  # noqa: SIM115
+        return not self._is_cancelled and skip_to_answers(self._answers)
 
-    def await_start(self) -> None:
-        if not skip_to_answers(self._answers):
+    def compile(self, cache: KernelCache, kernel: Kernel, architecture: str) -> None:
+        is_running = False
+        with contextlib.suppress(OSError):  # such as a limit on processes
+            is_running = (self._process and self._process.poll() is None) or self._start()
+        if self._is_cancelled:
+            raise CompileError("the program is exiting")
+        if not is_running:
             self.close()
-            raise OSError(f"{sys.executable} cannot run convtune's compiler")
-
-    @property
-    def is_alive(self) -> bool:
-        return self._process.poll() is None
-
-    def cubin(self, kernels: KernelCache, kernel: Kernel, architecture: str) -> bytes:
-        assert self._process.stdin
+            cache.cubin(kernel, architecture)
+            return
         try:
-            self._process.stdin.write(
-                pickle.dumps(((kernels.folder, kernels.limit_bytes), kernel, architecture))
-            )
+            self._process.stdin.write(pickle.dumps(((cache.folder, cache.limit_bytes), kernel, architecture)))
             answer = pickle.load(self._answers)
         except (OSError, EOFError, pickle.UnpicklingError):
-            self.kill()
-            answer = f"the compiler died on {kernel.name}, with status {self._process.wait()}"
+            self._process.kill()
+            answer = f"the compiler died or timed out on {kernel.name}, with status {self._process.wait()}"
         if isinstance(answer, str):
             raise CompileError(answer)
-        # If the child could not write the cache, nobody heard it say so.
-        if not kernels.contains(kernel, architecture):
-            kernels.store(kernels.path(kernel, architecture), answer)
-        return answer
+        if not cache.contains(kernel, architecture):  # the child could not write it, and warned nobody
+            cache.store(cache.path(kernel, architecture), answer)
 
-    def kill(self) -> None:
-        self._process.kill()
+    def cancel(self) -> None:
+        self._is_cancelled = True
+        if process := self._process:
+            process.kill()
 
     def close(self) -> None:
-        with self._process:
-            self.kill()
+        if self._process:
+            with self._process:
+                self._process.kill()
+        self._process = None

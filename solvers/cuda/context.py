@@ -25,7 +25,7 @@ from solvers.cuda.driver import (
     probe_device,
 )
 from solvers.cuda.native import structs
-from solvers.plan import Kernel, TensorMap
+from solvers.plan import Kernel, Plan, TensorMap
 
 _DRIVER_FUNCTIONS = {
     "get_device": "cuCtxGetDevice",
@@ -90,6 +90,11 @@ class Context:
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             checked(driver.cuKernelSetAttribute(limit, self.device.shared_bytes, function, self._handle))
         return self.functions.setdefault(kernel, int(function))
+
+    def uncompiled(self, plan: Plan, cache: KernelCache) -> list[Kernel]:
+        """The plan's kernels that are neither loaded nor in the cache."""
+        unloaded = (kernel for kernel in dict.fromkeys(plan.kernels) if kernel not in self.functions)
+        return [kernel for kernel in unloaded if not cache.contains(kernel, self.device.architecture)]
 
     def function(self, kernel: Kernel, kernels: KernelCache) -> int:
         return self.functions.get(kernel) or self.load(

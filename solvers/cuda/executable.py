@@ -8,6 +8,7 @@ from typing import Any
 
 from cuda.bindings import driver
 
+from solvers.cuda import pool
 from solvers.cuda.compiler import KernelCache
 from solvers.cuda.context import Context, context_of
 from solvers.cuda.native import structs
@@ -56,6 +57,7 @@ class Executable(Program):
     ) -> None:
         self.workspace_bytes = plan.workspace_bytes
         context, steps = context_of(ordinal), []
+        pool.compile_now(context.uncompiled(plan, kernels), kernels, context.device.architecture)
         with entered(context.driver):
             for step in plan.steps:
                 if isinstance(step, Launch):

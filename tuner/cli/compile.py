@@ -1,12 +1,9 @@
 """`convtune compile`."""
 
-import os
-from concurrent.futures import ThreadPoolExecutor
-
 import typer
 
 import tuner
-from solvers.plan import Kernel
+from solvers.cuda import pool
 from tuner import settings
 from tuner.cli.common import (
     EXIT_FAILED,
@@ -40,16 +37,13 @@ def compile(
         except (tuner.NotTunedError, NoSolverError) as error:
             say(f"error: {error}")
 
-    def build(kernel: Kernel) -> bool:
-        is_new = not chosen.kernels.contains(kernel, target.architecture)
-        chosen.kernels.cubin(kernel, target.architecture)  # also mends a damaged entry
-        if not os.path.exists(chosen.kernels.path(kernel, target.architecture)):
-            raise OSError(f"cannot write the kernel cache, {chosen.cache_dir}")
-        return is_new
-
-    kernels = dict.fromkeys(kernel for solution in solutions for kernel in solution.plan.kernels)
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        new_count = sum(pool.map(build, kernels))
+    cache, architecture = chosen.kernels, target.architecture
+    kernels = list(dict.fromkeys(kernel for solution in solutions for kernel in solution.plan.kernels))
+    new_count = sum(not cache.contains(kernel, architecture) for kernel in kernels)
+    pool.resize(pool.usable_cores() - 1)
+    pool.compile_now(kernels, cache, architecture)  # which also mends a damaged entry
+    if not all(cache.path(kernel, architecture).exists() for kernel in kernels):
+        raise OSError(f"cannot write the kernel cache, {chosen.cache_dir}")
     old_count = len(kernels) - new_count
     if as_json:
         for each in solutions:

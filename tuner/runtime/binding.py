@@ -3,12 +3,13 @@
 import contextlib
 import logging
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from itertools import chain
 from typing import Any, NamedTuple
 
+from solvers.cuda import pool
 from solvers.problem import Problem
-from tuner.runtime import background, reuse
+from tuner.runtime import reuse
 from tuner.runtime.call import BoundCall, Site
 from tuner.runtime.find import NotTunedError, resolve
 from tuner.select import misses, records
@@ -51,14 +52,6 @@ def declined(problem: Problem | None, reason: str) -> Binding:
     return Binding(None, Use(problem, "pytorch", reason))
 
 
-def _compile_side_by_side(site: Site, solution: Solution, settings: Settings) -> None:
-    needed = background.uncompiled(solution.plan, site.context, settings.kernels) if site.context else []
-    if len(needed) > 1:
-        # No pool starts once the main thread has ended. Loading then compiles, and reports what really fails.
-        with contextlib.suppress(RuntimeError), ThreadPoolExecutor(len(needed)) as threads:
-            list(threads.map(settings.kernels.cubin, needed, [site.device.architecture] * len(needed)))
-
-
 def bound(site: Site, solution: Solution, settings: Settings, **limits: Any) -> Binding:
     call = BoundCall(site, solution, settings)
     if log.isEnabledFor(logging.INFO):
@@ -91,18 +84,18 @@ def _without_waiting(
     site: Site, best: Solution, settings: Settings, has_earned: bool, has_fallback: bool
 ) -> Binding:
     layer = reuse.layer_key(site, settings, has_fallback)
-    lacks_kernels = background.uncompiled(best.plan, site.context, settings.kernels)
+    lacks_kernels = site.context.uncompiled(best.plan, settings.kernels)
     reused = reuse.nearly_as_good(site, layer, best, settings) if lacks_kernels else None
     limits: dict[str, Any] = {}
     may_settle = lacks_kernels and not has_earned and best.source == "predicted"
     if may_settle and (lasting := reused or reuse.for_varying_sizes(site, layer, best, settings)):
         best, reused, limits = lasting, None, {"most_calls": EARNING_CALLS}
-    awaited = background.request(best.plan, site.context, settings.kernels) if reused or has_fallback else ()
+    needed = site.context.uncompiled(best.plan, settings.kernels) if reused or has_fallback else []
+    awaited = pool.start(needed, settings.kernels, site.device.architecture)
     for future in awaited:
         if future.done() and (error := future.exception()):
             raise RuntimeError(error)
     if not awaited:
-        _compile_side_by_side(site, best, settings)
         binding = bound(site, best, settings)
     elif reused:
         binding = bound(site, reused, settings, awaited=awaited)
@@ -138,7 +131,6 @@ def bind(
             if reason := objection and objection(solution):
                 binding = declined(site.problem, reason)
             elif waits:
-                _compile_side_by_side(site, solution, settings)
                 binding = bound(site, solution, settings)
             else:
                 binding = _without_waiting(site, solution, settings, has_earned, objection is not None)

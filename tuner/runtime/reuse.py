@@ -14,7 +14,6 @@ from solvers.plan import Plan
 from solvers.problem import Problem
 from solvers.registry import all_solvers
 from tuner.memo import Memo
-from tuner.runtime import background
 from tuner.runtime.call import Site
 from tuner.select.choice import Solution
 from tuner.settings import Settings
@@ -68,7 +67,7 @@ def _ready(site: Site, layer: Hashable, settings: Settings, most_distance: float
 
 
 def _is_compiled(site: Site, solution: Solution, settings: Settings) -> bool:
-    return not background.uncompiled(solution.plan, site.context, settings.kernels)
+    return not site.context.uncompiled(solution.plan, settings.kernels)
 
 
 def for_varying_sizes(site: Site, layer: Hashable, best: Solution, settings: Settings) -> Solution | None:

@@ -14,9 +14,9 @@ from rich.table import Column, Table
 from rich.text import Text
 from torch import nn
 
+from solvers.cuda import pool
 from solvers.problem import Problem
 from tuner.reports.benchmark import run_benchmark
-from tuner.runtime import background
 from tuner.runtime.call import Site
 from tuner.torch import fusion, layers, override, scope, steps, survey
 
@@ -116,9 +116,9 @@ def _steps_ms(
         switch()
         for _ in range(2):  # a shape that comes again earns a better kernel
             step()
-            background.wait(None)
+            pool.wait()
         counts.append(max(1, round(_ROUND_S / _seconds(step, 2, ordinals))))
-        background.wait(None)
+        pool.wait()
     for _ in range(_ROUNDS):
         for switch, count, times in zip(sides, counts, samples, strict=True):
             switch()

@@ -32,8 +32,8 @@ def green_context(sm_count):
 @pytest.mark.parametrize(
     ("solver", "batch", "taps", "groups"),
     [
-        ("igemm-wgmma", 64, 3, 1),
-        ("igemm-wgmma", 1, 3, 1),
+        ("=igemm-fwd-wgmma", 64, 3, 1),
+        ("=igemm-fwd-wgmma", 1, 3, 1),
         ("gemm-rewrite", 64, 1, 1),
         ("depthwise", 8, 3, 512),
     ],

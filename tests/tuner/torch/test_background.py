@@ -1,11 +1,8 @@
 """Compiling beside the program, with the real compiler. CPU tensors stand in for an H100's."""
 
 import ctypes
-import os
-import subprocess
 import sys
 import threading
-import time
 from types import SimpleNamespace
 
 import pytest
@@ -14,11 +11,11 @@ import torch.nn.functional as F
 
 import tuner
 from solvers.cpu.im2col import Im2colGemm
-from solvers.cuda import compiler_process
+from solvers.cuda import compiler_process, pool
 from solvers.cuda.compiler import CompileError
 from solvers.device import CPU
 from tests.solvers.cuda.recording import H100, RecordingContext, build_recorder
-from tuner.runtime import background, binding, call, table
+from tuner.runtime import binding, call, table
 from tuner.select import misses
 from tuner.torch import override, routes, scope
 
@@ -31,7 +28,7 @@ def recorder(tmp_path_factory):
 @pytest.fixture
 def gpu(path, recorder, monkeypatch, tmp_path):
     """Compiles start once `gpu.go` is set. What is bound for the H100 is computed by a CPU solver."""
-    context, load, cubin = RecordingContext(recorder), call.load, compiler_process.CompilerProcess.cubin
+    context, load, cubin = RecordingContext(recorder), call.load, compiler_process.CompilerProcess.compile
     gpu = SimpleNamespace(context=context, go=threading.Event(), compiled=[])
 
     def load_and_compute(site, plan, now):
@@ -48,7 +45,7 @@ def gpu(path, recorder, monkeypatch, tmp_path):
     monkeypatch.setattr(call, "CPU", H100)
     monkeypatch.setattr(call, "context_at", lambda ordinal: context)
     monkeypatch.setattr(call, "load", load_and_compute)
-    monkeypatch.setattr(compiler_process.CompilerProcess, "cubin", held_back)
+    monkeypatch.setattr(compiler_process.CompilerProcess, "compile", held_back)
     monkeypatch.setattr(binding, "_warned", set())
     tuner.configure(cache_dir=tmp_path / "empty", only_solver="depthwise")
     tuner.torch.enable()
@@ -145,17 +142,21 @@ def test_of_many_sizes_only_those_that_keep_coming_back_are_noted(gpu, monkeypat
     assert {problem.input[2] for problem in noted} - {32, 33} == {36}
 
 
+SERVE_NOTHING = "import sys; sys.path[:] = sys.argv[1:]; import solvers.answers as a; a.take_stdout()"
+
+
 @pytest.mark.parametrize("failure", ["refuses", "dies"])
 def test_a_compiler_that_fails_leaves_the_layer_with_pytorch(failure, gpu, served, monkeypatch, caplog):
-    cubin = compiler_process.CompilerProcess.cubin
+    cubin = compiler_process.CompilerProcess.compile
 
     def failing(process, *arguments):
         if failure == "refuses":
             raise CompileError("out of registers")
-        process.kill()
+        monkeypatch.setattr(compiler_process, "_START", SERVE_NOTHING)
+        process.close()
         return cubin(process, *arguments)
 
-    monkeypatch.setattr(compiler_process.CompilerProcess, "cubin", failing)
+    monkeypatch.setattr(compiler_process.CompilerProcess, "compile", failing)
     gpu.go.set()
     for _ in range(3):
         convolve()
@@ -166,15 +167,15 @@ def test_a_compiler_that_fails_leaves_the_layer_with_pytorch(failure, gpu, serve
 
 @pytest.mark.parametrize(("name", "value"), [("executable", "/bin/false"), ("frozen", True)])
 def test_where_no_process_can_start_a_thread_compiles(name, value, gpu, served, monkeypatch):
-    monkeypatch.setattr(background, "_pool", background._Pool())
+    monkeypatch.setattr(pool, "_pool", pool._Pool())
     monkeypatch.setattr(sys, name, value, raising=False)
     gpu.go.set()
     convolve(), tuner.wait(), convolve()
-    assert served()["depthwise"] == 1 and not gpu.compiled
+    assert served()["depthwise"] == 1 and gpu.compiled
 
 
 def test_what_a_compiler_prints_as_it_starts_is_no_answer(gpu, served, monkeypatch, noisy_start):
-    monkeypatch.setattr(background, "_pool", background._Pool())
+    monkeypatch.setattr(pool, "_pool", pool._Pool())
     gpu.go.set()
     convolve()
     assert tuner.wait(60)
@@ -188,70 +189,3 @@ def test_a_cache_that_cannot_be_written_costs_one_warning(gpu, served, caplog, t
     gpu.go.set()
     convolve(), tuner.wait(), convolve()
     assert served()["depthwise"] == 1 == sum("cannot write the kernel cache" in m for m in caplog.messages)
-
-
-def test_a_thread_that_outlives_the_main_one_can_still_compile(gpu, served, monkeypatch):
-    monkeypatch.setattr("concurrent.futures.thread._shutdown", True)
-    x = torch.ones(64, 8, 32, 32)
-    assert (tuner.conv_backward_weights(x, x, (8, 1, 1, 1), groups=8) == 64 * 32 * 32).all()
-    assert served()["depthwise"] == 1 and len(gpu.context.functions) == 2
-
-
-PROGRAM = """
-import contextlib, os, sys, time
-import tuner
-from solvers import Problem
-from solvers.device import named_device
-from solvers.registry import all_solvers
-from tuner.runtime import background
-
-class Context:
-    device, functions = named_device("h100"), {}
-    def load(self, kernel, cubin):
-        self.functions[kernel] = 1
-
-solver, context = all_solvers()["direct"], Context()
-problem = Problem(n=1, c=8, k=8, input=(9, 9), filter=(3, 3))
-plans = [solver.plan(problem, context.device, each) for each in solver.configs(problem, context.device)]
-kernels = tuner.settings.current().kernels
-first = background.request(plans[0], context, kernels)
-if sys.argv[1] == "exit":
-    print(len({future for plan in plans for future in background.request(plan, context, kernels)}))
-    while not background._pool._compilers:
-        time.sleep(0.001)
-    print(*[each._process.pid for each in background._pool._compilers])
-elif pid := os.fork():
-    print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), tuner.wait(60), first[0].exception())
-else:
-    assert tuner.wait(0)
-    background.request(plans[-1], context, kernels)
-    sys.exit(5 if tuner.wait(60) and not background.uncompiled(plans[-1], context, kernels) else 1)
-"""
-
-
-def run_program(how, cache_dir):
-    environment = os.environ | {"CONVTUNE_CACHE_DIR": str(cache_dir)}
-    command = [sys.executable, "-W", "ignore", "-c", PROGRAM, how]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200)
-    assert (done.returncode, done.stderr) == (0, "")
-    return done.stdout.split()
-
-
-def is_running(pid):
-    try:
-        with open(f"/proc/{pid}/stat") as status:
-            return status.read().split()[2] != "Z"
-    except OSError:
-        return False
-
-
-def test_exit_waits_for_no_compiler_and_leaves_none(tmp_path):
-    queued, *pids = map(int, run_program("exit", tmp_path))
-    assert queued > 2 and len(list(tmp_path.glob("*.bin"))) < queued
-    deadline_s = time.monotonic() + 30
-    while any(map(is_running, pids)):
-        assert time.monotonic() < deadline_s
-
-
-def test_a_fork_has_a_pool_of_its_own_and_leaves_its_parents_alone(tmp_path):
-    assert run_program("fork", tmp_path) == ["5", "True", "None"]

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from perfdb import Trial
-from solvers.cuda.compiler import CompileError
+from solvers.cuda import pool
+from solvers.cuda.compiler import CompileError, KernelCache
 from solvers.device import CPU
 from solvers.plan import Kernel, Plan
-from tuner.tuning.measure.compiling import BackgroundCompiler
 from tuner.tuning.measure.cpu import CpuRig
 from tuner.tuning.measure.job import Candidate, Identity, Job
 from tuner.tuning.measure.rig import Inspection, Rig, Stopwatch, set_count
@@ -56,10 +56,8 @@ def describe(error: BaseException) -> str:
 class Bench:
     """Serves one job. Every trial lands in `job.trials`, here and in the supervisor."""
 
-    def __init__(
-        self, job: Job, gpu: "Gpu | None", compiler: BackgroundCompiler, tell: Callable[..., None]
-    ) -> None:
-        self._job, self._gpu, self._compiler, self._tell = job, gpu, compiler, tell
+    def __init__(self, job: Job, gpu: "Gpu | None", cache: KernelCache, tell: Callable[..., None]) -> None:
+        self._job, self._gpu, self._cache, self._tell = job, gpu, cache, tell
         self.device = gpu.device if gpu else CPU
         self.toolchain = gpu.toolchain if gpu else f"NumPy {np.__version__}"
         self._rig_kernels = gpu.rig_kernels(job.problem) if gpu else []
@@ -80,19 +78,21 @@ class Bench:
 
     @property
     def compiler_is_busy(self) -> bool:
-        return self._compiler.backlog >= self._compiler.threads
+        return pool.backlog_per_compiler() >= 1
 
     def is_compiled(self, candidate: Candidate) -> bool:
         """Whether trying it would start no compilation."""
         return all(
-            self._compiler.contains(each, self.device.architecture) for each in self._kernels(candidate)
+            pool.is_started(kernel, self._cache, self.device.architecture)
+            for kernel in self._kernels(candidate)
         )
 
-    def compiling(self, candidate: Candidate) -> list[Future[bytes]]:
+    def compiling(self, candidate: Candidate) -> list[Future[None]]:
         """Start to compile what the candidate needs. It can be tried once this is empty."""
         kernels = (*self._rig_kernels, *self._kernels(candidate))
-        builds = (self._compiler.request(kernel, self.device.architecture) for kernel in kernels)
-        return [build for build in builds if build]
+        return [
+            build for build in pool.start(kernels, self._cache, self.device.architecture) if not build.done()
+        ]
 
     def _kernels(self, candidate: Candidate) -> tuple[Kernel, ...]:
         if candidate.identity not in self._plans:
@@ -191,6 +191,8 @@ class Bench:
             plan = self._plans[candidate.identity]
             if isinstance(plan, Exception):
                 raise CompileError(describe(plan))
+            for build in pool.start(plan.kernels, self._cache, self.device.architecture):
+                build.result()  # raises what the compiler said, where binding would compile again
             self._watch(candidate, LOADING_TIMEOUT_S)
             run = rig.bind(plan)
             self._watch(candidate)

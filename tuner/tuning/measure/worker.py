@@ -24,13 +24,15 @@ from pathlib import Path
 from typing import Any
 
 from solvers.answers import take_stdout
+from solvers.cuda import pool
+from solvers.cuda.compiler import KernelCache
 from tuner.tuning.measure.bench import Bench, SpoiledContext, describe
-from tuner.tuning.measure.compiling import COMPILE_TIMEOUT_S, BackgroundCompiler
 from tuner.tuning.measure.job import Job, Steps
 from tuner.tuning.measure.rig import ROTATED_BYTES
 
 IDLE_EXIT_S = 20.0  # an unused worker gives its share of the GPU back
 MAX_OPEN_JOBS = 24
+MAX_COMPILERS = 32
 SHARED_MEMORY_SHARE = 1 / 8  # of the GPU's free memory, for jobs that are open side by side
 
 
@@ -70,7 +72,7 @@ class _OpenJob:
     job: Job
     bench: Bench
     steps: Steps
-    awaited: list[Future[bytes]] = field(default_factory=list)
+    awaited: list[Future[None]] = field(default_factory=list)
 
     @property
     def memory_bytes(self) -> float:
@@ -80,12 +82,12 @@ class _OpenJob:
 
 
 class _Scheduler:
-    def __init__(self, channel: _Channel, ordinal: int | None, compiler: BackgroundCompiler) -> None:
-        self._channel, self._compiler, self._gpu = channel, compiler, None
+    def __init__(self, channel: _Channel, ordinal: int | None, kernels: KernelCache) -> None:
+        self._channel, self._kernels, self._gpu = channel, kernels, None
         if ordinal is not None:
             from tuner.tuning.measure.gpu import Gpu
 
-            self._gpu = Gpu(ordinal, compiler)
+            self._gpu = Gpu(ordinal, kernels)
         self._room_bytes = SHARED_MEMORY_SHARE * self._gpu.free_bytes if self._gpu else 0
         self._open: list[_OpenJob] = []
         self._may_ask = True
@@ -100,9 +102,7 @@ class _Scheduler:
             if not each.awaited or any(build.done() for build in each.awaited):
                 return self._advance(each)
         has_room = held_bytes <= self._room_bytes and len(self._open) < MAX_OPEN_JOBS
-        if not self._open or (
-            self._may_ask and has_room and self._compiler.backlog < 2 * self._compiler.threads
-        ):
+        if not self._open or (self._may_ask and has_room and pool.backlog_per_compiler() < 2):
             return self._open_next()
         self._wait(admitted)
 
@@ -110,9 +110,7 @@ class _Scheduler:
         bench = jobs[0].bench
         limit_s = max(bench.time_left_s(), 0) if bench.has_fallback else math.inf
         builds = [build for each in jobs for build in each.awaited]
-        if not wait(builds, min(limit_s, COMPILE_TIMEOUT_S), FIRST_COMPLETED).done:
-            if limit_s >= COMPILE_TIMEOUT_S:
-                self._compiler.abandon_running()
+        if not wait(builds, min(limit_s, threading.TIMEOUT_MAX), FIRST_COMPLETED).done:
             for each in jobs:
                 each.awaited = []
 
@@ -123,7 +121,7 @@ class _Scheduler:
             number, data = offer
             try:
                 job = pickle.loads(data)
-                bench = Bench(job, self._gpu, self._compiler, partial(self._tell, number))
+                bench = Bench(job, self._gpu, self._kernels, partial(self._tell, number))
                 self._open.append(_OpenJob(number, job, bench, job.steps(bench)))
             except Exception as error:
                 self._channel.send("done", number, None, describe(error))
@@ -150,8 +148,10 @@ def main(device: str, cache_dir: str, workers_on_machine: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # so that the supervisor sees a signal, and not a crash
     channel = _Channel()
     try:
-        compiler = BackgroundCompiler(Path(cache_dir), int(workers_on_machine))
-        scheduler = _Scheduler(channel, None if device == "cpu" else int(device), compiler)
+        pool.resize(min(MAX_COMPILERS, pool.usable_cores() // int(workers_on_machine) - 1))
+        scheduler = _Scheduler(
+            channel, None if device == "cpu" else int(device), KernelCache(Path(cache_dir))
+        )
         while True:
             scheduler.turn()
     except SpoiledContext:
