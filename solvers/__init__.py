@@ -1,6 +1,7 @@
 """What can run: problems, devices, solvers and their kernels. These names are what a plug-in may use."""
 
 from solvers.device import Device
+from solvers.ops.conv import Conv
 from solvers.plan import (
     HostCall,
     Kernel,
@@ -19,6 +20,7 @@ __all__ = [
     "APPLICABLE",
     "Applicability",
     "Config",
+    "Conv",
     "Device",
     "HostCall",
     "Kernel",

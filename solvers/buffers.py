@@ -1,6 +1,5 @@
-"""The table of operands. A new operand is a row here, and its kernel code."""
+"""The table of a convolution's operands. A new operand is a row here, and its kernel code."""
 
-from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 # Which of x, w and y each direction writes.
@@ -11,13 +10,13 @@ DIRECTIONS = tuple(RESULTS)
 class Operand(NamedTuple):
     # Shaped as x, w or y, as whichever of them is the result, or with one value for each result channel.
     shape: Literal["x", "w", "y", "result", "channels"]
-    dtype_field: str  # the attribute of a `Problem` that names its type
-    # Then a `Problem` has a flag of the operand's name, which is also a suffix of its key.
+    dtype_field: str  # the attribute of a `Conv` that names its type
+    # Then a `Conv` has a flag of the operand's name, which is also a suffix of its key.
     is_optional: bool = False
 
 
 # A run gives one address for each row, in this order. Plug-ins may count on it, so new rows go last.
-# Buffers that are no operand of a `Problem` have no description.
+# Buffers that are no operand of a `Conv` have no description.
 _ROWS: dict[str, Operand | None] = {
     "x": Operand("x", "dtype"),
     "w": Operand("w", "dtype"),
@@ -35,8 +34,5 @@ _ROWS: dict[str, Operand | None] = {
 BUFFERS = tuple(_ROWS)
 OPERANDS = {name: row for name, row in _ROWS.items() if row}
 OPTIONAL_OPERANDS = tuple(name for name, row in OPERANDS.items() if row.is_optional)
-
-
-def in_order(addresses: Mapping[str, int]) -> tuple[int, ...]:
-    """What a run is given: the addresses of `BUFFERS`, with 0 for those that are absent."""
-    return tuple(addresses.get(name, 0) for name in BUFFERS)
+# The numbers that a call may give, with their defaults.
+SCALARS = {"negative_slope": 0.01, "epsilon": 1e-5}

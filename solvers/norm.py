@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from solvers.ops.conv import Conv
 from solvers.plan import (
-    SCALARS,
     HostCall,
     Launch,
     LibraryCall,
@@ -18,7 +18,6 @@ from solvers.plan import (
     epilogue_params,
     per_channel,
 )
-from solvers.problem import Problem
 
 # The buffer that each field of `ChannelSources` (channel_terms.cuh) reads.
 _SOURCES = {
@@ -31,7 +30,7 @@ _SOURCES = {
 NORM_BUFFERS = frozenset(_SOURCES.values())
 
 
-def with_norm(plan: Plan, problem: Problem, dtypes: Mapping[str, str]) -> Plan:
+def with_norm(plan: Plan, problem: Conv, dtypes: Mapping[str, str]) -> Plan:
     """The same kernels, with (conv + bias - mean) * norm_weight / sqrt(variance + epsilon) + norm_bias
     in place of conv * scale + bias.
 
@@ -75,7 +74,7 @@ def _run_with_norm(
     def values(name: str, absent: int = 0) -> Any:
         return arrays[name].astype(np.float32) if name in present else np.float32(absent)
 
-    epsilon = np.float32(arrays.get("epsilon", SCALARS["epsilon"]))
+    epsilon = np.float32(arrays.get("epsilon", Conv.scalars["epsilon"]))
     with np.errstate(all="ignore"):
         scale = values("norm_weight", 1) / np.sqrt(values("variance") + epsilon)
         shift = (values("bias") - values("mean")) * scale + values("norm_bias")

@@ -6,18 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from solvers.buffers import BUFFERS as BUFFERS
 from solvers.caching import cached_property
 from solvers.dtypes import TYPES
-from solvers.problem import ACTIVATIONS, Problem
-
-# The numbers that a call may give, with their defaults. They never change which kernel is best.
-SCALARS = {"negative_slope": 0.01, "epsilon": 1e-5}
+from solvers.ops.conv import ACTIVATIONS, COMPILED_ACTIVATIONS, Conv
 
 
 @dataclass(frozen=True)
 class Scalar:
-    """Stands for one of `SCALARS` in a `float` field of a kernel's parameters, until a call is bound."""
+    """Stands for one of `Problem.scalars` in a `float` field of `struct Params`, until a call is bound."""
 
     name: str
 
@@ -101,7 +97,7 @@ class LibraryCall:
 @dataclass(frozen=True)
 class HostCall:
     """A step on the CPU. It gets NumPy arrays by buffer name, shaped as `Problem.shape` says, and among
-    them those of `SCALARS` that the call gives: the others keep their defaults."""
+    them the scalars that the call gives: the others keep their defaults."""
 
     run: Callable[[Mapping[str, Any]], None]
 
@@ -116,25 +112,25 @@ class Plan:
         return tuple(step.kernel for step in self.steps if isinstance(step, Launch))
 
 
-def element_constants(problem: Problem) -> dict[str, int]:
+def element_constants(problem: Conv) -> dict[str, int]:
     """The macros that element.cuh needs."""
     dtypes = {"dtype": problem.dtype, "out_dtype": problem.out_dtype}
     return {macro: TYPES[dtype].code for macro, dtype in dtypes.items() if dtype}
 
 
-def activation_code(problem: Problem) -> int:
+def activation_code(problem: Conv) -> int:
     """The `Activation` of epilogue.cuh."""
     return (None, *ACTIVATIONS).index(problem.activation)
 
 
-def has_channel_terms(problem: Problem) -> bool:
+def has_channel_terms(problem: Conv) -> bool:
     """Whether kernels take scale and bias as fp32 `ChannelTerms`, and not the bias in the result's type."""
     return problem.scale or (problem.bias and problem.out_dtype is not None)
 
 
-def epilogue_constants(problem: Problem) -> dict[str, int]:
+def epilogue_constants(problem: Conv) -> dict[str, int]:
     """The macros of epilogue.cuh. Most epilogues need none, and so share their binaries."""
-    is_compiled_in = problem.activation in ACTIVATIONS[ACTIVATIONS.index("gelu") + 1 :]
+    is_compiled_in = problem.activation in COMPILED_ACTIVATIONS
     macros = {
         "epilogue_scales": has_channel_terms(problem),
         "epilogue_activation": is_compiled_in and activation_code(problem),
@@ -142,7 +138,7 @@ def epilogue_constants(problem: Problem) -> dict[str, int]:
     return {name: value for name, value in macros.items() if value}
 
 
-def type_macros(problem: Problem, finishes: bool) -> dict[str, int]:
+def type_macros(problem: Conv, finishes: bool) -> dict[str, int]:
     """Of a kernel of the problem's types. Only the one that `finishes` the sums needs the epilogue's."""
     return element_constants(problem) | (epilogue_constants(problem) if finishes else {})
 
@@ -153,7 +149,7 @@ def per_channel(buffer: str, dtype: str | None) -> dict[str, Pointer | None] | N
     return {"fp32": fp32, "half": half} if dtype else None
 
 
-def epilogue_params(problem: Problem) -> dict[str, Any]:
+def epilogue_params(problem: Conv) -> dict[str, Any]:
     """The `Epilogue` of epilogue.cuh."""
     channels = None
     if has_channel_terms(problem):

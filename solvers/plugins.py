@@ -7,10 +7,10 @@ from functools import cache, partial
 from importlib.metadata import entry_points
 
 from solvers.device import Device
-from solvers.features import later_features
 from solvers.norm import with_norm
+from solvers.ops.conv import Conv
 from solvers.problem import Problem
-from solvers.solver import Applicability, Solver, refuse
+from solvers.solver import Applicability, Solver, offer, refuse
 
 ENTRY_POINT_GROUP = "convtune.solvers"
 _NAME = re.compile(r"(?=.{1,64}$)[a-z0-9]+(-[a-z0-9]+)*")
@@ -24,20 +24,13 @@ def _warn_once(name: str) -> None:
     )
 
 
-def offer(solver: Solver, problem: Problem, device: Device) -> Applicability:
-    """The solver's answer, unless the problem has something that it could not know to refuse."""
-    if unknown := later_features(problem).difference(solver.understands):
-        return refuse(f"does not list {' or '.join(sorted(unknown))} in `understands`")
-    return type(solver).is_applicable(solver, problem, device)
-
-
 def _applies_and_plans(solver: Solver, problem: Problem, device: Device) -> Applicability:
     try:
         if applicability := offer(solver, problem, device):
             config = solver.default_config(problem, device)
             solver.cost_us(problem, device, config)
             plan = solver.plan(problem, device, config)
-            if problem.scale and problem.bias:
+            if isinstance(problem, Conv) and problem.scale and problem.bias:
                 with_norm(plan, problem, {"mean": "fp32", "variance": "fp32"})
         return Applicability(applicability.reason)
     except Exception as error:

@@ -1,45 +1,195 @@
-"""One convolution as a frozen value, and its canonical key."""
+"""What every operation declares. `solvers.reference.Reference` adds what is needed to check its results."""
 
 import math
 import operator
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, ClassVar, Self, cast
 
-from solvers.buffers import DIRECTIONS as DIRECTIONS
-from solvers.buffers import OPERANDS, OPTIONAL_OPERANDS, RESULTS, Operand
 from solvers.caching import cached_property
 from solvers.commands import describe, only_command
-from solvers.dtypes import DTYPES as DTYPES
-from solvers.dtypes import ELEMENT_BYTES as ELEMENT_BYTES
-from solvers.dtypes import TYPES
+from solvers.device import Device
+from solvers.dtypes import ELEMENT_BYTES
 
-ACTIVATIONS = ("relu", "relu6", "silu", "gelu", "hardswish", "leaky_relu", "gelu_tanh")
 MAX_SIZE = 2**31 - 1
 MAX_ELEMENTS = 2**40
 FULL_ALIGNMENT_BYTES = 16
+LAUNCH_US = 3.0
+# Between positions. Beyond it, what won or lost on a neighbour says little.
+CLOSE_DISTANCE = 4.0
 
-_AXES = r"\d{1,12}(?:x\d{1,12}){1,2}"
-_KEY = re.compile(
-    rf"(?P<direction>{'|'.join(DIRECTIONS)})-(?P<dtype>{'|'.join(DTYPES)})-(?P<layout>NCD?HW|ND?HWC)"
-    r"-n(?P<n>\d{1,12})-c(?P<c>\d{1,12})-k(?P<k>\d{1,12})-g(?P<groups>\d{1,12})"
-    rf"-i(?P<input>{_AXES})-f(?P<filter>{_AXES})-p(?P<pad>{_AXES})-s(?P<stride>{_AXES})"
-    rf"-d(?P<dilation>{_AXES})(?:-o(?P<output>{_AXES}))?"
-    rf"{''.join(f'(?P<{name}>-{name})?' for name in OPTIONAL_OPERANDS)}"
-    rf"(?:-(?P<activation>{'|'.join(ACTIVATIONS)}))?(?:-out(?P<out_dtype>{'|'.join(DTYPES)}))?"
-    r"(?P<tf32>-tf32)?(?P<deterministic>-deterministic)?"
-    r"(?:-align(?P<alignment_bytes>\d{1,2}))?",
-    re.ASCII,
-)
-# What each per-axis field holds on an axis that the problem does not use.
-_UNUSED_AXIS = {"input": 1, "filter": 1, "pad": 0, "stride": 1, "dilation": 1, "output": 1}
+OPERATIONS: dict[str, type["Problem"]] = {}  # by name. Defining a subclass adds it
 
 
-def output_size(size: int, taps: int, pad: int, stride: int, dilation: int) -> int:
-    """The size of y along one axis that is padded alike at both ends."""
-    return (size + 2 * pad - dilation * (taps - 1) - 1) // stride + 1
+class Problem(ABC):
+    """One frozen value with all that can change which kernel is right or best. Equal keys are equal problems.
+
+    An operation is a subclass, and a `dataclass(frozen=True, kw_only=True, eq=False)`.
+    `Problem(n=..., c=...)` makes a convolution, much as `pathlib.Path()` makes a `PosixPath`.
+    """
+
+    operation: ClassVar[str]
+    # Each of the operation's keys starts with one of these, and no other operation's does.
+    key_prefixes: ClassVar[tuple[str, ...]]
+    # A run is given one address for each, in this order: at most 16, and "workspace" among them.
+    buffers: ClassVar[tuple[str, ...]]
+    # The numbers that a call may give, with their defaults. They never change which kernel is best.
+    scalars: ClassVar[Mapping[str, float]] = {}
+
+    dtype: str
+    direction: str = "fwd"
+    deterministic: bool = False  # whether the same operands must give the same bits
+    alignment_bytes: int = FULL_ALIGNMENT_BYTES  # of every operand, unless its elements are larger
+
+    def __init_subclass__(cls) -> None:
+        OPERATIONS.setdefault(cls.operation, cls)
+
+    def __new__(cls, **_fields: Any) -> Self:
+        return cast(Self, object.__new__(OPERATIONS["conv"] if cls is Problem else cls))
+
+    @staticmethod
+    def parse(text: str) -> "Problem":
+        """Read a key, or a MIOpenDriver or test_conv2d line that names one direction."""
+        if not isinstance(text, str):
+            raise TypeError(f"text must be a key or a driver line, not {type(text).__name__}")
+        if operation_of(text.strip()):
+            return Problem.from_key(text.strip())
+        description = describe(only_command(text))
+        problems = [OPERATIONS[description.operation](**fields) for fields in description.directions]
+        if len(problems) != 1:
+            raise ValueError(f"this line names {len(problems)} directions: choose one with -F 1, 2 or 4")
+        return problems[0]
+
+    @classmethod
+    def from_key(cls, key: str) -> Self:
+        """The inverse of `key`. Each operation overrides it for its own keys."""
+        return cast(Self, (operation_of(key) or OPERATIONS["conv"]).from_key(key))
+
+    @property
+    @abstractmethod
+    def key(self) -> str:
+        """The name that records are stored under. It may only ever grow by optional suffixes."""
+
+    def __str__(self) -> str:
+        return self.key
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Problem) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    # Operands
+
+    @property
+    @abstractmethod
+    def inputs(self) -> tuple[str, ...]:
+        """The operands that are only read."""
+
+    @property
+    @abstractmethod
+    def results(self) -> tuple[str, ...]:
+        """The operands that are written whole and hold anything at the start, the main one first."""
+
+    @property
+    def updated(self) -> tuple[str, ...]:
+        """The operands that are read and then changed in place."""
+        return ()
+
+    @property
+    def result(self) -> str:
+        return self.results[0]
+
+    @property
+    def written(self) -> tuple[str, ...]:
+        return (*self.results, *self.updated)
+
+    @property
+    def operands(self) -> tuple[str, ...]:
+        return (*self.inputs, *self.written)
+
+    @abstractmethod
+    def shape(self, operand: str) -> tuple[int, ...]: ...
+
+    def strides(self, operand: str) -> tuple[int, ...]:
+        """The distances in elements along the axes of `shape`. Operands are dense."""
+        shape = self.shape(operand)
+        return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+    def operand_dtype(self, operand: str) -> str:
+        return self.dtype
+
+    def elements(self, operand: str) -> int:
+        return math.prod(self.shape(operand))
+
+    def size_bytes(self, operand: str) -> int:
+        return self.elements(operand) * ELEMENT_BYTES[self.operand_dtype(operand)]
+
+    def operand_alignment_bytes(self, operand: str) -> int:
+        return max(self.alignment_bytes, ELEMENT_BYTES[self.operand_dtype(operand)])
+
+    @property
+    def element_bytes(self) -> int:
+        return ELEMENT_BYTES[self.dtype]
+
+    @property
+    def features(self) -> set[str]:
+        """What a solver must list in `understands` to be offered this problem."""
+        return set()
+
+    # Cost
+
+    @property
+    def flops(self) -> int:
+        return 0
+
+    @cached_property
+    def total_bytes(self) -> int:
+        """Every operand moved once."""
+        return sum(map(self.size_bytes, self.operands))
+
+    def floor_us(self, device: Device) -> float:
+        """The roofline: a time that no plain kernel beats."""
+        return max(self.total_bytes / device.bytes_per_us, LAUNCH_US)
+
+    # Similar problems
+
+    def plainer_problems(self) -> Sequence["Problem"]:
+        """The problems whose records serve this one while it has none of its own, nearest first."""
+        return ()
+
+    @classmethod
+    def position(cls, key: str) -> tuple[float, ...]:
+        """A point whose L1 distances say how differently two problems run. One unit is twice a size.
+
+        It takes a key, since a program's first prediction asks it of every comparable stored problem.
+        """
+        return (math.log2(cls.from_key(key).total_bytes),)
+
+    def neighbour_prefixes(self) -> Mapping[tuple[str, ...], float]:
+        """How the keys of comparable problems start, and the distance that is added for each group."""
+        return {self.key_prefixes: 0.0}
+
+    @property
+    def without_sizes(self) -> Hashable:
+        """What stays the same when a layer is called with another batch or length."""
+        return self.key
+
+    @property
+    def size(self) -> int:
+        """A number that grows in proportion to the work, among problems that are equal `without_sizes`."""
+        return self.elements(self.result)
+
+
+def operation_of(key: str) -> type[Problem] | None:
+    """The operation whose keys start like this text."""
+    return next((kind for kind in OPERATIONS.values() if key.startswith(kind.key_prefixes)), None)
+
+
+def as_problem(given: object, name: str = "problem") -> Problem:
+    if not isinstance(given, Problem | str):
+        raise TypeError(f"{name} must be a Problem, a key or a driver line, not {type(given).__name__}")
+    return given if isinstance(given, Problem) else Problem.parse(given)
 
 
 def whole_number(name: str, value: Any, least: int) -> int:
@@ -51,310 +201,3 @@ def whole_number(name: str, value: Any, least: int) -> int:
     if not least <= number <= MAX_SIZE:
         raise ValueError(f"{name} must be between {least} and {MAX_SIZE}, not {number}")
     return number
-
-
-def _joined(sizes: Sequence[int]) -> str:
-    return "x".join(map(str, sizes))
-
-
-@lru_cache(maxsize=256)
-def _window_text(rank: int, *fields: tuple[int, ...]) -> str:
-    return "-".join(letter + _joined(sizes[-rank:]) for letter, sizes in zip("fpsd", fields, strict=True))
-
-
-def _row(operand: str) -> Operand:
-    try:
-        return OPERANDS[operand]
-    except KeyError:
-        raise ValueError(f"there is no operand called {operand!r}") from None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Problem:
-    """All that can change which kernel is right or best.
-
-    x is (n, c, *input), w is (k, c / groups, *filter) and y is (n, k, *output) in every direction.
-    Per-axis fields are given with one to three entries, and stored as (depth, height, width).
-    `pad` is the padding before each axis. The padding after it follows from `output`, which is
-    only given where the two ends differ. Equal convolutions make equal problems.
-    The result is activation(conv * scale + bias + residual). Only the 8-bit types have an `out_dtype`:
-    fp32 by default, but int8 with no scale then keeps its exact int32 sums.
-    To change the geometry with `dataclasses.replace`, pass `output=()` too.
-    """
-
-    direction: str = "fwd"
-    dtype: str = "fp32"
-    channels_last: bool = False
-    n: int
-    c: int
-    k: int
-    groups: int = 1
-    input: tuple[int, ...]
-    filter: tuple[int, ...]
-    pad: tuple[int, ...] = ()
-    stride: tuple[int, ...] = ()
-    dilation: tuple[int, ...] = ()
-    output: tuple[int, ...] = ()
-    bias: bool = False
-    residual: bool = False
-    scale: bool = False
-    activation: str | None = None
-    out_dtype: str | None = None
-    tf32: bool = False
-    deterministic: bool = False
-    alignment_bytes: int = FULL_ALIGNMENT_BYTES
-
-    def __post_init__(self) -> None:
-        self._check_kind()
-        self._settle_epilogue()
-        self._settle_channels()
-        self._settle_axes()
-        layout_matters = False
-        for name in ("x", "w", "y"):
-            shape = self.shape(name)
-            if (elements := math.prod(shape)) > MAX_ELEMENTS:
-                raise ValueError(f"{name} would hold more than 2^40 elements: {_joined(shape)}")
-            layout_matters |= shape[1] > 1 and elements > shape[0] * shape[1]
-        self._set(
-            channels_last=bool(self.channels_last) and layout_matters,
-            **{name: bool(getattr(self, name)) for name in OPTIONAL_OPERANDS},
-            tf32=bool(self.tf32) and self.dtype == "fp32",
-            deterministic=bool(self.deterministic) and not TYPES[self.dtype].is_integer,
-        )
-
-    def _set(self, **fields: Any) -> None:
-        self.__dict__.update(fields)
-
-    def _check_kind(self) -> None:
-        choices = {"direction": DIRECTIONS, "dtype": DTYPES, "activation": (None, *ACTIVATIONS)}
-        for name, allowed in choices.items():
-            if getattr(self, name) not in allowed:
-                raise ValueError(f"{name} must be one of {allowed}, not {getattr(self, name)!r}")
-        if self.is_quantised and self.direction != "fwd":
-            raise ValueError(f"{self.dtype} is forward only, and this is {self.direction}")
-        self._set(alignment_bytes=whole_number("alignment_bytes", self.alignment_bytes, 1))
-        if self.alignment_bytes not in (1, 2, 4, 8, 16) or self.alignment_bytes < self.element_bytes:
-            raise ValueError(
-                f"alignment_bytes must be a power of two from {self.element_bytes} to 16 for {self.dtype},"
-                f" not {self.alignment_bytes!r}"
-            )
-
-    def _settle_epilogue(self) -> None:
-        if self.direction == "bwd-weights":
-            for name in (*OPTIONAL_OPERANDS, "activation"):
-                if getattr(self, name):
-                    raise ValueError(f"{name} has no meaning in bwd-weights")
-        allowed: tuple[str, ...] = (self.dtype,)
-        if self.is_quantised:
-            is_exact = TYPES[self.dtype].is_integer and not self.scale
-            allowed = (*["int32"] * is_exact, "fp32", "fp16", "bf16", self.dtype)
-        if self.out_dtype not in (None, *allowed):
-            kind = f"{self.dtype} with a scale" if self.scale else self.dtype
-            raise ValueError(f"out_dtype must be {' or '.join(allowed)} for {kind}, not {self.out_dtype!r}")
-        result_dtype = self.out_dtype or allowed[0]
-        self._set(out_dtype=result_dtype if self.is_quantised and result_dtype != "int32" else None)
-        if result_dtype == "int32" and self.activation not in (None, "relu", "relu6"):
-            raise ValueError(
-                f"activation {self.activation!r} has no integer meaning, and this is int8"
-                " with neither a scale nor an out_dtype"
-            )
-
-    def _settle_channels(self) -> None:
-        self._set(**{name: whole_number(name, getattr(self, name), 1) for name in ("n", "c", "k", "groups")})
-        if self.c % self.groups or self.k % self.groups:
-            raise ValueError(
-                f"groups ({self.groups}) must divide the input channels ({self.c})"
-                f" and the output channels ({self.k})"
-            )
-
-    def _settle_axes(self) -> None:
-        rank = len(self.input)
-        if not 1 <= rank <= 3:
-            raise ValueError(f"input must have one to three spatial axes, not {rank}")
-        explicit_output = len(self.output) > 0
-        for name, unused in _UNUSED_AXIS.items():
-            given = getattr(self, name)
-            if len(given) != rank and (len(given) or name == "filter"):
-                raise ValueError(f"{name} must have {rank} entries, one per spatial axis, not {len(given)}")
-            entries = [whole_number(name, entry, unused) for entry in given]
-            self.__dict__[name] = (unused,) * (3 - len(entries)) + tuple(entries)
-        spans = [d * (f - 1) + 1 for f, d in zip(self.filter, self.dilation, strict=True)]
-        padded = [size + 2 * pad for size, pad in zip(self.input, self.pad, strict=True)]
-        if not explicit_output:
-            if any(map(operator.gt, spans, padded)):
-                raise ValueError(
-                    f"the filter (spanning {_joined(spans[-rank:])}) is larger than"
-                    f" the padded input ({_joined(padded[-rank:])})"
-                )
-            self._set(output=self._symmetric_output)
-        reached = [(o - 1) * s + span for o, s, span in zip(self.output, self.stride, spans, strict=True)]
-        if max(*padded, *reached) > MAX_SIZE:
-            raise ValueError(
-                f"the padded input must be at most {MAX_SIZE} long, not {max(*padded, *reached)}"
-            )
-        axes = zip(self.stride, self.output, spans, padded, strict=True)
-        self._set(
-            dilation=tuple(1 if f == 1 else d for f, d in zip(self.filter, self.dilation, strict=True)),
-            stride=tuple(1 if o == 1 and span == size else s for s, o, span, size in axes),
-        )
-
-    @property
-    def _symmetric_output(self) -> tuple[int, ...]:
-        return tuple(map(output_size, self.input, self.filter, self.pad, self.stride, self.dilation))
-
-    @property
-    def is_padded_unevenly(self) -> bool:
-        return self.output != self._symmetric_output
-
-    @classmethod
-    def parse(cls, text: str) -> "Problem":
-        """Read a key, or a MIOpenDriver or test_conv2d line that names one direction."""
-        if not isinstance(text, str):
-            raise TypeError(f"text must be a key or a driver line, not {type(text).__name__}")
-        if text.strip().startswith(DIRECTIONS):
-            return cls.from_key(text.strip())
-        problems = [cls(**fields) for fields in describe(only_command(text)).directions]
-        if len(problems) != 1:
-            raise ValueError(f"this line names {len(problems)} directions: choose one with -F 1, 2 or 4")
-        return problems[0]
-
-    @classmethod
-    def from_key(cls, key: str) -> "Problem":
-        """The inverse of `key`."""
-        match = _KEY.fullmatch(key)
-        if not match:
-            raise ValueError(
-                f"{key[:200]!r} is not a problem key, such as"
-                " fwd-fp16-NHWC-n8-c16-k32-g1-i14x14-f3x3-p1x1-s1x1-d1x1"
-            )
-        fields: dict[str, Any] = {name: value for name, value in match.groupdict().items() if value}
-        layout = fields.pop("layout")
-        for name in fields.keys() & {"n", "c", "k", "groups", "alignment_bytes"}:
-            fields[name] = int(fields[name])
-        for name in fields.keys() & _UNUSED_AXIS.keys():
-            fields[name] = tuple(map(int, fields[name].split("x")))
-        if len(fields["input"]) != len(layout) - 2:
-            raise ValueError(f"layout {layout} does not fit the {len(fields['input'])} axes of {key!r}")
-        return cls(channels_last=layout.endswith("C"), **fields)
-
-    @cached_property
-    def key(self) -> str:
-        """The name that records are stored under. It may only ever grow by optional suffixes."""
-        rank = self.rank
-        parts = [
-            f"{self.direction}-{self.dtype}-{self.layout}-n{self.n}-c{self.c}-k{self.k}-g{self.groups}",
-            "i" + _joined(self.input[-rank:]),
-            _window_text(rank, self.filter, self.pad, self.stride, self.dilation),
-            self.is_padded_unevenly and "o" + _joined(self.output[-rank:]),
-            *[name for name in OPTIONAL_OPERANDS if getattr(self, name)],
-            self.activation,
-            self.out_dtype and f"out{self.out_dtype}",
-            self.tf32 and "tf32",
-            self.deterministic and "deterministic",
-            self.alignment_bytes < FULL_ALIGNMENT_BYTES and f"align{self.alignment_bytes}",
-        ]
-        return "-".join([part for part in parts if part])
-
-    def __str__(self) -> str:
-        return self.key
-
-    def __hash__(self) -> int:
-        return hash(self.key)  # which the string remembers
-
-    @cached_property
-    def rank(self) -> int:
-        """3 if the depth axis is in use, else 2."""
-        return 3 if any([getattr(self, name)[0] != unused for name, unused in _UNUSED_AXIS.items()]) else 2
-
-    @property
-    def layout(self) -> str:
-        spatial = "DHW"[-self.rank :]
-        return f"N{spatial}C" if self.channels_last else f"NC{spatial}"
-
-    @property
-    def result(self) -> str:
-        """Which of x, w and y is written."""
-        return RESULTS[self.direction]
-
-    @cached_property
-    def inputs(self) -> tuple[str, ...]:
-        """The operands that are read."""
-        present = (name for name, row in OPERANDS.items() if not row.is_optional or getattr(self, name))
-        return tuple(name for name in present if name != self.result)
-
-    @property
-    def has_epilogue(self) -> bool:
-        return len(self.inputs) > 2 or self.activation is not None or self.out_dtype is not None
-
-    @property
-    def is_quantised(self) -> bool:
-        return TYPES[self.dtype].is_quantised
-
-    @property
-    def element_bytes(self) -> int:
-        return ELEMENT_BYTES[self.dtype]
-
-    @property
-    def result_dtype(self) -> str:
-        """The type of the result and the residual."""
-        return self.out_dtype or (TYPES[self.dtype].sum_dtype if self.is_quantised else self.dtype)
-
-    @property
-    def bias_dtype(self) -> str:
-        return "fp32" if self.out_dtype else self.result_dtype
-
-    @property
-    def scale_dtype(self) -> str:
-        return "fp32"
-
-    @property
-    def taps(self) -> int:
-        return math.prod(self.filter)
-
-    @property
-    def flops(self) -> int:
-        return 2 * self.elements("y") * self.taps * self.c // self.groups
-
-    @cached_property
-    def total_bytes(self) -> int:
-        """Every operand moved once."""
-        return sum(self.size_bytes(name) for name in (*self.inputs, self.result))
-
-    def shape(self, operand: str) -> tuple[int, ...]:
-        """The logical shape: five axes, or one for a value to each channel."""
-        match _row(operand).shape:
-            case "x":
-                return (self.n, self.c, *self.input)
-            case "w":
-                return (self.k, self.c // self.groups, *self.filter)
-            case "y":
-                return (self.n, self.k, *self.output)
-            case "result":
-                return self.shape(self.result)
-            case "channels":
-                return (self.shape(self.result)[1],)
-
-    def strides(self, operand: str) -> tuple[int, ...]:
-        """The distances in elements along the axes of `shape`. Operands are dense."""
-        if _row(operand).shape == "channels":
-            return (1,)
-        _, channels, depth, height, width = self.shape(operand)
-        pixels = depth * height * width
-        if self.channels_last:
-            return (pixels * channels, 1, height * width * channels, width * channels, channels)
-        return (pixels * channels, pixels, height * width, width, 1)
-
-    def operand_dtype(self, operand: str) -> str:
-        return getattr(self, _row(operand).dtype_field)
-
-    def elements(self, operand: str) -> int:
-        return math.prod(self.shape(operand))
-
-    def size_bytes(self, operand: str) -> int:
-        return self.elements(operand) * ELEMENT_BYTES[self.operand_dtype(operand)]
-
-
-def as_problem(given: object, name: str = "problem") -> Problem:
-    if not isinstance(given, Problem | str):
-        raise TypeError(f"{name} must be a Problem, a key or a driver line, not {type(given).__name__}")
-    return given if isinstance(given, Problem) else Problem.parse(given)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from solvers.commands import Command, describe
 from solvers.commands.layers import convolution_fields
-from solvers.problem import Problem
+from solvers.problem import OPERATIONS, Problem
 
 
 class Reading(NamedTuple):
@@ -16,8 +16,8 @@ class Reading(NamedTuple):
 
 
 def read_command(command: Command) -> Reading:
-    directions, notes = describe(command)
-    return Reading([Problem(**fields) for fields in directions], notes)
+    directions, notes, operation = describe(command)
+    return Reading([OPERATIONS[operation](**fields) for fields in directions], notes)
 
 
 def convolution_problems(directions: Sequence[str], **layer: Any) -> list[Problem]:

@@ -1,6 +1,6 @@
 """Every solver, and the filters that choose among them."""
 
-from functools import cache
+from functools import cache, partial
 
 from solvers.cpu.im2col import Im2colGemm
 from solvers.depthwise.planes import DepthwisePlanes
@@ -11,7 +11,7 @@ from solvers.gemm_rewrite.solver import GemmRewrite
 from solvers.igemm.solver import implicit_gemm_solvers
 from solvers.plugins import with_plugins
 from solvers.problem import Problem
-from solvers.solver import Solver
+from solvers.solver import Solver, offer
 from solvers.winograd.solver import HopperWinograd, Winograd
 
 ALIASES = {"convhipimplicitgemmbwddatav4r1xdlops": "igemm-v4r1-bwd-data"}
@@ -30,6 +30,8 @@ def all_solvers() -> dict[str, Solver]:
         HopperWinograd(),
         Winograd(),
     ]
+    for solver in built_in:  # so that no caller can ask a solver about another operation's problem
+        vars(solver)["is_applicable"] = partial(offer, solver)
     return with_plugins(built_in)
 
 

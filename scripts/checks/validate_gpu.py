@@ -25,12 +25,13 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 from solvers import Device, Launch, Solver, registry
 from solvers.cuda.driver import checked, current_gpu, probe_device
 from solvers.device import CPU
-from solvers.plan import BUFFERS, ceil_div
+from solvers.plan import ceil_div
+from solvers.reference.base import SMALL_ELEMENTS
 from tests.contract.covering import covering_cases
 from tests.contract.paths import PATHS, path_cases
 from tests.contract.reported import HUGE, REPORTED
 from tuner import settings
-from tuner.contract.cases import SMALL_ELEMENTS, Case, applicable_problems, sampled_cases
+from tuner.contract.cases import Case, applicable_problems, sampled_cases
 from tuner.tuning.measure.fixed_jobs import ListJob
 from tuner.tuning.measure.job import Candidate
 from tuner.tuning.measure.rig import Layout
@@ -144,9 +145,9 @@ def launch_cases(ordinal: int, cases: list[Case]) -> None:
             addresses = {"workspace": allocate(plan.workspace_bytes, 0) if plan.workspace_bytes else 0}
             for name, offset_bytes in Layout(problem).offsets_bytes.items():
                 addresses[name] = allocate(problem.size_bytes(name), offset_bytes % 16)
-            run = Executable(plan, ordinal, settings.current().kernels)
+            run = Executable(plan, problem.buffers, ordinal, settings.current().kernels, problem.scalars)
             checked(driver.cuCtxSynchronize())
-            run(tuple(addresses.get(name, 0) for name in BUFFERS), 0)
+            run(run.in_order(addresses), 0)
             checked(driver.cuCtxSynchronize())
 
 

@@ -4,7 +4,8 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from solvers.problem import DIRECTIONS, Problem
+from solvers.buffers import DIRECTIONS
+from solvers.problem import Problem
 
 
 def _layer(n: int, c: int, k: int, sizes: tuple[int, ...], taps: tuple[int, ...], **more: Any) -> Problem:

@@ -18,6 +18,7 @@ class Description(NamedTuple):
 
     directions: list[dict[str, Any]]
     notes: Sequence[str]
+    operation: str = "conv"
 
 
 def is_flag(word: str) -> bool:

@@ -4,9 +4,10 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from solvers.buffers import SCALARS
 from solvers.dtypes import TYPES, DType
-from solvers.plan import SCALARS, HostCall, Plan
-from solvers.problem import Problem
+from solvers.ops.conv import Conv
+from solvers.plan import HostCall, Plan
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -17,7 +18,7 @@ _ERFC_FIT = (
 )
 
 
-def sum_type(problem: Problem) -> type[np.floating]:
+def sum_type(problem: Conv) -> type[np.floating]:
     """float64 keeps int8 sums exact at BLAS speed, and long sums at fp32 accuracy."""
     terms = problem.flops // (2 * problem.elements(problem.result))
     is_long = problem.taps > 256 or terms > 2**15
@@ -58,7 +59,7 @@ def _saturated(values: np.ndarray, dtype: DType) -> np.ndarray:
     return np.rint(np.nan_to_num(values)) if dtype.is_integer else values
 
 
-def host_plan(problem: Problem, convolve: Callable[[Arrays], np.ndarray]) -> Plan:
+def host_plan(problem: Conv, convolve: Callable[[Arrays], np.ndarray]) -> Plan:
     """`convolve` gives new unrounded sums, shaped like the result. The plan finishes and stores them."""
 
     def run(arrays: Arrays) -> None:

@@ -4,7 +4,7 @@ import numpy as np
 
 from solvers.cpu.arithmetic import Arrays, sum_type
 from solvers.gemm_rewrite.gemm import Gemm, Matrix
-from solvers.problem import Problem
+from solvers.ops.conv import Conv
 
 
 def matrix_view(matrix: Matrix, batches: int, flat: np.ndarray) -> np.ndarray:
@@ -13,7 +13,7 @@ def matrix_view(matrix: Matrix, batches: int, flat: np.ndarray) -> np.ndarray:
     return np.ndarray((batches, matrix.rows, matrix.columns), flat.dtype, flat, strides=strides_bytes)
 
 
-def convolve_as_gemm(problem: Problem, gemm: Gemm, arrays: Arrays) -> np.ndarray:
+def convolve_as_gemm(problem: Conv, gemm: Gemm, arrays: Arrays) -> np.ndarray:
     memory_order = (0, 2, 3, 4, 1) if problem.channels_last else (0, 1, 2, 3, 4)
 
     def transposed(matrix: Matrix) -> np.ndarray:

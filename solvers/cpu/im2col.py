@@ -11,13 +11,12 @@ import numpy as np
 from solvers.cpu.arithmetic import Arrays, host_plan
 from solvers.cpu.windows import grouped_operands, multiply, tap_windows, ungrouped_result
 from solvers.device import Device
-from solvers.features import LATER_FEATURES
+from solvers.ops.conv import OPTIONAL_FEATURES, Conv
 from solvers.plan import Plan, ceil_div
-from solvers.problem import Problem
 from solvers.solver import APPLICABLE, Applicability, Config, Solver, refuse
 
 
-def _block_shape(problem: Problem, block_kib: int) -> list[int]:
+def _block_shape(problem: Conv, block_kib: int) -> list[int]:
     """The largest box of y's (n, *pixels) whose patches fit in the block, and at least one pixel."""
     room = max(1, block_kib * 1024 // (4 * problem.c * problem.taps))
     shape: list[int] = []
@@ -27,7 +26,7 @@ def _block_shape(problem: Problem, block_kib: int) -> list[int]:
     return shape
 
 
-def _convolve(problem: Problem, block_kib: int, arrays: Arrays) -> np.ndarray:
+def _convolve(problem: Conv, block_kib: int, arrays: Arrays) -> np.ndarray:
     x, w, y = operands = grouped_operands(problem, arrays)
     filters = w.reshape(*w.shape[:2], -1)
     cuts = [
@@ -54,21 +53,21 @@ def _convolve(problem: Problem, block_kib: int, arrays: Arrays) -> np.ndarray:
     return ungrouped_result(problem, operands)
 
 
-class Im2colGemm(Solver):
+class Im2colGemm(Solver[Conv]):
     """Gathers the patches of a block of pixels, so that one GEMM sums over all channels and taps."""
 
     name = "im2col-gemm"
-    understands = LATER_FEATURES
+    understands = OPTIONAL_FEATURES
     parameters: ClassVar[Mapping[str, tuple[int, ...]]] = {"block_kib": (256, 1024, 4096, 16384)}
 
-    def is_applicable(self, problem: Problem, device: Device) -> Applicability:
+    def is_applicable(self, problem: Conv, device: Device) -> Applicability:
         return refuse("runs on the CPU only") if device.is_gpu else APPLICABLE
 
-    def configs(self, problem: Problem, device: Device) -> list[Config]:
+    def configs(self, problem: Conv, device: Device) -> list[Config]:
         by_shape = {tuple(_block_shape(problem, kib)): kib for kib in self.parameters["block_kib"][::-1]}
         return [{"block_kib": kib} for kib in sorted(by_shape.values())]
 
-    def cost_us(self, problem: Problem, device: Device, config: Config) -> float:
+    def cost_us(self, problem: Conv, device: Device, config: Config) -> float:
         shape = _block_shape(problem, config["block_kib"])
         blocks = math.prod(map(ceil_div, (problem.n, *problem.output), shape))
         patch_bytes = 4 * problem.c * problem.taps * math.prod(shape)
@@ -78,5 +77,5 @@ class Im2colGemm(Solver):
         arithmetic_us = problem.flops / device.tensor_flops_per_us
         return 40 + blocks * block_us + arithmetic_us + 2 * problem.total_bytes / device.bytes_per_us
 
-    def plan(self, problem: Problem, device: Device, config: Config) -> Plan:
+    def plan(self, problem: Conv, device: Device, config: Config) -> Plan:
         return host_plan(problem, partial(_convolve, problem, config["block_kib"]))

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from solvers.cpu.arithmetic import Arrays, sum_type
+from solvers.ops.conv import Conv
 from solvers.plan import ceil_div
-from solvers.problem import Problem
 
 
-def grouped_operands(problem: Problem, arrays: Arrays) -> tuple[np.ndarray, ...]:
+def grouped_operands(problem: Conv, arrays: Arrays) -> tuple[np.ndarray, ...]:
     """x and y as (group, channel, n, *pixels), and w as (group, k, c, *filter). The result is zeros."""
 
     def grouped(name: str) -> np.ndarray:
@@ -25,13 +25,13 @@ def grouped_operands(problem: Problem, arrays: Arrays) -> tuple[np.ndarray, ...]
     return tuple(map(grouped, "xwy"))
 
 
-def ungrouped_result(problem: Problem, operands: Sequence[np.ndarray]) -> np.ndarray:
+def ungrouped_result(problem: Conv, operands: Sequence[np.ndarray]) -> np.ndarray:
     result = operands["xwy".index(problem.result)]
     result = result.reshape(-1, *result.shape[2:])
     return result if problem.result == "w" else result.swapaxes(0, 1)
 
 
-def tap_windows(problem: Problem, box: Sequence[range]) -> Iterator[tuple[Any, Any, Any]]:
+def tap_windows(problem: Conv, box: Sequence[range]) -> Iterator[tuple[Any, Any, Any]]:
     """For each tap that reaches x from this box of y's pixels: the tap, x's slices and the box's slices.
 
     Padding is never built, so its size costs nothing.

@@ -2,7 +2,7 @@
 
 import ctypes
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -14,7 +14,7 @@ from solvers.cuda.context import Context, context_of
 from solvers.cuda.native import structs
 from solvers.cuda.params import pack_params
 from solvers.cuda.program import Program, entered, params_storage
-from solvers.plan import BUFFERS, SCALARS, Launch, LibraryCall, Plan, Pointer
+from solvers.plan import Launch, LibraryCall, Plan, Pointer
 
 _PATCH = struct.Struct("4q")  # a structs.Patch, packed much faster than ctypes does it
 
@@ -29,19 +29,25 @@ def _attributes(is_early: bool, cluster_blocks: int) -> Any:
     return structs.array(structs.LaunchAttribute, attributes)
 
 
-def _patch(at_bytes: int, pointer: Pointer, is_tensor_map: bool) -> bytes:
-    return _PATCH.pack(at_bytes, BUFFERS.index(pointer.buffer), pointer.offset_bytes, is_tensor_map)
+def _patch(at_bytes: int, pointer: Pointer, buffers: Sequence[str], is_tensor_map: bool) -> bytes:
+    return _PATCH.pack(at_bytes, buffers.index(pointer.buffer), pointer.offset_bytes, is_tensor_map)
 
 
-def _bind(launch: Launch, context: Context, kernels: KernelCache, scalars: Mapping[str, float]) -> Any:
+def _bind(
+    launch: Launch,
+    buffers: Sequence[str],
+    context: Context,
+    kernels: KernelCache,
+    scalars: Mapping[str, float],
+) -> Any:
     packed = pack_params(launch, scalars)
     size_bytes = len(packed.data)
     storage, params = params_storage(size_bytes)
     ctypes.memmove(params, bytes(packed.data), size_bytes)
-    patches = [_patch(at_bytes, pointer, False) for at_bytes, pointer in packed.pointers]
+    patches = [_patch(at_bytes, pointer, buffers, False) for at_bytes, pointer in packed.pointers]
     for at_bytes, tensor_map in packed.tensor_maps:
         context.encode(tensor_map, params + at_bytes)
-        patches.append(_patch(at_bytes, tensor_map.pointer, True))
+        patches.append(_patch(at_bytes, tensor_map.pointer, buffers, True))
     attributes = _attributes(context.allows_early_launch, launch.cluster_blocks)
     config = (launch.grid, (launch.threads, 1, 1), launch.shared_bytes, None, attributes, len(attributes))
     function = context.function(launch.kernel, kernels)
@@ -53,17 +59,26 @@ def _bind(launch: Launch, context: Context, kernels: KernelCache, scalars: Mappi
 
 class Executable(Program):
     def __init__(
-        self, plan: Plan, ordinal: int, kernels: KernelCache, scalars: Mapping[str, float] = SCALARS
+        self,
+        plan: Plan,
+        buffers: Sequence[str],
+        ordinal: int,
+        kernels: KernelCache,
+        scalars: Mapping[str, float],
     ) -> None:
-        self.workspace_bytes = plan.workspace_bytes
+        self.buffers, self.workspace_bytes = buffers, plan.workspace_bytes
         context, steps = context_of(ordinal), []
         pool.compile_now(context.uncompiled(plan, kernels), kernels, context.device.architecture)
         with entered(context.driver):
             for step in plan.steps:
                 if isinstance(step, Launch):
-                    steps.append(_bind(step, context, kernels, scalars))
+                    steps.append(_bind(step, buffers, context, kernels, scalars))
                 else:
                     assert isinstance(step, LibraryCall), "a plan for the CPU cannot run on a GPU"
                     with context.loading():
                         steps.append(step.bind())
         super().__init__(steps, context.driver)
+
+    def in_order(self, addresses: Mapping[str, int]) -> tuple[int, ...]:
+        """What a run is given, with 0 for the buffers that are absent."""
+        return tuple(addresses.get(name, 0) for name in self.buffers)

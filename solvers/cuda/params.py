@@ -18,7 +18,7 @@ from typing import Any
 
 from solvers.caching import cached_property
 from solvers.cuda.sources import source_files
-from solvers.plan import SCALARS, Launch, Pointer, Scalar, TensorMap, round_up
+from solvers.plan import Launch, Pointer, Scalar, TensorMap, round_up
 
 _FORMATS = {"int": "i", "u32": "I", "i64": "q", "float": "f"}
 _PLAIN_FORMATS = {"int": "i", "u32": "I", "i64": "q", "Divisor": "12s"}  # known before a call is bound
@@ -150,8 +150,8 @@ def _write_fields(packed: PackedParams, offset: int, kind: _Type, values: Any) -
                     _write(packed, offset + start + index * member.size_bytes, member, entry)
 
 
-def pack_params(launch: Launch, scalars: Mapping[str, float] = SCALARS) -> PackedParams:
+def pack_params(launch: Launch, scalars: Mapping[str, float] | None = None) -> PackedParams:
     layout = _layout(launch.kernel.source, "Params")
-    packed = PackedParams(bytearray(layout.size_bytes), {**SCALARS, **scalars})
+    packed = PackedParams(bytearray(layout.size_bytes), scalars or {})
     _write_fields(packed, 0, layout, launch.params)
     return packed

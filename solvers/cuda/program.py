@@ -9,7 +9,6 @@ from typing import Any
 from solvers.cuda import native
 from solvers.cuda.driver import CudaError
 from solvers.cuda.native import structs
-from solvers.plan import BUFFERS
 
 # A step that only Python can run: a function of the buffers' addresses and a stream.
 PythonStep = Callable[[tuple[int, ...], int], None]
@@ -29,7 +28,7 @@ def raise_pending() -> None:
 def _callback(step: PythonStep) -> Any:
     def run(addresses: Any, stream: int | None) -> bool:
         try:
-            step(tuple(addresses[: len(BUFFERS)]), stream or 0)
+            step(tuple(addresses[: structs.MAX_BUFFERS]), stream or 0)
         except BaseException as error:  # it cannot pass through C
             _thread.error = error
             return False
@@ -106,7 +105,7 @@ def _multiply(gemm: Any, addresses: Sequence[int], stream: int) -> None:
 
 
 class Program:
-    """Call it with the addresses of `BUFFERS` (0 where absent) and a stream. It never synchronises.
+    """Call it with the addresses of `Problem.buffers` (0 where absent) and a stream. It never synchronises.
 
     A step is a `structs.Launch`, a `structs.Gemm` or a `PythonStep`. The CPU has no driver.
     """

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from solvers.direct.roles import vector_elements
+from solvers.dtypes import ELEMENT_BYTES
+from solvers.ops.conv import Conv
 from solvers.plan import ceil_div, round_up
-from solvers.problem import ELEMENT_BYTES, MAX_SIZE, Problem
+from solvers.problem import MAX_SIZE
 
 
-def _is_whole_vectors(problem: Problem, sizes: Sequence[int], extents: Sequence[int], vector: int) -> bool:
+def _is_whole_vectors(problem: Conv, sizes: Sequence[int], extents: Sequence[int], vector: int) -> bool:
     """Whether each run starts and ends on a vector's edge, wherever the box lies."""
     if not problem.channels_last and extents[4] == sizes[4] and sizes[4] % vector == 0:
         return True
@@ -22,7 +24,7 @@ def _is_whole_vectors(problem: Problem, sizes: Sequence[int], extents: Sequence[
 
 
 class Box:
-    def __init__(self, problem: Problem, operand: str, extents: Sequence[int]) -> None:
+    def __init__(self, problem: Conv, operand: str, extents: Sequence[int]) -> None:
         self.sizes, self.global_strides = problem.shape(operand), problem.strides(operand)
         self.extents = extents = list(map(min, extents, self.sizes))
         self.vector = vector = vector_elements(problem, operand)

@@ -9,8 +9,8 @@ from solvers.device import Device, fitting_blocks
 from solvers.direct.launches import CLOCKS_PER_US
 from solvers.direct.partials import gradient_params, plan_with_sum, summing_cost_us
 from solvers.direct.roles import Roles
+from solvers.ops.conv import Conv
 from solvers.plan import Kernel, Launch, Plan, Pointer, ceil_div, epilogue_params
-from solvers.problem import Problem
 
 # One chain of fp32 additions this long keeps its rounding well under 2e-6.
 MAX_TERMS = 4096
@@ -90,7 +90,7 @@ def cost_us(tiling: Tiling, device: Device, waves: int) -> float:
     return 2.27 + overlapped_us + 0.19 * issue_us / rounds + 0.87 * summing_us
 
 
-def _gather_params(asked: Problem, tiling: Tiling, device: Device) -> dict[str, object]:
+def _gather_params(asked: Conv, tiling: Tiling, device: Device) -> dict[str, object]:
     problem, roles, channels = tiling.problem, Roles.of(asked), tiling.extents[CHANNEL]
     strides, first_tap = roles.filter_strides(), 0
     if problem.direction != asked.direction:  # mirrored: the taps run backwards from the last
@@ -131,7 +131,7 @@ def _weights_params(tiling: Tiling, splits: int) -> dict[str, object]:
     }
 
 
-def plan(problem: Problem, tiling: Tiling, device: Device, waves: int) -> Plan:
+def plan(problem: Conv, tiling: Tiling, device: Device, waves: int) -> Plan:
     splits = split_count(tiling, device, waves)
     source = _FOLDER / ("depthwise_weights.cu" if tiling.sums_weights else "depthwise_gather.cu")
     params = (

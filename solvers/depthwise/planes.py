@@ -12,8 +12,8 @@ from solvers.depthwise.tiling import MAX_SHARED_BYTES
 from solvers.device import SM_REGISTERS, Device
 from solvers.direct.launches import CLOCKS_PER_US
 from solvers.direct.partials import gradient_params, plan_with_sum, summing_cost_us
+from solvers.ops.conv import Conv
 from solvers.plan import Kernel, Launch, Plan, Pointer, ceil_div, element_constants
-from solvers.problem import Problem
 from solvers.solver import APPLICABLE, Applicability, Config, Solver, refuse
 
 MAX_PIXELS, MAX_TAPS = 256, 49
@@ -23,7 +23,7 @@ _SOURCE = Path(__file__).with_name("depthwise_planes.cu")
 _SECTOR_BYTES = 32
 
 
-def _registers(problem: Problem, channels: int) -> int:
+def _registers(problem: Conv, channels: int) -> int:
     """For addresses and loads in flight, the rows of x that one row of y meets, and the sums."""
     rows = min(problem.input[1], (problem.filter[1] - 1) * problem.dilation[1] + 1)
     return 64 + channels * (rows * problem.input[2] + problem.taps)
@@ -33,18 +33,18 @@ def _block_images(config: Config) -> int:
     return config["images"] * config["threads"] // config["lanes"]
 
 
-def _grid(problem: Problem, config: Config) -> tuple[int, int]:
+def _grid(problem: Conv, config: Config) -> tuple[int, int]:
     """The tiles of channels, and the splits of the batch."""
     return ceil_div(problem.c, config["lanes"] * config["channels"]), ceil_div(
         problem.n, _block_images(config)
     )
 
 
-def _shared_bytes(problem: Problem, config: Config) -> int:
+def _shared_bytes(problem: Conv, config: Config) -> int:
     return 4 * config["threads"] * config["channels"] * problem.taps
 
 
-def _products_along(problem: Problem, axis: int) -> int:
+def _products_along(problem: Conv, axis: int) -> int:
     stride, dilation, pad = problem.stride[axis], problem.dilation[axis], problem.pad[axis]
     pairs = (
         (position, tap) for position in range(problem.output[axis]) for tap in range(problem.filter[axis])
@@ -52,7 +52,7 @@ def _products_along(problem: Problem, axis: int) -> int:
     return sum(0 <= position * stride + tap * dilation - pad < problem.input[axis] for position, tap in pairs)
 
 
-class DepthwisePlanes(Solver):
+class DepthwisePlanes(Solver[Conv]):
     """A thread takes `channels` channels of up to `images` images. In a block of `threads`, `lanes` lie
     along the channels. A block that takes the whole batch writes w at once, with no second launch."""
 
@@ -64,7 +64,7 @@ class DepthwisePlanes(Solver):
         "images": (1, 2, 4, 8, MAX_TERMS // MAX_PIXELS),
     }
 
-    def is_applicable(self, problem: Problem, device: Device) -> Applicability:
+    def is_applicable(self, problem: Conv, device: Device) -> Applicability:
         if problem.direction != "bwd-weights":
             return refuse(f"computes bwd-weights, not {problem.direction}")
         if device.compute_capability < 80:
@@ -81,14 +81,14 @@ class DepthwisePlanes(Solver):
             return refuse("counts planes, and offsets within an image, in 32 bits")
         return APPLICABLE
 
-    def is_valid(self, problem: Problem, device: Device, config: Config) -> bool:
+    def is_valid(self, problem: Conv, device: Device, config: Config) -> bool:
         return (
             config["channels"] <= most_channels(problem)
             and _registers(problem, config["channels"]) <= min(255, SM_REGISTERS // config["threads"])
             and _shared_bytes(problem, config) <= MAX_SHARED_BYTES
         )
 
-    def configs(self, problem: Problem, device: Device) -> list[Config]:
+    def configs(self, problem: Conv, device: Device) -> list[Config]:
         """Once a block takes the whole batch, more images change nothing."""
         distinct: dict[object, Config] = {}
         for config in super().configs(problem, device):
@@ -96,7 +96,7 @@ class DepthwisePlanes(Solver):
             distinct.setdefault((*shape, min(problem.n, _block_images(config))), config)
         return list(distinct.values())
 
-    def cost_us(self, problem: Problem, device: Device, config: Config) -> float:
+    def cost_us(self, problem: Conv, device: Device, config: Config) -> float:
         channels, lanes, warps = config["channels"], config["lanes"], config["threads"] // 32
         tiles, splits = _grid(problem, config)
         rounds = ceil_div(min(problem.n, _block_images(config)), config["threads"] // lanes)
@@ -117,7 +117,7 @@ class DepthwisePlanes(Solver):
             + summing_cost_us(problem, device, splits)
         )
 
-    def plan(self, problem: Problem, device: Device, config: Config) -> Plan:
+    def plan(self, problem: Conv, device: Device, config: Config) -> Plan:
         tiles, splits = _grid(problem, config)
         axes = {"x": problem.input, "y": problem.output}
         axes |= {name: getattr(problem, name) for name in ("filter", "stride", "dilation", "pad")}
@@ -139,7 +139,7 @@ class DepthwisePlanes(Solver):
         )
         return plan_with_sum(problem, launch, splits)
 
-    def plan_for_any_size(self, problem: Problem, device: Device, config: Config) -> Plan:
+    def plan_for_any_size(self, problem: Conv, device: Device, config: Config) -> Plan:
         """Every size of plane is a kernel of its own here."""
         tiled = Depthwise()
         if not tiled.is_applicable(problem, device):

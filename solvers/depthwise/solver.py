@@ -12,9 +12,9 @@ from solvers.depthwise.strip import Strip, can_band, most_channels, strip_of
 from solvers.depthwise.tiling import MAX_SHARED_BYTES, MAX_TILE_SPAN, Tiling, tiling_of
 from solvers.device import Device
 from solvers.direct.roles import Roles
-from solvers.features import LATER_FEATURES
+from solvers.ops.conv import OPTIONAL_FEATURES, Conv
 from solvers.plan import Plan
-from solvers.problem import MAX_SIZE, Problem
+from solvers.problem import MAX_SIZE
 from solvers.solver import APPLICABLE, Applicability, Config, Solver, refuse
 
 MAX_NARROW_CHANNELS = 4
@@ -29,11 +29,11 @@ _THREADS = (128, 256)
 _MAX_CANDIDATES = 48
 
 
-def _strip(problem: Problem, config: Config) -> Strip:
+def _strip(problem: Conv, config: Config) -> Strip:
     return strip_of(problem, config["columns"], config["channels"], config["band"])
 
 
-def _tiling(problem: Problem, config: Config) -> Tiling:
+def _tiling(problem: Conv, config: Config) -> Tiling:
     return tiling_of(_strip(problem, config), config["tile_kib"] * 1024, config["threads"])
 
 
@@ -50,7 +50,7 @@ def _fits(strip: Strip) -> bool:
 
 
 @lru_cache(maxsize=64)
-def _ranked_strips(problem: Problem, banded: bool) -> list[Strip]:
+def _ranked_strips(problem: Conv, banded: bool) -> list[Strip]:
     channels = [count for count in _CHANNELS if count <= most_channels(problem)]
     if banded:
         shapes = itertools.product(_COLUMNS[2:], channels[:3], _BANDS[1:] if can_band(problem) else ())
@@ -59,7 +59,7 @@ def _ranked_strips(problem: Problem, banded: bool) -> list[Strip]:
     return sorted((strip_of(problem, *shape) for shape in shapes), key=lambda strip: strip.plane_instructions)
 
 
-def _best_strips(problem: Problem, banded: bool, count: int) -> list[Strip]:
+def _best_strips(problem: Conv, banded: bool, count: int) -> list[Strip]:
     strips = list(itertools.islice(filter(_fits, _ranked_strips(problem, banded)), count))
     return [strip for strip in strips if strip.plane_instructions < 1.6 * strips[0].plane_instructions]
 
@@ -69,12 +69,12 @@ def _config(strip: Strip, tile_kib: int, threads: int, waves: int = 1) -> Config
     return {**shape, "tile_kib": tile_kib, "threads": threads, "waves": waves}
 
 
-class Depthwise(Solver):
+class Depthwise(Solver[Conv]):
     """A thread takes `band` rows of `columns` of y for `channels` channels, and a block of up to `threads` a
     tile of about `tile_kib`. Backward-weights is split to fill the GPU `waves` times."""
 
     name = "depthwise"
-    understands = LATER_FEATURES
+    understands = OPTIONAL_FEATURES
     parameters: ClassVar[Mapping[str, tuple[int, ...]]] = {
         "columns": _COLUMNS,
         "band": _BANDS,
@@ -84,7 +84,7 @@ class Depthwise(Solver):
         "waves": (0, 1, 4),
     }
 
-    def is_applicable(self, problem: Problem, device: Device) -> Applicability:
+    def is_applicable(self, problem: Conv, device: Device) -> Applicability:
         if device.compute_capability < 80:
             return refuse("needs a GPU from sm_80 on")
         if min(problem.c, problem.k) > MAX_NARROW_CHANNELS * problem.groups:
@@ -104,7 +104,7 @@ class Depthwise(Solver):
             return refuse("one strip's inputs must fit in a block's registers and shared memory")
         return APPLICABLE
 
-    def is_valid(self, problem: Problem, device: Device, config: Config) -> bool:
+    def is_valid(self, problem: Conv, device: Device, config: Config) -> bool:
         return (
             config["channels"] <= most_channels(problem)
             and (config["waves"] == 1 or problem.direction == "bwd-weights")
@@ -113,7 +113,7 @@ class Depthwise(Solver):
             and strip.teams <= config["threads"]
         )
 
-    def configs(self, problem: Problem, device: Device) -> list[Config]:
+    def configs(self, problem: Conv, device: Device) -> list[Config]:
         strips = _best_strips(problem, False, 4) + _best_strips(problem, True, 6)
         return [
             _config(strip, tile_kib, threads, waves)
@@ -124,7 +124,7 @@ class Depthwise(Solver):
             for waves in (self.parameters["waves"] if problem.direction == "bwd-weights" else (1,))
         ]
 
-    def candidates(self, problem: Problem, device: Device) -> list[Config]:
+    def candidates(self, problem: Conv, device: Device) -> list[Config]:
         """The cheapest distinct launches. Rows and bands take turns, since costs compare them roughly."""
         distinct: dict[object, Config] = {}
         for config in (self.default_config(problem, device), *super().candidates(problem, device)):
@@ -136,7 +136,7 @@ class Depthwise(Solver):
         in_turns = sorted(distinct.values(), key=lambda config: next(places[config["band"] > 1]))
         return in_turns[:_MAX_CANDIDATES]
 
-    def default_config(self, problem: Problem, device: Device) -> Config:
+    def default_config(self, problem: Conv, device: Device) -> Config:
         """The cheapest of a few: a call waits for this, and each tiling takes time to work out."""
         strips = _best_strips(problem, False, 1)
         share_kib = problem.total_bytes / 1024 / device.sm_count
@@ -147,13 +147,13 @@ class Depthwise(Solver):
         configs = (_config(strip, size_kib, max(_THREADS)) for strip in strips for size_kib in sizes_kib)
         return self.ranked(problem, device, configs)[0]
 
-    def cost_us(self, problem: Problem, device: Device, config: Config) -> float:
+    def cost_us(self, problem: Conv, device: Device, config: Config) -> float:
         return launches.cost_us(_tiling(problem, config), device, config["waves"])
 
-    def plan(self, problem: Problem, device: Device, config: Config) -> Plan:
+    def plan(self, problem: Conv, device: Device, config: Config) -> Plan:
         return launches.plan(problem, _tiling(problem, config), device, config["waves"])
 
-    def plan_for_any_size(self, problem: Problem, device: Device, config: Config) -> Plan:
+    def plan_for_any_size(self, problem: Conv, device: Device, config: Config) -> Plan:
         """With every edge checked, and rows read element by element, as an odd width needs anyway."""
         strip = strip_of(problem, config["columns"], config["channels"], config["band"], any_size=True)
         if not _fits(strip) or strip.teams > config["threads"]:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from solvers.direct.roles import Roles, vector_elements
+from solvers.ops.conv import Conv
 from solvers.plan import ceil_div, type_macros
-from solvers.problem import Problem
 
 _MAX_SUMS = 64
 _MAX_REGISTERS = 128
@@ -91,7 +91,7 @@ def _is_layered(roles: Roles) -> bool:
     return roles.problem.rank == 3 or roles.sources_per_group > 1
 
 
-def most_channels(problem: Problem) -> int:
+def most_channels(problem: Conv) -> int:
     """That a thread can take at once: they must be neighbours in x and y alike."""
     if not problem.channels_last or not problem.c == problem.k == problem.groups:
         return 1
@@ -104,7 +104,7 @@ def balanced(size: int, most: int) -> int:
 
 
 @lru_cache(maxsize=128)
-def _single_row(problem: Problem, columns: int, channels: int, any_size: bool) -> Strip:
+def _single_row(problem: Conv, columns: int, channels: int, any_size: bool) -> Strip:
     roles = Roles.of(problem)
     taps, stride, dilation = problem.filter[2], problem.stride[2], problem.dilation[2]
     source_size, result_size = problem.input[2], problem.output[2]
@@ -159,7 +159,7 @@ def _single_row(problem: Problem, columns: int, channels: int, any_size: bool) -
 
 
 @lru_cache(maxsize=64)
-def mirrored(problem: Problem) -> Problem:
+def mirrored(problem: Conv) -> Conv:
     """An unstrided bwd-data as the forward problem from y to x, with the filter reversed."""
     reaches = [(taps - 1) * step for taps, step in zip(problem.filter, problem.dilation, strict=True)]
     pad = tuple(reach - pad for reach, pad in zip(reaches, problem.pad, strict=True))
@@ -176,7 +176,7 @@ def mirrored(problem: Problem) -> Problem:
     )
 
 
-def can_band(problem: Problem) -> bool:
+def can_band(problem: Conv) -> bool:
     """Whether rows follow the rule that is compiled in for columns."""
     square = all(sizes[1] == sizes[2] for sizes in (problem.filter, problem.stride, problem.pad))
     dense = problem.dilation == (1, 1, 1) and 1 < problem.filter[2] <= 7
@@ -184,7 +184,7 @@ def can_band(problem: Problem) -> bool:
 
 
 @lru_cache(maxsize=512)
-def strip_of(problem: Problem, columns: int, channels: int, band: int, any_size: bool = False) -> Strip:
+def strip_of(problem: Conv, columns: int, channels: int, band: int, any_size: bool = False) -> Strip:
     strip = _single_row(mirrored(problem), columns, channels, any_size)
     if band == 1:
         return strip

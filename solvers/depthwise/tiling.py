@@ -8,8 +8,9 @@ from typing import Any
 
 from solvers.depthwise.box import Box
 from solvers.depthwise.strip import Strip, balanced
+from solvers.dtypes import ELEMENT_BYTES
 from solvers.plan import ceil_div, has_channel_terms, round_up
-from solvers.problem import ELEMENT_BYTES, MAX_SIZE
+from solvers.problem import MAX_SIZE
 
 IMAGE, CHANNEL, DEPTH, HEIGHT, WIDTH = range(5)
 # Offsets inside a tile are 32-bit, with room for a strip or a vector past the end.

@@ -8,8 +8,9 @@ from typing import Any
 from solvers.device import Device
 from solvers.direct.partials import gradient_params, plan_with_sum, summing_cost_us
 from solvers.direct.roles import Roles, vector_elements
+from solvers.ops.conv import Conv
 from solvers.plan import Kernel, Launch, Plan, Pointer, ceil_div, epilogue_params, round_up, type_macros
-from solvers.problem import MAX_SIZE, Problem
+from solvers.problem import MAX_SIZE
 from solvers.solver import Config
 
 _FOLDER = Path(__file__).parent
@@ -35,7 +36,7 @@ class _Work:
         return Launch(kernel, (ceil_div(blocks, rows), rows, 1), _THREADS, {"work": work, **params})
 
     def cost_us(
-        self, problem: Problem, device: Device, instructions: float, cache_lines: float, slowdown: float
+        self, problem: Conv, device: Device, instructions: float, cache_lines: float, slowdown: float
     ) -> float:
         """From a step's instructions, and the cache lines that a warp's step touches."""
         warps_per_sm = ceil_div(self.items * self.lanes, 32) / device.sm_count
@@ -45,7 +46,7 @@ class _Work:
         return 3 + max(warps_per_sm * clocks / CLOCKS_PER_US, latency_us, memory_us)
 
 
-def _channel_vector(problem: Problem, operand: str, tile: int, per_group: int) -> int:
+def _channel_vector(problem: Conv, operand: str, tile: int, per_group: int) -> int:
     contiguous = problem.strides(operand)[1] == 1 and problem.strides("w")[1] == 1
     return vector_elements(problem, operand, tile) if contiguous and per_group % tile == 0 else 1
 
@@ -53,7 +54,7 @@ def _channel_vector(problem: Problem, operand: str, tile: int, per_group: int) -
 class Gather:
     """Forward and backward-data."""
 
-    def __init__(self, problem: Problem, device: Device, config: Config) -> None:
+    def __init__(self, problem: Conv, device: Device, config: Config) -> None:
         self.problem, self.device = problem, device
         roles = self.roles = Roles.of(problem)
         self.results = min(config["channels"], roles.results_per_group)
@@ -135,7 +136,7 @@ class Gather:
 class WeightGradient:
     """Backward-weights, with y's pixels split until the GPU is full."""
 
-    def __init__(self, problem: Problem, device: Device, config: Config) -> None:
+    def __init__(self, problem: Conv, device: Device, config: Config) -> None:
         self.problem, self.device = problem, device
         c, k, lanes = problem.c // problem.groups, problem.k // problem.groups, config["lanes"]
         self.c_tile = min(config["channels"], c)

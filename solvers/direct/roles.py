@@ -4,14 +4,15 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from solvers.problem import ELEMENT_BYTES, Problem
+from solvers.dtypes import ELEMENT_BYTES
+from solvers.ops.conv import Conv
 
 
 @dataclass(frozen=True)
 class Roles:
     """bwd-weights is seen as forward is: it walks y, and gathers from x."""
 
-    problem: Problem
+    problem: Conv
     backward: bool
     source: str
     result: str
@@ -19,7 +20,7 @@ class Roles:
     results_per_group: int
 
     @classmethod
-    def of(cls, problem: Problem) -> "Roles":
+    def of(cls, problem: Conv) -> "Roles":
         c, k = problem.c // problem.groups, problem.k // problem.groups
         if problem.direction == "bwd-data":
             return cls(problem, True, "y", "x", k, c)
@@ -58,6 +59,6 @@ class Roles:
         }
 
 
-def vector_elements(problem: Problem, operand: str, *counts: int) -> int:
+def vector_elements(problem: Conv, operand: str, *counts: int) -> int:
     """The widest aligned access to an operand that divides all these counts of elements."""
     return math.gcd(max(1, problem.alignment_bytes // ELEMENT_BYTES[problem.operand_dtype(operand)]), *counts)

@@ -9,27 +9,26 @@ from solvers.cpu.direct import by_taps_cost_us, convolve_by_taps
 from solvers.device import Device
 from solvers.direct.launches import Gather, WeightGradient
 from solvers.direct.roles import Roles
-from solvers.features import LATER_FEATURES
+from solvers.ops.conv import OPTIONAL_FEATURES, Conv
 from solvers.plan import Plan
-from solvers.problem import Problem
 from solvers.solver import APPLICABLE, Applicability, Config, Solver
 
 
-def _on_gpu(problem: Problem, device: Device, config: Config) -> Gather | WeightGradient:
+def _on_gpu(problem: Conv, device: Device, config: Config) -> Gather | WeightGradient:
     return (WeightGradient if problem.direction == "bwd-weights" else Gather)(problem, device, config)
 
 
-class Direct(Solver):
+class Direct(Solver[Conv]):
     """A thread holds up to `channels` channels of the result, and `lanes` threads share each sum."""
 
     name = "direct"
-    understands = LATER_FEATURES
+    understands = OPTIONAL_FEATURES
     parameters: ClassVar[Mapping[str, tuple[int, ...]]] = {"channels": (1, 4, 8), "lanes": (1, 8, 32)}
 
-    def is_applicable(self, problem: Problem, device: Device) -> Applicability:
+    def is_applicable(self, problem: Conv, device: Device) -> Applicability:
         return APPLICABLE
 
-    def is_valid(self, problem: Problem, device: Device, config: Config) -> bool:
+    def is_valid(self, problem: Conv, device: Device, config: Config) -> bool:
         if not device.is_gpu:
             return config["channels"] == config["lanes"] == 1
         roles = Roles.of(problem)
@@ -38,12 +37,12 @@ class Direct(Solver):
             channels, terms = max(channels, terms), problem.elements("y") // problem.k
         return config["lanes"] <= terms and channels >= {1: 1, 4: 2, 8: 8}[config["channels"]]
 
-    def cost_us(self, problem: Problem, device: Device, config: Config) -> float:
+    def cost_us(self, problem: Conv, device: Device, config: Config) -> float:
         if not device.is_gpu:
             return by_taps_cost_us(problem, device)
         return _on_gpu(problem, device, config).cost_us()
 
-    def plan(self, problem: Problem, device: Device, config: Config) -> Plan:
+    def plan(self, problem: Conv, device: Device, config: Config) -> Plan:
         if not device.is_gpu:
             return host_plan(problem, partial(convolve_by_taps, problem))
         return _on_gpu(problem, device, config).plan()

@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from solvers.buffers import BUFFERS
 from solvers.cuda.driver import checked
 from solvers.cuda.native import structs
+from solvers.dtypes import ELEMENT_BYTES
 from solvers.gemm_rewrite.gemm import Gemm, Matrix
-from solvers.plan import BUFFERS, LibraryCall, Pointer
-from solvers.problem import ELEMENT_BYTES
+from solvers.plan import LibraryCall, Pointer
 
 # The attributes that name an algorithm: a config's parameter, and cuBLASLt's name for it.
 ATTRIBUTES = {

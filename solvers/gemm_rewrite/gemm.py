@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from solvers.problem import Problem
+from solvers.ops.conv import Conv
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Gemm:
     batches: int = 1
 
 
-def windows_are_runs(problem: Problem) -> bool:
+def windows_are_runs(problem: Conv) -> bool:
     """Whether the windows cut x's memory into equal runs, as those of a patch embedding may.
 
     From the contiguous axis outwards, a window takes whole axes, then a part of one, and then single pixels.
@@ -51,12 +51,12 @@ def windows_are_runs(problem: Problem) -> bool:
     return max(problem.dilation) == 1
 
 
-def rows_are_channels(problem: Problem, name: str = "y") -> bool:
+def rows_are_channels(problem: Conv, name: str = "y") -> bool:
     """Whether the channels of x or y are contiguous. A window's taps count among those of x."""
     return problem.channels_last or math.prod(problem.output) == 1 or (name == "x" and problem.taps > 1)
 
 
-def as_gemm(problem: Problem, splits: int = 1) -> Gemm:
+def as_gemm(problem: Conv, splits: int = 1) -> Gemm:
     """`splits` divides the pixels of a channels-last bwd-weights into batches."""
     c, k = problem.c * problem.taps, problem.k
     batches = splits if rows_are_channels(problem) else problem.n

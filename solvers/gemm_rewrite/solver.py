@@ -10,12 +10,12 @@ from solvers.cpu.arithmetic import host_plan
 from solvers.cpu.gemm import convolve_as_gemm
 from solvers.device import Device
 from solvers.direct.partials import partial_bytes, plan_with_sum, summing_cost_us
-from solvers.features import LATER_FEATURES
 from solvers.gemm_rewrite.cublas import ATTRIBUTES, CublasGemm
 from solvers.gemm_rewrite.gemm import Gemm, as_gemm, rows_are_channels, windows_are_runs
 from solvers.igemm.packing import is_exact_fp32
+from solvers.ops.conv import OPTIONAL_FEATURES, Conv
 from solvers.plan import Plan, Pointer, ceil_div, round_up
-from solvers.problem import MAX_SIZE, Problem
+from solvers.problem import MAX_SIZE
 from solvers.solver import APPLICABLE, Applicability, Config, Solver, refuse
 
 # cuBLASLt may add a GEMM's terms one by one. In fp32, the rounding of this many stays under 2e-6.
@@ -25,7 +25,7 @@ TILE_OVERHEAD_TERMS = 24  # a tile's start and its stores take as long as so man
 FIRST_CHOICE = dict.fromkeys(ATTRIBUTES, 0) | {"algorithm": -1}
 
 
-def _gpu_gemm(problem: Problem) -> Gemm:
+def _gpu_gemm(problem: Conv) -> Gemm:
     """An exact fp32 bwd-weights is cut into equal batches of few enough pixels, where some count fits."""
     splits = 1
     if problem.direction == "bwd-weights" and is_exact_fp32(problem) and rows_are_channels(problem):
@@ -36,11 +36,11 @@ def _gpu_gemm(problem: Problem) -> Gemm:
     return as_gemm(problem, splits)
 
 
-def _partial_sums(problem: Problem, gemm: Gemm) -> int:
+def _partial_sums(problem: Conv, gemm: Gemm) -> int:
     return gemm.batches if problem.direction == "bwd-weights" else 1
 
 
-def _library_rules(problem: Problem) -> Applicability:
+def _library_rules(problem: Conv) -> Applicability:
     gemm = _gpu_gemm(problem)
     if problem.activation not in (None, "relu"):
         return refuse(f"cuBLASLt has no epilogue that computes our {problem.activation}")
@@ -65,7 +65,7 @@ def _library_rules(problem: Problem) -> Applicability:
     return APPLICABLE
 
 
-def _call(problem: Problem, config: Config) -> CublasGemm:
+def _call(problem: Conv, config: Config) -> CublasGemm:
     gemm = _gpu_gemm(problem)
     partials_bytes = partial_bytes(problem, _partial_sums(problem, gemm))
     return CublasGemm(
@@ -83,17 +83,17 @@ def _call(problem: Problem, config: Config) -> CublasGemm:
     )
 
 
-class GemmRewrite(Solver):
+class GemmRewrite(Solver[Conv]):
     """A config is a cuBLASLt algorithm's attributes, and the workspace that it was offered with."""
 
     name = "gemm-rewrite"
-    understands = LATER_FEATURES
+    understands = OPTIONAL_FEATURES
     parameters: ClassVar[Mapping[str, tuple[int, ...]]] = {
         **dict.fromkeys(ATTRIBUTES, tuple(range(-8, 1024))),
         "workspace_mib": (0, 1, 32),
     }
 
-    def is_applicable(self, problem: Problem, device: Device) -> Applicability:
+    def is_applicable(self, problem: Conv, device: Device) -> Applicability:
         if problem.taps > 1 and not windows_are_runs(problem):
             return refuse("needs a 1x1 or 1x1x1 filter, or windows that cut x's memory into equal runs")
         if problem.taps == 1 and max(problem.stride) > 1:
@@ -108,11 +108,11 @@ class GemmRewrite(Solver):
             return refuse("pointwise work is never folded into a quantised GEMM")
         return _library_rules(problem) if device.is_gpu else APPLICABLE
 
-    def configs(self, problem: Problem, device: Device) -> list[Config]:
+    def configs(self, problem: Conv, device: Device) -> list[Config]:
         sizes_mib = self.parameters["workspace_mib"] if device.is_gpu else (0,)
         return [FIRST_CHOICE | {"workspace_mib": size_mib} for size_mib in sizes_mib]
 
-    def candidates(self, problem: Problem, device: Device) -> list[Config]:
+    def candidates(self, problem: Conv, device: Device) -> list[Config]:
         """The default, then all that the heuristic offers, each with the least workspace it came with."""
         default = self.default_config(problem, device)
         if not device.is_gpu:
@@ -126,7 +126,7 @@ class GemmRewrite(Solver):
         ranked = sorted(offers.values(), key=lambda offer: offer[0])
         return [default, *(config for _, config in ranked if self.accepts(problem, device, config))]
 
-    def cost_us(self, problem: Problem, device: Device, config: Config) -> float:
+    def cost_us(self, problem: Conv, device: Device, config: Config) -> float:
         if not device.is_gpu:
             return 30 + problem.flops / device.tensor_flops_per_us + problem.total_bytes / device.bytes_per_us
         gemm, splits = _gpu_gemm(problem), _partial_sums(problem, _gpu_gemm(problem))
@@ -152,7 +152,7 @@ class GemmRewrite(Solver):
             + tie_break_us
         )
 
-    def plan(self, problem: Problem, device: Device, config: Config) -> Plan:
+    def plan(self, problem: Conv, device: Device, config: Config) -> Plan:
         if not device.is_gpu:
             return host_plan(problem, partial(convolve_as_gemm, problem, as_gemm(problem)))
         call = _call(problem, config)

@@ -3,7 +3,7 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from solvers.problem import Problem
+from solvers.ops.conv import Conv
 
 
 class Phase(NamedTuple):
@@ -55,7 +55,7 @@ def identity_axis(size: int) -> Axis:
     return forward_axis(size, size, 1, 0, 1, 1)
 
 
-def forward_axes(problem: Problem) -> Axes:
+def forward_axes(problem: Conv) -> Axes:
     """Over x, with y's pixels as the positions."""
     geometry = (problem.filter, problem.pad, problem.stride, problem.dilation)
     return tuple(map(forward_axis, problem.input, problem.output, *geometry))

@@ -9,11 +9,11 @@ import math
 from pathlib import Path
 from types import SimpleNamespace
 
+from solvers.dtypes import ELEMENT_BYTES
 from solvers.igemm.patches import store_run
 from solvers.igemm.tiles import MOST_NARROW_COLUMNS
 from solvers.igemm.tiling import MULTICAST_A, MULTICAST_B, Tiling
 from solvers.plan import ceil_div, round_up
-from solvers.problem import ELEMENT_BYTES
 
 Fit = SimpleNamespace
 FIT_PATH = Path(__file__).with_name("cost_fit.json")

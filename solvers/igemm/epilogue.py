@@ -3,10 +3,11 @@
 import math
 from typing import NamedTuple
 
+from solvers.dtypes import ELEMENT_BYTES
 from solvers.igemm.gemm import Gemm
 from solvers.igemm.tiles import MOST_INDICES, Misfit, Tile
+from solvers.ops.conv import Conv
 from solvers.plan import activation_code, ceil_div, has_channel_terms, round_up
-from solvers.problem import ELEMENT_BYTES, Problem
 
 PHASE_VECTOR = 8  # an interleaved phase's planes are padded to the widest store
 SMALL_STAGING_BYTES = 12 * 1024  # up to which two chunks are staged at once. More would cost a stage
@@ -57,7 +58,7 @@ def epilogue_of(gemm: Gemm, tile: Tile, splits: int, interleaves: bool) -> Epilo
     return Epilogue(*work, stored_bytes, a_is_inner, chunks, staged, staged * chunk_bytes, table_bytes)
 
 
-def epilogue_choices(problem: Problem, tile: Tile, epilogue: Epilogue) -> dict[str, int]:
+def epilogue_choices(problem: Conv, tile: Tile, epilogue: Epilogue) -> dict[str, int]:
     return {
         "stores_sums": epilogue.stores_sums,
         "bias": epilogue.is_fused and problem.bias and not has_channel_terms(problem),

@@ -16,8 +16,8 @@ from solvers.igemm.tensors import Tensor, access
 from solvers.igemm.v4r1 import backward_axes, reads_dy_in_vectors
 from solvers.igemm.windows import Window, gathered_x, window_of, window_weights
 from solvers.igemm.zero_fill import busy_axes, offsets_of_zeros
+from solvers.ops.conv import Conv
 from solvers.plan import round_up
-from solvers.problem import Problem
 
 MOST_MERGED_GROUPS = 64
 MOST_SHARED_TAPS, MOST_HALO_ROWS = 7, 32  # which bound a stage's size
@@ -25,7 +25,7 @@ MOST_ROW_PADDING = 1.06  # the work that wider stores are worth, as a factor
 
 
 class Gemm(NamedTuple):
-    problem: Problem
+    problem: Conv
     is_wgrad: bool  # backward-weights, where K runs over pixels
     a: Tensor
     b: Tensor
@@ -111,7 +111,7 @@ class Gemm(NamedTuple):
         return offsets_of_zeros(self.problem, self.spreads) if self.fills_zeros else []
 
 
-def shareable_taps(problem: Problem) -> int:
+def shareable_taps(problem: Conv) -> int:
     """How many taps along the width can read one run of pixels, each further along it."""
     taps = problem.filter[2]
     fits = 1 < taps <= MOST_SHARED_TAPS and (taps - 1) * problem.dilation[2] <= MOST_HALO_ROWS
@@ -130,7 +130,7 @@ def _merged_groups(groups: int, a_channels: int, b_channels: int, multiple: int,
     return min((count for count in counts if groups % count == 0), key=work_per_group)
 
 
-def _diagonal_blocks(problem: Problem, tile_k: int) -> int:
+def _diagonal_blocks(problem: Conv, tile_k: int) -> int:
     """Groups as narrow as one or two MMAs (16 along K) need no zeros between them: each MMA adds to its own
     channels. A keeps its wide rows, which is what TMA is quick at."""
     width = problem.c // problem.groups
@@ -145,7 +145,7 @@ def _with_halo(axis: Axis) -> int:
     return min(length, max(axis.positions, axis.size - axis.lower, length - max(0, -axis.lower)))
 
 
-def _halo_positions(problem: Problem, axes: Axes, word: int) -> tuple[int, ...]:
+def _halo_positions(problem: Conv, axes: Axes, word: int) -> tuple[int, ...]:
     """The positions once each row has its halo, in whole words. Those past the true ones are dropped."""
     axis, width = axes[2], _with_halo(axes[2])
     if problem.direction != "bwd-weights" and not problem.channels_last:
@@ -155,7 +155,7 @@ def _halo_positions(problem: Problem, axes: Axes, word: int) -> tuple[int, ...]:
     return axes[0].positions, axes[1].positions, round_up(width, max(1, word))
 
 
-def _a_in_place(problem: Problem, gemm_count: int) -> tuple[Tensor, Axes, bool]:
+def _a_in_place(problem: Conv, gemm_count: int) -> tuple[Tensor, Axes, bool]:
     """A, its axes, and whether they allow reading it as planes."""
     if problem.direction == "bwd-data":
         return Tensor.of(problem, "y", gemm_count), backward_axes(problem), reads_dy_in_vectors(problem)
@@ -172,7 +172,7 @@ def _a_in_place(problem: Problem, gemm_count: int) -> tuple[Tensor, Axes, bool]:
 
 @lru_cache(maxsize=256)
 def _lower(
-    problem: Problem, tile_k: int, wgrad_taps: int, words: bool, blocks: int, patches: bool, slab_axes: int
+    problem: Conv, tile_k: int, wgrad_taps: int, words: bool, blocks: int, patches: bool, slab_axes: int
 ) -> Gemm:
     is_wgrad, fold, groups = problem.direction == "bwd-weights", fold_of(problem), problem.groups
     group_c, group_k = problem.c // groups, problem.k // groups
@@ -247,7 +247,7 @@ def _lower(
 
 
 @lru_cache(maxsize=16)
-def lower_to_windows(problem: Problem) -> Gemm:
+def lower_to_windows(problem: Conv) -> Gemm:
     """A layer with one tap, whose channels are a window's elements."""
     is_wgrad, window, packer = problem.direction == "bwd-weights", window_of(problem), Packer(problem)
     if is_wgrad:
@@ -278,7 +278,7 @@ def lower_to_windows(problem: Problem) -> Gemm:
     )
 
 
-def lower_to_patches(problem: Problem, words: int = 0) -> Gemm:
+def lower_to_patches(problem: Conv, words: int = 0) -> Gemm:
     return _lower(problem, 1, 1, words > 0, 1, True, 0)
 
 
@@ -287,7 +287,7 @@ def with_zero_fill(gemm: Gemm) -> Gemm:
 
 
 def lower(
-    problem: Problem,
+    problem: Conv,
     k_bytes: int,
     shares_taps: int = 0,
     words: int = 0,

@@ -14,8 +14,9 @@ from solvers.igemm.patches import DEPTH_TO_SPACE
 from solvers.igemm.tensors import Tensor, access
 from solvers.igemm.tiling import Tiling
 from solvers.igemm.zero_fill import ZERO_FILL
+from solvers.ops.conv import Conv
 from solvers.plan import Launch, Plan, ceil_div
-from solvers.problem import MAX_SIZE, Problem
+from solvers.problem import MAX_SIZE
 from solvers.solver import Config
 
 Parameters = Mapping[str, tuple[int, ...]]
@@ -43,7 +44,7 @@ class MainLoop(ABC):
     @abstractmethod
     def device_refusal(self, device: Device) -> str | None: ...
 
-    def lower(self, problem: Problem, config: Config) -> Gemm:
+    def lower(self, problem: Conv, config: Config) -> Gemm:
         if config.get("windows"):
             return lower_to_windows(problem)
         words, diagonal = config.get("word_stages", 0), self.skips_zero_blocks and not config["swapped"]

@@ -2,20 +2,20 @@
 
 from solvers.igemm.packing import Packer, is_exact_fp32
 from solvers.igemm.tensors import ACCESS_BYTES, Tensor, access
+from solvers.ops.conv import Conv
 from solvers.plan import Pointer
-from solvers.problem import Problem
 
 # A box does not span the images of a tensor that is read as planes, so small planes would leave it empty.
 LEAST_PLANE = 32
 MOST_WORD_PLANE = 2**28  # its bytes are counted in 32 bits
 
 
-def planes_in_place(problem: Problem, tensor: Tensor) -> Tensor | None:
+def planes_in_place(problem: Conv, tensor: Tensor) -> Tensor | None:
     may_fit = problem.alignment_bytes >= ACCESS_BYTES and tensor.plane >= LEAST_PLANE
     return tensor._replace(planar=True) if may_fit and tensor.has_rows_of_pixels(access(problem)) else None
 
 
-def _word_bytes(problem: Problem, tensor: Tensor, line: int) -> int:
+def _word_bytes(problem: Conv, tensor: Tensor, line: int) -> int:
     """The words that dense planes can be copied in, `line` pixels at a stretch. 0 if there are none."""
     is_dense = tensor.pixel_modes == [(tensor.plane, 1)] and tensor.channel_stride == tensor.plane
     if not is_dense or problem.alignment_bytes < 4 or tensor.plane > MOST_WORD_PLANE:
@@ -26,7 +26,7 @@ def _word_bytes(problem: Problem, tensor: Tensor, line: int) -> int:
     return 4 if line == tensor.plane and tensor.gemm_channels % 2 == 0 else 0
 
 
-def words_bytes(problem: Problem, a: Tensor | None, dy: Tensor | None, has_halo: bool) -> tuple[int, int]:
+def words_bytes(problem: Conv, a: Tensor | None, dy: Tensor | None, has_halo: bool) -> tuple[int, int]:
     """The words that A and dy can be copied in, of those two that may be read as planes."""
     a_bytes = _word_bytes(problem, a, a.plane) if a else 0
     if not dy or is_exact_fp32(problem):

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from solvers.igemm.tensors import Mode, Tensor, access, coalesce, vector_width
+from solvers.ops.conv import Conv
 from solvers.plan import Pointer, round_up
-from solvers.problem import Problem
 
 MOST_PADDING = 1.35  # that is accepted to fill a tile, as a factor on the work
 
@@ -66,20 +66,20 @@ class PackJob(NamedTuple):
         return Tensor(self.pointer, *layout, planar=True, low_pointer=self.low_pointer)
 
 
-def padded_channels(problem: Problem, channels: int) -> int:
+def padded_channels(problem: Conv, channels: int) -> int:
     """To 64 or 32 bytes, a tile's row: TMA takes several times as long over a row that it fills up itself."""
     generous = round_up(channels, 4 * access(problem))
     return generous if generous <= MOST_PADDING * channels else round_up(channels, 2 * access(problem))
 
 
-def is_exact_fp32(problem: Problem) -> bool:
+def is_exact_fp32(problem: Conv) -> bool:
     return problem.dtype == "fp32" and not problem.tf32
 
 
 class Packer:
     """Collects a GEMM's packing jobs. Each method but `add` gives the tensor that its job will leave."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Conv) -> None:
         self.problem, self.size_bytes = problem, 0
         self.jobs: list[PackJob] = []
 

@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from solvers.device import Device
+from solvers.dtypes import ELEMENT_BYTES
 from solvers.igemm.gemm import Gemm
 from solvers.igemm.output import Output, output_pointer, weights_modes
 from solvers.igemm.packing import PackJob
 from solvers.igemm.tensors import access, coalesce, modes_param, vector_width
 from solvers.igemm.tiling import Tiling
 from solvers.igemm.v4r1 import MOST_PHASES
+from solvers.ops.conv import Conv
 from solvers.plan import Kernel, Launch, Pointer, ceil_div, epilogue_params, round_up, type_macros
-from solvers.problem import ELEMENT_BYTES, Problem
 
 THREADS = 256
 LINE_SUMS = 32  # in a cache line
@@ -30,7 +31,7 @@ def _kernel(name: str, constants: Items, choices: Items) -> Kernel:
     return Kernel.of(Path(__file__).parent / "cuda" / f"igemm_{name}.cu", **dict(constants), **macros)
 
 
-def kernel_of(name: str, problem: Problem, finishes: bool, /, **choices: int) -> Kernel:
+def kernel_of(name: str, problem: Conv, finishes: bool, /, **choices: int) -> Kernel:
     """config.cuh declares and explains every choice."""
     return _kernel(name, tuple(type_macros(problem, finishes).items()), tuple(choices.items()))
 
@@ -79,7 +80,7 @@ def pack_launch(gemm: Gemm, device: Device) -> Launch:
     return Launch(kernel, (blocks, 1, 1), THREADS, {"jobs": [None, *jobs][-2:]})
 
 
-def _result_vector(problem: Problem) -> int:
+def _result_vector(problem: Conv) -> int:
     return max(1, problem.alignment_bytes // ELEMENT_BYTES[problem.result_dtype])
 
 

@@ -14,8 +14,8 @@ from solvers.igemm.axes import Axes
 from solvers.igemm.packing import Columns, Packer, padded_channels
 from solvers.igemm.tensors import ACCESS_BYTES, Mode, Tensor, access, coalesce
 from solvers.igemm.v4r1 import backward_axis
+from solvers.ops.conv import Conv
 from solvers.plan import Pointer, ceil_div
-from solvers.problem import Problem
 
 DEPTH_TO_SPACE = 2  # as a value of the parameter `interleave`
 MOST_ZERO_FACTOR = 8  # on the weights, which a 3-D filter just longer than its stride stays within
@@ -39,7 +39,7 @@ class Patch(NamedTuple):
 
 
 @lru_cache(maxsize=64)
-def patch_of(problem: Problem) -> Patch:
+def patch_of(problem: Conv) -> Patch:
     along = []
     geometry = problem.input, problem.output, problem.filter, problem.pad, problem.stride, problem.dilation
     for x_size, y_size, filter_size, pad, stride, dilation in zip(*geometry, strict=True):
@@ -56,7 +56,7 @@ def patch_of(problem: Problem) -> Patch:
     return Patch(sizes, heads, starts, all_taps, steps, axes, inner_channels)
 
 
-def patch_refusal(problem: Problem) -> str | None:
+def patch_refusal(problem: Conv) -> str | None:
     if problem.direction != "bwd-data" or max(problem.stride) == 1:
         return "depth-to-space is for strided backward-data"
     patch = patch_of(problem)
@@ -68,12 +68,12 @@ def patch_refusal(problem: Problem) -> str | None:
     return None
 
 
-def _run(problem: Problem, patch: Patch, *lengths: int) -> int:
+def _run(problem: Conv, patch: Patch, *lengths: int) -> int:
     """How many neighbouring columns always lie together in lines of these lengths."""
     return patch.inner_channels * math.gcd(patch.sizes[2], *lengths)
 
 
-def store_run(problem: Problem, patch: Patch) -> int:
+def store_run(problem: Conv, patch: Patch) -> int:
     """The columns that are always neighbours in dx, aligned, and dropped together."""
     if problem.channels_last and problem.groups > 1:
         return patch.inner_channels
@@ -120,7 +120,7 @@ def patch_param(patch: Patch) -> dict[str, Any]:
     return {"inner_channels": patch.inner_channels, "sizes": patch.sizes}
 
 
-def scatter_param(problem: Problem, patch: Patch) -> dict[str, Any]:
+def scatter_param(problem: Conv, patch: Patch) -> dict[str, Any]:
     """The `Scatter` of output.cuh."""
     ends = zip(patch.heads, problem.input, patch.axes, problem.stride, strict=True)
     return {

@@ -10,7 +10,7 @@ from solvers.igemm.axes import Axes, Axis
 from solvers.igemm.operands import MOST_WORD_PLANE
 from solvers.igemm.stems import fold_of
 from solvers.igemm.tensors import Tensor, access
-from solvers.problem import Problem
+from solvers.ops.conv import Conv
 
 MOST_ROWS = 1024  # that TMA gathers at once
 
@@ -34,7 +34,7 @@ class Slab(NamedTuple):
         return self.head_rows + (self.line_taps - 1) * self.tap_rows + (self.lines - 1) * self.line_rows
 
 
-def slab_refusal(problem: Problem, axes: int) -> str | None:
+def slab_refusal(problem: Conv, axes: int) -> str | None:
     if problem.direction == "bwd-weights" or problem.dtype == "fp8" or fold_of(problem):
         return "slabs are for forward and backward-data, and not for stems or fp8"
     if max(problem.stride[-axes:]) > 1 or min(problem.filter[-axes:]) == 1:
@@ -42,7 +42,7 @@ def slab_refusal(problem: Problem, axes: int) -> str | None:
     return None
 
 
-def transposed_pixels(problem: Problem, a: Tensor) -> int:
+def transposed_pixels(problem: Conv, a: Tensor) -> int:
     """Two 16-bit pixels make a word if every line starts with one. 0 if A is not to be read as planes."""
     is_planar = a.strides[2] == 1 and 1 < a.channel_stride <= MOST_WORD_PLANE
     if not is_planar or a.gemm_channels % access(problem) or problem.element_bytes == 1:
@@ -63,7 +63,7 @@ def slab_of(axes: Axes, width: int, shared_axes: int, pixels: int) -> Slab:
     return Slab(line.taps, lines, head_rows, line.dilation, line_rows, pixels)
 
 
-def planes_param(problem: Problem, a: Tensor) -> dict[str, Any]:
+def planes_param(problem: Conv, a: Tensor) -> dict[str, Any]:
     """The `SlabPlanes` of slabs.cuh."""
     return {
         "start": a.pointer,

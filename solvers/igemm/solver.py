@@ -4,7 +4,6 @@ from functools import lru_cache
 from typing import ClassVar
 
 from solvers.device import Device
-from solvers.features import LATER_FEATURES
 from solvers.igemm.cost import cost_us
 from solvers.igemm.gemm import lower, lower_to_patches, shareable_taps
 from solvers.igemm.main_loop import MainLoop
@@ -18,8 +17,8 @@ from solvers.igemm.v4r1 import MOST_PHASES, has_too_many_phases
 from solvers.igemm.wgmma import WgmmaLoop
 from solvers.igemm.windows import window_refusal
 from solvers.igemm.zero_fill import ZERO_FILL, zero_fill_refusal
+from solvers.ops.conv import OPTIONAL_FEATURES, Conv
 from solvers.plan import Plan
-from solvers.problem import Problem
 from solvers.solver import Applicability, Config, Solver, refuse
 
 FAMILIES = {"fwd": "igemm-fwd", "bwd-data": "igemm-v4r1-bwd-data", "bwd-weights": "igemm-bwd-weights"}
@@ -27,7 +26,7 @@ MOST_CHANNEL_PADDING = 256  # the widest tile
 
 
 @lru_cache(maxsize=64)
-def _tiling(loop: MainLoop, problem: Problem, device: Device, items: tuple[tuple[str, int], ...]) -> Tiling:
+def _tiling(loop: MainLoop, problem: Conv, device: Device, items: tuple[tuple[str, int], ...]) -> Tiling:
     """A first call checks, costs and plans the same config."""
     config = dict(items)
     to_space = config["interleave"] == DEPTH_TO_SPACE
@@ -52,16 +51,16 @@ def _tiling(loop: MainLoop, problem: Problem, device: Device, items: tuple[tuple
     return loop.tiling(gemm, device, config)
 
 
-class ImplicitGemm(Solver):
+class ImplicitGemm(Solver[Conv]):
     loop: ClassVar[MainLoop] = MmaLoop()
     parameters, defaults = loop.parameters, {"lookahead": 0, "block_tiles": 1, "persistent": 0}
-    understands = LATER_FEATURES
+    understands = OPTIONAL_FEATURES
 
     def __init__(self, direction: str) -> None:
         self.direction = direction
         self.name = FAMILIES[direction] + self.loop.suffix
 
-    def is_applicable(self, problem: Problem, device: Device) -> Applicability:
+    def is_applicable(self, problem: Conv, device: Device) -> Applicability:
         if problem.direction != self.direction:
             return refuse(f"computes {self.direction}, not {problem.direction}")
         if reason := self.loop.device_refusal(device):
@@ -85,36 +84,36 @@ class ImplicitGemm(Solver):
             return refuse("a sum this long is split, which needs a result of under 2^31 elements")
         return Applicability(self.loop.load_refusal(gemm))
 
-    def tiling(self, problem: Problem, device: Device, config: Config) -> Tiling:
+    def tiling(self, problem: Conv, device: Device, config: Config) -> Tiling:
         """Raises `Misfit`, with the reason, for a config that is not valid."""
         return _tiling(self.loop, problem, device, tuple(config.items()))
 
-    def is_valid(self, problem: Problem, device: Device, config: Config) -> bool:
+    def is_valid(self, problem: Conv, device: Device, config: Config) -> bool:
         try:
             self.tiling(problem, device, config)
         except Misfit:
             return False
         return True
 
-    def configs(self, problem: Problem, device: Device) -> list[Config]:
+    def configs(self, problem: Conv, device: Device) -> list[Config]:
         return [config for config, _ in all_configs(self.loop, problem, device)]
 
-    def candidates(self, problem: Problem, device: Device) -> list[Config]:
+    def candidates(self, problem: Conv, device: Device) -> list[Config]:
         ranked = sorted(all_configs(self.loop, problem, device), key=lambda pair: cost_us(pair[1]))
         return [config for config, _ in ranked]
 
-    def default_config(self, problem: Problem, device: Device) -> Config:
+    def default_config(self, problem: Conv, device: Device) -> Config:
         """A call may be waiting, so this only ranks the likeliest configs."""
         likely = list(likely_configs(self.loop, problem, device))
         return min(likely or all_configs(self.loop, problem, device), key=lambda pair: cost_us(pair[1]))[0]
 
-    def cost_us(self, problem: Problem, device: Device, config: Config) -> float:
+    def cost_us(self, problem: Conv, device: Device, config: Config) -> float:
         return cost_us(self.tiling(problem, device, config))
 
-    def plan(self, problem: Problem, device: Device, config: Config) -> Plan:
+    def plan(self, problem: Conv, device: Device, config: Config) -> Plan:
         return self.loop.plan(self.tiling(problem, device, config))
 
-    def plan_for_any_size(self, problem: Problem, device: Device, config: Config) -> Plan:
+    def plan_for_any_size(self, problem: Conv, device: Device, config: Config) -> Plan:
         """Split-K sets in as a layer shrinks, and takes other kernels. It is left out if that is cheap."""
         unsplit, most_us = {**config, "split_fill_percent": 0}, 2 * self.cost_us(problem, device, config)
         is_ok = self.is_valid(problem, device, unsplit) and self.cost_us(problem, device, unsplit) <= most_us

@@ -15,8 +15,8 @@ from solvers.igemm.tiling import MULTICAST_A, MULTICAST_B, Tiling
 from solvers.igemm.v4r1 import has_too_many_phases
 from solvers.igemm.windows import window_refusal
 from solvers.igemm.zero_fill import ZERO_FILL, zero_fill_refusal
+from solvers.ops.conv import Conv
 from solvers.plan import round_up
-from solvers.problem import Problem
 from solvers.solver import Config
 
 LEAST_SPLIT_STEPS = 2
@@ -59,30 +59,30 @@ def _tile_shapes(loop: MainLoop, gemm: Gemm, swapped: int) -> list[tuple[int, in
     return [(m, n) for m in row_sizes for n in column_sizes if n >= least_columns]
 
 
-def _suits_patches(problem: Problem) -> bool:
+def _suits_patches(problem: Conv) -> bool:
     """Whether phases would leave a tile's columns mostly empty, or scatter their pixels in memory."""
     suits = problem.c < PATCH_CHANNELS or problem.stride[2] >= (PATCH_STRIDE if problem.channels_last else 2)
     return has_too_many_phases(problem) or (suits and not patch_refusal(problem))
 
 
-def _suits_windows(problem: Problem) -> bool:
+def _suits_windows(problem: Conv) -> bool:
     """Whether x would be packed, and is not cheaper to read through shared taps."""
     suits = fold_of(problem) or (not problem.channels_last and problem.stride[2] > 1)
     return bool(suits) and not window_refusal(problem)
 
 
-def _is_narrow(problem: Problem) -> bool:
+def _is_narrow(problem: Conv) -> bool:
     """Whether a step has so few products for each row of A that loading A is the limit."""
     return (problem.k if problem.direction == "fwd" else problem.c) <= NARROW_CHANNELS * problem.groups
 
 
-def _suits_slabs(problem: Problem, axes: int) -> bool:
+def _suits_slabs(problem: Conv, axes: int) -> bool:
     """Whether they save the packing, or loads of A that shared taps would not."""
     suits = not problem.channels_last or _is_narrow(problem) or shareable_taps(problem) == 1
     return suits and not (slab_refusal(problem, axes) or has_too_many_phases(problem))
 
 
-def _lowerings(loop: MainLoop, problem: Problem, parameters: Parameters) -> Iterator[tuple[Config, Gemm]]:
+def _lowerings(loop: MainLoop, problem: Conv, parameters: Parameters) -> Iterator[tuple[Config, Gemm]]:
     """The ways of lowering a problem, each as a config whose other parameters have their first values."""
     first = {name: values[0] for name, values in parameters.items()}
     if not has_too_many_phases(problem):
@@ -104,7 +104,7 @@ def _lowerings(loop: MainLoop, problem: Problem, parameters: Parameters) -> Iter
 
 # A form is the part of a config that comes before the tile: the step, shared taps, the swap and words.
 def _forms(
-    loop: MainLoop, problem: Problem, parameters: Parameters, first: dict[str, int]
+    loop: MainLoop, problem: Conv, parameters: Parameters, first: dict[str, int]
 ) -> Iterator[tuple[Config, Gemm]]:
     widest = loop.lower(problem, first | {"depth_bytes": parameters["depth_bytes"][-1]})
     ks_bytes = _tile_ks_bytes(widest, parameters["depth_bytes"])
@@ -139,7 +139,7 @@ def _cluster_splits(loop: MainLoop, tiling: Tiling) -> list[int]:
     return [blocks for blocks in loop.parameters.get("cluster_splits", ()) if 1 < blocks <= most]
 
 
-def likely_configs(loop: MainLoop, problem: Problem, device: Device) -> Iterator[tuple[Config, Tiling]]:
+def likely_configs(loop: MainLoop, problem: Conv, device: Device) -> Iterator[tuple[Config, Tiling]]:
     """A few dozen configs among which there is nearly always a good one. There may be none."""
     few = {name: (0, 4) if name == "word_stages" else values for name, values in loop.parameters.items()}
     for form, gemm in _lowerings(loop, problem, few):
@@ -161,7 +161,7 @@ def likely_configs(loop: MainLoop, problem: Problem, device: Device) -> Iterator
                             yield in_cluster, tiling
 
 
-def all_configs(loop: MainLoop, problem: Problem, device: Device) -> Iterator[tuple[Config, Tiling]]:
+def all_configs(loop: MainLoop, problem: Conv, device: Device) -> Iterator[tuple[Config, Tiling]]:
     for form, gemm in _lowerings(loop, problem, loop.parameters):
         shapes, styles = _tile_shapes(loop, gemm, form["swapped"]), loop.parameters[loop.pipelining]
         choices = itertools.product(shapes, (1, 2), styles, range(1 + gemm.may_interleave))

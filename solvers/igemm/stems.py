@@ -7,8 +7,8 @@ from typing import NamedTuple
 from solvers.igemm.axes import Axes, forward_axis, identity_axis
 from solvers.igemm.packing import Columns, Packer, Stack, padded_channels
 from solvers.igemm.tensors import Tensor, access
+from solvers.ops.conv import Conv
 from solvers.plan import Pointer, ceil_div, round_up
-from solvers.problem import Problem
 
 
 class Fold(NamedTuple):
@@ -20,7 +20,7 @@ class Fold(NamedTuple):
     filter: tuple[int, int, int]  # what is left of it
 
 
-def fold_of(problem: Problem) -> Fold | None:
+def fold_of(problem: Conv) -> Fold | None:
     depth, height, width = problem.filter
     is_stem = problem.groups == 1 and problem.c <= access(problem) and problem.direction != "bwd-data"
     if not is_stem or width == 1 or problem.dilation[2] > 1:

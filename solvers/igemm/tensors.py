@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from solvers.ops.conv import Conv
 from solvers.plan import Pointer
-from solvers.problem import Problem
 
 ACCESS_BYTES = 16  # of one load. TMA and cp.async need every row to start at a multiple of it
 
@@ -13,7 +13,7 @@ Mode = tuple[int, int]  # as in CuTe: a size, and a stride in elements. Lists of
 
 
 # The elements in one load, which is called an access.
-def access(problem: Problem) -> int:
+def access(problem: Conv) -> int:
     return ACCESS_BYTES // problem.element_bytes
 
 
@@ -38,7 +38,7 @@ class Tensor(NamedTuple):
     low_pointer: Pointer | None = None  # to the low parts of exact fp32
 
     @classmethod
-    def of(cls, problem: Problem, name: str, gemm_count: int) -> "Tensor":
+    def of(cls, problem: Conv, name: str, gemm_count: int) -> "Tensor":
         shape, strides = problem.shape(name), problem.strides(name)
         layout = shape[0], shape[1], shape[2:], strides[0], strides[1], strides[2:]
         return cls(Pointer(name), *layout, shape[1] // gemm_count)

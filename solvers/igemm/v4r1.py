@@ -9,13 +9,13 @@ import math
 from functools import lru_cache
 
 from solvers.igemm.axes import Axes, Axis, Phase
+from solvers.ops.conv import Conv
 from solvers.plan import ceil_div
-from solvers.problem import Problem
 
 MOST_PHASES = 72  # over the three axes together, which is what the kernels' tables hold
 
 
-def has_too_many_phases(problem: Problem) -> bool:
+def has_too_many_phases(problem: Conv) -> bool:
     return problem.direction == "bwd-data" and sum(map(min, problem.stride, problem.input)) > MOST_PHASES
 
 
@@ -44,13 +44,13 @@ def backward_axis(x_size: int, y_size: int, filter_size: int, pad: int, stride: 
     return Axis(y_size, tuple(phases), 1, dy_step, stride, -tap_step, *summary)
 
 
-def backward_axes(problem: Problem) -> Axes:
+def backward_axes(problem: Conv) -> Axes:
     """Over dy, with each phase's pixels of dx as the positions."""
     geometry = (problem.filter, problem.pad, problem.stride, problem.dilation)
     return tuple(map(backward_axis, problem.input, problem.output, *geometry))
 
 
-def reads_dy_in_vectors(problem: Problem) -> bool:
+def reads_dy_in_vectors(problem: Conv) -> bool:
     """Whether the GEMM's neighbouring pixels are neighbours in dy, so that its planes load as they lie.
 
     With padding at either end, a 1x1 filter only uses a slice of each row of dy, and a vector that

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from solvers.igemm.packing import Columns, Packer, is_exact_fp32, padded_channels
 from solvers.igemm.tensors import ACCESS_BYTES, Tensor, access
+from solvers.ops.conv import Conv
 from solvers.plan import Pointer, ceil_div, round_up
-from solvers.problem import Problem
 
 LEAST_WORD_BYTES = 4  # that cp.async copies
 MOST_OVERHANG = 15  # as in windows.cuh
@@ -39,7 +39,7 @@ class Window(NamedTuple):
 
 
 @lru_cache(maxsize=16)
-def window_of(problem: Problem) -> Window:
+def window_of(problem: Conv) -> Window:
     """With the widest word that pads a line no more than the narrowest does."""
     pixel = problem.c if problem.channels_last else 1
     run, before = problem.filter[2] * pixel, problem.pad[2] * pixel
@@ -57,7 +57,7 @@ def window_of(problem: Problem) -> Window:
     )
 
 
-def window_refusal(problem: Problem) -> str | None:
+def window_refusal(problem: Conv) -> str | None:
     if problem.direction == "bwd-data" or problem.groups > 1:
         return "windows are gathered from the x of a layer with one group"
     if problem.filter[2] == 1 or problem.dilation[2] > 1:
@@ -74,7 +74,7 @@ def window_refusal(problem: Problem) -> str | None:
     return None
 
 
-def gathered_x(problem: Problem, window: Window) -> Tensor:
+def gathered_x(problem: Conv, window: Window) -> Tensor:
     """The matrix that the main loop makes of x. It is nowhere in memory, and so has no strides."""
     layout = problem.n, window.channels, problem.output, 0, 0, (0, 0, 0), window.channels
     return Tensor(Pointer("x"), *layout, word_bytes=window.word * problem.element_bytes)
@@ -94,7 +94,7 @@ def window_weights(packer: Packer, window: Window) -> Tensor:
     return job.as_weights(1, problem.k, taps_first=True)
 
 
-def windows_param(problem: Problem, window: Window, padded_plane: int) -> dict[str, Any]:
+def windows_param(problem: Conv, window: Window, padded_plane: int) -> dict[str, Any]:
     """The `Windows` of windows.cuh."""
     (word, pixel, *_), line_words = window, window.pitch // window.word
     image, channel, *strides = [stride * problem.element_bytes for stride in problem.strides("x")]

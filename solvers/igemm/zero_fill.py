@@ -7,12 +7,12 @@ So the other phases need no tiles, and channels first is written in whole vector
 import itertools
 
 from solvers.igemm.axes import Axes
-from solvers.problem import Problem
+from solvers.ops.conv import Conv
 
 ZERO_FILL = 3  # as a value of the parameter `interleave`
 
 
-def zero_fill_refusal(problem: Problem) -> str | None:
+def zero_fill_refusal(problem: Conv) -> str | None:
     if problem.direction != "bwd-data" or problem.stride[2] != 2:
         return "zero fill is for backward-data with a stride of 2 along the width"
     if problem.has_epilogue:
@@ -31,7 +31,7 @@ def busy_axes(axes: Axes) -> Axes:
     return tuple([axis._replace(phases=axis.busy_phases) for axis in axes])
 
 
-def offsets_of_zeros(problem: Problem, spreads: bool) -> list[int]:
+def offsets_of_zeros(problem: Conv, spreads: bool) -> list[int]:
     """From a computed pixel to each zero that is stored with it. A spread vector has those beside it."""
     choices = [range(stride) for stride in (*problem.stride[:2], 1 if spreads else 2)]
     _, _, depth, height, width = problem.strides("x")

@@ -1,6 +1,24 @@
-"""The float64 convolution that results are held to. It shares no arithmetic with any solver."""
+"""The float64 results that solvers are held to. Importing an operation's `Reference` here registers it."""
 
-from solvers.reference.arrays import NUMPY_DTYPES, convolve, dense_array, random_operands
-from solvers.reference.tolerance import Comparison, Tolerance, compare
+from solvers.reference.base import (
+    NUMPY_DTYPES,
+    Reference,
+    compare,
+    dense_array,
+    random_operands,
+    reference_of,
+)
+from solvers.reference.conv import convolve
+from solvers.reference.tolerance import Comparison, Tolerance
 
-__all__ = ["NUMPY_DTYPES", "Comparison", "Tolerance", "compare", "convolve", "dense_array", "random_operands"]
+__all__ = [
+    "NUMPY_DTYPES",
+    "Comparison",
+    "Reference",
+    "Tolerance",
+    "compare",
+    "convolve",
+    "dense_array",
+    "random_operands",
+    "reference_of",
+]

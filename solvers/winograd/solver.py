@@ -9,8 +9,8 @@ from solvers.igemm.cost import cost_us
 from solvers.igemm.packing import PackJob, is_exact_fp32
 from solvers.igemm.solver import HopperImplicitGemm, ImplicitGemm
 from solvers.igemm.tiling import Tiling
+from solvers.ops.conv import Conv
 from solvers.plan import Launch, Plan, Pointer, TensorMap, round_up
-from solvers.problem import Problem
 from solvers.solver import Applicability, Config, Solver, refuse
 from solvers.winograd.transforms import POINTS, gemms_of, tile_count, transform_launch
 
@@ -33,7 +33,7 @@ def _moved(value: Any, starts_bytes: Mapping[str, int]) -> Any:
     return value
 
 
-class Winograd(Solver):
+class Winograd(Solver[Conv]):
     """Its configs are those of the implicit GEMM that multiplies the points."""
 
     igemm: ClassVar[type[ImplicitGemm]] = ImplicitGemm
@@ -41,11 +41,11 @@ class Winograd(Solver):
     version, parameters, defaults = igemm.version, igemm.parameters, igemm.defaults
     understands = igemm.understands
 
-    def _gemms(self, problem: Problem) -> tuple[ImplicitGemm, Problem]:
+    def _gemms(self, problem: Conv) -> tuple[ImplicitGemm, Conv]:
         gemms = gemms_of(problem)
         return self.igemm(gemms.direction), gemms
 
-    def _tiling(self, problem: Problem, device: Device, config: Config) -> tuple[Tiling, PackJob | None]:
+    def _tiling(self, problem: Conv, device: Device, config: Config) -> tuple[Tiling, PackJob | None]:
         """The GEMMs' tiling, and a job taken out of its packing: one that B's transform does on its way."""
         solver, gemms = self._gemms(problem)
         tiling = solver.tiling(gemms, device, config)
@@ -53,7 +53,7 @@ class Winograd(Solver):
         packs = tuple([job for job in tiling.gemm.packs if job is not split])
         return tiling._replace(gemm=tiling.gemm._replace(packs=packs)), split
 
-    def is_applicable(self, problem: Problem, device: Device) -> Applicability:
+    def is_applicable(self, problem: Conv, device: Device) -> Applicability:
         if not is_exact_fp32(problem):
             return refuse("needs exact fp32: any other type would round the transformed tiles too coarsely")
         if problem.rank > 2 or problem.filter != (1, 3, 3) or max(*problem.stride, *problem.dilation) > 1:
@@ -66,19 +66,19 @@ class Winograd(Solver):
         solver, gemms = self._gemms(problem)
         return solver.is_applicable(gemms, device)
 
-    def is_valid(self, problem: Problem, device: Device, config: Config) -> bool:
+    def is_valid(self, problem: Conv, device: Device, config: Config) -> bool:
         solver, gemms = self._gemms(problem)
         return solver.is_valid(gemms, device, config)
 
-    def configs(self, problem: Problem, device: Device) -> list[Config]:
+    def configs(self, problem: Conv, device: Device) -> list[Config]:
         solver, gemms = self._gemms(problem)
         return solver.configs(gemms, device)
 
-    def default_config(self, problem: Problem, device: Device) -> Config:
+    def default_config(self, problem: Conv, device: Device) -> Config:
         solver, gemms = self._gemms(problem)
         return solver.default_config(gemms, device)
 
-    def cost_us(self, problem: Problem, device: Device, config: Config) -> float:
+    def cost_us(self, problem: Conv, device: Device, config: Config) -> float:
         """The three transforms move each operand and its points once."""
         tiling, split = self._tiling(problem, device, config)
         low_bytes = split.size_bytes // 2 if split else 0
@@ -86,7 +86,7 @@ class Winograd(Solver):
         transforms_us = 3 * _LAUNCH_US + moved_bytes / (_BANDWIDTH_SHARE * device.bytes_per_us)
         return transforms_us + cost_us(tiling)
 
-    def plan(self, problem: Problem, device: Device, config: Config) -> Plan:
+    def plan(self, problem: Conv, device: Device, config: Config) -> Plan:
         tiling, split = self._tiling(problem, device, config)
         gemms, plan = tiling.gemm.problem, self.igemm.loop.plan(tiling)
         starts_bytes, end_bytes = {"workspace": 0}, plan.workspace_bytes

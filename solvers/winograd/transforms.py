@@ -5,8 +5,8 @@ from functools import lru_cache
 from pathlib import Path
 
 from solvers.direct.roles import Roles
+from solvers.ops.conv import Conv
 from solvers.plan import Kernel, Launch, Pointer, ceil_div, epilogue_params, round_up, type_macros
-from solvers.problem import Problem
 
 POINTS, TILE_STEP, THREADS = 16, 2, 256
 TILES_MULTIPLE = 32  # so that channels first, each plane of points starts a line of the cache
@@ -17,24 +17,24 @@ class Transform(IntEnum):
     B_TRANSPOSED, G, A, A_TRANSPOSED, G_TRANSPOSED = range(5)
 
 
-def _tile_grid(problem: Problem) -> list[int]:
+def _tile_grid(problem: Conv) -> list[int]:
     """The rows and columns of an image's tiles, which cover y, or dx in backward-data."""
     return [ceil_div(size, TILE_STEP) for size in problem.shape(Roles.of(problem).result)[3:]]
 
 
-def tile_count(problem: Problem) -> int:
+def tile_count(problem: Conv) -> int:
     rows, columns = _tile_grid(problem)
     return round_up(problem.n * rows * columns, TILES_MULTIPLE)
 
 
 @lru_cache(maxsize=16)
-def gemms_of(problem: Problem) -> Problem:
+def gemms_of(problem: Conv) -> Conv:
     """A 1x1 layer with a group for each point, and a pixel for each tile.
 
     Backward-data is a forward layer over dy, whose filter is flipped and has c and k exchanged.
     """
     roles = Roles.of(problem)
-    return Problem(
+    return Conv(
         direction="bwd-weights" if problem.direction == "bwd-weights" else "fwd",
         channels_last=problem.channels_last,
         n=1,
@@ -47,7 +47,7 @@ def gemms_of(problem: Problem) -> Problem:
 
 
 def transform_launch(
-    problem: Problem, operand: str, points_start: Pointer, low_start: Pointer | None = None
+    problem: Conv, operand: str, points_start: Pointer, low_start: Pointer | None = None
 ) -> Launch:
     """Moves between the GEMMs' x, w or y, and the tensor of the layer that stands for it.
 

@@ -3,7 +3,8 @@
 import itertools
 import math
 
-from tuner.contract.cases import SMALL_ELEMENTS, applicable_problems, sampled_cases
+from solvers.reference.base import SMALL_ELEMENTS
+from tuner.contract.cases import applicable_problems, sampled_cases
 
 _CONFIGS_PER_PROBLEM = 4
 

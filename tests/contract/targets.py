@@ -7,12 +7,12 @@ import pytest
 
 from solvers import registry
 from solvers.device import CPU, NAMED_DEVICES
+from solvers.reference.base import REFERENCES
 from tests.emulator import A100, H100
-from tuner.contract.cases import random_problem
 
 RTX5090 = replace(NAMED_DEVICES["rtx5090"], sm_count=5)
 GPUS = (H100, A100, RTX5090)
-_PROBES = [random_problem(Random(seed)) for seed in range(1000)]
+_PROBES = [kind.random_problem(Random(seed)) for kind in REFERENCES.values() for seed in range(1000)]
 
 
 def targets(*devices):

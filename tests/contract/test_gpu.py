@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from solvers import Problem, registry
+from solvers.buffers import BUFFERS
 from solvers.cuda.driver import probe_device
-from solvers.plan import BUFFERS
 from solvers.reference import compare, convolve, dense_array, random_operands
 from tests.contract.paths import PATHS, path_cases
 from tests.contract.test_results import EDGES
@@ -68,7 +68,7 @@ def test_chained_calls_in_one_graph_replay_after_other_allocations(key):
 
     for solver in registry.applicable(problem, device):
         plan = solver.plan(problem, device, solver.default_config(problem, device))
-        run = Executable(plan, 0, settings.current().kernels)
+        run = Executable(plan, problem.buffers, 0, settings.current().kernels, problem.scalars)
         with stream:
             links = [cupy.zeros(problem.size_bytes(source), np.uint8) for _ in range(CHAIN_LENGTH + 1)]
             weights = cupy.zeros(problem.size_bytes("w"), np.uint8)

@@ -40,7 +40,9 @@ def test_configs_are_valid_and_their_plans_can_be_launched(solver, device):
                         case
                     )
                     assert step.shared_bytes <= device.shared_bytes, str(case)
-                    for _, tensor_map in pack_params(step).tensor_maps:  # it raises if a value overflows
+                    for _, tensor_map in pack_params(
+                        step, problem.scalars
+                    ).tensor_maps:  # it raises if a value overflows
                         assert not broken_rules(tensor_map, tensor_map.pointer.offset_bytes), str(case)
 
 

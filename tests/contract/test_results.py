@@ -7,13 +7,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from solvers import Problem, registry
+from solvers.buffers import DIRECTIONS
 from solvers.device import CPU
-from solvers.problem import DIRECTIONS
+from solvers.reference.conv_cases import random_problem, scaled_down
 from tests.contract.covering import covering_cases
 from tests.contract.reported import REPORTED
 from tests.contract.targets import A100, GPUS, H100, RTX5090, targets
 from tests.emulator import check
-from tuner.contract.cases import random_problem, sampled_cases, scaled_down
+from tuner.contract.cases import sampled_cases
 
 COVERING_CASES = {CPU: 60, H100: 26, A100: 8, RTX5090: 3}
 

@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 
 from solvers import registry
-from solvers.buffers import in_order
+from solvers.buffers import SCALARS
 from solvers.cuda.driver import probe_device
 from solvers.device import CPU
 from solvers.norm import with_norm
-from solvers.plan import SCALARS
 from solvers.reference import dense_array
 from tests.emulator import H100, run_plan
 from tuner import settings
@@ -29,9 +28,9 @@ def _run_on_gpu(plan, problem, device, operands):
             array = dense_array(problem, name)
             array[...] = operands[name]
         buffers[name] = cupy.asarray(array.ravel("K").view(np.uint8))
-    scalars = {name: operands[name] for name in operands.keys() & SCALARS.keys()}
-    run = Executable(plan, 0, settings.current().kernels, scalars)
-    run(in_order({name: buffer.data.ptr for name, buffer in buffers.items()}), 0)
+    scalars = {name: operands.get(name, default) for name, default in SCALARS.items()}
+    run = Executable(plan, problem.buffers, 0, settings.current().kernels, scalars)
+    run(run.in_order({name: buffer.data.ptr for name, buffer in buffers.items()}), 0)
     return dense_array(problem, problem.result, buffers[problem.result].get())
 
 

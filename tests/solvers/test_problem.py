@@ -9,7 +9,9 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from solvers.problem import ACTIVATIONS, DIRECTIONS, Problem
+from solvers.buffers import DIRECTIONS
+from solvers.ops.conv import ACTIVATIONS
+from solvers.problem import Problem
 
 LAYER = {"n": 8, "c": 16, "k": 32, "input": (14, 14), "filter": (3, 3)}
 SHAPE = "n8-c16-k32-g1-i14x14-f3x3-p0x0-s1x1-d1x1"

@@ -12,10 +12,11 @@ from solvers import Problem, registry
 from solvers.cuda.compiler import compile_kernel
 from solvers.cuda.driver import probe_device
 from solvers.reference import NUMPY_DTYPES, compare, convolve, dense_array, random_operands
+from solvers.reference.conv_cases import random_problem
 from tests.emulator import H100, check
 from tests.solvers.runs import RUNNERS, results
 from tuner.contract import Rule, check_rules
-from tuner.contract.cases import random_problem, sampled_cases
+from tuner.contract.cases import sampled_cases
 from tuner.tuning.measure import measure
 
 FP8 = NUMPY_DTYPES["fp8"]

@@ -5,9 +5,11 @@ import random
 import numpy as np
 import pytest
 
-from solvers.dtypes import TYPES
-from solvers.problem import ACTIVATIONS, DIRECTIONS, DTYPES, Problem
-from solvers.reference import NUMPY_DTYPES, arrays, compare, convolve, random_operands
+from solvers.buffers import DIRECTIONS
+from solvers.dtypes import DTYPES, TYPES
+from solvers.ops.conv import ACTIVATIONS
+from solvers.problem import Problem
+from solvers.reference import NUMPY_DTYPES, compare, conv, convolve, random_operands
 
 
 def random_problem(seed):
@@ -76,7 +78,7 @@ def by_pytorch(problem, operands):
 
 @pytest.mark.parametrize("chunk_elements", [2**22, 40])
 def test_the_reference_agrees_with_pytorch(chunk_elements, monkeypatch):
-    monkeypatch.setattr(arrays, "CHUNK_ELEMENTS", chunk_elements)
+    monkeypatch.setattr(conv, "CHUNK_ELEMENTS", chunk_elements)
     for problem in map(random_problem, range(100)):
         operands = random_operands(problem)
         wanted = by_pytorch(problem, operands)
@@ -128,14 +130,3 @@ def test_a_value_that_is_not_finite_fails(value):
     result.flat[5] = value
     verdict = compare(LAYER, operands, result, exact)
     assert (bool(verdict), verdict.error, verdict.bad_elements) == (False, math.inf, 1)
-
-
-@pytest.mark.gpu
-def test_the_gpu_reference_agrees_with_the_cpu_reference():
-    import cupy
-
-    # CuPy has no fp8. The emulated test of the same kernel, and every checked run on a GPU, cover it.
-    for problem in (each for each in map(random_problem, range(100)) if each.dtype != "fp8"):
-        operands = random_operands(problem)
-        on_gpu = convolve(problem, {name: cupy.asarray(array.copy()) for name, array in operands.items()})
-        np.testing.assert_allclose(on_gpu.get(), convolve(problem, operands), 0, 1e-12, err_msg=problem.key)

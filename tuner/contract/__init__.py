@@ -7,9 +7,8 @@ from collections.abc import Iterable
 from solvers.cuda.compiler import CompileError, nvrtc_version
 from solvers.cuda.driver import probe_device
 from solvers.device import CPU, Device
-from solvers.plugins import offer
 from solvers.problem import Problem, as_problem
-from solvers.solver import Solver
+from solvers.solver import Solver, offer
 from tuner import settings
 from tuner.contract.cases import Case, applicable_problems, sampled_cases
 from tuner.contract.emulator import check, emulated_device

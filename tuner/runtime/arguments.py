@@ -5,10 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from solvers.buffers import OPERANDS, OPTIONAL_OPERANDS, RESULTS
+from solvers.buffers import OPERANDS, OPTIONAL_OPERANDS, RESULTS, SCALARS
 from solvers.dtypes import DTYPES, TYPES, short_name
 from solvers.norm import NORM_BUFFERS
-from solvers.plan import SCALARS
 from solvers.problem import FULL_ALIGNMENT_BYTES, Problem, whole_number
 from tuner.runtime.layout import Operand, choose_channels_last
 

@@ -101,7 +101,7 @@ def load(site: Site, plan: Plan, settings: Settings) -> Program:
         return Program([_host_step(site, plan)])
     from solvers.cuda.executable import Executable
 
-    return Executable(plan, site.ordinal, settings.kernels, site.request.scalars)
+    return Executable(plan, site.problem.buffers, site.ordinal, settings.kernels, site.request.scalars)
 
 
 class BoundCall:

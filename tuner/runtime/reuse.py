@@ -25,8 +25,6 @@ _MOST_SIZES = 32  # remembered for each layer
 _MOST_TRIED = 4
 
 _chosen: Memo[list[tuple[float, Solution]]] = Memo(4096)  # for each layer, with `_log_pixels`
-_SIZES = ("n", "input", "output")
-_KEPT = [name for name in Problem.__dataclass_fields__ if name not in _SIZES]
 
 
 class ForAnySize(Solution):
@@ -39,11 +37,11 @@ class ForAnySize(Solution):
 
 def layer_key(site: Site, settings: Settings, has_fallback: bool) -> Hashable:
     """All but the sizes. A caller with a fallback only accepts some configs, so it has its own."""
-    return settings, site.ordinal, has_fallback, *map(vars(site.problem).get, _KEPT)
+    return settings, site.ordinal, has_fallback, site.problem.without_sizes
 
 
 def _log_pixels(problem: Problem) -> float:
-    return math.log(problem.n * math.prod(problem.input))
+    return math.log(problem.size)
 
 
 def remember(layer: Hashable, solution: Solution) -> None:

@@ -2,9 +2,7 @@
 
 import itertools
 import math
-import re
 from collections.abc import Callable, Iterable
-from functools import lru_cache
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -18,20 +16,6 @@ from solvers.solver import Solver
 from tuner.memo import Memo
 
 SIBLING_DISTANCE = 1.0
-CLOSE_DISTANCE = 4.0  # beyond it, what won or lost on the neighbours says little
-_NEVER_CLOSE = CLOSE_DISTANCE + 0.1  # a difference that is enough by itself
-_HALVES = ("fp16", "bf16")
-# For each type, those whose records it borrows, and how far off they count. Few 8-bit problems are ever
-# tuned, and a 16-bit one's tile is a better start than none.
-_LENDERS: dict[str, dict[tuple[str, ...], float]] = {
-    "fp32": {("fp32",): 0},
-    "fp16": {_HALVES: 0},
-    "bf16": {_HALVES: 0},
-    "int8": {("int8",): 0, _HALVES: _NEVER_CLOSE},
-    "fp8": {("fp8",): 0, _HALVES: _NEVER_CLOSE},
-}
-_PARTS = re.compile(r"-n(\d+)-(c\d+-k\d+-g\d+)-i([\dx]+)-(f.*)", re.ASCII)
-_WINDOW = re.compile(r"f([\dx]+)-p([\dx]+)-s([\dx]+)-d([\dx]+)(.*)", re.ASCII)
 Value = TypeVar("Value")
 
 
@@ -85,67 +69,8 @@ class Neighbour:
 Neighbours = list[tuple[float, Neighbour]]  # with their distances, nearest first
 
 
-def _numbers(text: str) -> list[int]:
-    return [*map(int, text.split("x"))]
-
-
-@lru_cache(maxsize=1024)
-def _channel_coordinates(text: str) -> tuple[float, ...]:
-    c, k, groups = (int(part[1:]) for part in text.split("-"))
-    return (
-        math.log2(c / groups),
-        math.log2(k / groups),
-        0.5 * math.log2(groups),
-        0.5 * math.log2(math.gcd(c // groups, k // groups, 8)),
-        3.0 * (groups > 1),
-        3.0 * (groups == c > 1),
-    )
-
-
-@lru_cache(maxsize=1024)
-def _window_coordinates(text: str) -> tuple[int, int, tuple[float, ...]]:
-    """Input pixels for each output pixel, the taps, and the coordinates of all that follows a key's input."""
-    *per_axis, suffixes = _WINDOW.findall(text)[0]
-    taps, pad, stride, dilation = map(_numbers, per_axis)
-    coordinates = (
-        0.8 * math.log2(math.prod(taps)),
-        0.8 * math.log2(math.prod(stride)),
-        0.2 * math.log2(math.prod(dilation)),
-        2.0 * (math.prod(taps) == 1 and not any(pad)),
-        3.0 * ("tf32" in suffixes),
-        0.4 * ("residual" in suffixes),
-        0.2 * ("bias" in suffixes),
-        1.0 * ("align" in suffixes),
-        1.0 * ("outint8" in suffixes or "outfp8" in suffixes),
-    )
-    return math.prod(stride), math.prod(taps), coordinates
-
-
-def _position(key: str) -> tuple[float, ...]:
-    """A point whose L1 distances say how differently two problems run. One unit is twice the channels.
-
-    It is read from the key's text, as building a `Problem` for every stored key would stall the first call.
-    Many keys share their channels or their window, so those parts are cached.
-    """
-    n, channels, image, window = _PARTS.findall(key)[0]
-    sizes, (step, taps, window_coordinates) = _numbers(image), _window_coordinates(window)
-    pixels = math.prod(sizes) / step
-    is_channels_last = "WC-n" in key
-    # TMA and cuBLASLt's fast kernels read a 1x1 layer's planes in place, if each is a multiple of 16 bytes.
-    has_ragged_planes = taps == step == 1 and math.prod(sizes) % (4 if "-fp32-" in key else 8) > 0
-    return (
-        0.8 * math.log2(int(n) * pixels),
-        0.3 * math.log2(pixels),
-        0.3 * math.log2(math.gcd(sizes[-1], 8)),
-        _NEVER_CLOSE * (has_ragged_planes and not is_channels_last),
-        5.0 * is_channels_last,
-        *_channel_coordinates(channels),
-        *window_coordinates,
-    )
-
-
 def _index(
-    store: Store, device: Device, prefixes: tuple[str, ...]
+    store: Store, device: Device, kind: type[Problem], prefixes: tuple[str, ...]
 ) -> tuple[list[tuple[str, str]], np.ndarray]:
     """(device name, key) pairs, and a column with each one's position. The last row marks another GPU."""
     names, positions = [], []
@@ -154,7 +79,7 @@ def _index(
             continue
         for key in (key for prefix in prefixes for key in store.keys(name, prefix)):
             try:
-                positions.append((*_position(key), SIBLING_DISTANCE * (name != device.name)))
+                positions.append((*kind.position(key), SIBLING_DISTANCE * (name != device.name)))
             except (ValueError, LookupError, ArithmeticError):
                 continue  # `convtune db check` reports it
             names.append((name, key))
@@ -182,13 +107,12 @@ def nearest(
     problem: Problem, device: Device, stores: Iterable[Store], count: int, epoch: object
 ) -> Neighbours:
     """A new `epoch` reads the stores again."""
-    here = np.array([*_position(problem.key), 0], dtype=np.float32)[:, None]
+    here = np.array([*problem.position(problem.key), 0], dtype=np.float32)[:, None]
     found: dict[tuple[str, str], tuple[float, Store]] = {}
-    for store, (dtypes, type_distance) in itertools.product(stores, _LENDERS[problem.dtype].items()):
-        prefixes = tuple(f"{problem.direction}-{dtype}-" for dtype in dtypes)
-        names, positions = _cached(_index, epoch, store, device, prefixes)
+    for store, (prefixes, added_distance) in itertools.product(stores, problem.neighbour_prefixes().items()):
+        names, positions = _cached(_index, epoch, store, device, type(problem), prefixes)
         if names:
-            distances = np.abs(positions - here).sum(axis=0) + type_distance
+            distances = np.abs(positions - here).sum(axis=0) + added_distance
             last = min(count, len(names)) - 1
             for row in np.flatnonzero(distances <= np.partition(distances, last)[last]):
                 found.setdefault(names[row], (float(distances[row]), store))

@@ -7,14 +7,13 @@ from operator import attrgetter
 
 from solvers import registry
 from solvers.device import Device
-from solvers.floor import floor_us
-from solvers.problem import Problem
+from solvers.problem import CLOSE_DISTANCE, Problem
 from solvers.solver import Config, Solver
 from tuner import settings as settings_module
 from tuner.select import records
 from tuner.select.choice import Solution, cheapest_launch_first
 from tuner.select.estimates import Estimate, Estimator
-from tuner.select.neighbours import CLOSE_DISTANCE, Neighbours, Store, nearest
+from tuner.select.neighbours import Neighbours, Store, nearest
 from tuner.settings import Settings
 
 NEIGHBOURS = 6
@@ -69,7 +68,7 @@ def _is_good_enough(
 
     All that is borrowed may suit a problem badly, say by packing planes that could be read in place.
     """
-    most_us = floor_us(problem, device) + NEAR_FLOOR_US
+    most_us = problem.floor_us(device) + NEAR_FLOOR_US
     is_near_floor = any(each.time_us <= most_us for each in borrowed)
     return _is_close(neighbours, CLOSE_DISTANCE if is_near_floor else ALIKE_DISTANCE)
 

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, lru_cache
+from operator import methodcaller
 
 from perfdb import UNSAFE_OUTCOMES, Entry, Record, ShippedRecords, UserRecords
 from perfdb.runtime import READ_WAIT_S
 from perfdb.snapshot import LOCK_WAIT_S
 from solvers import registry
 from solvers.device import NAMED_DEVICES, Device
-from solvers.features import plainer_problems
 from solvers.problem import Problem
 from tuner.select.choice import Solution
 from tuner.select.defaults import completed, with_defaults
@@ -54,7 +54,7 @@ def known(
     problem: Problem,
     device: Device,
     settings: Settings,
-    lenders: Callable[[Problem], list[Problem]] = plainer_problems,
+    lenders: Callable[[Problem], list[Problem]] = methodcaller("plainer_problems"),
 ) -> Known:
     """The records that may serve a call: the problem's own, or else those of the first lender with any."""
     own = _known_by(problem.key, problem, device, settings)

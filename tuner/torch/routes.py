@@ -11,7 +11,6 @@ from torch import Tensor
 
 from solvers import registry
 from solvers.device import Device
-from solvers.floor import floor_us
 from solvers.problem import Problem
 from tuner.runtime.arguments import Function, Options
 from tuner.runtime.binding import Binding, bind, declined, no_objection
@@ -102,7 +101,7 @@ def objection(settings: Settings, solution: Solution) -> str | None:
     elif not settings.only_solver:
         if solution.solver == "direct" and len(registry.applicable(problem, device, None)) == 1:
             return "untuned, and only the direct solver applies"
-        if solution.cost_us > MOST_FLOORS * floor_us(problem, device):
+        if solution.cost_us > MOST_FLOORS * problem.floor_us(device):
             return "untuned, and the prediction is far from the floor"
     return None
 

@@ -4,7 +4,9 @@ import re
 from dataclasses import replace
 
 from solvers.commands.layers import same_padding, settle_layout
-from solvers.problem import DTYPES, Problem, output_size
+from solvers.dtypes import DTYPES
+from solvers.ops.conv import output_size
+from solvers.problem import Problem
 from solvers.reading import Reading
 
 FIND_DB_KEY = re.compile(r"(?<![-\w])\d+-\d+-\d+-[-\dx]+-[NC][A-Z][-\w]*|^\s*\d+-\d+-\d+-[-\w]*(?==)")

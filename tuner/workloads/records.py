@@ -5,9 +5,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
+from solvers.buffers import DIRECTIONS
 from solvers.commands import only_command, starts_command
 from solvers.commands.layers import settle_layout
-from solvers.problem import DIRECTIONS, Problem, output_size
+from solvers.ops.conv import output_size
+from solvers.problem import Problem
 from solvers.reading import Reading, convolution_problems, read_command
 
 KEY = re.compile(rf"(?i:(?<![-\w])(?:{'|'.join(DIRECTIONS)})-)(?=[-\w]{{0,40}}-[nN]\d|fp\d|bf\d|int8)[-\w]*")

@@ -14,8 +14,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from solvers.buffers import DIRECTIONS
 from solvers.commands import starts_command
-from solvers.problem import DIRECTIONS, Problem
+from solvers.problem import Problem
 from tuner.workloads.documents import read_document, starts_document
 from tuner.workloads.find_db import FIND_DB_KEY
 from tuner.workloads.text import as_typed, read_text

@@ -7,7 +7,8 @@ from typing import Any
 
 from solvers.buffers import OPTIONAL_OPERANDS
 from solvers.device import NAMED_DEVICES
-from solvers.problem import ACTIVATIONS, Problem
+from solvers.ops.conv import ACTIVATIONS
+from solvers.problem import Problem
 
 MAX_PROBLEMS = 1_000_000
 

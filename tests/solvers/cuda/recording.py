@@ -10,13 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from solvers import Launch, Problem, registry
+from solvers.buffers import BUFFERS, SCALARS
 from solvers.cuda import executable, native
 from solvers.cuda.context import Context
 from solvers.cuda.native import build, structs
 from solvers.cuda.params import pack_params
 from solvers.cuda.program import Program, is_capturing
 from solvers.device import named_device
-from solvers.plan import BUFFERS
 
 H100, CONTEXT, GREEN_CONTEXT, OTHER_GPUS_CONTEXT = named_device("h100"), 0x1200, 0x3400, 0x5601
 KEYS = [
@@ -70,7 +70,7 @@ def expected_record(launch, addresses, context=CONTEXT):
     def address(pointer):
         return struct.pack("<Q", addresses[BUFFERS.index(pointer.buffer)] + pointer.offset_bytes)
 
-    packed = pack_params(launch)
+    packed = pack_params(launch, SCALARS)
     params = bytearray(packed.data)
     for at, pointer in packed.pointers:
         params[at : at + 8] = address(pointer)
@@ -90,11 +90,11 @@ def check_plans(recorder):
     for problem in map(Problem.from_key, KEYS):
         for solver in registry.applicable(problem, H100, None):
             plan = solver.plan(problem, H100, solver.default_config(problem, H100))
-            context.functions |= {step.kernel: len(pack_params(step).data) for step in plan.steps}
-            plans.append((plan, executable.Executable(plan, 0, None)))
+            context.functions |= {step.kernel: len(pack_params(step, SCALARS).data) for step in plan.steps}
+            plans.append((plan, executable.Executable(plan, BUFFERS, 0, None, SCALARS)))
     steps = [step for plan, _ in plans for step in plan.steps]
     assert all(isinstance(step, Launch) for step in steps) and len(steps) > len(plans) >= 8
-    assert any(pack_params(step).tensor_maps for step in steps)
+    assert any(pack_params(step, SCALARS).tensor_maps for step in steps)
 
     def work(number):
         log, addresses = Log(), tuple(number << 40 | (1 + index) << 32 for index in range(len(BUFFERS)))

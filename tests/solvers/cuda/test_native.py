@@ -10,9 +10,9 @@ import sys
 
 import pytest
 
+from solvers.buffers import BUFFERS
 from solvers.cuda import native
 from solvers.cuda.native import build, structs
-from solvers.plan import BUFFERS
 from tests.solvers.cuda import recording
 
 TORCH_PROGRAM = """

@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 from solvers import Problem, registry
-from solvers.problem import DIRECTIONS
+from solvers.buffers import DIRECTIONS
 from solvers.reference import compare, convolve, random_operands
 from tests.contract.covering import covering_cases
 from tests.emulator import H100, run_plan

@@ -5,9 +5,10 @@ import itertools
 import numpy as np
 import pytest
 
+from solvers.buffers import DIRECTIONS
 from solvers.device import CPU
 from solvers.gemm_rewrite.gemm import windows_are_runs
-from solvers.problem import DIRECTIONS, Problem
+from solvers.problem import Problem
 from solvers.registry import all_solvers
 from tests.emulator import H100, check, needs_compiler
 

@@ -7,9 +7,9 @@ import pytest
 
 from solvers.igemm.windows import window_refusal
 from solvers.problem import Problem
+from solvers.reference.conv_cases import random_problem
 from tests.emulator import H100, check, needs_compiler
 from tests.solvers.igemm.configs import check_config_rule, hopper_config
-from tuner.contract.cases import random_problem
 
 STEM = "fwd-fp16-NCHW-n1-c3-k16-g1-i20x20-f3x3-p1x1-s2x2-d1x1"
 

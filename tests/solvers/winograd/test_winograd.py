@@ -3,7 +3,7 @@
 import pytest
 
 from solvers import Problem, registry
-from solvers.problem import DIRECTIONS
+from solvers.buffers import DIRECTIONS
 from tests.emulator import A100, H100, check
 from tuner.contract import Rule, check_rules
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from solvers.cuda.params import pack_params
 from solvers.device import Device
-from solvers.plan import SCALARS, Launch, Pointer, ceil_div
+from solvers.plan import Launch, Pointer, ceil_div
 from tuner.contract.emulator import tensor_maps
 from tuner.contract.emulator.build import HostKernel, host_kernel, runtime
 
@@ -73,7 +73,7 @@ def run_launch(
     buffers: Mapping[str, Buffer],
     device: Device,
     seed: int,
-    scalars: Mapping[str, float] = SCALARS,
+    scalars: Mapping[str, float],
 ) -> None:
     kernel, packed = host_kernel(launch.kernel, device.compute_capability), pack_params(launch, scalars)
 

@@ -11,9 +11,9 @@ import numpy as np
 from solvers.cuda.params import pack_params
 from solvers.device import Device, named_device
 from solvers.norm import NORM_BUFFERS
-from solvers.plan import SCALARS, HostCall, Launch, Plan
-from solvers.problem import ELEMENT_BYTES, Problem
-from solvers.reference import compare, convolve, dense_array, random_operands
+from solvers.plan import HostCall, Launch, Plan
+from solvers.problem import Problem
+from solvers.reference import compare, dense_array, random_operands, reference_of
 from solvers.solver import Config, Solver
 from tuner.contract.emulator.launch import Buffer, EmulatorFault, run_launch
 
@@ -35,25 +35,27 @@ def _describe(wrong: np.ndarray) -> str:
     return f"{len(places)} of {wrong.shape}, within [{spans}], first at {tuple(places[0].tolist())}"
 
 
-def run_plan(
-    plan: Plan, problem: Problem, device: Device, operands: Mapping[str, np.ndarray], seed: int = 0
-) -> np.ndarray:
-    """The result of a plan. The seed decides the order of blocks, warps and lanes.
+def emulate(
+    plan: Plan, problem: Problem, device: Device, operands: Mapping[str, Any], seed: int = 0
+) -> dict[str, np.ndarray]:
+    """All that a plan writes. The seed decides the order of blocks, warps and lanes.
 
-    The operands may also hold scalars, and the buffers of a plan from `with_norm`.
+    The operands stay as they are. They may also hold scalars, and the buffers of a plan from `with_norm`.
     """
-    scalars: dict[str, Any] = {name: operands[name] for name in SCALARS if name in operands}
-    buffers = {}
-    for name in (*problem.inputs, problem.result):
-        alignment_bytes = max(problem.alignment_bytes, ELEMENT_BYTES[problem.operand_dtype(name)])
-        buffers[name] = Buffer(name, problem.size_bytes(name), alignment_bytes, name == problem.result)
+    scalars = {name: operands.get(name, default) for name, default in problem.scalars.items()}
+    buffers = {
+        name: Buffer(
+            name, problem.size_bytes(name), problem.operand_alignment_bytes(name), name in problem.written
+        )
+        for name in problem.operands
+    }
     arrays = {name: dense_array(problem, name, buffer.bytes) for name, buffer in buffers.items()}
-    for name in NORM_BUFFERS & operands.keys() if "mean" in operands else ():
+    for name in NORM_BUFFERS & operands.keys() if problem.operation == "conv" and "mean" in operands else ():
         buffers[name] = Buffer(name, operands[name].nbytes, operands[name].itemsize, False)
         arrays[name] = buffers[name].bytes.view(operands[name].dtype)
-    for name in arrays.keys() & operands.keys() - {problem.result}:
+    for name in arrays.keys() & operands.keys() - set(problem.results):
         arrays[name][...] = operands[name]
-        arrays[name].flags.writeable = False
+        arrays[name].flags.writeable = name in problem.updated
     if plan.workspace_bytes:
         buffers["workspace"] = Buffer("workspace", plan.workspace_bytes, _WORKSPACE_ALIGNMENT_BYTES, True)
         arrays["workspace"] = buffers["workspace"].bytes
@@ -69,19 +71,25 @@ def run_plan(
             run_gemm(step, {name: buffer.bytes for name, buffer in buffers.items()})
 
     # Only launches record their writes. What other steps leave out stays poisoned, and so is wrong.
-    result, written = arrays[problem.result], buffers[problem.result].written
-    assert written is not None
-    if all(isinstance(step, Launch) for step in plan.steps) and not written.all():
-        whole = written.reshape(result.size, -1).all(axis=1)
-        by_element = np.ndarray(result.shape, bool, whole, strides=problem.strides(problem.result))
-        raise EmulatorFault(f"unwritten elements of {problem.result}: {_describe(~by_element)}")
-    return result
+    for name in problem.results if all(isinstance(step, Launch) for step in plan.steps) else ():
+        written = buffers[name].written
+        if written is not None and not written.all():
+            whole = written.reshape(problem.elements(name), -1).all(axis=1)
+            by_element = np.ndarray(problem.shape(name), bool, whole, strides=problem.strides(name))
+            raise EmulatorFault(f"unwritten elements of {name}: {_describe(~by_element)}")
+    return {name: arrays[name] for name in problem.written}
+
+
+def run_plan(
+    plan: Plan, problem: Problem, device: Device, operands: Mapping[str, Any], seed: int = 0
+) -> np.ndarray:
+    return emulate(plan, problem, device, operands, seed)[problem.result]
 
 
 @lru_cache(maxsize=4)
-def _operands_and_reference(problem: Problem) -> tuple[Mapping[str, np.ndarray], np.ndarray]:
+def _operands_and_reference(problem: Problem) -> tuple[Mapping[str, np.ndarray], Mapping[str, np.ndarray]]:
     operands = random_operands(problem)
-    return operands, convolve(problem, operands)
+    return operands, reference_of(problem).exact(operands)
 
 
 def check(
@@ -105,24 +113,26 @@ def check(
     if plan_only:
         for launch in (step for step in plan.steps if isinstance(step, Launch)):
             try:
-                pack_params(launch)
+                pack_params(launch, problem.scalars)
             except (ValueError, struct.error) as error:
                 raise AssertionError(f"the values do not fit struct Params: {error}\n{case}") from None
         return
 
     operands, exact = _operands_and_reference(problem)
     try:
-        result = run_plan(plan, problem, device, operands, seed)
+        written = emulate(plan, problem, device, operands, seed)
     except (AssertionError, ValueError, OSError, struct.error) as fault:  # also a kernel that cannot be built
         raise EmulatorFault(f"{fault}\n{case}") from fault
-    if not (verdict := compare(problem, operands, result, exact)):
-        distance = np.nan_to_num(np.abs(result.astype(np.float64) - exact), nan=np.finfo(float).max)
-        worst = np.unravel_index(distance.argmax(), distance.shape)
-        raise EmulatorFault(
-            f"wrong result, {verdict}. The worst are {_describe(distance >= distance.max() / 100)};"
-            f" one is {result[worst]}, not {exact[worst]} (NaN comes from memory that was not ready)\n{case}"
-        )
+    for name, values in written.items():
+        if not (verdict := compare(problem, operands, values, exact[name], name)):
+            distance = np.nan_to_num(np.abs(values.astype(np.float64) - exact[name]), nan=np.finfo(float).max)
+            worst = np.unravel_index(distance.argmax(), distance.shape)
+            raise EmulatorFault(
+                f"wrong result, {replace(verdict, operand=name)}."
+                f" The worst are {_describe(distance >= distance.max() / 100)}; one is {values[worst]},"
+                f" not {exact[name][worst]} (NaN comes from memory that was not ready)\n{case}"
+            )
     if problem.deterministic:
-        again = run_plan(plan, problem, device, operands, seed + 1)
-        if again.tobytes() != result.tobytes():
+        again = emulate(plan, problem, device, operands, seed + 1)
+        if any(again[name].tobytes() != values.tobytes() for name, values in written.items()):
             raise EmulatorFault(f"the result depends on the order of threads\n{case}")

@@ -3,12 +3,14 @@
 import time
 import zlib
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from solvers.plan import HostCall, Plan
 from solvers.problem import Problem
-from solvers.reference import Tolerance, convolve, dense_array, random_operands
+from solvers.reference import dense_array, random_operands, reference_of
+from solvers.reference.tolerance import verdict
 from tuner.tuning.measure.rig import GUARD_BYTES, POISON, Inspection, Layout, Rig, Stopwatch
 
 
@@ -19,7 +21,7 @@ def elapsed_us(call: Callable[[], object]) -> float:
 
 
 class _Run:
-    def __init__(self, plan: Plan, arrays: dict[str, np.ndarray]) -> None:
+    def __init__(self, plan: Plan, arrays: dict[str, Any]) -> None:
         self.fenced_workspace = np.empty(plan.workspace_bytes + 2 * GUARD_BYTES, np.uint8)
         self._arrays = arrays | {"workspace": self.fenced_workspace[GUARD_BYTES:-GUARD_BYTES]}
         self._steps = plan.steps
@@ -40,32 +42,42 @@ class _CpuStopwatch(Stopwatch):
 
 class CpuRig(Rig):
     def __init__(self, problem: Problem) -> None:
-        self._problem, layout = problem, Layout(problem)
+        self._reference, layout = reference_of(problem), Layout(problem)
         memory = np.full(layout.size_bytes, POISON, np.uint8)
         self._arrays = {
             name: dense_array(problem, name, memory[at:]) for name, at in layout.offsets_bytes.items()
         }
         for name, values in random_operands(problem).items():
             self._arrays[name][...] = values
-        self._exact = convolve(problem, self._arrays)
-        self._inputs = memory[: layout.inputs_bytes]
+        self._exact = self._reference.exact(self._arrays)
+        self._initial = {name: self._arrays[name].copy() for name in problem.updated}
+        self._inputs, self._written = np.split(memory, [layout.inputs_bytes])
         self._inputs_checksum = zlib.crc32(self._inputs.data)
-        start = layout.offsets_bytes[problem.result] - GUARD_BYTES
-        self._fenced_result = memory[start : start + problem.size_bytes(problem.result) + 2 * GUARD_BYTES]
+        self._guards = [
+            memory[start : start + GUARD_BYTES]
+            for name in problem.written
+            for start in layout.offsets_bytes[name] + np.array([-GUARD_BYTES, problem.size_bytes(name)])
+        ]
 
     def bind(self, plan: Plan) -> _Run:
-        return _Run(plan, self._arrays)
+        return _Run(plan, {**self._reference.problem.scalars, **self._arrays})
 
     def inspect(self, run: _Run) -> Inspection:
-        fenced = (self._fenced_result, run.fenced_workspace)
-        for buffer in fenced:
-            buffer.fill(POISON)
+        self._written.fill(POISON)
+        run.fenced_workspace.fill(POISON)
+        for name, values in self._initial.items():
+            self._arrays[name][...] = values
         time_us = elapsed_us(run)
-        guards = np.concatenate([end for each in fenced for end in (each[:GUARD_BYTES], each[-GUARD_BYTES:])])
+        guards = (*self._guards, run.fenced_workspace[:GUARD_BYTES], run.fenced_workspace[-GUARD_BYTES:])
+        comparisons = {
+            name: self._reference.tolerance(name).compare(self._arrays[name], self._exact[name])
+            for name in self._reference.problem.written
+        }
         return Inspection(
-            Tolerance.of(self._problem).compare(self._arrays[self._problem.result], self._exact),
-            bool((guards != POISON).any()) or zlib.crc32(self._inputs.data) != self._inputs_checksum,
-            zlib.crc32(self._fenced_result.data),
+            verdict(comparisons),
+            bool((np.concatenate(guards) != POISON).any())
+            or zlib.crc32(self._inputs.data) != self._inputs_checksum,
+            zlib.crc32(self._written.data),
             time_us,
         )
 

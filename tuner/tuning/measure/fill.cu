@@ -5,19 +5,19 @@ struct Params {
   char* operand;
   i64 elements, set_bytes;
   int seed, dtype;
-  float limit;
+  float centre, radius;  // of the range of values
 };
 
 // A problem's operands have up to three types. Choosing at run time lets one binary fill them all.
 template <int CODE = 0>
-DEVICE void store_as(int dtype, char* operand, i64 index, int random, float limit) {
+DEVICE void store_as(int dtype, char* operand, i64 index, int random, float centre, float radius) {
   using T = typename DType<CODE>::Held;
   if (dtype == CODE) {
     T& to = reinterpret_cast<T*>(operand)[index];
-    if constexpr (is_same<typename DType<CODE>::Sum, int>) to = i64(random) * int(limit) >> 31;
-    else to = narrow<T>(random * limit / 2147483648.0f);
+    if constexpr (is_same<typename DType<CODE>::Sum, int>) to = int(centre) + (i64(random) * int(radius) >> 31);
+    else to = narrow<T>(centre + random * radius / 2147483648.0f);
   } else if constexpr (CODE + 1 < DTYPE_COUNT) {
-    store_as<CODE + 1>(dtype, operand, index, random, limit);
+    store_as<CODE + 1>(dtype, operand, index, random, centre, radius);
   }
 }
 
@@ -29,6 +29,6 @@ extern "C" __global__ void __launch_bounds__(256) fill(const __grid_constant__ P
     u64 bits = (u64(i) + (u64(p.seed) << 40)) * 0x9e3779b97f4a7c15ull;
     bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9ull;
     bits = (bits ^ bits >> 27) * 0x94d049bb133111ebull;
-    store_as(p.dtype, operand, i, int(bits >> 32), p.limit);
+    store_as(p.dtype, operand, i, int(bits >> 32), p.centre, p.radius);
   }
 }

@@ -1,24 +1,32 @@
 """The rig on a GPU. It uses the driver alone, so a worker starts without importing an array library."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from cuda.bindings import driver
 
-from solvers.buffers import BUFFERS, in_order
 from solvers.cuda.compiler import KernelCache, nvrtc_version
 from solvers.cuda.driver import CudaError, checked, driver_version, primary_context, probe_device
 from solvers.cuda.executable import Executable
 from solvers.plan import Kernel, Plan
 from solvers.problem import Problem
-from solvers.reference import Tolerance
-from solvers.reference.gpu import reference_plan
-from tuner.tuning.measure.plans import FINDINGS, PAUSE, fill_plan, inspect_blocks, inspect_plan
+from solvers.reference import reference_of
+from solvers.reference.base import exact_buffer
+from solvers.reference.tolerance import verdict
+from tuner.tuning.measure.plans import (
+    FINDINGS,
+    INSPECT_BUFFERS,
+    PAUSE,
+    fill_plan,
+    inspect_blocks,
+    inspect_plan,
+)
 from tuner.tuning.measure.rig import GUARD_BYTES, POISON, Inspection, Layout, Rig, Stopwatch
 
 _EVENT_RESOLUTION_US = 0.032
+_JUDGED = ("squared_error", "squared_exact", "bad_elements")
 
 
 class Gpu:
@@ -32,16 +40,23 @@ class Gpu:
         self.free_bytes = checked(driver.cuMemGetInfo())[0]
         self.toolchain = "NVRTC {}, CUDA driver {}.{}".format(nvrtc_version(), *driver_version())
 
-    def bind(self, plan: Plan) -> Executable:
-        return Executable(plan, self.ordinal, self._kernels)
+    def bind(self, plan: Plan, buffers: Sequence[str], scalars: Mapping[str, float]) -> Executable:
+        return Executable(plan, buffers, self.ordinal, self._kernels, scalars)
+
+    def run(self, executable: Executable, addresses: Mapping[str, int]) -> None:
+        executable(executable.in_order(addresses), int(self.stream))
 
     def rig(self, problem: Problem, sets: int) -> "GpuRig":
         return GpuRig(problem, self, sets)
 
     def rig_kernels(self, problem: Problem) -> list[Kernel]:
-        layout = Layout(problem)
-        plans = fill_plan(problem, self.device, layout, 1), inspect_plan(problem, self.device, layout), PAUSE
-        return [plan.kernels[0] for plan in (reference_plan(problem), *plans)]
+        layout, device = Layout(problem), self.device
+        own = (
+            fill_plan(problem, device, layout, problem.inputs, 1),
+            inspect_plan(problem, device, layout),
+            PAUSE,
+        )
+        return [kernel for plan in (reference_of(problem).gpu_plan(), *own) for kernel in plan.kernels]
 
     def allocate(self, size_bytes: int) -> int:
         try:
@@ -91,7 +106,7 @@ class _GraphStopwatch(Stopwatch):
         checked(driver.cuGraphUpload(self._graph, gpu.stream))
 
     def start(self) -> None:
-        self._pause(in_order({}), int(self._gpu.stream))
+        self._pause((), int(self._gpu.stream))
         checked(driver.cuGraphLaunch(self._graph, self._gpu.stream))
 
     def time_us(self) -> float:
@@ -106,8 +121,8 @@ class GpuRig(Rig):
 
     def __init__(self, problem: Problem, gpu: Gpu, sets: int) -> None:
         self._problem, self._gpu, self.sets = problem, gpu, sets
-        self._layout, self._tolerance = Layout(problem), Tolerance.of(problem)
-        self._findings = np.empty(inspect_blocks(problem, gpu.device), FINDINGS)
+        self._layout, self._reference = Layout(problem), reference_of(problem)
+        self._findings = np.empty((len(problem.written), inspect_blocks(problem, gpu.device)), FINDINGS)
         self._memory = self._workspace_memory = self._workspace_bytes = self._next_set = 0
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
@@ -117,17 +132,21 @@ class GpuRig(Rig):
     def _set_up(self) -> None:
         problem, gpu, layout = self._problem, self._gpu, self._layout
         sets_bytes = self.sets * layout.size_bytes
-        self._memory = gpu.allocate(sets_bytes + self._findings.nbytes + 4 * problem.elements(problem.result))
-        self._findings_address = self._memory + sets_bytes
-        self._exact_address = self._findings_address + self._findings.nbytes
-        self._reserve_workspace(0)
+        self._memory = gpu.allocate(sets_bytes + layout.exact_bytes + self._findings.nbytes)
+        self._exact_address = self._memory + sets_bytes
+        self._findings_address = self._exact_address + layout.exact_bytes
+        self._reserve_workspace((exact_plan := self._reference.gpu_plan()).workspace_bytes)
         gpu.poison(self._memory, sets_bytes)
-        addresses = list(self._addresses(0))
-        gpu.bind(fill_plan(problem, gpu.device, layout, self.sets))(tuple(addresses), int(gpu.stream))
-        addresses[BUFFERS.index(problem.result)] = self._exact_address
-        gpu.bind(reference_plan(problem, compact=True))(tuple(addresses), int(gpu.stream))
-        self._inspect, self._pause = gpu.bind(inspect_plan(problem, gpu.device, layout)), gpu.bind(PAUSE)
-        self._inputs_checksum = self._find(0)["inputs_checksum"]
+        read, addresses = (*problem.inputs, *problem.updated), self._addresses(0)
+        gpu.run(self.bind(fill_plan(problem, gpu.device, layout, read, self.sets)), addresses)
+        exact = {
+            exact_buffer(name): self._exact_address + at for name, at in layout.exact_offsets_bytes.items()
+        }
+        gpu.run(gpu.bind(exact_plan, (*read, *exact, "workspace"), problem.scalars), addresses | exact)
+        self._restore = self.bind(fill_plan(problem, gpu.device, layout, problem.updated, 1))
+        self._inspect = gpu.bind(inspect_plan(problem, gpu.device, layout), INSPECT_BUFFERS, {})
+        self._pause = gpu.bind(PAUSE, (), {})
+        self._inputs_checksum = self._find(0)["inputs_checksum"].sum()
 
     def _reserve_workspace(self, size_bytes: int) -> None:
         if size_bytes > self._workspace_bytes or not self._workspace_memory:
@@ -137,37 +156,40 @@ class GpuRig(Rig):
                 checked(driver.cuMemFree(self._workspace_memory))
             self._workspace_memory, self._workspace_bytes = memory, wanted_bytes
 
-    def _addresses(self, index: int) -> tuple[int, ...]:
+    def _addresses(self, index: int) -> dict[str, int]:
         base, offsets = self._memory + index * self._layout.size_bytes, self._layout.offsets_bytes
         addresses = {name: base + offset_bytes for name, offset_bytes in offsets.items()}
-        addresses["workspace"] = self._workspace_memory + GUARD_BYTES
-        return in_order(addresses)
+        return addresses | {"workspace": self._workspace_memory + GUARD_BYTES}
 
-    def _find(self, workspace_bytes: int) -> dict[str, Any]:
+    def _find(self, workspace_bytes: int) -> np.ndarray:
         workspace, findings = self._workspace_memory + GUARD_BYTES, self._findings
-        buffers = {"x": self._memory, "w": self._exact_address, "y": self._findings_address}
-        buffers |= {"bias": workspace, "residual": workspace + workspace_bytes}
-        self._inspect(in_order(buffers), int(self._gpu.stream))
+        addresses = self._memory, self._exact_address, self._findings_address, workspace
+        self._inspect((*addresses, workspace + workspace_bytes), int(self._gpu.stream))
         checked(driver.cuStreamSynchronize(self._gpu.stream))
         checked(driver.cuMemcpyDtoH(findings.ctypes.data, self._findings_address, findings.nbytes))
-        return {name: findings[name].sum().item() for name in FINDINGS.names or ()}
+        return findings
 
     def bind(self, plan: Plan) -> Executable:
         self._reserve_workspace(plan.workspace_bytes)
-        return self._gpu.bind(plan)
+        return self._gpu.bind(plan, self._problem.buffers, self._problem.scalars)
 
     def inspect(self, run: Executable) -> Inspection:
-        gpu, layout = self._gpu, self._layout
+        gpu, layout, addresses = self._gpu, self._layout, self._addresses(0)
         gpu.poison(self._memory + layout.inputs_bytes, layout.size_bytes - layout.inputs_bytes)
         gpu.poison(self._workspace_memory, run.workspace_bytes + 2 * GUARD_BYTES)
+        gpu.run(self._restore, addresses)
         checked(driver.cuEventRecord(gpu.start_event, gpu.stream))
-        run(self._addresses(0), int(gpu.stream))
+        gpu.run(run, addresses)
         checked(driver.cuEventRecord(gpu.end_event, gpu.stream))
         found = self._find(run.workspace_bytes)
+        comparisons = {
+            name: self._reference.tolerance(name).judge(*(row[field].sum().item() for field in _JUDGED))
+            for name, row in zip(self._problem.written, found, strict=True)
+        }
         return Inspection(
-            self._tolerance.judge(found["squared_error"], found["squared_exact"], found["bad_elements"]),
-            found["bad_guard_bytes"] > 0 or found["inputs_checksum"] != self._inputs_checksum,
-            found["result_checksum"],
+            verdict(comparisons),
+            bool(found["bad_guard_bytes"].any() or found["inputs_checksum"].sum() != self._inputs_checksum),
+            found["result_checksum"].sum().item(),
             gpu.elapsed_us(),
         )
 
@@ -176,7 +198,7 @@ class GpuRig(Rig):
         first = self._next_set if 0 < self._next_set < self.sets - calls else 1
         self._next_set = first + calls + 1
         ring = [self._addresses((first + call) % self.sets) for call in range(calls + (calls > 1))]
-        return _GraphStopwatch(self._gpu, self._pause, run, ring)
+        return _GraphStopwatch(self._gpu, self._pause, run, [*map(run.in_order, ring)])
 
     def close(self) -> None:
         for address in filter(None, (self._memory, self._workspace_memory)):

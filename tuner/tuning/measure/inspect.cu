@@ -1,4 +1,4 @@
-// All that is looked at after a call: the result against the reference, the guards, and the inputs.
+// All that is looked at after a call: one written operand against the reference, the guards, and the inputs.
 #include "element.cuh"
 
 struct Params {

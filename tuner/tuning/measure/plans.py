@@ -1,15 +1,15 @@
 """The GPU rig's own kernels, as plans."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
 
 from solvers.device import Device
 from solvers.dtypes import TYPES
-from solvers.plan import Kernel, Launch, Plan, Pointer, ceil_div, element_constants
+from solvers.plan import Kernel, Launch, Plan, Pointer, ceil_div
 from solvers.problem import Problem
-from solvers.reference import Tolerance
-from solvers.reference.arrays import value_limit
+from solvers.reference import reference_of
 from tuner.tuning.measure.rig import GUARD_BYTES, POISON, Layout
 
 _FOLDER = Path(__file__).parent
@@ -22,20 +22,24 @@ FINDINGS = np.dtype(
     + [(name, "u8") for name in ("bad_elements", "bad_guard_bytes", "result_checksum", "inputs_checksum")]
 )
 PAUSE = Plan((Launch(Kernel.of(_FOLDER / "pause.cu"), (1, 1, 1), 32, {"cycles": 100_000}),))
+# Of `inspect_plan`: a set of operands, the exact results, its own output, and the workspace's two ends.
+INSPECT_BUFFERS = ("set", "exact", "findings", "workspace", "workspace_end")
 
 
-def fill_plan(problem: Problem, device: Device, layout: Layout, sets: int) -> Plan:
-    """Run it with the first set's addresses."""
+def fill_plan(problem: Problem, device: Device, layout: Layout, names: Collection[str], sets: int) -> Plan:
+    """Gives these operands their test values, the same each time. Run it with the first set's addresses."""
     kernel = Kernel.of(_FOLDER / "fill.cu", dtype=0, dtype_count=len(TYPES))
     launches = []
-    for seed, name in enumerate(problem.inputs, 1):
+    for name in names:
+        low, high = reference_of(problem).value_range(name)
         params = {
             "operand": Pointer(name),
             "elements": problem.elements(name),
             "set_bytes": layout.size_bytes,
-            "seed": seed,
+            "seed": 1 + problem.operands.index(name),
             "dtype": TYPES[problem.operand_dtype(name)].code,
-            "limit": value_limit(problem, name),
+            "centre": (low + high) / 2,
+            "radius": (high - low) / 2,
         }
         blocks = min(ceil_div(problem.elements(name), _FILL_THREADS), ceil_div(16 * device.sm_count, sets))
         launches.append(Launch(kernel, (blocks, sets, 1), _FILL_THREADS, params))
@@ -47,25 +51,28 @@ def inspect_blocks(problem: Problem, device: Device) -> int:
 
 
 def inspect_plan(problem: Problem, device: Device, layout: Layout) -> Plan:
-    """Its buffers are: x the set, w the reference, y the findings, bias and residual the workspace's ends."""
-    tolerance, start = Tolerance.of(problem), layout.offsets_bytes[problem.result]
-    params = {
-        "result": Pointer("x", start),
-        "exact": Pointer("w"),
-        "inputs": Pointer("x"),
-        "guards": [
-            Pointer("x", start - GUARD_BYTES),
-            Pointer("x", start + problem.size_bytes(problem.result)),
-            Pointer("bias", -GUARD_BYTES),
-            Pointer("residual"),
-        ],
-        "findings": Pointer("y"),
-        "elements": problem.elements(problem.result),
-        "input_words": layout.inputs_bytes // 8,
-        "guard_bytes": GUARD_BYTES,
-        "poison": POISON,
-        **{name: getattr(tolerance, name) for name in _ELEMENT_LIMITS},
-    }
-    kernel = Kernel.of(_FOLDER / "inspect.cu", **element_constants(problem))
-    grid = (inspect_blocks(problem, device), 1, 1)
-    return Plan((Launch(kernel, grid, _INSPECT_THREADS, params, _INSPECT_THREADS * FINDINGS.itemsize),))
+    """A launch for each written operand, which leaves a row of `inspect_blocks` findings."""
+    launches, blocks = [], inspect_blocks(problem, device)
+    for row, name in enumerate(problem.written):
+        tolerance, start = reference_of(problem).tolerance(name), layout.offsets_bytes[name]
+        params = {
+            "result": Pointer("set", start),
+            "exact": Pointer("exact", layout.exact_offsets_bytes[name]),
+            "inputs": Pointer("set"),
+            "guards": [
+                Pointer("set", start - GUARD_BYTES),
+                Pointer("set", start + problem.size_bytes(name)),
+                Pointer("workspace", -GUARD_BYTES),
+                Pointer("workspace_end"),
+            ],
+            "findings": Pointer("findings", row * blocks * FINDINGS.itemsize),
+            "elements": problem.elements(name),
+            "input_words": 0 if row else layout.inputs_bytes // 8,
+            "guard_bytes": GUARD_BYTES,
+            "poison": POISON,
+            **{limit: getattr(tolerance, limit) for limit in _ELEMENT_LIMITS},
+        }
+        kernel = Kernel.of(_FOLDER / "inspect.cu", dtype=0, out_dtype=TYPES[problem.operand_dtype(name)].code)
+        shared_bytes = _INSPECT_THREADS * FINDINGS.itemsize
+        launches.append(Launch(kernel, (blocks, 1, 1), _INSPECT_THREADS, params, shared_bytes))
+    return Plan(tuple(launches))

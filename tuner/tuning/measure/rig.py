@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from solvers.plan import Plan, round_up
-from solvers.problem import ELEMENT_BYTES, FULL_ALIGNMENT_BYTES, Problem
+from solvers.problem import FULL_ALIGNMENT_BYTES, Problem
 from solvers.reference import Comparison
 
 POISON = 0xFF  # NaN in every floating-point type, so that reading it shows too
@@ -22,18 +22,26 @@ def set_count(problem: Problem) -> int:
 
 
 class Layout:
-    """One set of operands: the inputs and then the result, each between guards of its own."""
+    """One set of operands: the inputs and then those that are written, each between guards of its own."""
 
     def __init__(self, problem: Problem) -> None:
         self.offsets_bytes: dict[str, int] = {}
         self.size_bytes = 0
-        for name in (*problem.inputs, problem.result):
-            self.inputs_bytes = self.size_bytes
-            least_bytes = max(problem.alignment_bytes, ELEMENT_BYTES[problem.operand_dtype(name)])
-            start = self.size_bytes + GUARD_BYTES + least_bytes % FULL_ALIGNMENT_BYTES
+        for name in problem.operands:
+            if name == problem.result:
+                self.inputs_bytes = self.size_bytes
+            start = (
+                self.size_bytes + GUARD_BYTES + problem.operand_alignment_bytes(name) % FULL_ALIGNMENT_BYTES
+            )
             self.offsets_bytes[name] = start
             end = start + problem.size_bytes(name) + GUARD_BYTES
             self.size_bytes = round_up(end, ALLOCATION_ALIGNMENT_BYTES)
+        # The exact results lie apart from the sets, with four bytes to an element.
+        self.exact_offsets_bytes: dict[str, int] = {}
+        self.exact_bytes = 0
+        for name in problem.written:
+            self.exact_offsets_bytes[name] = self.exact_bytes
+            self.exact_bytes += round_up(4 * problem.elements(name), ALLOCATION_ALIGNMENT_BYTES)
 
 
 @dataclass(frozen=True)
@@ -42,7 +50,7 @@ class Inspection:
 
     comparison: Comparison
     wrote_elsewhere: bool
-    checksum: int  # of the result's bits
+    checksum: int  # of the bits that it wrote
     longest_us: float  # the call took no longer than this
 
 
@@ -61,7 +69,7 @@ class Stopwatch(ABC):
 
 
 class Rig(ABC):
-    """Random operands and their reference result. Running out of memory raises MemoryError."""
+    """Random operands and their exact results. Running out of memory raises MemoryError."""
 
     sets = 1
 
@@ -71,7 +79,7 @@ class Rig(ABC):
 
     @abstractmethod
     def inspect(self, run: Any) -> Inspection:
-        """Poison the result and the workspace, call once, and look at every buffer."""
+        """Poison the results and workspace, restore the updated operands, call, and look at every buffer."""
 
     @abstractmethod
     def stopwatch(self, run: Any, calls: int) -> Stopwatch: ...

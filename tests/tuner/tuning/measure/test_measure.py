@@ -3,9 +3,10 @@ import dataclasses
 import pytest
 
 from solvers import registry
+from solvers.buffers import DIRECTIONS
 from solvers.cuda.driver import probe_device
 from solvers.device import CPU
-from solvers.problem import DIRECTIONS, Problem
+from solvers.problem import Problem
 from tests.tuner.planted import BEHAVIOURS, SMALL, Planted, config
 from tuner.tuning.measure import measure, time_torch
 from tuner.tuning.measure.rig import Layout
@@ -31,9 +32,9 @@ def test_a_stray_write_is_wrong_and_does_not_spoil_the_next_candidate(ordinal):
 @pytest.mark.parametrize(
     ("behaviour", "outcome", "words"),
     [
-        ("one-unwritten", "wrong", "1 elements out of tolerance"),
+        ("one-unwritten", "wrong", "1 elements of y out of tolerance"),
         ("reads-workspace", "wrong", "error inf"),
-        ("wrong-later", "wrong", "1 elements out of tolerance"),
+        ("wrong-later", "wrong", "1 elements of y out of tolerance"),
         ("no-memory", "out-of-memory", "MemoryError"),
         ("no-plan", "compile-error", "no plan"),
         ("fault", "fault", "Segmentation fault"),

@@ -1,35 +1,25 @@
-"""The reference on a GPU: one plain float64 kernel that needs no memory beyond its result."""
+"""A convolution's reference on a GPU: one plain float64 kernel that needs no memory beyond its result."""
 
 import math
-import tempfile
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from solvers.buffers import OPERANDS, OPTIONAL_OPERANDS, in_order
-from solvers.cuda.compiler import KernelCache
+from solvers.buffers import OPTIONAL_OPERANDS
 from solvers.dtypes import TYPES
-from solvers.plan import SCALARS, Kernel, Launch, Plan, Pointer, Scalar, activation_code, ceil_div
-from solvers.problem import Problem
+from solvers.ops.conv import Conv
+from solvers.plan import Kernel, Launch, Plan, Pointer, Scalar, activation_code, ceil_div
+from solvers.reference.base import exact_buffer
 
-_SOURCE = Path(__file__).with_name("reference.cu")
+_SOURCE = Path(__file__).with_name("conv_reference.cu")
 _COLUMNS = 8
 _THREADS = 512
 _THREADS_TO_FILL_A_GPU = 2**17
 
 
-def reference_plan(
-    problem: Problem, *, compact: bool = False, strides: Mapping[str, Sequence[int]] | None = None
-) -> Plan:
-    """Writes the result as float64, or with `compact` rounds it once to float32 (or holds an int32 one).
-
-    `strides` names the operands that are not dense.
-    """
-    all_strides = {name: problem.strides(name) for name in OPERANDS} | dict(strides or {})
-
+def reference_plan(problem: Conv) -> Plan:
     def operand(name: str, line_axis: int) -> dict[str, Any]:
         """Groups divide the first axis of w, and the second axis of the others."""
-        steps, grouped_axis = all_strides[name], int(name != "w")
+        steps, grouped_axis = problem.strides(name), int(name != "w")
         group = problem.shape(name)[grouped_axis] // problem.groups * steps[grouped_axis]
         return {"group": group, "line": steps[line_axis], "term": steps[1 - line_axis], "axes": steps[2:]}
 
@@ -67,15 +57,12 @@ def reference_plan(
         "image": Pointer(image),
         "filter": Pointer(weights),
         **{name: Pointer(name) if name in problem.inputs else None for name in OPTIONAL_OPERANDS},
-        "result": Pointer(problem.result),
+        "result": Pointer(exact_buffer(problem.result)),
         "image_strides": image_strides,
         "filter_strides": operand(weights, weights_axis),
         "result_strides": operand(problem.result, int(problem.result == "w")),
-        "residual_strides": operand("residual", 0),
         **digits,
         "items": items,
-        "bias_stride": all_strides["bias"][0],
-        "scale_stride": all_strides["scale"][0],
         "columns": columns,
         "terms": terms,
         "image_sizes": problem.shape(image)[2:],
@@ -91,27 +78,9 @@ def reference_plan(
         "result_dtype": TYPES[problem.result_dtype].code,
         "negative_slope": Scalar("negative_slope"),
         "result_range": TYPES[problem.result_dtype].saturates_at or (-math.inf, math.inf),
-        "compact": compact,
         "lanes": lanes,
         "lanes_first": not problem.channels_last,
     }
     kernel = Kernel.of(_SOURCE, dtype=TYPES[problem.dtype].code)
     grid = (ceil_div(items * lanes, _THREADS), 1, 1)
     return Plan((Launch(kernel, grid, _THREADS, params, shared_bytes=_THREADS * _COLUMNS * 8),))
-
-
-def convolve_cupy(problem: Problem, operands: Mapping[str, Any]) -> Any:
-    import cupy
-
-    from solvers.cuda.executable import Executable
-
-    arrays = {name: operands[name] for name in problem.inputs}
-    gpu = arrays[problem.inputs[0]].device
-    with gpu, tempfile.TemporaryDirectory() as folder:
-        arrays[problem.result] = cupy.empty(problem.shape(problem.result), cupy.float64)
-        strides = {name: [step // array.itemsize for step in array.strides] for name, array in arrays.items()}
-        scalars = {name: operands[name] for name in SCALARS if name in operands}
-        run = Executable(reference_plan(problem, strides=strides), gpu.id, KernelCache(Path(folder)), scalars)
-        addresses = in_order({name: array.data.ptr for name, array in arrays.items()})
-        run(addresses, cupy.cuda.get_current_stream().ptr)
-    return arrays[problem.result]

@@ -1,27 +1,29 @@
-"""The reference on arrays. Operands go by name, and have the shapes of `Problem.shape`."""
+"""The reference of a convolution."""
 
 import itertools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from solvers.dtypes import TYPES
-from solvers.plan import SCALARS
-from solvers.problem import Problem
+from solvers.ops.conv import Conv
+from solvers.plan import Plan
+from solvers.reference.base import Reference
+from solvers.reference.conv_cases import random_problem
+from solvers.reference.conv_gpu import reference_plan
+from solvers.reference.tolerance import CHUNK_ELEMENTS, LIMITS, Tolerance, mean_square
 
-NUMPY_DTYPES: dict[str, np.dtype] = {
-    name: np.dtype(getattr(ml_dtypes, dtype.library_name, dtype.library_name))
-    for name, dtype in TYPES.items()
-}
-CHUNK_ELEMENTS = 2**22
+# The most that rounding to an 8-bit result moves a value: as a share of it, and at any size.
+_HALF_STEPS = {"int8": (0.0, 0.5), "fp8": (2**-4, 2**-10)}
+# A handful of sums may all cancel by chance, so no norm counts as less than this many typical sums.
+_LEAST_NORM_SUMS = 4
 # Test values are uniform in [-LIMIT, LIMIT). The bound of int32 is near the size of a sum of int8 products.
 _VALUE_LIMITS = {"int8": 128, "int32": 2**15}
 
 _erf = np.vectorize(math.erf, otypes=[np.float64])
-_ACTIVATIONS = {
+EXACT_ACTIVATIONS = {
     "relu": lambda x, _: np.maximum(x, 0),
     "relu6": lambda x, _: np.clip(x, 0, 6),
     "silu": lambda x, _: x * np.exp(-np.logaddexp(0, -x)),
@@ -32,7 +34,40 @@ _ACTIVATIONS = {
 }
 
 
-def longest_sum(problem: Problem) -> int:
+class ConvReference(Reference[Conv]):
+    operation = "conv"
+    random_problem = staticmethod(random_problem)
+
+    def value_range(self, operand: str) -> tuple[float, float]:
+        limit = value_limit(self.problem, operand)
+        return -limit, limit
+
+    def exact(self, operands: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        return {self.problem.result: convolve(self.problem, operands)}
+
+    def gpu_plan(self) -> Plan:
+        return reference_plan(self.problem)
+
+    def tolerance(self, name: str, operands: Mapping[str, np.ndarray] | None = None) -> Tolerance:
+        problem = self.problem
+        first, second, *added = (
+            mean_square(operands[operand]) if operands else value_limit(problem, operand) ** 2 / 3
+            for operand in problem.inputs
+            if operand != "scale"
+        )
+        largest_scale = 1.0
+        if problem.scale:
+            largest_scale = float(abs(operands["scale"]).max()) if operands else value_limit(problem, "scale")
+        typical_sum = math.sqrt(first * second * longest_sum(problem) * largest_scale**2 + sum(added))
+        norm, share = LIMITS["tf32" if problem.tf32 else problem.dtype]
+        half_steps = _HALF_STEPS.get(problem.result_dtype, ())
+        if problem.out_dtype:  # the epilogue runs in fp32, and its result may be rounded to 16 bits
+            result_norm, result_share = LIMITS["fp32" if half_steps else problem.out_dtype]
+            norm, share = norm + result_norm, share + result_share
+        return Tolerance(norm, 2 * norm, share * typical_sum, _LEAST_NORM_SUMS * typical_sum, *half_steps)
+
+
+def longest_sum(problem: Conv) -> int:
     """The most products that meet in one result."""
     if problem.direction == "bwd-weights":
         return problem.n * math.prod(map(min, problem.output, problem.input))
@@ -42,7 +77,7 @@ def longest_sum(problem: Problem) -> int:
     return problem.k // problem.groups * math.prod(min(o, -(-f * math.gcd(s, d) // s)) for f, s, d, o in axes)
 
 
-def value_limit(problem: Problem, operand: str) -> float:
+def value_limit(problem: Conv, operand: str) -> float:
     """Test values are uniform in [-limit, limit), so that a quantised result seldom saturates."""
     if operand == "scale" and problem.is_quantised:
         typical_sum = value_limit(problem, "x") ** 2 / 3 * math.sqrt(longest_sum(problem))
@@ -52,58 +87,32 @@ def value_limit(problem: Problem, operand: str) -> float:
     return _VALUE_LIMITS.get(problem.operand_dtype(operand), 1)
 
 
-def dense_array(problem: Problem, operand: str, buffer: Any = None) -> np.ndarray:
-    """An operand in the problem's layout, uninitialised or over the bytes of `buffer`."""
-    dtype = NUMPY_DTYPES[problem.operand_dtype(operand)]
-    strides = [stride * dtype.itemsize for stride in problem.strides(operand)]
-    return np.ndarray(problem.shape(operand), dtype, buffer, strides=strides)
-
-
-def random_operands(problem: Problem, seed: int = 0) -> dict[str, np.ndarray]:
-    """Seeded test values for every operand that the problem reads."""
-    generator = np.random.default_rng(seed)
-    operands = {}
-    for name in problem.inputs:
-        dtype, limit = problem.operand_dtype(name), value_limit(problem, name)
-        values = np.empty(problem.elements(name), NUMPY_DTYPES[dtype])
-        for start in range(0, values.size, CHUNK_ELEMENTS):
-            chunk = values[start : start + CHUNK_ELEMENTS]
-            drawn = generator.uniform(-limit, limit, chunk.size)
-            chunk[:] = np.floor(drawn) if TYPES[dtype].is_integer else drawn
-        operands[name] = dense_array(problem, name, values.view(np.uint8))
-    return operands
-
-
-def convolve(problem: Problem, operands: Mapping[str, Any]) -> Any:
-    """The result in float64, for NumPy or CuPy operands of any strides. For int8 sums it is exact.
+def convolve(problem: Conv, operands: Mapping[str, Any]) -> Any:
+    """The result in float64, for operands of any strides. For int8 sums it is exact.
 
     An 8-bit result is saturated, and not rounded. `negative_slope` may be among the operands.
     """
     for name in problem.inputs:
         if operands[name].shape != problem.shape(name):
             raise ValueError(f"{name} must have the shape {problem.shape(name)}, not {operands[name].shape}")
-    if not isinstance(operands[problem.inputs[0]], np.ndarray):
-        from solvers.reference.gpu import convolve_cupy
-
-        return convolve_cupy(problem, operands)
     result = np.zeros(problem.shape(problem.result))
     _sum_products(problem, {**operands, problem.result: result})
     if problem.scale:
         result *= operands["scale"].astype(np.float64).reshape(-1, 1, 1, 1)
     if problem.bias:
         result += operands["bias"].astype(np.float64).reshape(-1, 1, 1, 1)
-    negative_slope = float(np.float32(operands.get("negative_slope", SCALARS["negative_slope"])))
+    negative_slope = float(np.float32(operands.get("negative_slope", problem.scalars["negative_slope"])))
     for image in range(problem.n if problem.residual or problem.activation else 0):
         if problem.residual:
             result[image] += operands["residual"][image].astype(np.float64)
         if problem.activation:
-            result[image] = _ACTIVATIONS[problem.activation](result[image], negative_slope)
+            result[image] = EXACT_ACTIVATIONS[problem.activation](result[image], negative_slope)
     if ends := TYPES[problem.result_dtype].saturates_at:
         np.clip(result, *ends, out=result)
     return result
 
 
-def _axis_pieces(problem: Problem, axis: int, longest: int) -> Iterator[tuple[slice, int, slice]]:
+def _axis_pieces(problem: Conv, axis: int, longest: int) -> Iterator[tuple[slice, int, slice]]:
     """For each tap, the runs of y that meet x and not the padding: (part of x, tap, part of y)."""
     stride = problem.stride[axis]
     for tap in range(problem.filter[axis]):
@@ -119,7 +128,7 @@ def _axis_pieces(problem: Problem, axis: int, longest: int) -> Iterator[tuple[sl
             )
 
 
-def _sum_products(problem: Problem, tensors: Mapping[str, np.ndarray]) -> None:
+def _sum_products(problem: Conv, tensors: Mapping[str, np.ndarray]) -> None:
     """Add x * w to y, y * w to x or y * x to w, one tap and one block of pixels at a time."""
     room = CHUNK_ELEMENTS // max(problem.c, problem.k)
     block = []

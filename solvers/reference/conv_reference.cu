@@ -22,12 +22,12 @@ struct Params {
   const char* residual;
   const char* scale;
   char* result;
-  Operand image_strides, filter_strides, result_strides, residual_strides;  // results: `term` is the column
+  Operand image_strides, filter_strides, result_strides;  // result: `term` is the column
   Digit group, row, column_block, position;
-  i64 items, bias_stride, scale_stride;
+  i64 items;
   int columns, terms;
   int image_sizes[3], filter_sizes[3], result_sizes[3], pad[3], stride[3], dilation[3], tap_step[3];
-  int transposed, activation, compact, lanes, lanes_first, bias_dtype, result_dtype;
+  int transposed, activation, lanes, lanes_first, bias_dtype, result_dtype;
   float negative_slope, result_range[2];
 };
 
@@ -64,7 +64,7 @@ DEVICE double activated(int activation, double negative_slope, double value) {
   return value;
 }
 
-extern "C" __global__ void __launch_bounds__(512) reference(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(512) conv_reference(const __grid_constant__ Params p) {
   await_predecessor();
   const int block_items = blockDim.x / p.lanes, lane_step = p.lanes_first ? 1 : block_items;
   const int lane = threadIdx.x / lane_step % p.lanes;
@@ -123,15 +123,13 @@ extern "C" __global__ void __launch_bounds__(512) reference(const __grid_constan
   for (int i = lane; i < columns; i += p.lanes) {
     double sum = 0;
     for (int other = 0; other < p.lanes; ++other) sum += shares[i * blockDim.x + threadIdx.x + (other - lane) * lane_step];
-    const i64 channel = group * p.columns + column + i;
-    if (p.scale) sum *= read(FP32, p.scale, channel * p.scale_stride);
-    if (p.bias) sum += read(p.bias_dtype, p.bias, channel * p.bias_stride);
-    if (p.residual) sum += read(p.result_dtype, p.residual, offset(p.residual_strides, group, row, column + i, position));
+    const i64 channel = group * p.columns + column + i, to = offset(p.result_strides, group, row, column + i, position);
+    if (p.scale) sum *= read(FP32, p.scale, channel);
+    if (p.bias) sum += read(p.bias_dtype, p.bias, channel);
+    if (p.residual) sum += read(p.result_dtype, p.residual, to);
     sum = activated(p.activation, p.negative_slope, sum);
     sum = sum < p.result_range[0] ? p.result_range[0] : sum > p.result_range[1] ? p.result_range[1] : sum;
-    const i64 to = offset(p.result_strides, group, row, column + i, position);
-    if (!p.compact) reinterpret_cast<double*>(p.result)[to] = sum;
-    else if (p.result_dtype == INT32) reinterpret_cast<int*>(p.result)[to] = int(i64(sum));
+    if (p.result_dtype == INT32) reinterpret_cast<int*>(p.result)[to] = int(i64(sum));
     else reinterpret_cast<float*>(p.result)[to] = sum;
   }
 }
