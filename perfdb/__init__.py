@@ -1,9 +1,9 @@
 """What was measured: every trial, and each solver's best, by problem and device."""
 
+from perfdb.connection import DatabaseError
 from perfdb.database import Database
 from perfdb.entry import OUTCOMES, UNSAFE_OUTCOMES, Entry, Record, Search, Trial, best_records
 from perfdb.runtime import ShippedRecords, UserRecords
-from perfdb.snapshot import DatabaseError
 
 __all__ = [
     "OUTCOMES",

@@ -3,17 +3,14 @@
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from perfdb.connection import DatabaseError, connected
 from perfdb.entry import ROW_TYPES, Entry, to_json
-from perfdb.schema import SCHEMA_VERSION, migrate
-from perfdb.snapshot import COLUMNS, LOCK_WAIT_S, DatabaseError, Snapshot, connected, reading, stored_version
-
-if TYPE_CHECKING:
-    import sqlite_utils
+from perfdb.schema import migrate
+from perfdb.snapshot import COLUMNS, LOCK_WAIT_S, Snapshot, reading
 
 
 def _stored(value: object) -> object:
@@ -23,24 +20,20 @@ def _stored(value: object) -> object:
 class Transaction(Snapshot):
     """Holds the write lock. All of its changes are stored, or none."""
 
-    def __init__(self, db: "sqlite_utils.Database", path: Path) -> None:
-        super().__init__(db.conn, path)
-        self.db = db
-
     def put(self, entry: Entry) -> None:
         """Make this the whole of what is stored for its problem."""
         problem = (entry.device, entry.key)
-        self.db.execute("INSERT OR IGNORE INTO problems (device, key) VALUES (?, ?)", problem)
+        self.connection.execute("INSERT OR IGNORE INTO problems (device, key) VALUES (?, ?)", problem)
         (problem_id,) = next(self.select("SELECT id FROM problems WHERE device = ? AND key = ?", *problem))
         for table in ROW_TYPES:
-            self.db.execute(f"DELETE FROM {table} WHERE problem_id = ?", [problem_id])
+            self.connection.execute(f"DELETE FROM {table} WHERE problem_id = ?", [problem_id])
             columns, rows = COLUMNS[table], map(vars, getattr(entry, table))
             self.connection.executemany(
                 f"INSERT INTO {table} (problem_id, {', '.join(columns)}) VALUES (?{', ?' * len(columns)})",
                 ([problem_id, *(_stored(row[name]) for name in columns)] for row in rows),
             )
         if not entry:
-            self.db.execute("DELETE FROM problems WHERE id = ?", [problem_id])
+            self.connection.execute("DELETE FROM problems WHERE id = ?", [problem_id])
 
 
 class Database:
@@ -52,25 +45,20 @@ class Database:
     @contextmanager
     def writing(self) -> Iterator[Transaction]:
         """Create or migrate the file as needed, and hold its write lock."""
-        import sqlite_utils  # slow to import, and a lookup does not need it
-
-        try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise DatabaseError(self.path, f"cannot make its folder: {error.strerror}") from error
         with connected(self.path, self.lock_wait_s, create=True) as connection:
-            db = sqlite_utils.Database(connection, execute_plugins=False)
             # A deferred transaction that reads first would fail at once on a busy file, without waiting.
             connection.execute("BEGIN IMMEDIATE")
-            if stored_version(connection, self.path) < SCHEMA_VERSION:
-                migrate(db)
-            yield Transaction(db, self.path)
+            migrate(connection, self.path)
+            yield Transaction(connection, self.path)
             connection.commit()
+
+    def reading(self) -> AbstractContextManager[Snapshot]:
+        return reading(self.path, self.lock_wait_s)
 
     def prepare(self) -> None:
         """Create the file if it is missing, and prove that it is sound and can be written."""
         if os.path.exists(self.path):
-            with reading(self.path, self.lock_wait_s) as snapshot:
+            with self.reading() as snapshot:
                 if damage := snapshot.damage():
                     raise DatabaseError(self.path, f"corrupt: {damage}")
                 is_wal = snapshot.connection.execute("PRAGMA journal_mode").fetchone() == ("wal",)
@@ -95,16 +83,16 @@ class Database:
 
     def read(self, device: str, key: str, trials: bool = True) -> Entry:
         """What is stored for a problem, which may be nothing."""
-        with reading(self.path, self.lock_wait_s) as snapshot:
+        with self.reading() as snapshot:
             return snapshot.entry(device, key, trials)
 
     def devices(self) -> list[str]:
-        with reading(self.path, self.lock_wait_s) as snapshot:
+        with self.reading() as snapshot:
             return snapshot.devices()
 
     def entries(self, device: str | None = None, trials: bool = True) -> Iterator[Entry]:
         """Every problem, sorted as in a text file. No lock is held between two of them."""
-        with reading(self.path, self.lock_wait_s) as snapshot:
+        with self.reading() as snapshot:
             devices = snapshot.devices() if device is None else [device]
             problems = [(device, key) for device in devices for key in snapshot.keys(device)]
         for problem in sorted(problems, key=to_json):

@@ -16,69 +16,78 @@ MAX_DETAIL_CHARACTERS = 2000
 MAX_PARAMETERS = 200
 
 
-def checked_name(field: str, value: Any, least: int = 1) -> str:
-    if isinstance(value, str) and least <= len(value) <= MAX_NAME_CHARACTERS and value.isprintable():
-        return value
-    raise ValueError(
-        f"{field} must be {least} to {MAX_NAME_CHARACTERS} printable characters, not {value!r:.80}"
-    )
-
-
-def _count(field: str, value: Any) -> int:
-    if type(value) is not int or not 0 <= value < 2**63:
-        raise ValueError(f"{field} must be a whole number, not {value!r:.80}")
-    return value
-
-
-def _amount(field: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 1e300:
-        raise ValueError(f"{field} must be a finite number that is not negative, not {value!r:.80}")
-    return float(abs(value))
-
-
-def _time(field: str, value: Any) -> float:
-    if _amount(field, value) == 0:
-        raise ValueError(f"{field} must be above zero")
-    return float(value)
-
-
-@lru_cache(maxsize=64)
-def _sorted_names(field: str, names: tuple[Any, ...]) -> list[str]:
-    return sorted(checked_name(field, name) for name in names)
-
-
-def _integers(field: str, value: Any) -> dict[str, int]:
-    if not (
-        isinstance(value, Mapping)
-        and len(value) <= MAX_PARAMETERS
-        and set(map(type, value.values())) <= {int}
-        and max(map(abs, value.values()), default=0) < 2**63
-    ):
-        raise ValueError(f"{field} must map names to integers, not {value!r:.80}")
-    return {name: value[name] for name in _sorted_names(field, tuple(value))}
-
-
-def _optional(check: Callable[[str, Any], Any], field: str, value: Any) -> Any:
-    return None if value is None else check(field, value)
-
-
 to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
+def _is_name(value: Any) -> bool:
+    return isinstance(value, str) and 0 < len(value) <= MAX_NAME_CHARACTERS and value.isprintable()
+
+
+_are_names = lru_cache(maxsize=64)(lambda names: all(map(_is_name, names)))  # a solver's never change
+
+
+def _is_amount(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < 1e300
+
+
+def _is_integers(value: Any) -> bool:
+    return (
+        isinstance(value, Mapping)
+        and len(value) <= MAX_PARAMETERS
+        and _are_names(tuple(value))
+        and set(map(type, value.values())) <= {int}
+        and max(map(abs, value.values()), default=0) < 2**63
+    )
+
+
+# What a field must be: in words, as a test, and the function that gives its stored form.
+_NAME = f"1 to {MAX_NAME_CHARACTERS} printable characters", _is_name, str
+_COUNT = "a whole number", lambda x: type(x) is int and 0 <= x < 2**63, int
+_AMOUNT = "a finite number that is not negative", _is_amount, float
+_TIME = "a finite number above zero", lambda x: _is_amount(x) and x > 0, float
+_INTEGERS = "a map of names to integers", _is_integers, lambda x: dict(sorted(x.items()))
+_RULES: dict[str, tuple[str, Callable[[Any], bool], Callable[[Any], Any]]] = {
+    **dict.fromkeys(("device", "key", "solver"), _NAME),
+    **dict.fromkeys(("solver_version", "workspace_bytes", "workspace_limit_bytes"), _COUNT),
+    **dict.fromkeys(("ordinal", "trial_budget"), _COUNT),
+    **dict.fromkeys(("error", "time_limit_s"), _AMOUNT),
+    **dict.fromkeys(("time_us", "default_us", "torch_us"), _TIME),
+    **dict.fromkeys(("config", "solvers"), _INTEGERS),
+    "toolchain": (f"empty, or {_NAME[0]}", lambda x: x == "" or _is_name(x), str),
+    "outcome": (f"one of {OUTCOMES}", OUTCOMES.__contains__, str),
+    "complete": ("true or false", (False, True).__contains__, bool),
+    "detail": ("text", lambda x: isinstance(x, str), lambda x: _valid_unicode(x[:MAX_DETAIL_CHARACTERS])),
+}
+
+
+def _valid_unicode(text: str) -> str:
+    return text.encode(errors="replace").decode()
+
+
+def checked(field: str, value: Any) -> Any:
+    """The value as it is stored. Raises ValueError if the field cannot hold it."""
+    meaning, is_valid, stored = _RULES[field]
+    if not is_valid(value):
+        raise ValueError(f"{field} must be {meaning}, not {value!r:.80}")
+    return stored(value)
+
+
+class _Checked:
+    def __post_init__(self) -> None:
+        """Only a field whose default is None may be None."""
+        values = vars(self)
+        for field, value in values.items():
+            if value is not None or getattr(type(self), field, ...) is not None:
+                values[field] = checked(field, value)
+
+
 @dataclass(frozen=True, kw_only=True)
-class _Candidate:
+class _Candidate(_Checked):
     solver: str
     solver_version: int
     config: Mapping[str, int]
     workspace_bytes: int = 0
     toolchain: str = ""
-
-    def __post_init__(self) -> None:
-        checked_name("solver", self.solver)
-        _count("solver_version", self.solver_version)
-        _count("workspace_bytes", self.workspace_bytes)
-        checked_name("toolchain", self.toolchain, least=0)
-        self.__dict__["config"] = _integers("config", self.config)
 
     @property
     def identity(self) -> tuple[Any, ...]:
@@ -91,10 +100,6 @@ class Record(_Candidate):
     """A checked and timed config that may serve calls: a row of the find-db."""
 
     time_us: float
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.__dict__["time_us"] = _time("time_us", self.time_us)
 
     @property
     def precedence(self) -> tuple[Any, ...]:
@@ -112,18 +117,9 @@ class Trial(_Candidate):
     ordinal: int = 0  # its place among the problem's trials
 
     def __post_init__(self) -> None:
+        if isinstance(self.error, float) and not self.error < 1e300:
+            vars(self)["error"] = None
         super().__post_init__()
-        if self.outcome not in OUTCOMES:
-            raise ValueError(f"outcome must be one of {OUTCOMES}, not {self.outcome!r:.80}")
-        if not isinstance(self.detail, str):
-            raise ValueError(f"detail must be text, not {self.detail!r:.80}")
-        _count("ordinal", self.ordinal)
-        overflowed = isinstance(self.error, float) and not self.error < 1e300
-        self.__dict__.update(
-            time_us=_optional(_time, "time_us", self.time_us),
-            error=None if overflowed else _optional(_amount, "error", self.error),
-            detail=self.detail[:MAX_DETAIL_CHARACTERS].encode(errors="replace").decode(),
-        )
 
     @property
     def precedence(self) -> tuple[Any, ...]:
@@ -136,7 +132,7 @@ class Trial(_Candidate):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Search:
+class Search(_Checked):
     """The summary of one finished search: what it covered, and what it had to beat."""
 
     solvers: Mapping[str, int]  # each searched solver's version
@@ -147,20 +143,6 @@ class Search:
     default_us: float | None = None  # the choice that would have run without tuning
     torch_us: float | None = None  # PyTorch's own kernel
     toolchain: str = ""
-
-    def __post_init__(self) -> None:
-        if self.complete not in (False, True):
-            raise ValueError(f"complete must be true or false, not {self.complete!r:.80}")
-        _optional(_count, "trial_budget", self.trial_budget)
-        _optional(_count, "workspace_limit_bytes", self.workspace_limit_bytes)
-        checked_name("toolchain", self.toolchain, least=0)
-        self.__dict__.update(
-            solvers=_integers("solvers", self.solvers),
-            complete=bool(self.complete),
-            time_limit_s=_optional(_amount, "time_limit_s", self.time_limit_s),
-            default_us=_optional(_time, "default_us", self.default_us),
-            torch_us=_optional(_time, "torch_us", self.torch_us),
-        )
 
     @property
     def identity(self) -> tuple[Any, ...]:
@@ -217,8 +199,8 @@ class Entry:
     trials: tuple[Trial, ...] = ()
 
     def __post_init__(self) -> None:
-        checked_name("device", self.device)
-        checked_name("key", self.key)
+        checked("device", self.device)
+        checked("key", self.key)
         trials = _distinct(self.trials)
         unsafe = {trial.identity for trial in trials if trial.outcome in UNSAFE_OUTCOMES}
         records = (record for record in _distinct(self.records) if record.identity not in unsafe)

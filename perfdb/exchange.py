@@ -2,9 +2,7 @@
 
 import io
 import itertools
-import json
 import pickle
-import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -12,10 +10,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from perfdb.connection import DatabaseError
 from perfdb.database import Database
 from perfdb.entry import Entry, best_records
-from perfdb.snapshot import DatabaseError
-from perfdb.text import HEADER, MAX_LINE_CHARACTERS, entry_lines, parse_entries
+from perfdb.text import HEADER, entry_lines, parse_entries, text_lines
 
 # A merge lets go of the write lock this often, so that jobs and sweeps using the file carry on.
 ROWS_PER_TRANSACTION = 2000
@@ -48,32 +46,15 @@ def is_sqlite(file: io.BufferedReader | io.BufferedRandom) -> bool:
     return file.peek(len(_SQLITE_MAGIC)).startswith(_SQLITE_MAGIC)
 
 
-def check_is_json_lines(head: bytes) -> None:
-    """Name the forms that JSON Lines are often passed on in, given a file's first bytes."""
-    if re.match(rb"\x1f\x8b|BZh|\xfd7zXZ|\x28\xb5\x2f\xfd|PK\x03\x04", head):
-        raise ValueError("the file is compressed: unpack it first")
-    if re.match(r"\s*(\[\s*\{|\{\s*\n)", head.decode(json.detect_encoding(head), errors="replace")):
-        raise ValueError(
-            "the file is a JSON array or indented JSON: write one object a line, as `jq -c` does"
-        )
-
-
 def read_source(path: Path) -> Iterator[Entry]:
     """The entries of a database or an export. Raises ValueError if any of it cannot be read."""
     try:
         with naming_failures(path), path.open("rb") as file:
             if not file.peek(1):
                 raise ValueError("the file is empty")
-            if not is_sqlite(file):
-                check_is_json_lines(file.peek())
-                text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)))
-                yield from parse_entries(iter(lambda: text.readline(MAX_LINE_CHARACTERS + 1), ""))
-                return
-        yield from Database(path).entries()
+            yield from Database(path).entries() if is_sqlite(file) else parse_entries(text_lines(file))
     except DatabaseError as error:
         raise ValueError(str(error)) from error
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path}: neither a convtune database nor its export") from error
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from error
 

@@ -1,6 +1,5 @@
 """Records for a running job. Nothing here raises: an unusable file costs one warning."""
 
-import bisect
 import json
 import logging
 import mmap
@@ -9,15 +8,17 @@ import re
 import sqlite3
 import threading
 import time
+from bisect import bisect_left
 from collections.abc import Callable, Mapping
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from perfdb.connection import DatabaseError, connect, holding_off_forks
 from perfdb.database import Database
 from perfdb.entry import Entry, to_json
-from perfdb.forks import holding_off_forks
-from perfdb.snapshot import DatabaseError, Snapshot, connect, reading, stored_version
+from perfdb.schema import stored_version
+from perfdb.snapshot import Snapshot, reading
 from perfdb.text import line_start, parse_entries
 
 SHIPPED_FOLDER = Path(__file__).parent / "shipped"
@@ -103,7 +104,7 @@ class UserRecords:
 
     def timings(self, device: str, key: str) -> list[Timing]:
         """A problem's records, fastest first."""
-        return [Timing(each.solver, each.config, each.time_us) for each in self.lookup(device, key).records]
+        return [Timing(row.solver, row.config, row.time_us) for row in self.lookup(device, key).records]
 
     def store(self, entry: Entry) -> bool:
         """Store a search that a call started, if that is possible."""
@@ -141,9 +142,10 @@ class UserRecords:
             with reading(self.path, wait_s) as snapshot:
                 return question(snapshot)
         except DatabaseError as error:
-            self.unanswered += error.is_lock
-            if error.is_lock and wait_s:
-                self._wait_after_s = time.monotonic() + RETRY_AFTER_S
+            if error.sqlite_code == sqlite3.SQLITE_BUSY:
+                self.unanswered += 1
+                if wait_s:
+                    self._wait_after_s = time.monotonic() + RETRY_AFTER_S
             _warn_once(error)
             return otherwise
 
@@ -155,7 +157,21 @@ def _first_line_from(text: mmap.mmap, start: bytes) -> int:
         begin = text.find(b"\n", offset) + 1
         return text[begin : begin + len(start)] or start
 
-    return text.find(b"\n", bisect.bisect_left(range(len(text) - 1), start, key=next_line)) + 1
+    return text.find(b"\n", bisect_left(range(len(text) - 1), start, key=next_line)) + 1
+
+
+def _mapped_files(folder: Path) -> dict[str, mmap.mmap]:
+    """By device. Reading them would cost a program's first call 7 ms."""
+    by_device = {}
+    for path in folder.glob("*.jsonl"):
+        try:
+            with path.open("rb") as file:
+                text = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            _header, first = text.readline(), text.readline()
+            by_device[json.loads(first)["device"]] = text
+        except (OSError, ValueError, LookupError) as error:
+            _warn_once(DatabaseError(path, str(error)))
+    return by_device
 
 
 class ShippedRecords:
@@ -164,11 +180,10 @@ class ShippedRecords:
     unanswered = 0
 
     def __init__(self, folder: Path = SHIPPED_FOLDER) -> None:
-        self.path = folder
-        self._mapped: dict[str, mmap.mmap] | None = None
+        self.path, self._files = folder, cache(partial(_mapped_files, folder))
 
     def devices(self) -> list[str]:
-        return sorted(self._files)
+        return sorted(self._files())
 
     def keys(self, device: str, prefix: str = "", limit: int | None = None) -> list[str]:
         """The keys that are stored for a device, sorted."""
@@ -196,27 +211,10 @@ class ShippedRecords:
         return sorted(timings, key=lambda timing: timing.time_us)
 
     def _lines_starting(self, device: str, start: str) -> bytes:
-        if not (text := self._files.get(device)):
+        if not (text := self._files().get(device)):
             return b""
         wanted = start.encode()
         begin = end = _first_line_from(text, wanted)
         while text[end : end + len(wanted)] == wanted:
             end = text.find(b"\n", end) + 1 or len(text)
         return text[begin:end]
-
-    @property
-    def _files(self) -> dict[str, mmap.mmap]:
-        if self._mapped is not None:
-            return self._mapped
-        by_device = {}
-        for path in self.path.iterdir() if self.path.is_dir() else ():
-            try:
-                if path.suffix == ".jsonl":
-                    with path.open("rb") as file:
-                        text = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-                    _header, first = text.readline(), text.readline()
-                    by_device[json.loads(first)["device"]] = text
-            except (OSError, ValueError, LookupError) as error:
-                _warn_once(DatabaseError(path, str(error)))
-        self._mapped = by_device
-        return by_device

@@ -1,14 +1,15 @@
 """The tables. Released migrations never change, and later ones only add to what is there."""
 
-from typing import TYPE_CHECKING
+import itertools
+import sqlite3
+from pathlib import Path
 
-if TYPE_CHECKING:
-    import sqlite_utils
+from perfdb.connection import DatabaseError
 
 APPLICATION_ID = int.from_bytes(b"CVTN")
 # Rows are clustered by problem, so a lookup reads a few pages however many trials are stored.
-MIGRATIONS = {
-    "first_schema": (
+MIGRATIONS = (
+    (
         """CREATE TABLE problems (
             id INTEGER PRIMARY KEY,
             device TEXT NOT NULL,
@@ -52,22 +53,29 @@ MIGRATIONS = {
         )""",
         "CREATE INDEX searches_by_problem ON searches (problem_id)",
     ),
-}
+)
 SCHEMA_VERSION = len(MIGRATIONS)
 
 
-def migrate(db: "sqlite_utils.Database") -> None:
+def stored_version(connection: sqlite3.Connection, path: Path) -> int:
+    """The schema's version, 0 for an empty file. Another program's file or a newer one is refused."""
+    (application_id,) = connection.execute("PRAGMA application_id").fetchone()
+    (version,) = connection.execute("PRAGMA user_version").fetchone()
+    if version > SCHEMA_VERSION and application_id == APPLICATION_ID:
+        raise DatabaseError(
+            path, f"written by a newer convtune (schema {version}; this has {SCHEMA_VERSION})"
+        )
+    if application_id == APPLICATION_ID and version > 0:
+        return version
+    if application_id or version or connection.execute("SELECT 1 FROM sqlite_master").fetchone():
+        raise DatabaseError(path, "an SQLite file, but not a convtune database")
+    return 0
+
+
+def migrate(connection: sqlite3.Connection, path: Path) -> None:
     """Bring the tables up to date, inside the caller's write transaction."""
-    from sqlite_utils import Migrations  # slow to import, and a lookup does not need it
-
-    migrations = Migrations("convtune")
-    for name, statements in MIGRATIONS.items():
-
-        @migrations(name=name)
-        def run(db: "sqlite_utils.Database", statements: tuple[str, ...] = statements) -> None:
-            for statement in statements:
-                db.execute(statement)
-
-    migrations.apply(db)
-    db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
-    db.execute(f"PRAGMA user_version = {SCHEMA_VERSION}")
+    if missing := MIGRATIONS[stored_version(connection, path) :]:
+        for statement in itertools.chain(*missing):
+            connection.execute(statement)
+        connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+        connection.execute(f"PRAGMA user_version = {SCHEMA_VERSION}")

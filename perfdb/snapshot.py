@@ -1,96 +1,20 @@
-"""Reads of a database file. They use plain sqlite3, which a program's first call can afford to import."""
+"""Reads of a database file."""
 
 import json
 import sqlite3
-import stat
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from perfdb.connection import DatabaseError, connected
 from perfdb.entry import ROW_TYPES, Entry, Record, Search, Trial
-from perfdb.forks import holding_off_forks
-from perfdb.schema import APPLICATION_ID, SCHEMA_VERSION
+from perfdb.schema import stored_version
 
 COLUMNS = {table: tuple(field.name for field in fields(row_type)) for table, row_type in ROW_TYPES.items()}
 JSON_COLUMNS = ("config", "solvers")
 LOCK_WAIT_S = 30.0
-
-
-class DatabaseError(OSError):
-    """A database cannot be used. The message names the file and the cause."""
-
-    def __init__(self, path: Path, cause: str) -> None:
-        super().__init__(f"database {path}: {cause}")
-        self.path, self.cause = path, cause
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return DatabaseError, (self.path, self.cause)
-
-    @property
-    def is_lock(self) -> bool:
-        return self._sqlite_code == sqlite3.SQLITE_BUSY
-
-    @property
-    def is_corruption(self) -> bool:
-        """SQLITE_ERROR is what a missing table or column gives."""
-        return self._sqlite_code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
-
-    @property
-    def _sqlite_code(self) -> int:
-        return getattr(self.__cause__, "sqlite_errorcode", 0) & 0xFF
-
-
-def _deny_stored_code(_action: int, _a: Any, _b: Any, _database: Any, trigger_or_view: str | None) -> int:
-    return sqlite3.SQLITE_DENY if trigger_or_view else sqlite3.SQLITE_OK
-
-
-def _check_file(path: Path, may_be_missing: bool) -> None:
-    try:
-        status = path.stat()
-    except OSError as error:
-        if may_be_missing and isinstance(error, FileNotFoundError):
-            return
-        raise DatabaseError(path, error.strerror or str(error)) from error
-    if not stat.S_ISREG(status.st_mode):
-        raise DatabaseError(path, "not a regular file")
-    if status.st_size == 1:  # SQLite would take it for empty, and overwrite it
-        raise DatabaseError(path, "file is not a database")
-
-
-def connect(path: Path, lock_wait_s: float, create: bool = False, **options: Any) -> sqlite3.Connection:
-    _check_file(path, create)
-    # Not mode=ro, which could not roll back a killed writer's journal. rw still opens a read-only file.
-    uri = f"{path.absolute().as_uri()}?mode={'rwc' if create else 'rw'}"
-    connection = sqlite3.connect(uri, uri=True, timeout=lock_wait_s, isolation_level=None, **options)
-    connection.set_authorizer(_deny_stored_code)
-    return connection
-
-
-@contextmanager
-def connected(path: Path, lock_wait_s: float, create: bool = False) -> Iterator[sqlite3.Connection]:
-    """A short-lived connection, so that no transaction is ever shared by threads."""
-    try:
-        with holding_off_forks(), closing(connect(path, lock_wait_s, create)) as connection:
-            yield connection
-    except (sqlite3.Error, UnicodeDecodeError) as error:  # the latter when SQLite quotes a garbled schema
-        raise DatabaseError(path, str(error)) from error
-
-
-def stored_version(connection: sqlite3.Connection, path: Path) -> int:
-    """The schema's version, 0 for an empty file. Another program's file or a newer one is refused."""
-    (application_id,) = connection.execute("PRAGMA application_id").fetchone()
-    (version,) = connection.execute("PRAGMA user_version").fetchone()
-    if version > SCHEMA_VERSION and application_id == APPLICATION_ID:
-        raise DatabaseError(
-            path, f"written by a newer convtune (schema {version}; this has {SCHEMA_VERSION})"
-        )
-    if application_id == APPLICATION_ID and version > 0:
-        return version
-    if application_id or version or connection.execute("SELECT 1 FROM sqlite_master").fetchone():
-        raise DatabaseError(path, "an SQLite file, but not a convtune database")
-    return 0
 
 
 def parse_row(table: str, values: tuple[Any, ...]) -> Record | Search | Trial:

@@ -1,13 +1,15 @@
 """Check, prune and summarise a database."""
 
+import sqlite3
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from perfdb.connection import DatabaseError, connected
 from perfdb.database import Database
 from perfdb.entry import ROW_TYPES, Entry, Record, Search, Trial
-from perfdb.snapshot import COLUMNS, DatabaseError, Snapshot, connected, parse_row, reading
+from perfdb.snapshot import COLUMNS, Snapshot, parse_row
 
 # What this program can never use again, and what another installation may still need.
 STALE = ("outdated", "invalid", "damaged")
@@ -36,7 +38,7 @@ class Installed:
 
 
 def _problems(database: Database) -> list[tuple[Any, ...]]:
-    with reading(database.path, database.lock_wait_s) as snapshot:
+    with database.reading() as snapshot:
         return list(snapshot.select("SELECT id, device, key FROM problems"))
 
 
@@ -92,17 +94,18 @@ def check(database: Database, installed: Installed) -> Counter[Finding]:
     """All that is wrong with the file, with the number of rows that each finding touches."""
     found: Counter[Finding] = Counter()
     try:
-        with reading(database.path, database.lock_wait_s) as snapshot:
+        with database.reading() as snapshot:
             if damage := snapshot.damage("integrity_check"):
                 return Counter([Finding("corrupt", damage)])
             for table in ROW_TYPES:
                 for _ in snapshot.select(f"PRAGMA foreign_key_check({table})"):
                     found[Finding("damaged", f"{table}: its problem is missing")] += 1
         for problem in _problems(database):
-            with reading(database.path, database.lock_wait_s) as snapshot:
+            with database.reading() as snapshot:
                 found += _sift(snapshot, problem, installed, STALE + FOREIGN)[1]
     except DatabaseError as error:
-        if not error.is_corruption:
+        # SQLITE_ERROR is what a missing table or column gives.
+        if error.sqlite_code not in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR):
             raise
         found[Finding("corrupt", error.cause)] += 1
     return found
@@ -117,13 +120,13 @@ def prune(database: Database, installed: Installed, foreign: bool = False) -> Co
         with database.writing() as transaction:
             entry, found = _sift(transaction, problem, installed, STALE + FOREIGN if foreign else STALE)
             if entry is None:
-                transaction.db.execute("DELETE FROM problems WHERE id = ?", problem[:1])
+                transaction.connection.execute("DELETE FROM problems WHERE id = ?", problem[:1])
             elif found:
                 transaction.put(entry)
         dropped += found
     with database.writing() as transaction:
         for table in ROW_TYPES:
-            orphans = transaction.db.execute(
+            orphans = transaction.connection.execute(
                 f"DELETE FROM {table} WHERE problem_id NOT IN (SELECT id FROM problems)"
             )
             dropped += Counter({Finding("damaged", f"{table}: its problem is missing"): orphans.rowcount})
@@ -152,10 +155,10 @@ def stats(database: Database, versions: Mapping[str, int]) -> dict[str, DeviceSt
         summary.complete += entry.complete
         summary.records += len(entry.records)
         summary.outdated_records += sum(
-            each.solver_version < versions.get(each.solver, 0) for each in entry.records
+            record.solver_version < versions.get(record.solver, 0) for record in entry.records
         )
         summary.wins.update(record.solver for record in entry.current_records(versions)[:1])
-    with reading(database.path, database.lock_wait_s) as snapshot:
+    with database.reading() as snapshot:
         for device, outcome, count in snapshot.select(
             "SELECT device, outcome, count(*) FROM trials JOIN problems ON id = problem_id GROUP BY 1, 2"
         ):

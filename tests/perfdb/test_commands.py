@@ -258,7 +258,7 @@ def test_a_writer_ends_wal_mode_or_says_that_it_cannot(tuned, caplog):
 
 @pytest.mark.parametrize(
     ("content", "words"),
-    [(gzip.compress(b"{}"), "compressed"), (b'[\n {"convtune": 1}]', "JSON array")],
+    [(gzip.compress(b"{}"), "compressed"), (b'[\n {"convtune": 1}]', "one object a line")],
     ids=["gzip", "array"],
 )
 def test_a_compressed_file_or_an_array_is_named_for_what_it_is(convtune, tmp_path, content, words):

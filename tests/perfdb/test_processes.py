@@ -29,7 +29,7 @@ def in_child(work):
 
 def in_fresh_process(scenario, path):
     """Forking is quick, but only safe away from the test run's threads."""
-    program = f"import sqlite_utils, tests.perfdb.test_processes as t; t.{scenario.__name__}({str(path)!r})"
+    program = f"import tests.perfdb.test_processes as t; t.{scenario.__name__}({str(path)!r})"
     return subprocess.check_output([sys.executable, "-c", program], text=True).split()
 
 
@@ -73,7 +73,7 @@ def kill_writers(path):
 def die_in_a_write(path):
     def write():
         with Database(path).writing() as transaction:
-            transaction.db.execute("PRAGMA cache_size = 1")  # so that the file itself is changed
+            transaction.connection.execute("PRAGMA cache_size = 1")  # so that the file itself is changed
             for number in range(50):
                 transaction.put(searched(*TRIALS, key=str(number)))
             os.kill(os.getpid(), signal.SIGKILL)

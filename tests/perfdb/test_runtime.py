@@ -108,7 +108,7 @@ def test_a_miss_does_not_outlive_a_write_or_a_replaced_file(path, tmp_path):
 @pytest.mark.parametrize("read_only", ["file", "folder"])
 def test_a_read_only_database_serves_lookups_and_refuses_tuning(path, read_only):
     program = f"""
-import os, sqlite_utils, perfdb
+import os, perfdb
 if os.getuid() == 0:  # root ignores permissions
     os.chroot(".")
     os.setuid(65534)
@@ -136,7 +136,7 @@ def test_a_lookup_imports_nothing_heavy(path):
     program = f"""
 import sys, perfdb
 assert perfdb.UserRecords({str(path)!r}).lookup("cpu", {KEY!r})
-print(sorted(sys.modules.keys() & {{"sqlite_utils", "numpy", "solvers", "tuner"}}))
+print(sorted(sys.modules.keys() & {{"numpy", "solvers", "tuner"}}))
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
 

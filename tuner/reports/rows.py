@@ -1,14 +1,12 @@
 """The rows of a benchmark file: what `bench --json` writes, and `compare` and `report` read."""
 
 import contextlib
-import io
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from perfdb.exchange import check_is_json_lines
+from perfdb.text import parse_objects, text_lines
 from solvers.device import CPU
 from solvers.problem import Problem
 
@@ -89,36 +87,24 @@ class BenchRow:
         return rate_text(problem, self.time_us) if problem else f"{1e6 / self.time_us:,.1f} calls/s"
 
 
-def _parse_row(line: str) -> BenchRow:
-    try:
-        fields = json.loads(line)
-    except (ValueError, RecursionError):
-        fields = None
-    if not isinstance(fields, dict) or not fields.get("name"):
-        raise ValueError(f"expected a row of `convtune bench --json`, with a name, not {line.strip()!r:.60}")
-    return BenchRow.of(fields)
-
-
 def read_rows(path: Path) -> list[BenchRow]:
-    with path.open("rb") as file:
-        data = file.read(MAX_FILE_BYTES + 1)
-    if len(data) > MAX_FILE_BYTES:
+    rows: dict[str, BenchRow] = {}
+
+    def parse(fields: dict[str, Any]) -> BenchRow:
+        if not fields.get("name"):
+            raise ValueError("expected a row of `convtune bench --json`, with a name")
+        if (row := BenchRow.of(fields)).name in rows:
+            raise ValueError(f"a second row is named {row.name!r}")
+        return row
+
+    if path.stat().st_size > MAX_FILE_BYTES:
         raise ValueError(f"{path}: larger than {MAX_FILE_BYTES >> 20} MiB")
     try:
-        check_is_json_lines(data[:4096])
+        with path.open("rb") as file:
+            for row in parse_objects(text_lines(file), parse):
+                rows[row.name] = row
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
-    rows: dict[str, BenchRow] = {}
-    lines = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors="replace")
-    for number, line in enumerate(lines, start=1):
-        if not line.strip():
-            continue
-        try:
-            row = _parse_row(line)
-        except ValueError as error:
-            raise ValueError(f"{path}:{number}: {error}") from None
-        if rows.setdefault(row.name, row) is not row:
-            raise ValueError(f"{path}:{number}: a second row is named {row.name!r}")
     if not rows:
         raise ValueError(f"{path}: there are no rows: write them with `convtune bench --json`")
     return list(rows.values())

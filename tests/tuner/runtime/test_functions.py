@@ -298,6 +298,6 @@ def test_threads_share_a_bounded_cache(monkeypatch):
 def test_a_call_loads_no_heavy_library():
     program = (
         "import sys, numpy, tuner; ones = numpy.ones((1, 1, 1), 'f'); tuner.conv_forward(ones, ones);"
-        "print(*{'optuna', 'cupy', 'torch', 'sqlite_utils'} & sys.modules.keys())"
+        "print(*{'optuna', 'cupy', 'torch'} & sys.modules.keys())"
     )
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stdout == b"\n"
