@@ -11,7 +11,7 @@ from tuner.select.choice import Solution
 from tuner.settings import configure, options
 
 if TYPE_CHECKING:
-    from tuner.tuning.search import tune
+    from tuner.tuning.api import tune
     from tuner.tuning.search.study import study
 
 __version__ = "0.2.0"
@@ -36,7 +36,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """`tune`, `study` and `torch` are loaded on first use, which keeps `import tuner` quick."""
     if name == "tune":
-        return import_module("tuner.tuning.search").tune
+        return import_module("tuner.tuning.api").tune
     if name == "study":
         return import_module("tuner.tuning.search.study").study
     if name == "torch":

@@ -21,11 +21,11 @@ from perfdb.runtime import Timing
 from scripts.records import networks
 from solvers.registry import all_solvers
 from tuner import settings
+from tuner.devices import callers_ordinal, device_at
 from tuner.select import records
 from tuner.select.neighbours import Store
 from tuner.select.predict import predict
 from tuner.tuning.measure import measure
-from tuner.tuning.sweep.local import callers_ordinal, device_at
 
 TARGET_RATIO = 1.12
 

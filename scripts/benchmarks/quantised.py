@@ -21,10 +21,11 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 
 import tuner
 from perfdb import Database, exchange
+from tuner.devices import callers_ordinal
 from tuner.reports.benchmark import run_benchmark
 from tuner.tuning.search.request import Effort
 from tuner.tuning.sweep import sweep
-from tuner.tuning.sweep.local import LocalWorkers, callers_ordinal
+from tuner.tuning.sweep.local import LocalWorkers
 from tuner.workloads import read_workload
 
 SUITES = ("resnet50-nhwc", "unet")

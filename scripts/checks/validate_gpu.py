@@ -32,11 +32,11 @@ from tests.contract.paths import PATHS, path_cases
 from tests.contract.reported import HUGE, REPORTED
 from tuner import settings
 from tuner.contract.cases import Case, applicable_problems, sampled_cases
+from tuner.tuning.api import tune
 from tuner.tuning.measure.fixed_jobs import ListJob
 from tuner.tuning.measure.job import Candidate
 from tuner.tuning.measure.rig import Layout
 from tuner.tuning.measure.supervisor import borrowed_worker
-from tuner.tuning.search import tune
 
 LARGE_ELEMENTS = 2**22  # enough tiles for persistent blocks to go round their loops
 CONFIGS_RUN = 4

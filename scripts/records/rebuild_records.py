@@ -30,10 +30,11 @@ from scripts.records.families import FAMILIES
 from scripts.records.spread import spread
 from solvers.device import NAMED_DEVICES
 from tuner.cli.output import write_whole
+from tuner.devices import callers_ordinal, device_at
 from tuner.tuning.search.job import DEFAULT_TRIALS
 from tuner.tuning.search.request import Effort, Tuning
 from tuner.tuning.sweep import sweep
-from tuner.tuning.sweep.local import LocalWorkers, callers_ordinal, device_at
+from tuner.tuning.sweep.local import LocalWorkers
 from tuner.workloads import read_workload, suite_names
 
 SPREAD_PROBLEMS = 600

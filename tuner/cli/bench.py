@@ -32,8 +32,8 @@ def bench(
     """Check and time the current choices, beside cuDNN where PyTorch has it."""
     from importlib.util import find_spec
 
+    from tuner.devices import ordinals_named
     from tuner.reports.benchmark import run_benchmark
-    from tuner.tuning.sweep.local import ordinals_named
 
     if torch and not find_spec("torch"):
         raise ValueError("--torch needs PyTorch: install convtune[torch]")

@@ -62,7 +62,7 @@ def _parsed_shapes(texts: Sequence[str]) -> dict[str, list[int]]:
 
 def _models_meant(options: Mapping[str, Any], noted: Collection[str]) -> list[str]:
     """The models of device that a command works on, given those that have noted misses."""
-    from tuner.tuning.sweep.local import device_at, ordinals_named
+    from tuner.devices import device_at, ordinals_named
 
     if name := options.get("device"):
         with contextlib.suppress(ValueError):
@@ -82,9 +82,7 @@ def _add_misses(workload: Workload, options: Mapping[str, Any]) -> None:
     if not counts:
         say(f"note: no call has noted a miss on {' or '.join(models)} beside {db}")
     for model, others in noted.items():
-        say(
-            f"note: {len(others):,} miss(es) on {model} are left out: run this there, or give --device"
-        )
+        say(f"note: {len(others):,} miss(es) on {model} are left out: run this there, or give --device")
 
 
 def _load_workload(
@@ -169,6 +167,6 @@ def resolve_device(name: str | None) -> Device:
         return probe_device(0) if gpu_count() else CPU
     with contextlib.suppress(ValueError):
         return named_device(name)
-    from tuner.tuning.sweep.local import device_at, ordinals_named
+    from tuner.devices import device_at, ordinals_named
 
     return device_at(ordinals_named(name)[0])

@@ -27,9 +27,9 @@ def driver(
 ) -> None:
     """Run, check and time what a call would run, for each direction of one command line."""
     from solvers.registry import all_solvers
+    from tuner.devices import device_at, ordinals_named
     from tuner.runtime.find import find
     from tuner.tuning.measure import measure
-    from tuner.tuning.sweep.local import device_at, ordinals_named
 
     problems, notes = read_line(as_typed(" ".join(arguments)).strip())
     for note in notes:

@@ -52,10 +52,11 @@ def tune(
     """Search each problem's configs, and store the winners."""
     from importlib.util import find_spec
 
+    from tuner.devices import ordinals_named
     from tuner.tuning.search.request import Effort, pickled_sampler
     from tuner.tuning.sweep import sweep
     from tuner.tuning.sweep.cluster import DaskWorkers
-    from tuner.tuning.sweep.local import LocalWorkers, ordinals_named
+    from tuner.tuning.sweep.local import LocalWorkers
 
     if torch and not scheduler and not find_spec("torch"):
         raise ValueError("--torch needs PyTorch: install convtune[torch]")

@@ -7,10 +7,10 @@ from typing import Any
 from perfdb import Trial
 from solvers.problem import Problem
 from solvers.registry import all_solvers
+from tuner.devices import device_at
 from tuner.runtime.find import find
 from tuner.select.choice import Solution
 from tuner.tuning.measure import measure, time_torch
-from tuner.tuning.sweep.local import device_at
 
 MAX_OUTLIER_RATIO = 4
 

@@ -11,7 +11,7 @@ from tuner import settings as settings_module
 from tuner.forks import fork_safe_lock
 from tuner.memo import Memo
 from tuner.select import records
-from tuner.select.choice import Choice, Solution, cheapest_launch_first
+from tuner.select.choice import Choice, NotTunedError, Solution, cheapest_launch_first
 from tuner.select.predict import predict
 from tuner.settings import Settings
 
@@ -22,10 +22,6 @@ _timed: Memo[list[Solution]] = Memo(8192)
 _timing = fork_safe_lock()
 # What was predicted while the database was locked. Calls come back for as long as it is.
 _provisional: Memo[list[Solution]] = Memo(2048)
-
-
-class NotTunedError(LookupError):
-    """The find mode is "db-only", and no record serves the problem."""
 
 
 class NoSolverError(ValueError):
@@ -66,8 +62,8 @@ def _timed_key(problem: Problem, device: Device, settings: Settings) -> Hashable
 
 def _time(problem: Problem, device: Device, ordinal: int | None, settings: Settings) -> list[Solution]:
     """Empty if no worker can use the device, as when the caller's job holds all of its memory."""
+    from tuner.tuning.api import tune_for_call
     from tuner.tuning.measure.supervisor import CannotMeasureError
-    from tuner.tuning.search import tune_for_call  # it seeds its searches from this package
 
     key = _timed_key(problem, device, settings)
     with _timing, settings_module.using(settings):  # a backward pass runs in another thread
@@ -122,7 +118,7 @@ def find(problem: Problem | str, device: Device | str | int | None = None) -> li
     A device that is not present cannot be timed, so a miss on it is predicted. This never starts CUDA,
     so the process may still fork.
     """
-    from tuner.tuning.sweep.local import callers_ordinal, device_at, ordinals_named
+    from tuner.devices import callers_ordinal, device_at, ordinals_named
 
     parsed = as_problem(problem)
     name = device.name if isinstance(device, Device) else str(device)

@@ -15,6 +15,10 @@ TIE_RATIO = 1.03
 _LIBRARY_LAUNCHES = 2.5  # what a cuBLASLt call costs the host, in launches of our own
 
 
+class NotTunedError(LookupError):
+    """The find mode is "db-only", and no record serves the problem."""
+
+
 @dataclass(frozen=True)
 class Solution:
     """`source` is "user", "shipped" or "predicted". A prediction has no time."""

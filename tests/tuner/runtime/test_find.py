@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tuner
-import tuner.tuning.search
+import tuner.tuning.api
 from perfdb import Database, Entry, Record, Search, Trial
 from solvers.device import CPU, named_device
 from solvers.registry import all_solvers
@@ -67,7 +67,7 @@ def searches(monkeypatch):
         started.append(mode)
         return [record("direct", 7)]
 
-    monkeypatch.setattr(tuner.tuning.search, "tune_for_call", search)
+    monkeypatch.setattr(tuner.tuning.api, "tune_for_call", search)
     return started
 
 
@@ -137,7 +137,7 @@ def test_a_device_that_cannot_be_measured_costs_one_warning(monkeypatch, caplog)
     def search(*arguments):
         raise CannotMeasureError("out of memory")
 
-    monkeypatch.setattr(tuner.tuning.search, "tune_for_call", search)
+    monkeypatch.setattr(tuner.tuning.api, "tune_for_call", search)
     with tuner.options(find_mode="search"):
         assert (tuner.conv_forward(X, W) == 4).all() and (tuner.conv_forward(X[:1], W) == 4).all()
     assert len(caplog.records) == 1 and "out of memory" in caplog.text

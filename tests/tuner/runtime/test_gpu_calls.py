@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tuner
-import tuner.tuning.search
+import tuner.tuning.api
 
 pytestmark = pytest.mark.gpu
 
@@ -72,7 +72,7 @@ def test_misaligned_operands(torch):
 
 def test_a_first_call_under_capture_does_not_search_and_replays_on_new_values(torch, monkeypatch):
     monkeypatch.setattr(
-        tuner.tuning.search, "tune_for_call", lambda *_: pytest.fail("searched during a capture")
+        tuner.tuning.api, "tune_for_call", lambda *_: pytest.fail("searched during a capture")
     )
     x, w = torch.zeros(X.shape, dtype=torch.half, device="cuda"), torch.tensor(W[:, :, :1, :1], device="cuda")
     graph = torch.cuda.CUDAGraph()

@@ -7,10 +7,10 @@ from perfdb import Database
 from solvers.device import Device, named_device
 from solvers.problem import Problem, as_problem
 from tuner import settings
-from tuner.runtime.find import NotTunedError
+from tuner.devices import callers_ordinal, device_at, ordinals_named
+from tuner.select.choice import NotTunedError
 from tuner.select.defaults import with_defaults
 from tuner.tuning.search.parameters import as_params, distributions
-from tuner.tuning.sweep.local import callers_ordinal, device_at, ordinals_named
 
 
 def study(problem: Problem | str, device: Device | str | int | None = None) -> optuna.Study:

@@ -11,11 +11,11 @@ from typing import Any
 
 from solvers.device import Device
 from tuner import settings
+from tuner.devices import device_at, ordinals_named
 from tuner.tuning.measure.supervisor import borrowed_worker
 from tuner.tuning.search.job import SearchJob
 from tuner.tuning.search.request import Request
 from tuner.tuning.sweep import Backlog, Work
-from tuner.tuning.sweep.local import device_at, ordinals_named
 
 MOST_LOSSES = 3  # of workers that were on one problem
 ORPHAN_WAIT_S = 600.0  # for another worker of the same model, once all the others are idle

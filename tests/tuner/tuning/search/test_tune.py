@@ -6,8 +6,8 @@ import pytest
 import tuner
 from perfdb import Database
 from tests.tuner.planted import SMALL, Planted, behaviour_of, config, plant
-from tuner.tuning.search import tune_for_call
-from tuner.tuning.sweep.local import device_at
+from tuner.devices import device_at
+from tuner.tuning.api import tune_for_call
 
 CPU = ("--device", "cpu")
 PADDED_1X1 = (

@@ -5,7 +5,7 @@ import pytest
 
 import tuner
 from solvers.device import named_device
-from tuner.tuning.sweep import gpus
+from tuner import devices
 
 KEY = "fwd-fp16-NHWC-n1-c8-k8-g1-i8x8-f3x3-p1x1-s1x1-d1x1"
 FIND_THEN_FORK = f"""
@@ -24,10 +24,10 @@ from solvers import device
 from solvers.cuda import driver
 driver.gpu_count, driver.probe_device = lambda: 1, lambda _: device.named_device("a100")
 """
-    monkeypatch.setattr(gpus, "_PROBE", planted + gpus._PROBE)
-    monkeypatch.setattr(gpus, "_has_driver", lambda: True)
-    monkeypatch.setattr(gpus, "_has_started", lambda: False)
-    monkeypatch.setattr(gpus, "_probed_by_child", gpus._probed_by_child.__wrapped__)
+    monkeypatch.setattr(devices, "_PROBE", planted + devices._PROBE)
+    monkeypatch.setattr(devices, "_has_driver", lambda: True)
+    monkeypatch.setattr(devices, "_has_started", lambda: False)
+    monkeypatch.setattr(devices, "_probed_by_child", devices._probed_by_child.__wrapped__)
     assert tuner.find(KEY)[0].device == named_device("a100")
 
 
