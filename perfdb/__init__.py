@@ -2,7 +2,7 @@
 
 from perfdb.connection import DatabaseError
 from perfdb.database import Database
-from perfdb.entry import OUTCOMES, UNSAFE_OUTCOMES, Entry, Record, Search, Trial, best_records
+from perfdb.entry import OUTCOMES, UNSAFE_OUTCOMES, Entry, JobRecord, Record, Search, Trial, best_records
 from perfdb.runtime import ShippedRecords, UserRecords
 
 __all__ = [
@@ -11,6 +11,7 @@ __all__ = [
     "Database",
     "DatabaseError",
     "Entry",
+    "JobRecord",
     "Record",
     "Search",
     "ShippedRecords",

@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 from perfdb.connection import DatabaseError, connected
@@ -99,16 +98,7 @@ class Database:
             yield self.read(*problem, trials)
 
     def store(self, entry: Entry, afresh: bool = False) -> Entry:
-        """Add one search's results atomically, and return all that is now known about the problem.
-
-        With `afresh`, a complete search replaces everything. A narrowed one replaces only the trials
-        that it repeated, so that it cannot displace a better record.
-        """
+        """Add results atomically, as `Entry.updated` does, and return all that is known of the problem."""
         with self.writing() as transaction:
-            if not (afresh and entry.complete):
-                stored = transaction.entry(entry.device, entry.key)
-                repeated = {trial.identity for trial in entry.trials} if afresh else set()
-                kept = tuple(trial for trial in stored.trials if trial.identity not in repeated)
-                entry = replace(stored, trials=kept).updated(entry)
-            transaction.put(entry)
+            transaction.put(entry := transaction.entry(entry.device, entry.key).updated(entry, afresh))
         return entry

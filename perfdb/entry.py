@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 OUTCOMES = ("wrong", "fault", "hang", "ok", "compile-error", "out-of-memory")
 # One of these, seen once, bars the config from being a record.
 UNSAFE_OUTCOMES = ("wrong", "fault", "hang")
+UNRUN_OUTCOMES = ("compile-error", "out-of-memory")  # which may be the fault of the machine
 MAX_NAME_CHARACTERS = 1000
 MAX_DETAIL_CHARACTERS = 2000
 MAX_PARAMETERS = 200
@@ -50,7 +51,7 @@ _RULES: dict[str, tuple[str, Callable[[Any], bool], Callable[[Any], Any]]] = {
     **dict.fromkeys(("device", "key", "solver"), _NAME),
     **dict.fromkeys(("solver_version", "workspace_bytes", "workspace_limit_bytes"), _COUNT),
     **dict.fromkeys(("ordinal", "trial_budget"), _COUNT),
-    **dict.fromkeys(("error", "time_limit_s"), _AMOUNT),
+    **dict.fromkeys(("error", "time_limit_s", "measured_at"), _AMOUNT),
     **dict.fromkeys(("time_us", "default_us", "torch_us"), _TIME),
     **dict.fromkeys(("config", "solvers"), _INTEGERS),
     "toolchain": (f"empty, or {_NAME[0]}", lambda x: x == "" or _is_name(x), str),
@@ -107,6 +108,18 @@ class Record(_Candidate):
 
 
 @dataclass(frozen=True, kw_only=True)
+class JobRecord(Record):
+    """A record that a running job measured on its own operands, in less time and more noise than a search."""
+
+    torch_us: float | None = None  # PyTorch's own kernel, timed in turns with this one
+    measured_at: float  # in seconds since 1970
+
+    @property
+    def precedence(self) -> tuple[Any, ...]:
+        return (*super().precedence, self.torch_us or math.inf)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Trial(_Candidate):
     """One config that a search tried: a row of the perf-db."""
 
@@ -160,7 +173,7 @@ class Search(_Checked):
         )
 
 
-Row = TypeVar("Row", Record, Trial, Search)
+Row = TypeVar("Row", Record, JobRecord, Trial, Search)
 
 
 def _distinct(rows: Iterable[Row]) -> list[Row]:
@@ -197,21 +210,28 @@ class Entry:
     records: tuple[Record, ...] = ()
     searches: tuple[Search, ...] = ()
     trials: tuple[Trial, ...] = ()
+    job_records: tuple[JobRecord, ...] = ()  # only the latest measurement's, so no noisy one lasts
 
     def __post_init__(self) -> None:
         checked("device", self.device)
         checked("key", self.key)
         trials = _distinct(self.trials)
         unsafe = {trial.identity for trial in trials if trial.outcome in UNSAFE_OUTCOMES}
-        records = (record for record in _distinct(self.records) if record.identity not in unsafe)
-        self.__dict__.update(
-            records=tuple(sorted(records, key=lambda record: record.precedence)),
+        latest = max((record.measured_at for record in self.job_records), default=0)
+
+        def safe(records: Iterable[Row]) -> tuple[Row, ...]:
+            kept = (record for record in _distinct(records) if record.identity not in unsafe)
+            return tuple(sorted(kept, key=lambda record: record.precedence))
+
+        vars(self).update(
+            records=safe(self.records),
+            job_records=safe(record for record in self.job_records if record.measured_at == latest),
             searches=tuple(sorted(_distinct(self.searches), key=lambda search: search.precedence)),
             trials=tuple(sorted(trials, key=lambda trial: (trial.ordinal, trial.identity))),
         )
 
     def __bool__(self) -> bool:
-        return bool(self.records or self.searches or self.trials)
+        return bool(self.records or self.searches or self.trials or self.job_records)
 
     @property
     def complete(self) -> bool:
@@ -230,28 +250,70 @@ class Entry:
         """The records of these versions of these solvers, fastest first."""
         return [record for record in self.records if versions.get(record.solver) == record.solver_version]
 
-    def merged(self, other: "Entry") -> "Entry":
-        """All that either knows. Order and repetition make no difference."""
-        return replace(
-            self,
-            records=self.records + other.records,
-            searches=self.searches + other.searches,
-            trials=self.trials + other.trials,
+    @property
+    def ranked_records(self) -> list[Record]:
+        """Both kinds, best first. A job's come after those of a complete search, whatever their times."""
+        both = [*self.records, *self.job_records]
+        return both if self.complete else sorted(both, key=lambda record: record.time_us)
+
+    def winner(self, versions: Mapping[str, int]) -> Record | None:
+        """The best record of these versions of these solvers."""
+        return next(
+            (row for row in self.ranked_records if versions.get(row.solver) == row.solver_version), None
         )
 
-    def updated(self, fresh: "Entry") -> "Entry":
+    def without(self, is_dropped: Callable[[str, int], bool]) -> "Entry":
+        """Without the rows of some solvers, given by name and version. Searches no longer vouch for those."""
+        rows: dict[str, Any] = {
+            table: [row for row in getattr(self, table) if not is_dropped(row.solver, row.solver_version)]
+            for table in ("records", "trials", "job_records")
+        }
+        searches = []
+        for search in self.searches:
+            solvers = {name: at for name, at in search.solvers.items() if not is_dropped(name, at)}
+            if solvers == search.solvers:
+                searches.append(search)
+            elif solvers:
+                searches.append(replace(search, solvers=solvers, complete=False))
+        return replace(self, searches=tuple(searches), **rows)
+
+    def merged(self, other: "Entry") -> "Entry":
+        """All that either knows. Order and repetition make no difference."""
+        return replace(self, **{table: getattr(self, table) + getattr(other, table) for table in ROW_TYPES})
+
+    def updated(self, fresh: "Entry", afresh: bool = False) -> "Entry":
         """Like `merged`, but a complete search's times replace the earlier ones of the same configs.
 
         Its finalists raced each other, which an older time from a quieter moment must not overrule.
+        With `afresh`, a complete search replaces all rows of the solvers that it could run. A narrowed one
+        replaces only the trials that it repeated, so that it cannot displace a better record.
+        PyTorch's time stays until it is measured again.
         """
-        raced = {record.identity for record in fresh.records} if fresh.complete else set()
-        repeated = {search.identity for search in fresh.searches}
+        searches = tuple(replace(row, torch_us=row.torch_us or self.torch_us) for row in fresh.searches)
+        kept = self
+        if afresh and fresh.complete:
+            tried = {trial.solver for trial in fresh.trials}
+            unable = tried - {trial.solver for trial in fresh.trials if trial.outcome not in UNRUN_OUTCOMES}
+            searched = {solver for search in searches for solver in search.solvers.items()}
+            kept = self.without(lambda name, version: (name, version) in searched and name not in unable)
         return replace(
-            self,
-            records=tuple(record for record in self.records if record.identity not in raced),
-            searches=tuple(search for search in self.searches if search.identity not in repeated),
-        ).merged(fresh)
+            kept,
+            records=_not_repeated(kept.records, fresh.records if fresh.complete else ()),
+            searches=_not_repeated(kept.searches, searches),
+            trials=_not_repeated(kept.trials, fresh.trials if afresh else ()),
+            job_records=() if fresh.job_records else kept.job_records,  # whatever the machines' clocks say
+        ).merged(replace(fresh, searches=searches))
+
+
+def _not_repeated(rows: Iterable[Row], fresh: Iterable[Row]) -> tuple[Row, ...]:
+    repeated = {row.identity for row in fresh}
+    return tuple(row for row in rows if row.identity not in repeated)
 
 
 # Each kind of row, by its field in `Entry`, which is also its table's name.
-ROW_TYPES: dict[str, type[Record | Search | Trial]] = {"records": Record, "searches": Search, "trials": Trial}
+ROW_TYPES: dict[str, type[Record | Search | Trial]] = {
+    "records": Record,
+    "searches": Search,
+    "trials": Trial,
+    "job_records": JobRecord,
+}

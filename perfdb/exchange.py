@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from perfdb.connection import DatabaseError
 from perfdb.database import Database
-from perfdb.entry import Entry, best_records
+from perfdb.entry import ROW_TYPES, Entry, best_records
 from perfdb.text import HEADER, entry_lines, parse_entries, text_lines
 
 # A merge lets go of the write lock this often, so that jobs and sweeps using the file carry on.
@@ -63,7 +63,7 @@ def _batches(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
     batch, rows = [], 0
     for entry in entries:
         batch.append(entry)
-        rows += len(entry.records) + len(entry.searches) + len(entry.trials)
+        rows += sum(len(getattr(entry, table)) for table in ROW_TYPES)
         if rows >= ROWS_PER_TRANSACTION:
             yield batch
             batch, rows = [], 0

@@ -9,14 +9,14 @@ import sqlite3
 import threading
 import time
 from bisect import bisect_left
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from perfdb.connection import DatabaseError, connect, holding_off_forks
 from perfdb.database import Database
-from perfdb.entry import Entry, to_json
+from perfdb.entry import UNSAFE_OUTCOMES, Entry, JobRecord, Trial, to_json
 from perfdb.schema import stored_version
 from perfdb.snapshot import Snapshot, reading
 from perfdb.text import line_start, parse_entries
@@ -24,6 +24,8 @@ from perfdb.text import line_start, parse_entries
 SHIPPED_FOLDER = Path(__file__).parent / "shipped"
 READ_WAIT_S = 0.1  # long enough for another process to commit one problem
 WRITE_WAIT_S = 2.0
+JOB_WRITE_WAIT_S = 1.0  # a fork, or the end of the program, may have to wait for it
+MAX_HELD_UP = 256  # few enough for one short transaction
 RETRY_AFTER_S = 10.0  # after waiting for a lock in vain, nobody waits again for this long
 
 Answer = TypeVar("Answer")
@@ -82,6 +84,7 @@ class UserRecords:
         self.path, self._warn_if_missing = Path(path), warn_if_missing
         self._wait_after_s = self._write_after_s = 0.0
         self._read_wait_s, self._is_prepared, self.unanswered = read_wait_s, False, 0
+        self._held_up: list[Entry] = []
 
     def devices(self) -> list[str]:
         return self._ask(Snapshot.devices, [])
@@ -100,11 +103,12 @@ class UserRecords:
         """Unlike `lookup`, it builds no entry for a miss."""
         if self._surely_lacks(device, key):
             return False
-        return self._ask(lambda snapshot: bool(snapshot.entry(device, key, False).records), False)
+        return self._ask(lambda snapshot: bool(snapshot.entry(device, key, False).ranked_records), False)
 
     def timings(self, device: str, key: str) -> list[Timing]:
         """A problem's records, fastest first."""
-        return [Timing(row.solver, row.config, row.time_us) for row in self.lookup(device, key).records]
+        entry = self.lookup(device, key)
+        return [Timing(row.solver, row.config, row.time_us) for row in entry.records or entry.job_records]
 
     def store(self, entry: Entry) -> bool:
         """Store a search that a call started, if that is possible."""
@@ -119,6 +123,29 @@ class UserRecords:
         except DatabaseError as error:
             self._write_after_s = time.monotonic() + RETRY_AFTER_S
             _warn_once(error)
+            return False
+        return True
+
+    def store_job_result(
+        self, device: str, key: str, trials: Sequence[Trial], torch_us: float | None
+    ) -> bool:
+        """Store what a job measured. The timed trials replace the problem's earlier job records, and the
+        unsafe ones are barred for good. What a lock holds up is stored with the next result."""
+        entries = []
+        try:
+            timed = (trial.as_record() for trial in trials if trial.outcome == "ok" and trial.time_us)
+            now = round(time.time(), 3)
+            records = tuple(JobRecord(**vars(record), torch_us=torch_us, measured_at=now) for record in timed)
+            unsafe = tuple(trial for trial in trials if trial.outcome in UNSAFE_OUTCOMES)
+            fresh = Entry(device, key, trials=unsafe, job_records=records)
+            entries, self._held_up = [*self._held_up, fresh], []
+            with Database(self.path, JOB_WRITE_WAIT_S).writing() as transaction:
+                for entry in entries:
+                    transaction.put(transaction.entry(entry.device, entry.key).updated(entry))
+        except (DatabaseError, ValueError) as error:
+            if isinstance(error, DatabaseError) and error.sqlite_code == sqlite3.SQLITE_BUSY:
+                self._held_up += entries[-MAX_HELD_UP:]
+            log.info("what this job measured is not stored: %s", str(error))  # read-only is no mistake
             return False
         return True
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from perfdb.connection import DatabaseError, connected
 from perfdb.entry import ROW_TYPES, Entry, Record, Search, Trial
-from perfdb.schema import stored_version
+from perfdb.schema import ROW_TABLES, stored_version
 
 COLUMNS = {table: tuple(field.name for field in fields(row_type)) for table, row_type in ROW_TYPES.items()}
 JSON_COLUMNS = ("config", "solvers")
@@ -32,10 +32,11 @@ class Snapshot:
 
     def __init__(self, connection: sqlite3.Connection, path: Path) -> None:
         self.connection, self.path = connection, path
-        self._is_empty = stored_version(connection, path) == 0
+        # A reader cannot migrate the file, so it goes without the tables of later schemas.
+        self.tables = ROW_TABLES[stored_version(connection, path)]
 
     def select(self, sql: str, *parameters: Any) -> Iterator[tuple[Any, ...]]:
-        return iter(()) if self._is_empty else self.connection.execute(sql, parameters)
+        return self.connection.execute(sql, parameters) if self.tables else iter(())
 
     def devices(self) -> list[str]:
         rows = self.select("SELECT DISTINCT device FROM problems ORDER BY device")
@@ -52,7 +53,7 @@ class Snapshot:
         """What is stored for a problem, which may be nothing."""
         rows: dict[str, Any] = {}
         try:
-            for table in ROW_TYPES if trials else ("records", "searches"):
+            for table in (name for name in self.tables if trials or name != "trials"):
                 stored = self.select(
                     f"SELECT {', '.join(COLUMNS[table])} FROM {table}"
                     " WHERE problem_id = (SELECT id FROM problems WHERE device = ? AND key = ?)",

@@ -12,7 +12,7 @@ from perfdb.entry import ROW_TYPES, Entry, checked, to_json
 FORMAT_VERSION = 1
 HEADER = to_json({"convtune": FORMAT_VERSION})
 MAX_LINE_CHARACTERS = 1_000_000
-_LABELS = {"records": "record", "searches": "search", "trials": "trial"}
+_LABELS = {"records": "record", "searches": "search", "trials": "trial", "job_records": "record"}
 Parsed = TypeVar("Parsed")
 
 
@@ -63,11 +63,12 @@ def _parse_row(fields: dict[str, Any]) -> tuple[tuple[str, str], str, Any] | Non
         if fields["convtune"] != FORMAT_VERSION:
             raise ValueError(f"format {fields['convtune']!r:.20} needs a newer convtune")
         return None
-    tables = [table for table, label in _LABELS.items() if label in fields]
+    tables = [table for table in ("records", "searches", "trials") if _LABELS[table] in fields]
     if len(tables) != 1 or not isinstance(values := fields[_LABELS[tables[0]]], dict):
         raise ValueError("expected one record, search or trial, as `convtune db export` writes them")
     problem = checked("device", fields.get("device")), checked("key", fields.get("key"))
-    return problem, tables[0], ROW_TYPES[tables[0]](**values)
+    table = "job_records" if "record" in fields and "measured_at" in values else tables[0]
+    return problem, table, ROW_TYPES[table](**values)
 
 
 def parse_entries(lines: Iterable[str]) -> Iterator[Entry]:

@@ -71,23 +71,17 @@ def _sift(
     if not installed.knows_key(key) and not passes(Finding("unknown", key)):
         return blank, found
 
-    def sifted(row: Record | Search | Trial) -> Record | Search | Trial | None:
-        if isinstance(row, Search):
-            # A search must not go on vouching for a solver whose rows are gone.
-            solvers = {name: at for name, at in row.solvers.items() if passes(installed.finding(name, at))}
-            if solvers == row.solvers:
-                return row
-            return replace(row, solvers=solvers, complete=False) if solvers else None
-        finding = installed.finding(row.solver, row.solver_version)
-        if finding is None and isinstance(row, Record) and not installed.accepts(blank, row):
-            finding = Finding("invalid", row.solver)
-        return row if passes(finding) else None
+    def is_kept(row: Record | Search | Trial) -> bool:
+        if not isinstance(row, Record) or installed.finding(row.solver, row.solver_version):
+            return True
+        return installed.accepts(blank, row) or passes(Finding("invalid", row.solver))
 
     rows: dict[str, Any] = {
-        table: tuple(filter(None, map(sifted, _readable_rows(snapshot, table, problem_id, found))))
-        for table in ROW_TYPES
+        table: tuple(filter(is_kept, _readable_rows(snapshot, table, problem_id, found)))
+        for table in snapshot.tables
     }
-    return replace(blank, **rows), found
+    entry = replace(blank, **rows).without(lambda name, version: not passes(installed.finding(name, version)))
+    return entry, found
 
 
 def check(database: Database, installed: Installed) -> Counter[Finding]:
@@ -97,7 +91,7 @@ def check(database: Database, installed: Installed) -> Counter[Finding]:
         with database.reading() as snapshot:
             if damage := snapshot.damage("integrity_check"):
                 return Counter([Finding("corrupt", damage)])
-            for table in ROW_TYPES:
+            for table in snapshot.tables:
                 for _ in snapshot.select(f"PRAGMA foreign_key_check({table})"):
                     found[Finding("damaged", f"{table}: its problem is missing")] += 1
         for problem in _problems(database):
@@ -153,11 +147,12 @@ def stats(database: Database, versions: Mapping[str, int]) -> dict[str, DeviceSt
         summary = by_device.setdefault(entry.device, DeviceStats())
         summary.problems += 1
         summary.complete += entry.complete
-        summary.records += len(entry.records)
+        summary.records += len(entry.ranked_records)
         summary.outdated_records += sum(
-            record.solver_version < versions.get(record.solver, 0) for record in entry.records
+            record.solver_version < versions.get(record.solver, 0) for record in entry.ranked_records
         )
-        summary.wins.update(record.solver for record in entry.current_records(versions)[:1])
+        if winner := entry.winner(versions):
+            summary.wins[winner.solver] += 1
     with database.reading() as snapshot:
         for device, outcome, count in snapshot.select(
             "SELECT device, outcome, count(*) FROM trials JOIN problems ON id = problem_id GROUP BY 1, 2"

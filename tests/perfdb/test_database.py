@@ -61,6 +61,22 @@ def test_starting_afresh_replaces_one_problem(database):
     assert (database.read("cpu", KEY), times(database.read("cpu", "other"))) == (fresh, [1])
 
 
+def test_starting_afresh_keeps_what_it_could_not_measure_again(database):
+    others = trial("plug-in", time_us=1), trial(version=2, time_us=2), trial("library", time_us=3)
+    database.store(searched(*others, torch_us=5))
+    database.store(searched(trial(time_us=4)))
+    fresh = searched(trial(tile=2, time_us=7), trial("library", outcome="compile-error"))
+    entry = database.store(fresh, afresh=True)
+    assert (times(entry), entry.torch_us) == ([1, 2, 3, 7], 5)
+
+
+@pytest.mark.parametrize("afresh", [False, True])
+def test_pytorchs_time_stays_until_it_is_measured_again(database, afresh):
+    database.store(searched(trial(), torch_us=5))
+    assert database.store(searched(trial()), afresh).torch_us == 5
+    assert database.store(searched(trial(), torch_us=6), afresh).torch_us == 6
+
+
 def test_an_interrupted_write_stores_nothing(database):
     database.prepare()
     with pytest.raises(KeyboardInterrupt), database.writing() as transaction:
@@ -86,7 +102,11 @@ def test_files_of_every_released_version_still_open(fixture, tmp_path):
     (expected,) = (entry for entry in read_source(fixture.with_suffix(".jsonl")) if entry.device == "cpu")
     assert times(expected) == [20.5, 31.25]
     assert UserRecords(database.path).lookup("cpu", KEY, trials=True) == expected
+    assert database.path.read_bytes() == fixture.read_bytes()
+    assert list(export_lines(database)) == fixture.with_suffix(".jsonl").read_text().splitlines()
     database.store(searched(trial(), device="new"))
+    with closing(sqlite3.connect(database.path)) as connection:
+        assert connection.execute("SELECT time_us FROM winners WHERE device = 'cpu'").fetchall() == [(20.5,)]
     assert list(database.entries())[:-1] == list(read_source(fixture.with_suffix(".jsonl")))
     assert len(list(export_lines(database, "new"))) == 4
 

@@ -4,10 +4,12 @@ import itertools
 import os
 import random
 import select
+import shutil
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 from perfdb import Database, UserRecords
 from perfdb.upkeep import Installed, check
@@ -70,6 +72,33 @@ def kill_writers(path):
             print(keys.read(), flush=True)
 
 
+def ranks(path):
+    def measure(rank):
+        records = UserRecords(path)
+        for number in range(10):
+            records.store_job_result("gpu", f"{rank}-{number}", TRIALS[:2], 5)
+        while not records.store_job_result("gpu", "shared", [trial(tile=rank)], 5):
+            pass
+
+    children = [in_child(lambda rank=rank: measure(rank)) for rank in range(8)]
+    assert [os.waitpid(pid, 0)[1] for pid in children] == [0] * 8
+
+
+def kill_jobs(path):
+    rng, records = random.Random(0), UserRecords(path)
+
+    def measure():
+        while True:
+            records.store_job_result("gpu", "measured", TRIALS, 5)
+
+    for _ in range(30):
+        pid = in_child(measure)
+        time.sleep(rng.uniform(0, 0.03))
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
+        print(len(records.lookup("gpu", "measured").job_records), flush=True)
+
+
 def die_in_a_write(path):
     def write():
         with Database(path).writing() as transaction:
@@ -108,3 +137,17 @@ def test_a_lookup_after_a_kill_sees_the_last_finished_write(tmp_path, caplog):
     assert database.path.read_bytes() != before
     assert times(UserRecords(database.path).lookup("cpu", "0")) == [77]
     assert not caplog.messages
+
+
+def test_eight_ranks_store_their_measurements_in_one_new_file(tmp_path):
+    in_fresh_process(ranks, path := tmp_path / "new.db")
+    stored = {entry.key: len(entry.job_records) for entry in Database(path).entries()}
+    assert stored == {"shared": 1} | {f"{rank}-{number}": 2 for rank in range(8) for number in range(10)}
+
+
+def test_a_job_that_is_killed_while_it_migrates_or_stores_loses_nothing(tmp_path):
+    database = Database(shutil.copy(Path(__file__).parent / "fixtures/schema-001.db", tmp_path))
+    before = list(database.entries())
+    counts = in_fresh_process(kill_jobs, database.path)
+    assert set(counts) <= {"0", "30"} and counts == sorted(counts) and counts[-1] == "30"
+    assert list(database.entries())[:-1] == before

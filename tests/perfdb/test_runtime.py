@@ -1,10 +1,12 @@
 import os
 import random
+import shutil
 import sqlite3
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -46,6 +48,7 @@ def test_an_unusable_file_costs_one_warning_and_is_left_alone(path, cause, caplo
     for records in (UserRecords(path), UserRecords(path)):
         assert not records.lookup("cpu", KEY)
         assert not records.store(searched(trial()))
+        assert not records.store_job_result("cpu", KEY, [trial()], 5)
         records.keys("cpu")
     (warning,) = caplog.messages
     assert cause in warning and str(path) in warning
@@ -106,13 +109,15 @@ def test_a_miss_does_not_outlive_a_write_or_a_replaced_file(path, tmp_path):
 
 
 @pytest.mark.parametrize("read_only", ["file", "folder"])
-def test_a_read_only_database_serves_lookups_and_refuses_tuning(path, read_only):
+def test_a_read_only_database_of_a_release_serves_lookups_and_refuses_to_store(path, read_only):
+    shutil.copy(Path(__file__).parent / "fixtures/schema-001.db", path)
     program = f"""
 import os, perfdb
 if os.getuid() == 0:  # root ignores permissions
     os.chroot(".")
     os.setuid(65534)
-print(len(perfdb.UserRecords("tuned.db").lookup("cpu", {KEY!r}).records))
+records = perfdb.UserRecords("tuned.db")
+print(records.store_job_result("cpu", "a", [], 1), len(records.lookup("cpu", {KEY!r}).ranked_records))
 perfdb.Database("tuned.db").prepare()
 """
     path.chmod(0o444 if read_only == "file" else 0o666)
@@ -122,7 +127,7 @@ perfdb.Database("tuned.db").prepare()
         [sys.executable, "-c", program], cwd=path.parent, env=environment, capture_output=True, text=True
     )
     path.parent.chmod(0o700)
-    assert done.stdout == "1\n"
+    assert done.stdout == "False 2\n" and "carries on" not in done.stderr
     assert "DatabaseError: database tuned.db: attempt to write a readonly database" in done.stderr
 
 
