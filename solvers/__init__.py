@@ -2,6 +2,7 @@
 
 from solvers.device import Device
 from solvers.ops.conv import Conv
+from solvers.ops.norm import Norm
 from solvers.plan import (
     HostCall,
     Kernel,
@@ -25,6 +26,7 @@ __all__ = [
     "HostCall",
     "Kernel",
     "Launch",
+    "Norm",
     "Plan",
     "Pointer",
     "Problem",

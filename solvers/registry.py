@@ -9,6 +9,8 @@ from solvers.device import Device
 from solvers.direct.solver import Direct
 from solvers.gemm_rewrite.solver import GemmRewrite
 from solvers.igemm.solver import implicit_gemm_solvers
+from solvers.norms.cpu import NumpyNorm
+from solvers.norms.solver import OnChipNorm, SplitNorm
 from solvers.plugins import with_plugins
 from solvers.problem import Problem
 from solvers.solver import Solver, offer
@@ -29,6 +31,9 @@ def all_solvers() -> dict[str, Solver]:
         *implicit_gemm_solvers(),
         HopperWinograd(),
         Winograd(),
+        NumpyNorm(),
+        OnChipNorm(),
+        SplitNorm(),
     ]
     for solver in built_in:  # so that no caller can ask a solver about another operation's problem
         vars(solver)["is_applicable"] = partial(offer, solver)

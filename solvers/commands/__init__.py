@@ -7,13 +7,16 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from solvers.commands.batch_norm import read_batch_norm
 from solvers.commands.conv_test import TEST_OPTIONS, TEST_SWITCHES, read_test
 from solvers.commands.driver import BASES, LONG_NAMES, RUN_CONTROLS, read_driver
 from solvers.commands.layers import Description, is_flag
 
 _PROGRAM = re.compile(r"(MIOpenDriver|miopendriver|test_(?:immed_)?conv[23]d)(?:\.exe)?[\"']?\s+(?=[-\w\\^])")
 # Without the program's name, only a base word before a flag marks a command.
-_BARE_DRIVER = re.compile(r"(?<![-\w])(?<!-m\s)(?<!mode\s)conv(?:b?fp?\d+|int8)?\s+(?:-[-A-Za-z!@$#^%_]|\\$)")
+_BARE_DRIVER = re.compile(
+    r"(?<![-\w])(?<!-m\s)(?<!mode\s)(?:conv|bnorm)(?:b?fp?\d+|int8)?\s+(?:-[-A-Za-z!@$#^%_]|\\$)"
+)
 _NEXT_BARE_DRIVER = re.compile(rf"[;&|\"'`]\s*(?={_BARE_DRIVER.pattern})")
 _OLD_LOG_PREFIX = re.compile(r"miopen(?:Find)?Convolution(Forward|BackwardData|BackwardWeights)")
 _PREFIX_MASKS = {"Forward": 1, "BackwardData": 2, "BackwardWeights": 4}
@@ -39,16 +42,20 @@ class Command(NamedTuple):
     def is_convolution(self) -> bool:
         return "conv" in self.operation.lower() or self.operation.startswith("-")
 
+    @property
+    def is_norm(self) -> bool:
+        return self.operation.startswith("bnorm")
+
 
 def only_command(text: str) -> Command:
-    """The one convolution command that a text must hold."""
+    """The one convolution or batch norm command that a text must hold."""
     text = re.sub(r"\\\r?\n", " ", text)
     if text.lstrip().startswith("-") and re.search(r"--input\b|--spatial_dim_elements", text):
         text = f"test_conv2d {text}"
     commands = list(find_commands(text))
-    if len(commands) != 1 or not commands[0].is_convolution:
+    if len(commands) != 1 or not (commands[0].is_convolution or commands[0].is_norm):
         raise ValueError(
-            f"{text[:200]!r} is not a problem key or one convolution command,"
+            f"{text[:200]!r} is not a problem key or one convolution or bnorm command,"
             " such as 'convfp16 -n 8 -c 16 -H 14 -W 14 -k 32 -y 3 -x 3 -F 1'"
         )
     return commands[0]
@@ -67,7 +74,7 @@ def resembles_command(line: str) -> bool:
 def find_commands(line: str) -> Iterator[Command]:
     """The commands in a line, without the log prefix, prose, quotes or shell syntax around them."""
     prefix, *rest = _PROGRAM.split(line)
-    if not rest and "conv" in line and (bare := _BARE_DRIVER.search(line)):
+    if not rest and ("conv" in line or "bnorm" in line) and (bare := _BARE_DRIVER.search(line)):
         commands = _NEXT_BARE_DRIVER.split(line[bare.start() :])
         rest = [part for command in commands for part in ("MIOpenDriver", command)]
     for program, arguments in zip(rest[::2], rest[1::2], strict=True):
@@ -91,6 +98,8 @@ def describe(command: Command) -> Description:
     words = command.arguments.split()
     if command.operation.startswith("test_"):
         return read_test(words)
+    if command.is_norm:
+        return read_batch_norm(command.operation, words)
     if command.operation not in BASES:
         raise ValueError(f"the driver's first word must be {', '.join(BASES)}, not {command.operation!r:.40}")
     return read_driver(BASES[command.operation], words)

@@ -32,7 +32,7 @@ def _gelu(values: np.ndarray) -> np.ndarray:
     return values * np.where(values < 0, tail, 1 - tail)
 
 
-def _activated(activation: str | None, values: np.ndarray, negative_slope: float) -> np.ndarray:
+def activated(activation: str | None, values: np.ndarray, negative_slope: float) -> np.ndarray:
     match activation:
         case "relu":
             return np.maximum(values, 0)
@@ -76,7 +76,7 @@ def host_plan(problem: Conv, convolve: Callable[[Arrays], np.ndarray]) -> Plan:
             if problem.residual:
                 sums += arrays["residual"].astype(sums.dtype, copy=False)
             negative_slope = float(arrays.get("negative_slope", SCALARS["negative_slope"]))
-            values = _activated(problem.activation, sums, negative_slope)
+            values = activated(problem.activation, sums, negative_slope)
             arrays[problem.result][...] = _saturated(values, TYPES[problem.result_dtype])
 
     return Plan((HostCall(run),))

@@ -9,11 +9,13 @@ from solvers.reference.base import (
     reference_of,
 )
 from solvers.reference.conv import convolve
+from solvers.reference.norm import NormReference
 from solvers.reference.tolerance import Comparison, Tolerance
 
 __all__ = [
     "NUMPY_DTYPES",
     "Comparison",
+    "NormReference",
     "Reference",
     "Tolerance",
     "compare",

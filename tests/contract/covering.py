@@ -10,6 +10,8 @@ _CONFIGS_PER_PROBLEM = 4
 
 
 def _traits(problem):
+    if problem.operation == "norm":  # its other traits are macros
+        return {name: getattr(problem, name) for name in ("kind", "layout", "training", "weight", "running")}
     axes = list(zip(problem.filter, problem.stride, problem.dilation, strict=True))
     return {
         "direction": problem.direction,

@@ -102,7 +102,7 @@ def test_directions(text, directions):
         (f"MIOpenDriver convbf16 {SHAPE}", "convbfp16"),
         (f"convbfp8 {SHAPE}", "convbfp8"),
         (f"MIOpenDriver {SHAPE}", "first word"),
-        (f"MIOpenDriver pool {SHAPE}", "not a problem key or one convolution command"),
+        (f"MIOpenDriver pool {SHAPE}", "not a problem key or one convolution or bnorm command"),
         (f"{LINE} -h 14", "unknown flag '-h'"),
         (f"{LINE} --in_h=7", "unknown flag"),
         (f"{LINE} is slow", "stray word 'is'"),

@@ -1,0 +1,1 @@
+"""The solvers of batch, instance and group norms."""

@@ -1,0 +1,309 @@
+// The two passes of a norm over a tile of channels: the first sums, and the second writes y or dx.
+// One launch may run either or both, so that a single binary serves every size. dz is the gradient before the activation.
+//
+// BACKWARD, RESIDUAL, ACTIVATION   of the problem
+// BY_ROWS                          the view of x, see tiling.py
+// VECTOR                           the elements in one access
+#include "gradients.cuh"
+#include "ptx/streaming.cuh"
+#include "sums.cuh"
+#include "tiling.cuh"
+
+using Statistic = DType<STATISTICS_DTYPE>::Held;
+using Elements = Vector<Element, VECTOR>;
+using Results = Vector<Result, VECTOR>;
+
+constexpr int MAX_THREADS = BY_ROWS ? 512 : 1024;  // each slot takes registers of its own
+
+// How many steps of a pass are loaded before the first is used: 64 KB or more in flight for each SM.
+template <int OPERANDS>
+constexpr int LOADS = (BY_ROWS || sizeof(Elements) + sizeof(Results) <= 16 ? 8 : 4) / (OPERANDS > 2 ? 2 : BY_ROWS ? OPERANDS : 1);
+
+// Null pointers are absent.
+struct Params {
+  Tiling tiling;
+  Partials partials;  // that a first pass alone writes, or a second pass alone reads
+  const Element* x;
+  const Result* dy;
+  const Result* residual;  // y in the backward pass of a ReLU
+  Result* y;               // dresidual in the backward pass
+  Element* dx;
+  const Parameter *weight, *bias;
+  Parameter *running_mean, *running_variance, *dweight, *dbias;
+  Statistic *mean, *inverse_deviation;
+  float epsilon, momentum, negative_slope;
+  float inverse_count, inverse_count_less_one;
+  int training, runs_first_pass, runs_second_pass;
+  int groups, gradient_channels;  // the latter are each block's share of its tile's dweight and dbias
+  int prefetched_steps, held_steps;
+  int lane_pitch;
+  int lane_sums_at, channel_sums_at, group_terms_at, held_x_at, held_dy_at;  // bytes into shared memory
+};
+
+template <class T>
+DEVICE T* shared(int at_bytes) { return reinterpret_cast<T*>(shared_memory() + at_bytes); }
+
+template <class T>
+DEVICE const Vector<T, VECTOR>* vector_at(const T* values, i64 offset) {
+  return reinterpret_cast<const Vector<T, VECTOR>*>(values + offset);
+}
+
+#ifdef NO_EVICT
+#define load_last_time(p) (*(p))
+#endif
+
+// z = (x - mean) * scale + bias. Subtracting first keeps the digits that a large mean would cost.
+struct ChannelFactors {
+  float mean, inverse_deviation, weight, bias;
+
+  DEVICE float scale() const { return weight * inverse_deviation; }
+  DEVICE float z(float x) const { return fmaf(x - mean, scale(), bias); }
+};
+
+// Rounded correctly, so that both directions find the same z from the running variance.
+DEVICE float inverse_deviation_of(const Params& p, float variance) { return 1 / sqrtf(variance + p.epsilon); }
+
+DEVICE i64 statistic_index(const Params& p, const Place& place, int group) { return i64(place.image) * p.groups + group; }
+
+DEVICE void load_factors(const Params& p, const Place& place, ChannelFactors (&factors)[SLOTS]) {
+  const auto for_slots = [&](auto load) {
+#pragma unroll
+    for (int slot = 0; slot < SLOTS; ++slot)
+      load(factors[slot], place.first_channel + (place.is_inside ? place.channel_in_tile(p.tiling, slot) : 0));
+  };
+  for_slots([&](ChannelFactors& to, int channel) {
+    to.weight = widen(p.weight ? p.weight[channel] : narrow<Parameter>(1.0f));
+    to.bias = widen(p.bias ? p.bias[channel] : Parameter{});
+    to.mean = to.inverse_deviation = 0;
+  });
+  if (!p.training) {
+    for_slots([&](ChannelFactors& to, int channel) {
+      to.mean = widen(p.running_mean[channel]), to.inverse_deviation = widen(p.running_variance[channel]);
+    });
+    for_slots([&](ChannelFactors& to, int) { to.inverse_deviation = inverse_deviation_of(p, to.inverse_deviation); });
+  } else if (BACKWARD) {
+    for_slots([&](ChannelFactors& to, int channel) {
+      const i64 index = statistic_index(p, place, divide(channel, p.tiling.group_channels));
+      to.mean = widen(p.mean[index]), to.inverse_deviation = widen(p.inverse_deviation[index]);
+    });
+  }
+}
+
+DEVICE float dz_of(const Params& p, const ChannelFactors& factors, float x, float dy, float residual) {
+  const float z = !RESIDUAL ? factors.z(x) : ACTIVATION == RELU ? residual : factors.z(x) + residual;
+  return through_activation<ACTIVATION>(dy, z, p.negative_slope);
+}
+
+// The first pass runs from the last step to the first, and the second pass back again. So each starts on what
+// L2 got last. The steps that L2 got first, and would lose first, are held in shared memory.
+template <class T>
+DEVICE T* held(int at_bytes, int steps_from_end) { return shared<T>(at_bytes) + steps_from_end * blockDim.x + threadIdx.x; }
+
+DEVICE void first_pass(const Params& p, const Place& place, const ChannelFactors (&factors)[SLOTS], SumPair (&sums)[SLOTS]) {
+  constexpr int BATCH = LOADS<BACKWARD ? 2 + RESIDUAL : 1>;
+  float pivots[SLOTS] = {};  // forward, sums are of the distances from the thread's first value
+  for (int done = 0; done < place.steps; done += BATCH) {
+    Elements x[BATCH];
+    Results dy[BATCH], residual[BATCH];
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i) {  // the last step is loaded again in place of those beyond it, which saves a branch
+      const i64 offset = place.offset(p.tiling, max(place.steps - 1 - done - i, 0));
+      x[i] = *vector_at(p.x, offset);
+      if constexpr (BACKWARD) dy[i] = RESIDUAL ? load_last_time(vector_at(p.dy, offset)) : *vector_at(p.dy, offset);
+      if constexpr (BACKWARD && RESIDUAL) residual[i] = load_last_time(vector_at(p.residual, offset));
+    }
+#pragma unroll
+    for (int slot = 0; slot < SLOTS; ++slot)
+      if (done == 0) pivots[slot] = widen(x[0].values[slot]);
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i) {
+      const bool is_new = done + i < place.steps;
+      float dz[VECTOR];
+      SumPair step_sums[SLOTS];
+#pragma unroll
+      for (int k = 0; k < VECTOR; ++k) {
+        const int slot = k % SLOTS;
+        const float value = widen(x[i].values[k]), centred = value - (BACKWARD ? factors[slot].mean : pivots[slot]);
+        dz[k] = BACKWARD ? dz_of(p, factors[slot], value, widen(dy[i].values[k]), RESIDUAL ? widen(residual[i].values[k]) : 0) : centred;
+        const SumPair before = BY_ROWS ? sums[slot] : k ? step_sums[0] : SumPair{};
+        step_sums[slot] = {before.first + dz[k], fmaf(dz[k], centred, before.second)};
+      }
+      if (!is_new) continue;
+#pragma unroll
+      for (int slot = 0; slot < SLOTS; ++slot)
+        sums[slot] = BY_ROWS ? step_sums[slot] : SumPair{sums[0].first + step_sums[0].first, sums[0].second + step_sums[0].second};
+      if constexpr (BACKWARD && RESIDUAL) {  // the second pass takes dz from here, and so reads one operand less
+        store_narrowed<VECTOR>(dy[i].values, dz);
+        *reinterpret_cast<Results*>(p.y + place.offset(p.tiling, place.steps - 1 - done - i)) = dy[i];
+      }
+      if (done + i < p.held_steps) {
+        *held<Elements>(p.held_x_at, done + i) = x[i];
+        if constexpr (BACKWARD) *held<Results>(p.held_dy_at, done + i) = dy[i];
+      }
+    }
+  }
+  const float inverse_count = __fdividef(1, max(place.steps, 1) * float(VECTOR / SLOTS));
+#pragma unroll
+  for (int slot = 0; slot < SLOTS; ++slot) {
+    auto& [first, second] = sums[slot];
+    const float shift = first * inverse_count;
+    if constexpr (BACKWARD) second *= factors[slot].inverse_deviation;
+    else second = at_least(fmaf(-shift, first, second), 0.0f), first = pivots[slot] + shift;
+  }
+}
+
+// Merges the threads' sums into one pair for each channel.
+DEVICE void sum_channels(const Params& p, const Place& place, const SumPair (&sums)[SLOTS]) {
+  const Tiling& tiling = p.tiling;
+  const auto of_lane = [&](int column, int slot, int lane) -> SumPair& {
+    return shared<SumPair>(p.lane_sums_at)[(slot * tiling.columns.value + column) * p.lane_pitch + lane];
+  };
+#pragma unroll
+  for (int slot = 0; slot < SLOTS; ++slot)
+    if (place.is_inside) of_lane(place.column, slot, place.lane) = sums[slot];
+  __syncthreads();
+  const int channel_slots = BY_ROWS ? tiling.plane.value : 1;
+  const auto load = [&](int channel, int term) {
+    const int lane = BY_ROWS ? take_digit(term, tiling.lanes) : term;
+    const u32 slot = BY_ROWS ? channel * channel_slots + term : channel;
+    const SumPair pair = of_lane(slot / SLOTS, slot % SLOTS, lane);
+    return Sums{place.steps_of(tiling, lane) * float(VECTOR / SLOTS), pair.first, pair.second};
+  };
+  reduce(place.channels, channel_slots * tiling.lanes.value, load, [&](int channel, const Sums& total) {
+    const i64 index = place.image * p.partials.image_stride + i64(place.first_channel + channel) * tiling.splits.value;
+    if (p.partials.sums) p.partials.sums[index + place.split] = {total.first, total.second};
+    if (p.runs_second_pass) shared<SumPair>(p.channel_sums_at)[channel] = {total.first, total.second};
+  });
+}
+
+DEVICE void record_statistics(const Params& p, i64 index, const Sums& sums, float inverse_deviation) {
+  p.mean[index] = narrow<Statistic>(sums.first), p.inverse_deviation[index] = narrow<Statistic>(inverse_deviation);
+  if (!p.running_mean) return;
+  const float mean = widen(p.running_mean[index]), variance = widen(p.running_variance[index]), kept = 1 - p.momentum;
+  p.running_mean[index] = narrow<Parameter>(fmaf(p.momentum, sums.first, kept * mean));
+  p.running_variance[index] = narrow<Parameter>(fmaf(p.momentum, sums.second * p.inverse_count_less_one, kept * variance));
+}
+
+// Gives each slot two terms of its group: forward the mean and the inverse deviation, and backward the averages
+// of dz * weight, and of that times the normalised x. Every block of a group finds the same bits.
+DEVICE void sum_groups(const Params& p, const Place& place, const Partials& partials, SumPair (&terms)[SLOTS]) {
+  const Divisor& group_channels = p.tiling.group_channels;
+  const int first_group = divide(place.first_channel, group_channels);
+  const int groups = divide(place.first_channel + place.channels - 1, group_channels) - first_group + 1;
+  // One pair in nine is left out, or threads that are eight channels apart would share a bank.
+  const auto of_group = [&](int group) -> SumPair& { return shared<SumPair>(p.group_terms_at)[group + group / 8]; };
+  const auto load = [&](int group, int term) {
+    const int split = take_digit(term, partials.splits), channel = (first_group + group) * group_channels.value + term;
+    Sums sums = partial_at(partials, place.image, channel, split);
+    const float weight = widen(BACKWARD && p.weight ? p.weight[channel] : narrow<Parameter>(1.0f));
+    if constexpr (BACKWARD) sums.first *= weight, sums.second *= weight;
+    return sums;
+  };
+  reduce(groups, group_channels.value * partials.splits.value, load, [&](int group, const Sums& sums) {
+    if constexpr (BACKWARD) {
+      of_group(group) = {sums.first * p.inverse_count, sums.second * p.inverse_count};
+    } else {
+      const float inverse_deviation = inverse_deviation_of(p, sums.second * p.inverse_count);
+      of_group(group) = {sums.first, inverse_deviation};
+      const bool starts_here = int((first_group + group) * group_channels.value) >= place.first_channel;
+      if (starts_here && place.split == 0)
+        record_statistics(p, statistic_index(p, place, first_group + group), sums, inverse_deviation);
+    }
+  });
+  __syncthreads();
+#pragma unroll
+  for (int slot = 0; slot < SLOTS; ++slot)
+    if (place.is_inside)
+      terms[slot] = of_group(divide(place.first_channel + place.channel_in_tile(p.tiling, slot), group_channels) - first_group);
+}
+
+DEVICE void second_pass(const Params& p, const Place& place, ChannelFactors (&factors)[SLOTS], SumPair (&terms)[SLOTS]) {
+  constexpr int BATCH = LOADS<BACKWARD || RESIDUAL ? 2 : 1>;
+#pragma unroll
+  for (int slot = 0; slot < SLOTS; ++slot) {
+    auto& [first, second] = terms[slot];
+    float& inverse = factors[slot].inverse_deviation;
+    if constexpr (BACKWARD) first *= -inverse, second *= -inverse * inverse;
+    else if (p.training) factors[slot].mean = first, inverse = second;
+  }
+  for (int done = 0; done < place.steps; done += BATCH) {
+    Elements x[BATCH];
+    Results other[BATCH];  // forward the residual, and backward dy or dz
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i) {
+      const int step = min(done + i, place.steps - 1), from_end = place.steps - 1 - step;
+      const i64 offset = place.offset(p.tiling, step);
+      const bool is_held = from_end < p.held_steps;
+      x[i] = load_last_time(is_held ? held<Elements>(p.held_x_at, from_end) : vector_at(p.x, offset));
+      if constexpr (BACKWARD)
+        other[i] = load_last_time(is_held ? held<Results>(p.held_dy_at, from_end) : vector_at(RESIDUAL ? p.y : p.dy, offset));
+      else if constexpr (RESIDUAL) other[i] = load_last_time(vector_at(p.residual, offset));
+    }
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i) {
+      float results[VECTOR];
+#pragma unroll
+      for (int k = 0; k < VECTOR; ++k) {
+        const ChannelFactors& own = factors[k % SLOTS];
+        const float value = widen(x[i].values[k]), given = BACKWARD || RESIDUAL ? widen(other[i].values[k]) : 0;
+        if constexpr (BACKWARD) {
+          const float of_statistics = fmaf(value - own.mean, terms[k % SLOTS].second, terms[k % SLOTS].first);
+          results[k] = fmaf(RESIDUAL ? given : dz_of(p, own, value, given, 0), own.scale(), p.training ? of_statistics : 0);
+        } else {
+          const float z = RESIDUAL ? own.z(value) + given : own.z(value);
+          results[k] = ACTIVATION == IDENTITY ? z : activated<ACTIVATION>(z, p.negative_slope);
+        }
+      }
+      if (done + i >= place.steps) continue;
+      if constexpr (BACKWARD) store_narrowed<VECTOR>(p.dx + place.offset(p.tiling, done + i), results);
+      else store_narrowed<VECTOR>(p.y + place.offset(p.tiling, done + i), results);
+    }
+  }
+}
+
+// Memory works on these while the kernel before this one ends, and while the factors are loaded.
+DEVICE void prefetch_start(const Params& p, const Place& place) {
+  for (int i = 0; i < min(place.steps, p.prefetched_steps); ++i) {
+    const i64 offset = place.offset(p.tiling, p.runs_first_pass ? place.steps - 1 - i : i);
+    prefetch(p.x + offset);
+    if constexpr (BACKWARD) prefetch(p.dy + offset);
+    if constexpr (RESIDUAL) if (BACKWARD || p.runs_second_pass) prefetch(p.residual + offset);
+  }
+  if (place.lane > 0 || !place.is_inside) return;
+  const int channel = place.first_channel + place.channel_in_tile(p.tiling, 0);
+  if (p.weight) prefetch(p.weight + channel);
+  if (p.bias) prefetch(p.bias + channel);
+  if (p.running_mean) prefetch(p.running_mean + channel), prefetch(p.running_variance + channel);
+}
+
+extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) norm_passes(const __grid_constant__ Params p) {
+  const Place place(p.tiling, p.runs_first_pass ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+  prefetch_start(p, place);
+  await_predecessor();
+  ChannelFactors factors[SLOTS];
+  load_factors(p, place, factors);
+  Partials partials = p.partials;
+  if (p.runs_first_pass) {
+    SumPair sums[SLOTS] = {};
+    first_pass(p, place, factors, sums);
+    sum_channels(p, place, sums);
+    if (!p.runs_second_pass) return;
+    partials.sums = shared<SumPair>(p.channel_sums_at) - place.first_channel, partials.image_stride = 0;
+    __syncthreads();
+  }
+  SumPair terms[SLOTS] = {};
+  if (p.training) sum_groups(p, place, partials, terms);
+  second_pass(p, place, factors, terms);
+
+  if constexpr (BACKWARD) {
+    const i64 first = i64(place.image * p.tiling.splits.value + place.split) * p.gradient_channels;
+    if (p.dweight && first < place.channels)
+      write_parameter_gradients(partials, place.first_channel + first, min(p.gradient_channels, place.channels - int(first)),
+                                p.dweight, p.dbias);
+  } else if (!p.training && place.split == 0) {
+    for (int channel = place.first_channel + threadIdx.x; channel < place.first_channel + place.channels; channel += blockDim.x) {
+      p.mean[channel] = narrow<Statistic>(widen(p.running_mean[channel]));
+      p.inverse_deviation[channel] = narrow<Statistic>(inverse_deviation_of(p, widen(p.running_variance[channel])));
+    }
+  }
+}

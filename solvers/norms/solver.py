@@ -1,0 +1,160 @@
+"""The norms' GPU solvers. They launch the same kernel, and differ in whether a block sees all of a sum."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import lru_cache
+from typing import ClassVar
+
+from solvers.device import RESERVED_SHARED_BYTES, Device
+from solvers.norms import cost
+from solvers.norms.launches import (
+    held_step_bytes,
+    merge_launch,
+    partials_bytes,
+    partials_params,
+    passes_launch,
+    shared_layout,
+)
+from solvers.norms.tiling import Tiling, View
+from solvers.ops.norm import Norm
+from solvers.plan import Plan, Pointer, ceil_div
+from solvers.solver import APPLICABLE, Applicability, Config, Solver, refuse
+
+# Rows and blocks are counted in 31 bits, with room for a round of lanes past the last row.
+MAX_ROWS = MAX_PLANES = 2**30
+# A thread adds its values one by one in fp32, so it must not take too many.
+MAX_STEPS = 2048
+# An on-chip block reads again from L2 what its shared memory does not hold. Beyond this, L2 has lost it too.
+MAX_ON_CHIP_BYTES = 2**21
+
+_TILE_PARAMETERS = {
+    "by_rows": (0, 1),
+    "columns": (1, 2, 4, 8, 16, 32, 64, 128, 256, 512),
+    "threads": (128, 256, 512, 1024),
+}
+
+_view = lru_cache(maxsize=64)(View)
+
+
+def needs_sums(problem: Norm) -> bool:
+    """The first pass also writes dresidual."""
+    return problem.training or problem.parameter_gradients or "dresidual" in problem.results
+
+
+class _TiledSolver(Solver[Norm]):
+    """A block has at most `threads` threads, and a tile at most `columns` columns: see tiling.py."""
+
+    operation = "norm"
+    whole_groups: ClassVar[bool]
+
+    @abstractmethod
+    def _refusal(self, problem: Norm, device: Device) -> str | None: ...
+
+    def is_applicable(self, problem: Norm, device: Device) -> Applicability:
+        if not device.is_gpu:
+            return refuse("it needs a GPU")
+        if (problem.n * problem.pixels > MAX_ROWS and problem.kind == "batch") or problem.pixels > MAX_ROWS:
+            return refuse("a channel has more than 2^30 values")
+        if problem.c * (problem.n if problem.kind == "group" else 1) > MAX_PLANES:
+            return refuse("there are more than 2^30 channels with sums of their own")
+        reason = self._refusal(problem, device)
+        return refuse(reason) if reason else APPLICABLE
+
+    def is_valid(self, problem: Norm, device: Device, config: Config) -> bool:
+        view, columns = _view(problem, bool(config["by_rows"])), config["columns"]
+        least_columns = view.columns(view.least_channels(self.whole_groups))
+        return view.is_possible and least_columns <= columns <= config["threads"] <= view.max_threads
+
+    def _tile(self, problem: Norm, config: Config) -> Tiling:
+        view = _view(problem, bool(config["by_rows"]))
+        return Tiling.of(view, config["columns"], config["threads"], self.whole_groups)
+
+
+class SplitNorm(_TiledSolver):
+    """One launch leaves partial sums, and the next adds them up and writes the result.
+
+    The rows are split until the GPU is filled `fill` times. With `merges`, a launch in between adds the
+    splits once, so that the blocks of the second pass need not each do it.
+    """
+
+    name = "norm-split"
+    whole_groups = False
+    parameters: ClassVar[Mapping[str, tuple[int, ...]]] = {
+        **_TILE_PARAMETERS,
+        "fill": (1, 2, 4, 8),
+        "merges": (0, 1),
+    }
+
+    def _refusal(self, problem: Norm, device: Device) -> str | None:
+        return None
+
+    def is_valid(self, problem: Norm, device: Device, config: Config) -> bool:
+        return super().is_valid(problem, device, config) and (needs_sums(problem) or not config["merges"])
+
+    def tiling(self, problem: Norm, device: Device, config: Config) -> Tiling:
+        tile = self._tile(problem, config)
+        blocks = config["fill"] * device.sm_count * (tile.view.max_threads // tile.threads)
+        splits = min(blocks // tile.blocks, ceil_div(tile.steps, 2))
+        return replace(tile, splits=max(splits, ceil_div(tile.steps, MAX_STEPS)))
+
+    def cost_us(self, problem: Norm, device: Device, config: Config) -> float:
+        return cost.split_us(self.tiling(problem, device, config), device, bool(config["merges"]))
+
+    def plan(self, problem: Norm, device: Device, config: Config) -> Plan:
+        tiling = self.tiling(problem, device, config)
+        if not needs_sums(problem):
+            return Plan((passes_launch(tiling, partials_params(tiling, None), first=False, second=True),))
+        partials, workspace_bytes = partials_params(tiling, Pointer("workspace")), partials_bytes(tiling)
+        launches = [passes_launch(tiling, partials, first=True, second=False)]
+        if config["merges"] and tiling.splits > 1:
+            merged, unsplit = Pointer("workspace", workspace_bytes), replace(tiling, splits=1)
+            launches.append(merge_launch(problem, partials, merged))
+            partials = partials_params(unsplit, merged)
+            workspace_bytes += partials_bytes(unsplit)
+        return Plan((*launches, passes_launch(tiling, partials, first=False, second=True)), workspace_bytes)
+
+
+class OnChipNorm(_TiledSolver):
+    """A block takes whole groups or channels, and holds them in shared memory between its two passes.
+
+    Only a group norm's dweight and dbias, which are sums over the images, take a second launch.
+    """
+
+    name = "norm-on-chip"
+    whole_groups = True
+    parameters: ClassVar[Mapping[str, tuple[int, ...]]] = _TILE_PARAMETERS
+
+    def _refusal(self, problem: Norm, device: Device) -> str | None:
+        if not needs_sums(problem):
+            return "there is nothing to sum"
+        if problem.count * problem.element_bytes > MAX_ON_CHIP_BYTES:
+            return "the values of one mean take more than 2 MB"
+        return None if self.configs(problem, device) else "no block has enough threads for a whole group"
+
+    def is_valid(self, problem: Norm, device: Device, config: Config) -> bool:
+        return super().is_valid(problem, device, config) and self._tile(problem, config).steps <= MAX_STEPS
+
+    def held_steps(self, tiling: Tiling, device: Device) -> int:
+        """As many as fit beside the other blocks that the SM has registers for, and gets."""
+        blocks = min(tiling.view.max_threads // tiling.threads, ceil_div(tiling.blocks, device.sm_count))
+        share_bytes = (device.shared_bytes + RESERVED_SHARED_BYTES) // blocks - RESERVED_SHARED_BYTES
+        room_bytes = share_bytes - shared_layout(tiling)[1] - 256  # the two arrays are padded to 128 bytes
+        return max(0, min(tiling.steps, room_bytes // sum(held_step_bytes(tiling))))
+
+    def cost_us(self, problem: Norm, device: Device, config: Config) -> float:
+        tiling = self._tile(problem, config)
+        return cost.on_chip_us(tiling, device, self.held_steps(tiling, device))
+
+    def plan(self, problem: Norm, device: Device, config: Config) -> Plan:
+        tiling = self._tile(problem, config)
+        sums_images = problem.parameter_gradients and tiling.view.images > 1
+        partials = partials_params(tiling, Pointer("workspace") if sums_images else None)
+        both = passes_launch(
+            tiling, partials, first=True, second=True, held_steps=self.held_steps(tiling, device)
+        )
+        return (
+            Plan((both, merge_launch(problem, partials)), partials_bytes(tiling))
+            if sums_images
+            else Plan((both,))
+        )
