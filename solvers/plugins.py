@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Iterable
-from functools import cache, partial
+from functools import partial
 from importlib.metadata import entry_points
 
 from solvers.device import Device
@@ -17,13 +17,6 @@ _NAME = re.compile(r"(?=.{1,64}$)[a-z0-9]+(-[a-z0-9]+)*")
 _log = logging.getLogger("convtune")
 
 
-@cache
-def _warn_once(name: str) -> None:
-    _log.warning(
-        "the plug-in solver %s fails on some problems, and is left out for those", name, exc_info=True
-    )
-
-
 def _applies_and_plans(solver: Solver, problem: Problem, device: Device) -> Applicability:
     try:
         if applicability := offer(solver, problem, device):
@@ -34,7 +27,9 @@ def _applies_and_plans(solver: Solver, problem: Problem, device: Device) -> Appl
                 with_norm(plan, problem, {"mean": "fp32", "variance": "fp32"})
         return Applicability(applicability.reason)
     except Exception as error:
-        _warn_once(solver.name)
+        _log.warning(
+            "the plug-in %s fails on some problems, and is left out for those", solver.name, exc_info=True
+        )
         return refuse(f"the plug-in raised {error!r}")
 
 
@@ -55,7 +50,7 @@ def _checked(solver: object, taken_names: Iterable[str]) -> Solver:
 def with_plugins(built_in: Iterable[Solver]) -> dict[str, Solver]:
     """These solvers and the installed ones, by name."""
     solvers = {solver.name: solver for solver in built_in}
-    for entry_point in sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda each: each.name):
+    for entry_point in sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda point: point.name):
         try:
             solver = _checked(entry_point.load()(), solvers)
             solvers[solver.name] = solver

@@ -1,61 +1,46 @@
 """This machine's devices. Describing them never starts CUDA, which would leave it unusable after a fork."""
 
-import io
 import os
-import pickle
-import subprocess
-import sys
 from functools import cache
-from pathlib import Path
+from typing import Any
 
-from solvers.answers import skip_to_answers
+from solvers.child import Child
 from solvers.cuda.driver import gpu_count, probe_device
 from solvers.device import CPU, Device, named_device
 
-_PROBE = """
-import sys
-sys.path[:] = sys.argv[1:]
-import pickle
-from solvers.answers import take_stdout
-from solvers.cuda.driver import gpu_count, probe_device
-with take_stdout() as answers:
-    pickle.dump([probe_device(ordinal) for ordinal in range(gpu_count())], answers)
-"""
-
 
 @cache
-def _has_driver() -> bool:
+def _driver() -> Any:
+    """None without an NVIDIA driver, or without the CUDA extra."""
     try:
         from cuda.bindings import driver
 
         driver.cuDriverGetVersion()
     except (ImportError, OSError, RuntimeError):
-        return False
-    return True
+        return None
+    return driver
 
 
-def _has_started() -> bool:
-    from cuda.bindings import driver
+def _probed() -> list[Device]:
+    return [probe_device(ordinal) for ordinal in range(gpu_count())]
 
-    return not driver.cuDeviceGetCount()[0]  # it fails until someone has called cuInit
+
+def serve(parent: Any) -> None:
+    parent.send(_probed())
 
 
 @cache
 def _probed_by_child(_visible_devices: str | None) -> list[Device]:
-    command = [sys.executable, "-c", _PROBE, str(Path(__file__).parents[1]), *map(str, sys.path)]
-    environment = os.environ | {"CONVTUNE_RUN": ""}
-    output = io.BytesIO(subprocess.check_output(command, stdin=subprocess.DEVNULL, env=environment))
-    skip_to_answers(output)
-    return pickle.load(output)
+    with Child(__name__) as child:
+        return child.connection.recv()
 
 
 def visible_gpus() -> list[Device]:
     """In the order of their ordinals."""
-    if not _has_driver():
+    if not _driver():
         return []
-    if _has_started():
-        return [probe_device(ordinal) for ordinal in range(gpu_count())]
-    return _probed_by_child(os.environ.get("CUDA_VISIBLE_DEVICES"))
+    has_started = not _driver().cuDeviceGetCount()[0]  # it fails until someone has called cuInit
+    return _probed() if has_started else _probed_by_child(os.environ.get("CUDA_VISIBLE_DEVICES"))
 
 
 def device_at(ordinal: int | None) -> Device:
@@ -64,11 +49,9 @@ def device_at(ordinal: int | None) -> Device:
 
 def callers_ordinal() -> int | None:
     """The GPU that this thread has made current, or else the first, or else the CPU."""
-    if not (visible_gpus() and _has_started()):
-        return 0 if visible_gpus() else None
-    from cuda.bindings import driver
-
-    status, handle = driver.cuCtxGetDevice()
+    if not visible_gpus():
+        return None
+    status, handle = _driver().cuCtxGetDevice()
     return 0 if status else int(handle)
 
 

@@ -30,7 +30,7 @@ from solvers.cuda.driver import probe_device
 from solvers.device import named_device
 from solvers.problem import Problem
 from tuner import settings
-from tuner.tuning.measure.fixed_jobs import ListJob
+from tuner.tuning.measure import ListJob
 from tuner.tuning.measure.job import Candidate, Identity
 from tuner.tuning.measure.supervisor import borrowed_worker
 from tuner.tuning.search.explorer import HOPELESS_COST_RATIO, Explorer

@@ -33,14 +33,14 @@ from tests.contract.reported import HUGE, REPORTED
 from tuner import settings
 from tuner.contract.cases import Case, applicable_problems, sampled_cases
 from tuner.tuning.api import tune
-from tuner.tuning.measure.fixed_jobs import ListJob
+from tuner.tuning.measure import ListJob
 from tuner.tuning.measure.job import Candidate
 from tuner.tuning.measure.rig import Layout
 from tuner.tuning.measure.supervisor import borrowed_worker
 
 LARGE_ELEMENTS = 2**22  # enough tiles for persistent blocks to go round their loops
 CONFIGS_RUN = 4
-MOST_LOST_WORKERS = {"hang": 3, "fault": 10}
+MAX_LOST_WORKERS = {"hang": 3, "fault": 10}
 SANITIZED_CASES = 6
 SANITIZERS = {"memcheck": ("--padding", "4096", "--report-api-errors", "no"), "racecheck": ()}
 
@@ -75,7 +75,7 @@ def run_cases(
                 if trial.outcome != "ok":
                     case = f"{job.problem} {trial.solver} {dict(trial.config)}"
                     say(f"{trial.outcome.upper()} {case}: {trial.detail[:300]}")
-            is_hopeless = any(outcomes[outcome] >= most for outcome, most in MOST_LOST_WORKERS.items())
+            is_hopeless = any(outcomes[outcome] >= most for outcome, most in MAX_LOST_WORKERS.items())
             if is_hopeless or time.time() > options.deadline_s:
                 outcomes["cut short"] += 1
                 break

@@ -9,7 +9,7 @@ from solvers.problem import Problem
 # Layers with less work are all bound by the launch, and those with more only take longer to tune.
 FLOPS = (1e7, 1e11)
 BYTES = (2e5, 3e8)
-MOST_WEIGHTS = 2**24
+MAX_WEIGHTS = 2**24
 _CHANNELS = (
     16,
     24,
@@ -107,5 +107,5 @@ def _is_usual(problem: Problem) -> bool:
     return (
         FLOPS[0] <= problem.flops <= FLOPS[1]
         and BYTES[0] <= problem.total_bytes <= BYTES[1]
-        and problem.elements("w") <= MOST_WEIGHTS
+        and problem.elements("w") <= MAX_WEIGHTS
     )

@@ -18,7 +18,7 @@ from solvers.reference.tolerance import CHUNK_ELEMENTS, LIMITS, Tolerance, mean_
 # The most that rounding to an 8-bit result moves a value: as a share of it, and at any size.
 _HALF_STEPS = {"int8": (0.0, 0.5), "fp8": (2**-4, 2**-10)}
 # A handful of sums may all cancel by chance, so no norm counts as less than this many typical sums.
-_LEAST_NORM_SUMS = 4
+_MIN_NORM_SUMS = 4
 # Test values are uniform in [-LIMIT, LIMIT). The bound of int32 is near the size of a sum of int8 products.
 _VALUE_LIMITS = {"int8": 128, "int32": 2**15}
 
@@ -64,7 +64,7 @@ class ConvReference(Reference[Conv]):
         if problem.out_dtype:  # the epilogue runs in fp32, and its result may be rounded to 16 bits
             result_norm, result_share = LIMITS["fp32" if half_steps else problem.out_dtype]
             norm, share = norm + result_norm, share + result_share
-        return Tolerance(norm, 2 * norm, share * typical_sum, _LEAST_NORM_SUMS * typical_sum, *half_steps)
+        return Tolerance(norm, 2 * norm, share * typical_sum, _MIN_NORM_SUMS * typical_sum, *half_steps)
 
 
 def longest_sum(problem: Conv) -> int:

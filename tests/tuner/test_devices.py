@@ -1,9 +1,11 @@
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 import tuner
+from solvers import child
 from solvers.device import named_device
 from tuner import devices
 
@@ -24,9 +26,9 @@ from solvers import device
 from solvers.cuda import driver
 driver.gpu_count, driver.probe_device = lambda: 1, lambda _: device.named_device("a100")
 """
-    monkeypatch.setattr(devices, "_PROBE", planted + devices._PROBE)
-    monkeypatch.setattr(devices, "_has_driver", lambda: True)
-    monkeypatch.setattr(devices, "_has_started", lambda: False)
+    unstarted = SimpleNamespace(cuDeviceGetCount=lambda: (3, None), cuCtxGetDevice=lambda: (3, None))
+    monkeypatch.setattr(child, "_START", planted + child._START)
+    monkeypatch.setattr(devices, "_driver", lambda: unstarted)
     monkeypatch.setattr(devices, "_probed_by_child", devices._probed_by_child.__wrapped__)
     assert tuner.find(KEY)[0].device == named_device("a100")
 

@@ -52,10 +52,10 @@ def sampled_cases(solver: Solver, problem: Problem, device: Device, count: int, 
             }
             for _ in range(_CHANGES_TRIED)
         )
-        valid = (each for each in changed if each not in listed and solver.is_valid(problem, device, each))
-        for each in (config, next(valid, config)):
-            if each not in chosen:
-                chosen.append(each)
+        valid = (new for new in changed if new not in listed and solver.is_valid(problem, device, new))
+        for sampled in (config, next(valid, config)):
+            if sampled not in chosen:
+                chosen.append(sampled)
         if len(chosen) >= count:
             break
     return [Case(problem, solver, config) for config in chosen[:count]]

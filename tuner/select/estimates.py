@@ -12,7 +12,7 @@ from tuner.select.neighbours import Neighbours
 
 PRIOR_WEIGHT = 1.0  # how firmly a solver's cost is believed before any record corrects it
 WINNER_DISCOUNT = 0.15  # a config that all neighbours measured best beats one that only costs this much less
-MOST_ORDERED_VALUES = 16  # a parameter with more holds identifiers, and a step along it means nothing
+MAX_ORDERED_VALUES = 16  # a parameter with more holds identifiers, and a step along it means nothing
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,8 @@ def _corrections(solvers: Sequence[Solver], neighbours: Neighbours) -> dict[str,
                 errors[solver] += _vote(distance) * log_error
     shared_error = sum(errors.values()) / (sum(weights.values()) or 1)
     return {
-        each.name: math.exp((errors[each] + PRIOR_WEIGHT * shared_error) / weights[each]) for each in solvers
+        solver.name: math.exp((errors[solver] + PRIOR_WEIGHT * shared_error) / weights[solver])
+        for solver in solvers
     }
 
 
@@ -83,7 +84,7 @@ class Estimator:
         """Move each parameter in turn to the value next to it, where that promises a gain."""
         best, solver = start, start.solver
         for name, values in solver.parameters.items():
-            if len(values) > MOST_ORDERED_VALUES:
+            if len(values) > MAX_ORDERED_VALUES:
                 continue
             place = values.index(best.config[name])
             for value in (*values[:place][-1:], *values[place + 1 :][:1]):

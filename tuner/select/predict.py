@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cache
-from itertools import islice
+from itertools import chain, islice
 from operator import attrgetter
 
 from solvers import registry
@@ -17,7 +17,7 @@ from tuner.select.neighbours import Neighbours, Store, nearest
 from tuner.settings import Settings
 
 NEIGHBOURS = 6
-MOST_BORROWED = 4  # configs of one solver that are scored while a call waits
+MAX_BORROWED = 4  # configs of one solver that are scored while a call waits
 ALIKE_DISTANCE = 1.0  # within it, what was measured best is trusted over what the cost model would change
 NEAR_FLOOR_US = 10.0  # above the roofline, launches included
 BEATEN_RATIO = 1.05  # a solver that every neighbour measured this much slower than another comes last
@@ -42,7 +42,7 @@ def neighbour_configs(
     solvers = registry.applicable(problem, device, settings.only_solver)
     neighbours = _neighbours(problem, device, settings, stores, max(NEIGHBOURS, limit))
     estimator = Estimator(problem, device, solvers, neighbours)
-    candidates = sorted((each for solver in solvers for each in estimator.borrowed(solver)), key=_time_us)
+    candidates = sorted(chain.from_iterable(map(estimator.borrowed, solvers)), key=_time_us)
     return [(candidate.solver, candidate.config) for candidate in candidates[:limit]]
 
 
@@ -68,8 +68,8 @@ def _is_good_enough(
 
     All that is borrowed may suit a problem badly, say by packing planes that could be read in place.
     """
-    most_us = problem.floor_us(device) + NEAR_FLOOR_US
-    is_near_floor = any(each.time_us <= most_us for each in borrowed)
+    max_us = problem.floor_us(device) + NEAR_FLOOR_US
+    is_near_floor = any(estimate.time_us <= max_us for estimate in borrowed)
     return _is_close(neighbours, CLOSE_DISTANCE if is_near_floor else ALIKE_DISTANCE)
 
 
@@ -94,7 +94,7 @@ def predict(
     # The records that beat a solver may be ones that the limit or a failed trial rules out here.
     beaten = set() if unsafe or settings.workspace_limit is not None else _beaten(neighbours, applies)
     for is_beaten in (False, True):
-        group = [each for name, each in solvers.items() if (name in beaten) == is_beaten and applies(name)]
+        group = [solvers[name] for name in solvers if (name in beaten) == is_beaten and applies(name)]
         yield from _ranked(problem, device, settings, unsafe, group, neighbours)
 
 
@@ -121,9 +121,10 @@ def _ranked(
         return [allowed] if allowed else []
 
     borrowed = {
-        each.name: [*islice(filter(is_allowed, estimator.borrowed(each)), MOST_BORROWED)] for each in solvers
+        solver.name: [*islice(filter(is_allowed, estimator.borrowed(solver)), MAX_BORROWED)]
+        for solver in solvers
     }
-    candidates = [each for own in borrowed.values() for each in own]
+    candidates = [*chain.from_iterable(borrowed.values())]
     needs_defaults = not _is_good_enough(problem, device, candidates, neighbours)
     for solver in solvers:
         candidates += default(solver) if needs_defaults or not borrowed[solver.name] else []
@@ -138,6 +139,6 @@ def _ranked(
     rivals = solutions[: sum(c.time_us <= COMPILED_MARGIN * candidates[0].time_us for c in candidates)]
     compiled = (rival for rival in rivals if len(rivals) == 1 or rival.is_compiled(settings))
     by_solver: dict[str, Solution] = {}
-    for each in (next(compiled, rivals[0]), *solutions):
-        by_solver.setdefault(each.solver, each)
+    for ranked in (next(compiled, rivals[0]), *solutions):
+        by_solver.setdefault(ranked.solver, ranked)
     return list(by_solver.values())

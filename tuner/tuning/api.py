@@ -40,7 +40,7 @@ def tune(
     `tuner.torch` has been imported. Each problem gets its own copy of `sampler`, and one entry in the answer.
     """
     listed = problems if isinstance(problems, Iterable) and not isinstance(problems, str) else [problems]
-    parsed = [as_problem(each, "each of the problems") for each in listed]
+    parsed = [as_problem(given, "each of the problems") for given in listed]
     ordinals = [callers_ordinal()] if device is None else ordinals_named(str(device))[:1]
     with_torch = ordinals != [None] and "tuner.torch" in sys.modules if torch is None else torch
     effort = Effort(
@@ -51,7 +51,7 @@ def tune(
         sampler=pickled_sampler(sampler),
     )
     with _one_at_a_time:
-        done = {each.problem: each for each in sweep(parsed, effort, LocalWorkers(ordinals))}
+        done = {tuning.problem: tuning for tuning in sweep(parsed, effort, LocalWorkers(ordinals))}
     return [done[problem] for problem in parsed]
 
 
@@ -63,7 +63,7 @@ def tune_for_call(problem: Problem, device: Device, ordinal: int | None, mode: s
     store = records.user_records(request.settings)
     with _one_at_a_time, borrowed_worker(ordinal, request.settings.cache_dir) as worker:
         stored = store.lookup(device.name, problem.key, trials=True)
-        (job,) = worker.run([request.job(stored, store, is_roll_call=mode == "normal")])
+        (job,) = worker.run([request.job(stored, store, one_per_solver=mode == "normal")])
     entry = request.entry_of(job)
     store.store(entry)
     if not entry.records:

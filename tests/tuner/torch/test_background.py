@@ -142,7 +142,7 @@ def test_of_many_sizes_only_those_that_keep_coming_back_are_noted(gpu, monkeypat
     assert {problem.input[2] for problem in noted} - {32, 33} == {36}
 
 
-SERVE_NOTHING = "import sys; sys.path[:] = sys.argv[1:]; import solvers.answers as a; a.take_stdout()"
+SERVE_NOTHING = "import sys, multiprocessing.connection as c; c.Connection(int(sys.argv[2])).send('ready')"
 
 
 @pytest.mark.parametrize("failure", ["refuses", "dies"])
@@ -152,7 +152,7 @@ def test_a_compiler_that_fails_leaves_the_layer_with_pytorch(failure, gpu, serve
     def failing(process, *arguments):
         if failure == "refuses":
             raise CompileError("out of registers")
-        monkeypatch.setattr(compiler_process, "_START", SERVE_NOTHING)
+        monkeypatch.setattr("solvers.child._START", SERVE_NOTHING)
         process.close()
         return cubin(process, *arguments)
 

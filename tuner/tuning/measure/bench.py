@@ -113,7 +113,7 @@ class Bench:
             run, calls = self._passed[candidate.identity].run, _first_calls(inspection.longest_us)
             if not self._job.timed:
                 return self._record(candidate, "ok", error=inspection.comparison.error)
-            stopwatch = _started(rig.stopwatch(run, calls))
+            stopwatch = rig.stopwatch(run, calls).start()
         if not stopwatch:
             return self._job.trials[candidate.identity]
         if meanwhile:
@@ -121,25 +121,25 @@ class Bench:
         with self._watching(candidate):
             time_us = _finished(stopwatch)
             if _first_calls(time_us) > 2 * calls:  # the first call had paid for loading code
-                time_us = _finished(_started(rig.stopwatch(run, _first_calls(time_us))))
+                time_us = _finished(rig.stopwatch(run, _first_calls(time_us)).start())
             self._record(candidate, "ok", time_us=time_us, error=inspection.comparison.error)
         return self._job.trials[candidate.identity]
 
     def race(self, finalists: Sequence[Candidate]) -> None:
         """Time candidates that passed again, in turns and over the whole ring, then check them again."""
         rig, trials = self._loaded_rig(), self._job.trials
-        slowest_us = max(trials[each.identity].time_us or 0 for each in finalists)
+        slowest_us = max(trials[finalist.identity].time_us or 0 for finalist in finalists)
         whole_rings = rig.sets * math.ceil(RACE_CALLS / rig.sets)
         calls = max(1, min(whole_rings, int(RACE_US / RACE_ROUNDS.start / slowest_us)))
         rounds = min(max(int(RACE_US / calls / slowest_us), RACE_ROUNDS.start), RACE_ROUNDS[-1])
         stopwatches: dict[Candidate, Stopwatch] = {}
-        samples: dict[Candidate, list[float]] = {each: [] for each in finalists}
+        samples: dict[Candidate, list[float]] = {finalist: [] for finalist in finalists}
 
         def still_in() -> Iterator[Candidate]:
-            return (each for each in finalists if trials[each.identity].outcome == "ok")
+            return (finalist for finalist in finalists if trials[finalist.identity].outcome == "ok")
 
         # A stray write by one finalist renews the rig, and the others must then be bound to it again.
-        while unbound := [each for each in still_in() if each.identity not in self._passed]:
+        while unbound := [finalist for finalist in still_in() if finalist.identity not in self._passed]:
             with self._watching(unbound[0]):
                 self._check(unbound[0], rig)
             rig = self._loaded_rig()
@@ -149,7 +149,7 @@ class Bench:
         for _ in range(rounds):
             for candidate in still_in():
                 with self._watching(candidate):
-                    samples[candidate].append(_started(stopwatches[candidate]).time_us())
+                    samples[candidate].append(stopwatches[candidate].start().time_us())
         for stopwatch in stopwatches.values():
             stopwatch.close()
         for candidate in still_in():
@@ -203,7 +203,7 @@ class Bench:
                 raise WrongResult("it wrote outside its result and workspace", inspection.comparison.error)
             if not inspection.comparison:
                 raise WrongResult(str(inspection.comparison), inspection.comparison.error)
-        checksums = {each.checksum for each in (*inspections, earlier) if each}
+        checksums = {seen.checksum for seen in (*inspections, earlier) if seen}
         if self._job.problem.deterministic and len(checksums) > 1:
             raise WrongResult("its result differs from run to run", inspection.comparison.error)
         self._passed[candidate.identity] = _Passed(run, inspection.checksum)
@@ -251,11 +251,6 @@ class Bench:
 
 def _first_calls(time_us: float) -> int:
     return max(1, min(FIRST_TIMING_CALLS, int(FIRST_TIMING_US / time_us)))
-
-
-def _started(stopwatch: Stopwatch) -> Stopwatch:
-    stopwatch.start()
-    return stopwatch
 
 
 def _finished(stopwatch: Stopwatch) -> float:

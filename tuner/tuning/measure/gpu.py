@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from cuda.bindings import driver
@@ -105,9 +105,10 @@ class _GraphStopwatch(Stopwatch):
         checked(driver.cuGraphDestroy(graph))
         checked(driver.cuGraphUpload(self._graph, gpu.stream))
 
-    def start(self) -> None:
+    def start(self) -> Self:
         self._pause((), int(self._gpu.stream))
         checked(driver.cuGraphLaunch(self._graph, self._gpu.stream))
+        return self
 
     def time_us(self) -> float:
         return self._gpu.elapsed_us() / self._timed_calls

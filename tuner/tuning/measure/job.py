@@ -14,7 +14,7 @@ HANG_TIMEOUT_S = 10.0
 
 Identity = tuple[Any, ...]
 # A job yields the compilations that it waits for, and other jobs use the device meanwhile.
-Steps = Generator[list[Future[bytes]], None, Any]
+Steps = Generator[list[Future[None]], None, Any]
 
 
 @dataclass(frozen=True, eq=False)

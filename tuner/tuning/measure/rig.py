@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from solvers.plan import Plan, round_up
 from solvers.problem import FULL_ALIGNMENT_BYTES, Problem
@@ -57,8 +57,9 @@ class Inspection:
 class Stopwatch(ABC):
     """Times a run of calls, as often as wanted."""
 
-    def start(self) -> None:  # noqa: B027
+    def start(self) -> Self:
         """Set the calls going, where they can run beside the caller."""
+        return self
 
     @abstractmethod
     def time_us(self) -> float:

@@ -6,114 +6,63 @@ import itertools
 import math
 import os
 import pickle
-import queue
 import signal
-import subprocess
 import sys
-import threading
 import time
-import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from perfdb import Trial
-from solvers.answers import skip_to_answers
+from solvers.child import Child
 from tuner.forks import fork_safe_lock
 from tuner.tuning.measure.job import Job
 
 AnyJob = TypeVar("AnyJob", bound=Job)
 
-_PACKAGES_FOLDER = str(Path(__file__).parents[3])
+_STDERR = 2
 _TICK_S = 0.1
 _MAX_SETBACKS = 1
 _MAX_FALSE_STARTS = 3
 # Signals that running code brings on itself. Any other comes from outside, and says nothing about a config.
 _FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTRAP)
 
-_live: "weakref.WeakSet[_Process]" = weakref.WeakSet()
-# A fork waits for it: a child made while a worker starts would hold its pipes open, unknown to `_live`.
-_starting = threading.Lock()
-
 
 class CannotMeasureError(RuntimeError):
     """The device could not be used, say for lack of memory. It says nothing about any candidate."""
 
 
-def child_environment() -> dict[str, str]:
-    """What a Python process that this one starts needs beside `os.environ`."""
-    return {
-        "PYTHONPATH": os.pathsep.join(filter(None, (_PACKAGES_FOLDER, *map(str, sys.path)))),
-        # BLAS threads spin as they wait: on a busy machine that makes times a hundred times too long.
-        "OPENBLAS_NUM_THREADS": os.environ.get("OPENBLAS_NUM_THREADS", "1"),
-        "CONVTUNE_RUN": "",  # even under `convtune run`, a worker times PyTorch's own kernels
-    }
-
-
-class _Process:
-    """`subprocess`, since fork breaks CUDA and multiprocessing would run an unguarded script again."""
-
-    def __init__(self, arguments: tuple[str, ...], environment: dict[str, str]) -> None:
-        with _starting:
-            self._popen = subprocess.Popen(
-                [sys.executable, "-P", "-m", "tuner.tuning.measure.worker", *arguments],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                env=os.environ | environment,
-                start_new_session=True,  # Ctrl-C is for the supervisor
-            )
-            _live.add(self)
+class _Process(Child):
+    def __init__(self, arguments: tuple[Any, ...]) -> None:
+        super().__init__("tuner.tuning.measure.worker", output=_STDERR)
         self.wants_job = False
-        self._messages: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
-        self._listener = threading.Thread(target=self._listen, daemon=True)
-        self._listener.start()
-
-    def _listen(self) -> None:
-        assert self._popen.stdout
-        with contextlib.suppress(Exception), self._popen.stdout as pipe:
-            skip_to_answers(pipe)
-            while True:
-                self._messages.put(pickle.load(pipe))
-        self._popen.kill()
-        status = self._popen.wait()
-        cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        if status == -signal.SIGKILL:  # which little but the system's out-of-memory killer sends unasked
-            kind = "out-of-memory"
-        else:
-            kind = "interrupted" if status < 0 and -status not in _FAULTS else "fault"
-        self._messages.put((kind, f"the worker died: {cause}"))
+        self.send(arguments)
 
     def send(self, message: Any) -> None:
-        assert self._popen.stdin
-        with contextlib.suppress(OSError, ValueError):  # a death is reported by the listener
-            self._popen.stdin.write(pickle.dumps(message))
-            self._popen.stdin.flush()
+        with contextlib.suppress(OSError):  # `receive` reports a death
+            self.connection.send(message)
 
     def receive(self, timeout_s: float) -> tuple[Any, ...]:
         """Waiting is counted in ticks, so that time spent suspended does not look like a hang."""
         for _ in itertools.takewhile(lambda tick: tick * _TICK_S < timeout_s, itertools.count()):
-            with contextlib.suppress(queue.Empty):
-                return self._messages.get(timeout=_TICK_S)
+            if self.connection.poll(_TICK_S):
+                try:
+                    return self.connection.recv()
+                except (EOFError, OSError):
+                    return _cause_of_death(self.end())
         with contextlib.suppress(ChildProcessError):
-            if os.waitid(os.P_PID, self._popen.pid, os.WSTOPPED | os.WNOHANG):
+            if os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WNOHANG):
                 return ("interrupted", "the worker was suspended")
         return ("hang", f"no answer in {timeout_s:.3g} s")
 
-    def disown(self) -> None:
-        """For a forked child. The worker leaves when its stdin closes, which this copy must not prevent."""
-        assert self._popen.stdin
-        if not self._popen.stdin.closed:
-            with open(os.devnull, "wb") as nowhere:
-                os.dup2(nowhere.fileno(), self._popen.stdin.fileno(), inheritable=False)
 
-    def kill(self) -> None:
-        assert self._popen.stdin
-        self._popen.kill()
-        self._popen.wait()
-        with contextlib.suppress(OSError):
-            self._popen.stdin.close()
-        self._listener.join(_TICK_S)  # a thread that still runs while Python finalises can abort the process
+def _cause_of_death(status: int) -> tuple[str, str]:
+    if status == -signal.SIGKILL:  # which little but the system's out-of-memory killer sends unasked
+        kind = "out-of-memory"
+    else:
+        kind = "interrupted" if status < 0 and -status not in _FAULTS else "fault"
+    return kind, f"the worker died: {signal.strsignal(-status) if status < 0 else f'exit status {status}'}"
 
 
 @dataclass(frozen=True)
@@ -130,22 +79,21 @@ class Worker:
     """One device's worker. Its process starts on demand, and leaves by itself when it is not used."""
 
     def __init__(self, ordinal: int | None, cache_dir: Path, workers_on_machine: int = 1) -> None:
-        device = "cpu" if ordinal is None else str(ordinal)
-        self._arguments = device, str(cache_dir), str(workers_on_machine)
-        self._environment = child_environment()
+        self._arguments = ordinal, cache_dir, workers_on_machine
+        self._paths = list(sys.path)  # where it finds the solvers that it is sent
         self._process: _Process | None = None
         self._is_stopped = False
         self._numbers = itertools.count()
 
     def can_stand_in_for(self, other: "Worker") -> bool:
-        same = (self._arguments, self._environment) == (other._arguments, other._environment)
+        same = (self._arguments, self._paths) == (other._arguments, other._paths)
         return same and not self._is_stopped
 
     def stop(self) -> None:
         """End the worker for good. Any thread may call this, and a `run` in progress raises."""
         self._is_stopped = True
         if process := self._process:
-            process.kill()
+            process.end()
 
     def run(self, jobs: Iterable[AnyJob]) -> Iterator[AnyJob]:
         """Give each job back, with its trials and its result or failure, as soon as it is finished."""
@@ -154,9 +102,9 @@ class Worker:
         running: dict[int, tuple[AnyJob, float]] = {}
         watch, false_starts = _Watch(), 0
         while queued or running:
-            process = self._process = self._process or _Process(self._arguments, self._environment)
+            process = self._process = self._process or _Process(self._arguments)
             if self._is_stopped:
-                process.kill()
+                process.end()
                 raise RuntimeError("the worker was stopped")
             if process.wants_job:
                 process.wants_job = False
@@ -178,14 +126,13 @@ class Worker:
                 job.result, job.failure, false_starts = *details[1:], 0
                 yield job
             elif kind != "watch" and not self._is_stopped:
-                process.kill()
+                process.end()
                 self._process, watch = None, _Watch()
                 culprit, _ = running.get(last_watch.number, (None, 0))  # type: ignore[arg-type]
                 false_starts = 0 if culprit else false_starts + 1
                 if kind == "broken" or false_starts > _MAX_FALSE_STARTS:
-                    raise CannotMeasureError(
-                        f"cannot measure on device {self._arguments[0]}: {' '.join(details)}"
-                    )
+                    device = "cpu" if self._arguments[0] is None else self._arguments[0]
+                    raise CannotMeasureError(f"cannot measure on device {device}: {' '.join(details)}")
                 if culprit and kind != "restart":
                     _blame(culprit, last_watch, kind, *details)
                 for job, start_s in running.values():
@@ -216,7 +163,7 @@ def borrowed_worker(ordinal: int | None, cache_dir: Path, workers_on_machine: in
     """A worker that may still be running from an earlier use. An error or an interrupt ends it."""
     fresh = Worker(ordinal, cache_dir, workers_on_machine)
     with _idle_lock:
-        worker = next((each for each in _idle if each.can_stand_in_for(fresh)), fresh)
+        worker = next((idle for idle in _idle if idle.can_stand_in_for(fresh)), fresh)
         if worker is not fresh:
             _idle.remove(worker)
     try:
@@ -235,13 +182,4 @@ def stop_idle_workers() -> None:
             _idle.pop().stop()
 
 
-def _leave_workers_to_parent() -> None:
-    _starting.release()
-    _idle.clear()
-    for process in _live:
-        process.disown()
-
-
-os.register_at_fork(
-    before=_starting.acquire, after_in_parent=_starting.release, after_in_child=_leave_workers_to_parent
-)
+os.register_at_fork(after_in_child=_idle.clear)  # they stay the parent's

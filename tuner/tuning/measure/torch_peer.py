@@ -14,7 +14,7 @@ from tuner.tuning.measure.cpu import elapsed_us
 from tuner.tuning.measure.rig import set_count
 
 _ROUNDS = 5
-_LEAST_CALLS = 8
+_MIN_CALLS = 8
 
 
 def _operands(problem: Problem, device: str) -> dict[str, torch.Tensor]:
@@ -86,7 +86,7 @@ def time_torch_here(problem: Problem, ordinal: int | None) -> float | None:
     torch.backends.cudnn.allow_tf32 = problem.tf32
     torch.backends.cudnn.deterministic = problem.deterministic
     count = set_count(problem)
-    repeats = math.ceil((_LEAST_CALLS if count > 1 else 2) / count)
+    repeats = math.ceil((_MIN_CALLS if count > 1 else 2) / count)
     with torch.cuda.device(ordinal), contextlib.ExitStack() as afterwards:
         afterwards.callback(torch.cuda.empty_cache)
         return graph_us([partial(_call, problem, _operands(problem, "cuda")) for _ in range(count)] * repeats)

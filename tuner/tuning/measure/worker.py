@@ -1,6 +1,6 @@
 """The worker process. It runs jobs on one device, and turns to the next while one waits for the compiler.
 
-Pickled messages go to the supervisor on stdout, and jobs come back on stdin:
+It sends the supervisor these messages:
 
     ("want",)                                    answered with (number, pickled job), or None
     ("watch", number, suspect, timeout_s, is_cutoff)
@@ -15,15 +15,13 @@ import os
 import pickle
 import queue
 import signal
-import sys
 import threading
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
+from multiprocessing.connection import Connection
 from typing import Any
 
-from solvers.answers import take_stdout
 from solvers.cuda import pool
 from solvers.cuda.compiler import KernelCache
 from tuner.tuning.measure.bench import Bench, SpoiledContext, describe
@@ -37,23 +35,21 @@ SHARED_MEMORY_SHARE = 1 / 8  # of the GPU's free memory, for jobs that are open 
 
 
 class _Channel:
-    def __init__(self) -> None:
-        self._outbox = take_stdout()
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
 
     def _listen(self) -> None:
-        """The pipe closes however the supervisor ends, and this process then goes too, even in a hang."""
+        """The connection closes however the supervisor ends, and this process goes too, even in a hang."""
         with contextlib.suppress(Exception):
             while True:
-                self._inbox.put(pickle.load(sys.stdin.buffer))
+                self._inbox.put(self._connection.recv())
         os._exit(0)
 
     def send(self, *message: Any) -> None:
-        data = pickle.dumps(message)
         try:
-            self._outbox.write(data)
-            self._outbox.flush()
+            self._connection.send(message)
         except OSError:
             os._exit(0)
 
@@ -94,13 +90,13 @@ class _Scheduler:
 
     def turn(self) -> None:
         admitted, held_bytes = self._open[:1], 0.0
-        for each in self._open:
-            held_bytes += each.memory_bytes
-            if held_bytes <= self._room_bytes and each is not self._open[0]:
-                admitted.append(each)
-        for each in admitted:
-            if not each.awaited or any(build.done() for build in each.awaited):
-                return self._advance(each)
+        for job in self._open:
+            held_bytes += job.memory_bytes
+            if held_bytes <= self._room_bytes and job is not self._open[0]:
+                admitted.append(job)
+        for job in admitted:
+            if not job.awaited or any(build.done() for build in job.awaited):
+                return self._advance(job)
         has_room = held_bytes <= self._room_bytes and len(self._open) < MAX_OPEN_JOBS
         if not self._open or (self._may_ask and has_room and pool.backlog_per_compiler() < 2):
             return self._open_next()
@@ -109,10 +105,10 @@ class _Scheduler:
     def _wait(self, jobs: list[_OpenJob]) -> None:
         bench = jobs[0].bench
         limit_s = max(bench.time_left_s(), 0) if bench.has_fallback else math.inf
-        builds = [build for each in jobs for build in each.awaited]
+        builds = [build for job in jobs for build in job.awaited]
         if not wait(builds, min(limit_s, threading.TIMEOUT_MAX), FIRST_COMPLETED).done:
-            for each in jobs:
-                each.awaited = []
+            for job in jobs:
+                job.awaited = []
 
     def _open_next(self) -> None:
         offer = self._channel.ask_for_job()
@@ -144,14 +140,13 @@ class _Scheduler:
         running.bench.close()
 
 
-def main(device: str, cache_dir: str, workers_on_machine: str) -> None:
+def serve(connection: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # so that the supervisor sees a signal, and not a crash
-    channel = _Channel()
+    ordinal, cache_dir, workers_on_machine = connection.recv()
+    channel = _Channel(connection)
     try:
-        pool.resize(min(MAX_COMPILERS, pool.usable_cores() // int(workers_on_machine) - 1))
-        scheduler = _Scheduler(
-            channel, None if device == "cpu" else int(device), KernelCache(Path(cache_dir))
-        )
+        pool.resize(min(MAX_COMPILERS, pool.usable_cores() // workers_on_machine - 1))
+        scheduler = _Scheduler(channel, ordinal, KernelCache(cache_dir))
         while True:
             scheduler.turn()
     except SpoiledContext:
@@ -159,7 +154,3 @@ def main(device: str, cache_dir: str, workers_on_machine: str) -> None:
     except Exception as error:
         channel.send("broken", describe(error))
     os._exit(1)  # without waiting for compiler threads
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

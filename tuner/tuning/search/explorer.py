@@ -18,8 +18,8 @@ from tuner.tuning.search.space import Space
 HOPELESS_COST_RATIO = 10
 NEGLIGIBLE_US = 2000
 # Once some other solver has passed, these end a solver's part: each fault or hang costs a new process.
-MOST_CRASHES = 3
-MOST_FAILURES_WITHOUT_A_PASS = 6
+MAX_CRASHES = 3
+MAX_FAILURES_WITHOUT_A_PASS = 6
 
 
 class Explorer:
@@ -91,8 +91,8 @@ class Explorer:
         if not outcomes:
             rival_us = max(self._default.best_us, min(self._least_costs_us.values()))
             return self._least_costs_us[solver] > max(HOPELESS_COST_RATIO * rival_us, NEGLIGIBLE_US)
-        never_passes = not outcomes["ok"] and outcomes.total() >= MOST_FAILURES_WITHOUT_A_PASS
-        return never_passes or outcomes["fault"] + outcomes["hang"] >= MOST_CRASHES
+        never_passes = not outcomes["ok"] and outcomes.total() >= MAX_FAILURES_WITHOUT_A_PASS
+        return never_passes or outcomes["fault"] + outcomes["hang"] >= MAX_CRASHES
 
     def _ask(self, chosen: Candidate | None, solvers: Sequence[str] = ()) -> Candidate:
         """A new trial: of `chosen`, or else of what the sampler wishes among these solvers."""
@@ -113,25 +113,25 @@ class Explorer:
         return candidate
 
 
-class RollCall:
-    """Gives each solver one turn that passes: with its hint, or else its favourite."""
+class OnePerSolver:
+    """Tries each solver until one config passes: its hints first, and then in the order of cost."""
 
     def __init__(self, spaces: Sequence[Space], hints: Sequence[Candidate], earlier: Sequence[Trial]) -> None:
         self._tried = {trial.identity for trial in earlier}
-        self._queues: dict[str, deque[Candidate]] = {}
+        self._queues: dict[str, list[Candidate]] = {}
         for space in sorted(spaces, key=lambda space: space.costs_us[0]):
             own = [hint for hint in hints if hint.solver.name == space.solver.name]
-            self._queues[space.solver.name] = deque(own + [Candidate(space.solver, c) for c in space.configs])
+            self._queues[space.solver.name] = own + [Candidate(space.solver, c) for c in space.configs]
         passed = {trial.solver for trial in earlier if trial.outcome == "ok"}
         self._due = deque(name for name in self._queues if name not in passed)
         self._failures: Counter[str] = Counter()
 
     def propose(self) -> Candidate | None:
         while self._due:
-            untried = (each for each in self._queues[self._due.popleft()] if each.identity not in self._tried)
-            if candidate := next(untried, None):
-                self._tried.add(candidate.identity)
-                return candidate
+            for candidate in self._queues[self._due.popleft()]:
+                if candidate.identity not in self._tried:
+                    self._tried.add(candidate.identity)
+                    return candidate
         return None
 
     def wants(self, candidate: Candidate) -> bool:
@@ -139,5 +139,5 @@ class RollCall:
 
     def tell(self, candidate: Candidate, trial: Trial) -> None:
         self._failures[trial.solver] += trial.outcome != "ok"
-        if trial.outcome != "ok" and self._failures[trial.solver] < MOST_CRASHES:
+        if trial.outcome != "ok" and self._failures[trial.solver] < MAX_CRASHES:
             self._due.append(trial.solver)

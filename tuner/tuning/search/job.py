@@ -10,16 +10,16 @@ from tuner.tuning.measure.job import Candidate, Identity, Job, Steps
 
 if TYPE_CHECKING:
     from tuner.tuning.measure.bench import Bench
-    from tuner.tuning.search.explorer import Explorer, RollCall
+    from tuner.tuning.search.explorer import Explorer, OnePerSolver
     from tuner.tuning.search.space import Space
 
 DEFAULT_TRIALS = 48
-MOST_COMPILING = 8  # candidates of one search that may wait for the compiler
+MAX_COMPILING = 8  # candidates of one search that may wait for the compiler
 FEW_COMPILING = 3  # the same, while every core is compiling
 FIRST_UNHURRIED_TRIALS = 8  # later proposals are made while the GPU works, without its latest time
 FINALISTS = 4
 FINALIST_MARGIN = 1.15
-MOST_RACES = 3
+MAX_RACES = 3
 RACE_SHARE = 0.15  # of a time limit
 
 
@@ -40,7 +40,7 @@ class SearchJob(Job):
     allowance: int  # of new trials: the budget, less what earlier searches have spent
     is_filtered: bool
     workspace_limit_bytes: int | None
-    is_roll_call: bool = False
+    one_per_solver: bool = False  # what the find mode "normal" times
     with_torch: bool = False
     sampler: bytes | None = None  # pickled, so that each search starts it afresh
     stored_records: list[Record] = field(default_factory=list)
@@ -55,7 +55,7 @@ class SearchJob(Job):
         return bool(self.result and self.result.records)
 
     def steps(self, bench: "Bench") -> Steps:
-        from tuner.tuning.search.explorer import Explorer, RollCall
+        from tuner.tuning.search.explorer import Explorer, OnePerSolver
 
         bench.time_left_s()
         spaces, warnings = self._spaces(bench)
@@ -65,20 +65,22 @@ class SearchJob(Job):
         offered = [space for space in spaces.values() if space.configs]
         start = (offered, hints, self._own_trials(spaces))
         sampler = pickle.loads(self.sampler) if self.sampler else None
-        explorer = RollCall(*start) if self.is_roll_call else Explorer(*start, bench.is_compiled, sampler)
+        explorer = (
+            OnePerSolver(*start) if self.one_per_solver else Explorer(*start, bench.is_compiled, sampler)
+        )
         ran_out_of_time = yield from self._explore(bench, explorer, any(self._passed(spaces)))
 
         default = min(offered, key=lambda space: space.costs_us[0]).candidate(0)
         raced = yield from self._race(bench, spaces, default)
 
         records = self._records(spaces, raced)
-        is_narrowed = self.is_filtered or self.workspace_limit_bytes is not None or self.is_roll_call
+        is_narrowed = self.is_filtered or self.workspace_limit_bytes is not None or self.one_per_solver
         is_cut_short = ran_out_of_time or (self.trial_budget < DEFAULT_TRIALS and explorer.propose())
         default_trial = self.trials.get(default.identity)
         search = Search(
             solvers={name: space.solver.version for name, space in spaces.items()},
             complete=not (is_narrowed or is_cut_short or warnings),
-            trial_budget=0 if self.is_roll_call else self.trial_budget,
+            trial_budget=0 if self.one_per_solver else self.trial_budget,
             time_limit_s=self.time_limit_s if ran_out_of_time else None,
             workspace_limit_bytes=self.workspace_limit_bytes,
             default_us=default_trial.time_us if default_trial else None,
@@ -113,7 +115,7 @@ class SearchJob(Job):
         passed = (t.as_record() for t in self._own_trials(spaces) if t.outcome == "ok" and t.time_us)
         return sorted(passed, key=lambda record: record.time_us)
 
-    def _explore(self, bench: "Bench", explorer: "Explorer | RollCall", has_passed: bool) -> Steps:
+    def _explore(self, bench: "Bench", explorer: "Explorer | OnePerSolver", has_passed: bool) -> Steps:
         """Returns whether the time limit ended it. Until something has passed, it does not."""
         waiting: list[Candidate] = []
         bench.has_fallback = has_passed
@@ -124,7 +126,7 @@ class SearchJob(Job):
         def top_up(running: int = 1) -> None:
             """Propose until something can run. What must first be compiled waits its turn."""
             waiting[:] = filter(explorer.wants, waiting)
-            width = FEW_COMPILING if bench.compiler_is_busy else MOST_COMPILING
+            width = FEW_COMPILING if bench.compiler_is_busy else MAX_COMPILING
             room = min(width, self.allowance - self.new_trials - running)
             while len(waiting) < room and not ready() and (candidate := explorer.propose()):
                 waiting.append(candidate)
@@ -146,7 +148,7 @@ class SearchJob(Job):
     def _race(self, bench: "Bench", spaces: dict[str, "Space"], default: Candidate) -> Steps:
         """Race until the leader is one that has raced. Returns those that did."""
         raced: set[Identity] = set()
-        for _ in range(MOST_RACES if self.new_trials or not self.stored_records else 0):
+        for _ in range(MAX_RACES if self.new_trials or not self.stored_records else 0):
             finalists = self._finalists(spaces, default)
             if not finalists or finalists[0].identity in raced or bench.time_left_s() <= 0:
                 break
@@ -174,8 +176,8 @@ class SearchJob(Job):
         """A config that sat out the race cannot beat its winner."""
         stored = {record.identity: record for record in self.stored_records}
         passed = [
-            each if each.identity in raced else stored.get(each.identity, each)
-            for each in self._passed(spaces)
+            record if record.identity in raced else stored.get(record.identity, record)
+            for record in self._passed(spaces)
         ]
         finishers = [record for record in passed if record.identity in raced]
         winner_us = finishers[0].time_us if finishers else 0

@@ -109,8 +109,11 @@ class Request:
         """Why there is nothing to search."""
         if self.solvers:
             return None
-        solvers = registry.select(self.settings.only_solver)
-        reasons = (f"{each.name}: {each.is_applicable(self.problem, self.device).reason}" for each in solvers)
+        reasons = (
+            f"{solver.name}: {solver.is_applicable(self.problem, self.device).reason}"
+            for solver in registry.select(self.settings.only_solver)
+            if solver.operation == self.problem.operation or self.settings.only_solver
+        )
         return f"no solver applies ({'; '.join(reasons)})"
 
     def usable(self, entry: Entry) -> list[Record]:
@@ -146,12 +149,12 @@ class Request:
             for search in self._like_searches(entry)
         )
 
-    def job(self, stored: Entry, store: Store, *, is_roll_call: bool = False) -> SearchJob:
-        """A search that goes on from the stored trials. A roll call only remembers the failures."""
+    def job(self, stored: Entry, store: Store, *, one_per_solver: bool = False) -> SearchJob:
+        """A search that goes on from the stored trials. With `one_per_solver`, what passed is timed again."""
         if self.effort.retune:
             stored = Entry(stored.device, stored.key)
-        trials = [completed(trial) for trial in stored.trials if not is_roll_call or trial.outcome != "ok"]
-        is_continued = self._like_searches(stored) and not is_roll_call
+        trials = [completed(trial) for trial in stored.trials if not one_per_solver or trial.outcome != "ok"]
+        is_continued = self._like_searches(stored) and not one_per_solver
         spent = sum(trial.identity[:2] in self._versions.items() for trial in trials) if is_continued else 0
         known = self.usable(stored) + self.usable(records.SHIPPED.lookup(self.device.name, self.problem.key))
         hints = [Candidate(self.solvers[record.solver], record.config) for record in known]
@@ -163,15 +166,15 @@ class Request:
             time_limit_s=self.effort.time_limit_s,
             trials={trial.identity: trial for trial in trials},
             solvers=list(self.solvers.values()),
-            hints=hints[: None if is_roll_call else NEIGHBOUR_HINTS] + [Candidate(*each) for each in near],
+            hints=hints[: None if one_per_solver else NEIGHBOUR_HINTS] + [Candidate(*pair) for pair in near],
             trial_budget=self.effort.trials,
             allowance=self.effort.trials - spent,
             is_filtered=len(self.solvers) < len(registry.applicable(self.problem, self.device)),
             workspace_limit_bytes=self.settings.workspace_limit,
-            is_roll_call=is_roll_call,
+            one_per_solver=one_per_solver,
             with_torch=self._wants_torch,
             sampler=self.effort.sampler,
-            stored_records=[] if is_roll_call else self.usable(stored),
+            stored_records=[] if one_per_solver else self.usable(stored),
             stored_trials=len(trials),
         )
 
@@ -195,7 +198,7 @@ class Request:
         )
         usable = self.usable(entry)
         if not usable or (job and not job.has_winner):
-            example = "".join(f": {each.solver} {each.outcome}, {each.detail}" for each in failed[:1])
+            example = "".join(f": {trial.solver} {trial.outcome}, {trial.detail}" for trial in failed[:1])
             reason = self.refusal or (job and job.failure) or f"no candidate passed{example}"
             return replace(tuning, reason=reason)
         search = job.result.search if job else self._like_searches(entry)[0]

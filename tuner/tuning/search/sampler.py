@@ -14,7 +14,7 @@ from tuner.tuning.search.surrogate import Surrogate
 # A kernel takes some hundred times longer to compile than to try. So a compiled config is taken if it
 # promises this share of the best one's gain, and nothing is compiled for a smaller gain in log(time).
 COMPILED_SHARE = 0.5
-LEAST_GAIN_TO_COMPILE = 0.004
+MIN_GAIN_TO_COMPILE = 0.004
 
 
 class CostSampler(optuna.samplers.BaseSampler):
@@ -42,12 +42,12 @@ class CostSampler(optuna.samplers.BaseSampler):
         target_us = self.best_us if self.best_us < math.inf else 2 * self._least_cost_us
         for name in set(solvers) - self._prospects.keys():
             self._prospects[name] = self._surrogates[name].prospects(target_us, self.best_us < math.inf)
-        prospects = [(*each, name) for name in solvers for each in self._prospects[name]]
+        prospects = [(gain, index, name) for name in solvers for gain, index in self._prospects[name]]
         prospects.sort(key=lambda prospect: -prospect[0])
         if not prospects:
             return None
         greatest_gain = prospects[0][0]
-        is_worth_compiling = greatest_gain >= LEAST_GAIN_TO_COMPILE or self.best_us == math.inf
+        is_worth_compiling = greatest_gain >= MIN_GAIN_TO_COMPILE or self.best_us == math.inf
         least_gain = COMPILED_SHARE * greatest_gain if is_worth_compiling else 0
         close = [self._spaces[name].candidate(index) for gain, index, name in prospects if gain >= least_gain]
         return next(filter(self._is_compiled, close), close[0] if is_worth_compiling else None)

@@ -17,7 +17,7 @@ from tuner.tuning.search.job import SearchJob
 from tuner.tuning.search.request import Request
 from tuner.tuning.sweep import Backlog, Work
 
-MOST_LOSSES = 3  # of workers that were on one problem
+MAX_LOSSES = 3  # of workers that were on one problem
 ORPHAN_WAIT_S = 600.0  # for another worker of the same model, once all the others are idle
 _POLL_S = 0.2
 _CONNECT_TIMEOUT_S = 15
@@ -91,7 +91,7 @@ class _Dispatcher:
             if future.done() or address not in present:
                 yield from self._collect(address)
         # A worker that comes back at its old address is a new one, perhaps with another device.
-        self._devices = {address: each for address, each in self._devices.items() if address in present}
+        self._devices = {address: self._devices[address] for address in present & self._devices.keys()}
         for address in present - self._tasks.keys():
             self._assign(address)
         if self._tasks:
@@ -158,9 +158,9 @@ class _Dispatcher:
 
     def _hand_on(self, request: Request, job: SearchJob, error: Exception) -> Generator[Work, None, None]:
         self._losses[job] += 1
-        if self._losses[job] < MOST_LOSSES:
+        if self._losses[job] < MAX_LOSSES:
             self._orphans[request.device.name].append((request, job))
             self._unfinished_models.add(request.device.name)
         else:
-            job.failure = f"{MOST_LOSSES} workers were lost on it, the last with {error!r}"
+            job.failure = f"{MAX_LOSSES} workers were lost on it, the last with {error!r}"
             yield request, job

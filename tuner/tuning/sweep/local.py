@@ -13,6 +13,7 @@ from tuner.tuning.search.request import Request
 from tuner.tuning.sweep import Backlog, Work
 
 _POLL_S = 0.1
+_JOIN_S = 2.0  # so that Ctrl-C does not wait for a locked database
 
 
 class LocalWorkers:
@@ -37,11 +38,14 @@ class LocalWorkers:
             except BaseException as error:
                 events.put(error)
 
-        with contextlib.ExitStack() as stack:
+        cache_dir = backlog.settings.cache_dir
+        with contextlib.ExitStack() as joining, contextlib.ExitStack() as stack:
             for ordinal in self._ordinals:
-                lent = borrowed_worker(ordinal, backlog.settings.cache_dir, len(self._ordinals))
-                arguments = (stack.enter_context(lent), device_at(ordinal))
-                threading.Thread(target=serve, args=arguments, daemon=True).start()
+                worker = stack.enter_context(borrowed_worker(ordinal, cache_dir, len(self._ordinals)))
+                thread = threading.Thread(target=serve, args=(worker, device_at(ordinal)), daemon=True)
+                thread.start()
+                # Once its worker has stopped: a thread that runs as Python finalises can abort the process.
+                joining.callback(thread.join, _JOIN_S)
             # One GPU that cannot be used does not stop the others.
             errors, busy = [], len(self._ordinals)
             while busy:

@@ -14,7 +14,7 @@ from solvers.direct.solver import Direct
 from solvers.plan import HostCall, Plan
 from tests.tuner.planted import SMALL
 from tests.tuner.tuning.sweep.test_sweep import ROOT, has_ended
-from tuner.tuning.measure.fixed_jobs import ListJob
+from tuner.tuning.measure import ListJob
 from tuner.tuning.measure.job import Candidate
 from tuner.tuning.measure.supervisor import borrowed_worker
 from tuner.tuning.search.request import Effort

@@ -98,7 +98,7 @@ class Uninstalled(Planted):
 
 def test_a_worker_without_the_plug_in_says_so_and_lives(cluster, convtune, monkeypatch, caplog):
     plant(monkeypatch, Uninstalled("right"))
-    monkeypatch.setattr("tuner.tuning.sweep.cluster.MOST_LOSSES", 1)
+    monkeypatch.setattr("tuner.tuning.sweep.cluster.MAX_LOSSES", 1)
     result = convtune("tune", SMALL, "--scheduler", cluster.scheduler_address, "--device", "cpu")
     assert (result.status, "No module named 'absent_plug_in'" in caplog.text) == (1, True)
 
