@@ -40,6 +40,8 @@ def _passes_kernel(view: View) -> Kernel:
         activation=(None, *ACTIVATIONS).index(problem.activation),
         residual=problem.residual,
         by_rows=view.by_rows,
+        spans_planes=view.by_rows and view.plane > 1,
+        grouped=view.group_channels > 1,
         vector=view.vector,
     )
 

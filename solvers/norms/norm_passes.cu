@@ -3,6 +3,8 @@
 //
 // BACKWARD, RESIDUAL, ACTIVATION   of the problem
 // BY_ROWS                          the view of x, see tiling.py
+// SPANS_PLANES                     by rows, whether a channel has several elements in a row
+// GROUPED                          whether several channels share a mean
 // VECTOR                           the elements in one access
 #include "gradients.cuh"
 #include "ptx/streaming.cuh"
@@ -48,6 +50,15 @@ DEVICE const Vector<T, VECTOR>* vector_at(const T* values, i64 offset) {
   return reinterpret_cast<const Vector<T, VECTOR>*>(values + offset);
 }
 
+// Gives what it stored.
+template <class T>
+DEVICE Vector<T, VECTOR> store_rounded(T* values, i64 offset, const float (&unrounded)[VECTOR]) {
+  Vector<T, VECTOR> rounded;
+  store_narrowed<VECTOR>(rounded.values, unrounded);
+  store_whole(reinterpret_cast<Vector<T, VECTOR>*>(values + offset), rounded);
+  return rounded;
+}
+
 #ifdef NO_EVICT
 #define load_last_time(p) (*(p))
 #endif
@@ -69,7 +80,7 @@ DEVICE void load_factors(const Params& p, const Place& place, ChannelFactors (&f
   const auto for_slots = [&](auto load) {
 #pragma unroll
     for (int slot = 0; slot < SLOTS; ++slot)
-      load(factors[slot], place.first_channel + (place.is_inside ? place.channel_in_tile(p.tiling, slot) : 0));
+      load(factors[slot], place.channel(p.tiling, slot));
   };
   for_slots([&](ChannelFactors& to, int channel) {
     to.weight = widen(p.weight ? p.weight[channel] : narrow<Parameter>(1.0f));
@@ -83,7 +94,7 @@ DEVICE void load_factors(const Params& p, const Place& place, ChannelFactors (&f
     for_slots([&](ChannelFactors& to, int) { to.inverse_deviation = inverse_deviation_of(p, to.inverse_deviation); });
   } else if (BACKWARD) {
     for_slots([&](ChannelFactors& to, int channel) {
-      const i64 index = statistic_index(p, place, divide(channel, p.tiling.group_channels));
+      const i64 index = statistic_index(p, place, group_of(p.tiling, channel));
       to.mean = widen(p.mean[index]), to.inverse_deviation = widen(p.inverse_deviation[index]);
     });
   }
@@ -132,10 +143,8 @@ DEVICE void first_pass(const Params& p, const Place& place, const ChannelFactors
 #pragma unroll
       for (int slot = 0; slot < SLOTS; ++slot)
         sums[slot] = BY_ROWS ? step_sums[slot] : SumPair{sums[0].first + step_sums[0].first, sums[0].second + step_sums[0].second};
-      if constexpr (BACKWARD && RESIDUAL) {  // the second pass takes dz from here, and so reads one operand less
-        store_narrowed<VECTOR>(dy[i].values, dz);
-        *reinterpret_cast<Results*>(p.y + place.offset(p.tiling, place.steps - 1 - done - i)) = dy[i];
-      }
+      if constexpr (BACKWARD && RESIDUAL)  // the second pass takes dz from here, and so reads one operand less
+        dy[i] = store_rounded(p.y, place.offset(p.tiling, place.steps - 1 - done - i), dz);
       if (done + i < p.held_steps) {
         *held<Elements>(p.held_x_at, done + i) = x[i];
         if constexpr (BACKWARD) *held<Results>(p.held_dy_at, done + i) = dy[i];
@@ -152,6 +161,35 @@ DEVICE void first_pass(const Params& p, const Place& place, const ChannelFactors
   }
 }
 
+// Two terms for each group of the tile. Forward they are the mean and the inverse deviation, and backward the averages
+// of dz * weight and of that times the normalised x. The gaps keep threads that are eight channels apart off one bank.
+DEVICE SumPair& group_terms(const Params& p, const Place& place, int group) {
+  const u32 index = group - group_of(p.tiling, place.first_channel);
+  return shared<SumPair>(p.group_terms_at)[index + index / 8];
+}
+
+DEVICE Sums weighted(const Params& p, int channel, const Sums& sums) {
+  const float weight = widen(BACKWARD && p.weight ? p.weight[channel] : narrow<Parameter>(1.0f));
+  return BACKWARD ? Sums{0, sums.first * weight, sums.second * weight} : sums;
+}
+
+// Every block of a group finds the same bits. The first one records the statistics.
+DEVICE void finish_group(const Params& p, const Place& place, int group, const Sums& sums) {
+  if constexpr (BACKWARD) {
+    group_terms(p, place, group) = {sums.first * p.inverse_count, sums.second * p.inverse_count};
+    return;
+  }
+  const float inverse_deviation = inverse_deviation_of(p, sums.second * p.inverse_count);
+  group_terms(p, place, group) = {sums.first, inverse_deviation};
+  if (place.split > 0 || group * int(p.tiling.group_channels.value) < place.first_channel) return;
+  const i64 index = statistic_index(p, place, group);
+  p.mean[index] = narrow<Statistic>(sums.first), p.inverse_deviation[index] = narrow<Statistic>(inverse_deviation);
+  if (GROUPED || !p.running_mean) return;
+  const float mean = widen(p.running_mean[group]), variance = widen(p.running_variance[group]), kept = 1 - p.momentum;
+  p.running_mean[group] = narrow<Parameter>(fmaf(p.momentum, sums.first, kept * mean));
+  p.running_variance[group] = narrow<Parameter>(fmaf(p.momentum, sums.second * p.inverse_count_less_one, kept * variance));
+}
+
 // Merges the threads' sums into one pair for each channel.
 DEVICE void sum_channels(const Params& p, const Place& place, const SumPair (&sums)[SLOTS]) {
   const Tiling& tiling = p.tiling;
@@ -162,69 +200,46 @@ DEVICE void sum_channels(const Params& p, const Place& place, const SumPair (&su
   for (int slot = 0; slot < SLOTS; ++slot)
     if (place.is_inside) of_lane(place.column, slot, place.lane) = sums[slot];
   __syncthreads();
-  const int channel_slots = BY_ROWS ? tiling.plane.value : 1;
+  const int channel_slots = SPANS_PLANES ? tiling.plane.value : 1;
   const auto load = [&](int channel, int term) {
-    const int lane = BY_ROWS ? take_digit(term, tiling.lanes) : term;
-    const u32 slot = BY_ROWS ? channel * channel_slots + term : channel;
+    const int lane = SPANS_PLANES ? take_digit(term, tiling.lanes) : term;
+    const u32 slot = SPANS_PLANES ? channel * channel_slots + term : channel;
     const SumPair pair = of_lane(slot / SLOTS, slot % SLOTS, lane);
     return Sums{place.steps_of(tiling, lane) * float(VECTOR / SLOTS), pair.first, pair.second};
   };
-  reduce(place.channels, channel_slots * tiling.lanes.value, load, [&](int channel, const Sums& total) {
-    const i64 index = place.image * p.partials.image_stride + i64(place.first_channel + channel) * tiling.splits.value;
-    if (p.partials.sums) p.partials.sums[index + place.split] = {total.first, total.second};
-    if (p.runs_second_pass) shared<SumPair>(p.channel_sums_at)[channel] = {total.first, total.second};
+  reduce(place.channels, channel_slots * tiling.lanes.value, load, [&](int in_tile, const Sums& total) {
+    const int channel = place.first_channel + in_tile;
+    if (p.partials.sums) partial_pair(p.partials, place.image, channel, place.split) = {total.first, total.second};
+    if (!p.runs_second_pass) return;
+    shared<SumPair>(p.channel_sums_at)[in_tile] = {total.first, total.second};
+    if (!GROUPED) finish_group(p, place, channel, weighted(p, channel, total));
   });
 }
 
-DEVICE void record_statistics(const Params& p, i64 index, const Sums& sums, float inverse_deviation) {
-  p.mean[index] = narrow<Statistic>(sums.first), p.inverse_deviation[index] = narrow<Statistic>(inverse_deviation);
-  if (!p.running_mean) return;
-  const float mean = widen(p.running_mean[index]), variance = widen(p.running_variance[index]), kept = 1 - p.momentum;
-  p.running_mean[index] = narrow<Parameter>(fmaf(p.momentum, sums.first, kept * mean));
-  p.running_variance[index] = narrow<Parameter>(fmaf(p.momentum, sums.second * p.inverse_count_less_one, kept * variance));
-}
-
-// Gives each slot two terms of its group: forward the mean and the inverse deviation, and backward the averages
-// of dz * weight, and of that times the normalised x. Every block of a group finds the same bits.
-DEVICE void sum_groups(const Params& p, const Place& place, const Partials& partials, SumPair (&terms)[SLOTS]) {
-  const Divisor& group_channels = p.tiling.group_channels;
-  const int first_group = divide(place.first_channel, group_channels);
-  const int groups = divide(place.first_channel + place.channels - 1, group_channels) - first_group + 1;
-  // One pair in nine is left out, or threads that are eight channels apart would share a bank.
-  const auto of_group = [&](int group) -> SumPair& { return shared<SumPair>(p.group_terms_at)[group + group / 8]; };
+// Merges the channels and splits of each group that reaches into the tile.
+DEVICE void sum_groups(const Params& p, const Place& place, const Partials& partials) {
+  const int first_group = group_of(p.tiling, place.first_channel);
+  const int groups = group_of(p.tiling, place.first_channel + place.channels - 1) - first_group + 1;
+  const int group_channels = GROUPED ? p.tiling.group_channels.value : 1;
   const auto load = [&](int group, int term) {
-    const int split = take_digit(term, partials.splits), channel = (first_group + group) * group_channels.value + term;
-    Sums sums = partial_at(partials, place.image, channel, split);
-    const float weight = widen(BACKWARD && p.weight ? p.weight[channel] : narrow<Parameter>(1.0f));
-    if constexpr (BACKWARD) sums.first *= weight, sums.second *= weight;
-    return sums;
+    const int split = GROUPED ? take_digit(term, partials.splits) : term;
+    const int channel = (first_group + group) * group_channels + (GROUPED ? term : 0);
+    return weighted(p, channel, partial_at(partials, place.image, channel, split));
   };
-  reduce(groups, group_channels.value * partials.splits.value, load, [&](int group, const Sums& sums) {
-    if constexpr (BACKWARD) {
-      of_group(group) = {sums.first * p.inverse_count, sums.second * p.inverse_count};
-    } else {
-      const float inverse_deviation = inverse_deviation_of(p, sums.second * p.inverse_count);
-      of_group(group) = {sums.first, inverse_deviation};
-      const bool starts_here = int((first_group + group) * group_channels.value) >= place.first_channel;
-      if (starts_here && place.split == 0)
-        record_statistics(p, statistic_index(p, place, first_group + group), sums, inverse_deviation);
-    }
-  });
-  __syncthreads();
-#pragma unroll
-  for (int slot = 0; slot < SLOTS; ++slot)
-    if (place.is_inside)
-      terms[slot] = of_group(divide(place.first_channel + place.channel_in_tile(p.tiling, slot), group_channels) - first_group);
+  reduce(groups, group_channels * partials.splits.value, load,
+         [&](int group, const Sums& sums) { finish_group(p, place, first_group + group, sums); });
 }
 
-DEVICE void second_pass(const Params& p, const Place& place, ChannelFactors (&factors)[SLOTS], SumPair (&terms)[SLOTS]) {
+DEVICE void second_pass(const Params& p, const Place& place, ChannelFactors (&factors)[SLOTS]) {
   constexpr int BATCH = LOADS<BACKWARD || RESIDUAL ? 2 : 1>;
+  SumPair terms[SLOTS] = {};  // backward, the statistics add first + second * (x - mean) to dx
 #pragma unroll
   for (int slot = 0; slot < SLOTS; ++slot) {
-    auto& [first, second] = terms[slot];
+    if (!p.training) break;
+    const auto [first, second] = group_terms(p, place, group_of(p.tiling, place.channel(p.tiling, slot)));
     float& inverse = factors[slot].inverse_deviation;
-    if constexpr (BACKWARD) first *= -inverse, second *= -inverse * inverse;
-    else if (p.training) factors[slot].mean = first, inverse = second;
+    if constexpr (BACKWARD) terms[slot] = {-inverse * first, -inverse * inverse * second};
+    else factors[slot].mean = first, inverse = second;
   }
   for (int done = 0; done < place.steps; done += BATCH) {
     Elements x[BATCH];
@@ -255,8 +270,8 @@ DEVICE void second_pass(const Params& p, const Place& place, ChannelFactors (&fa
         }
       }
       if (done + i >= place.steps) continue;
-      if constexpr (BACKWARD) store_narrowed<VECTOR>(p.dx + place.offset(p.tiling, done + i), results);
-      else store_narrowed<VECTOR>(p.y + place.offset(p.tiling, done + i), results);
+      if constexpr (BACKWARD) store_rounded(p.dx, place.offset(p.tiling, done + i), results);
+      else store_rounded(p.y, place.offset(p.tiling, done + i), results);
     }
   }
 }
@@ -270,7 +285,7 @@ DEVICE void prefetch_start(const Params& p, const Place& place) {
     if constexpr (RESIDUAL) if (BACKWARD || p.runs_second_pass) prefetch(p.residual + offset);
   }
   if (place.lane > 0 || !place.is_inside) return;
-  const int channel = place.first_channel + place.channel_in_tile(p.tiling, 0);
+  const int channel = place.channel(p.tiling, 0);
   if (p.weight) prefetch(p.weight + channel);
   if (p.bias) prefetch(p.bias + channel);
   if (p.running_mean) prefetch(p.running_mean + channel), prefetch(p.running_variance + channel);
@@ -291,9 +306,11 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) norm_passes(const _
     partials.sums = shared<SumPair>(p.channel_sums_at) - place.first_channel, partials.image_stride = 0;
     __syncthreads();
   }
-  SumPair terms[SLOTS] = {};
-  if (p.training) sum_groups(p, place, partials, terms);
-  second_pass(p, place, factors, terms);
+  if (p.training && (GROUPED || !p.runs_first_pass)) {
+    sum_groups(p, place, partials);
+    __syncthreads();
+  }
+  second_pass(p, place, factors);
 
   if constexpr (BACKWARD) {
     const i64 first = i64(place.image * p.tiling.splits.value + place.split) * p.gradient_channels;

@@ -66,7 +66,7 @@ class _TiledSolver(Solver[Norm]):
         least_columns = view.columns(view.least_channels(self.whole_groups))
         return view.is_possible and least_columns <= columns <= config["threads"] <= view.max_threads
 
-    def _tile(self, problem: Norm, config: Config) -> Tiling:
+    def tiling(self, problem: Norm, device: Device, config: Config) -> Tiling:
         view = _view(problem, bool(config["by_rows"]))
         return Tiling.of(view, config["columns"], config["threads"], self.whole_groups)
 
@@ -93,7 +93,7 @@ class SplitNorm(_TiledSolver):
         return super().is_valid(problem, device, config) and (needs_sums(problem) or not config["merges"])
 
     def tiling(self, problem: Norm, device: Device, config: Config) -> Tiling:
-        tile = self._tile(problem, config)
+        tile = super().tiling(problem, device, config)
         blocks = config["fill"] * device.sm_count * (tile.view.max_threads // tile.threads)
         splits = min(blocks // tile.blocks, ceil_div(tile.steps, 2))
         return replace(tile, splits=max(splits, ceil_div(tile.steps, MAX_STEPS)))
@@ -133,7 +133,7 @@ class OnChipNorm(_TiledSolver):
         return None if self.configs(problem, device) else "no block has enough threads for a whole group"
 
     def is_valid(self, problem: Norm, device: Device, config: Config) -> bool:
-        return super().is_valid(problem, device, config) and self._tile(problem, config).steps <= MAX_STEPS
+        return super().is_valid(problem, device, config) and self.tiling(problem, device, config).steps <= MAX_STEPS
 
     def held_steps(self, tiling: Tiling, device: Device) -> int:
         """As many as fit beside the other blocks that the SM has registers for, and gets."""
@@ -143,11 +143,11 @@ class OnChipNorm(_TiledSolver):
         return max(0, min(tiling.steps, room_bytes // sum(held_step_bytes(tiling))))
 
     def cost_us(self, problem: Norm, device: Device, config: Config) -> float:
-        tiling = self._tile(problem, config)
+        tiling = self.tiling(problem, device, config)
         return cost.on_chip_us(tiling, device, self.held_steps(tiling, device))
 
     def plan(self, problem: Norm, device: Device, config: Config) -> Plan:
-        tiling = self._tile(problem, config)
+        tiling = self.tiling(problem, device, config)
         sums_images = problem.parameter_gradients and tiling.view.images > 1
         partials = partials_params(tiling, Pointer("workspace") if sums_images else None)
         both = passes_launch(

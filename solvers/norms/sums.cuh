@@ -41,8 +41,9 @@ template <class Load, class Store>
 DEVICE void reduce(int totals, int terms, Load load, Store store) {
   constexpr int LOADS = 4;  // in flight. A thread takes as many terms before a team grows, since shuffles cost more
   const int thread = threadIdx.x, threads = blockDim.x;
-  int team_bits = 0;
-  while (LOADS << team_bits < terms && totals << (team_bits + 1) <= threads) ++team_bits;
+  // A team is the power of two of threads that the terms need, or the largest of which all teams fit in the block.
+  const int spare_bits = max(__clz(totals) - __clz(threads), 0), needed_bits = 32 - __clz(u32(terms - 1) / LOADS);
+  const int team_bits = max(min(spare_bits - (totals << spare_bits > threads), needed_bits), 0);
   const int team = 1 << team_bits, member = thread & (team - 1);
   for (int first = 0; first < totals; first += threads) {  // teams of several threads need only one round
     const int total = first + (thread >> team_bits);
@@ -77,8 +78,12 @@ struct Partials {
   float row_values;          // of a channel in one row
 };
 
+DEVICE SumPair& partial_pair(const Partials& partials, int image, int channel, int split) {
+  return partials.sums[image * partials.image_stride + i64(channel) * partials.splits.value + split];
+}
+
 DEVICE Sums partial_at(const Partials& partials, int image, int channel, int split) {
-  const SumPair pair = partials.sums[image * partials.image_stride + i64(channel) * partials.splits.value + split];
+  const SumPair pair = partial_pair(partials, image, channel, split);
   const int rows = partials.even_rows + max(0, min(partials.last_rows - split * partials.lanes, partials.lanes));
   return {rows * partials.row_values, pair.first, pair.second};
 }

@@ -13,6 +13,8 @@ struct Tiling {
   int even_steps, last_rows;  // that each lane takes in the full rounds, and that are left for the last round
 };
 
+DEVICE int group_of(const Tiling& tiling, int channel) { return GROUPED ? divide(channel, tiling.group_channels) : channel; }
+
 struct Place {
   int image, split, first_channel, channels;  // of the block
   int column, lane;
@@ -31,14 +33,19 @@ struct Place {
     column = BY_ROWS ? faster : slower, lane = BY_ROWS ? slower : faster;
     first_row = split * tiling.lanes.value + lane;
     is_inside = lane < tiling.lanes.value && channel_in_tile(tiling, 0) < channels;
+    if (!is_inside) column = 0;
     steps = is_inside ? steps_of(tiling, lane) : 0;
     column_offset = image * tiling.image_stride + first_channel * tiling.channel_stride +
                     (BY_ROWS ? column * VECTOR : column * tiling.channel_stride);
   }
 
   DEVICE int channel_in_tile(const Tiling& tiling, int slot) const {
-    return BY_ROWS ? divide(column * VECTOR + slot, tiling.plane) : column;
+    if constexpr (!BY_ROWS) return column;
+    else return SPANS_PLANES ? divide(column * VECTOR + slot, tiling.plane) : column * VECTOR + slot;
   }
+
+  // Threads outside the tile get channels inside it, so that their loads need no branch.
+  DEVICE int channel(const Tiling& tiling, int slot) const { return first_channel + channel_in_tile(tiling, slot); }
 
   DEVICE int steps_of(const Tiling& tiling, int any_lane) const {
     return tiling.even_steps + (first_row - lane + any_lane < tiling.last_rows);
