@@ -1,6 +1,5 @@
-"""The `convtune` command. Each command's module imports its heavy parts when it runs."""
+"""The `convtune` command."""
 
-import logging
 import os
 import sqlite3
 import sys
@@ -11,25 +10,12 @@ from typing import Annotated
 import typer
 
 import tuner
-from tuner.cli.common import EXIT_BAD_INPUT, EXIT_FAILED
-from tuner.cli.output import say
+from tuner.cli.output import EXIT_BAD_INPUT, EXIT_FAILED, exit_statuses, say
+from tuner.log import log
 from tuner.workloads import LimitError
 
 # In the order of --help. Module `tuner.cli.NAME` holds `NAME`: a function, or a Typer of subcommands.
-COMMANDS = (
-    "run",
-    "problems",
-    "solvers",
-    "tune",
-    "find",
-    "compile",
-    "driver",
-    "bench",
-    "compare",
-    "report",
-    "db",
-    "doctor",
-)
+COMMANDS = "run problems solvers tune find compile driver bench compare report db doctor"
 # The extra that brings each optional module.
 _EXTRAS = {
     **dict.fromkeys(("cuda", "cupy", "nvmath"), "cuda12 or cuda13"),
@@ -46,11 +32,10 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-def _convtune(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
-    ] = False,
-) -> None:
+VersionOption = typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+
+
+def _convtune(version: Annotated[bool, VersionOption] = False) -> None:
     """Find, check and store the fastest kernel for each convolution."""
 
 
@@ -58,7 +43,7 @@ def _application() -> typer.Typer:
     application = typer.Typer(
         callback=_convtune, no_args_is_help=True, add_completion=False, rich_markup_mode=None
     )
-    for name in COMMANDS:
+    for name in COMMANDS.split():
         module = import_module(f"tuner.cli.{name}")
         command = getattr(module, name)
         if isinstance(command, typer.Typer):
@@ -73,13 +58,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:  # closed, as by `>&-`
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+    exit_statuses.clear()
     words = sys.argv[1:] if arguments is None else arguments
     try:
         if {"-n", "-c", "-H"}.intersection(words) and words[0] not in ("run", "driver"):
             raise ValueError("put a whole driver line in quotes: 'conv -n 8 -c 16 ...'")
         typer.main.get_command(_application()).main(arguments, prog_name="convtune")
     except SystemExit as leaving:
-        return int(leaving.code or 0)
+        return max([int(leaving.code or 0), *exit_statuses])
     except (ValueError, LimitError, FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
         return _report(error, EXIT_BAD_INPUT)
     except (OSError, RuntimeError, LookupError, ImportError, MemoryError, sqlite3.Error) as error:
@@ -90,7 +76,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _report(error: Exception, status: int) -> int:
     if isinstance(error, KeyError | IndexError):  # a fault in convtune, whose traceback is its only message
         raise error
-    logging.getLogger("convtune").debug("the command failed", exc_info=error)
+    log.debug("the command failed", exc_info=error)
     missing = error.name if isinstance(error, ModuleNotFoundError) else None
     extra = _EXTRAS.get(str(missing).split(".")[0])
     advice = f": install convtune's {extra} extra" if extra else ""

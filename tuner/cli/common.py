@@ -1,4 +1,4 @@
-"""What the commands share: options, workloads and exit statuses."""
+"""What the commands share: options, workloads and devices."""
 
 import contextlib
 import functools
@@ -15,20 +15,23 @@ from solvers.cuda.driver import gpu_count, probe_device
 from solvers.device import CPU, NAMED_DEVICES, Device, named_device
 from solvers.problem import Problem
 from tuner import settings
-from tuner.cli.output import say
+from tuner.cli.output import EXIT_BAD_INPUT, fail, say
+from tuner.devices import device_at, ordinals_named
 from tuner.select import misses
 from tuner.workloads import Workload, read_workload, suite_names
 
-EXIT_FAILED = 1
-EXIT_BAD_INPUT = 2
+
+def _use_db(context: typer.Context, path: Path | None) -> Path | None:
+    """The option becomes the setting, for as long as the command runs."""
+    if path:
+        context.with_resource(settings.options(db=path))
+    return path
+
 
 DbOption = Annotated[
     Path | None,
     typer.Option(
-        "--db",
-        metavar="FILE",
-        callback=lambda path: path and path.expanduser(),  # a shell leaves the ~ in --db=~/mine.db
-        help="The database. Default: CONVTUNE_DB, or the user's own.",
+        metavar="FILE", callback=_use_db, help="The database. Default: CONVTUNE_DB, or the user's own."
     ),
 ]
 DeviceOption = Annotated[
@@ -44,6 +47,10 @@ StoredDeviceOption = Annotated[
 ]
 Tf32Option = Annotated[bool, typer.Option("--tf32", help="Let fp32 problems use TF32.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON Lines, and nothing else, on stdout.")]
+
+
+def tally(counts: Counter[str]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in counts.most_common())
 
 
 def _parsed_shapes(texts: Sequence[str]) -> dict[str, list[int]]:
@@ -62,8 +69,6 @@ def _parsed_shapes(texts: Sequence[str]) -> dict[str, list[int]]:
 
 def _models_meant(options: Mapping[str, Any], noted: Collection[str]) -> list[str]:
     """The models of device that a command works on, given those that have noted misses."""
-    from tuner.devices import device_at, ordinals_named
-
     if name := options.get("device"):
         with contextlib.suppress(ValueError):
             return [model for model in noted if model.lower() == name.lower()] or [named_device(name).name]
@@ -73,7 +78,7 @@ def _models_meant(options: Mapping[str, Any], noted: Collection[str]) -> list[st
 
 
 def _add_misses(workload: Workload, options: Mapping[str, Any]) -> None:
-    db = options.get("db") or settings.current().db
+    db = settings.current().db
     noted = misses.read(db)
     models = _models_meant(options, list(filter(None, noted)))
     counts: Counter[Problem] = sum((noted.pop(model, Counter()) for model in (None, *models)), Counter())
@@ -111,6 +116,7 @@ def _load_workload(
             "--shape", metavar="NAME=1x3x224x224", help="An ONNX input's sizes; once for each input."
         ),
     ] = None,
+    db: DbOption = None,
 ) -> Workload:
     if not sources and not missed:
         raise ValueError(
@@ -120,12 +126,11 @@ def _load_workload(
     if missed:
         _add_misses(workload, own_options)
     for error in workload.errors:
-        say(f"error: {error}")
+        fail(error, EXIT_BAD_INPUT)
     if workload.skipped:
-        kinds = ", ".join(f"{count} {kind}" for kind, count in workload.skipped.most_common())
-        say(f"note: skipped {kinds}")
+        say(f"note: skipped {tally(workload.skipped)}")
     if workload.errors and not workload.counts:
-        raise typer.Exit(EXIT_BAD_INPUT)
+        raise typer.Exit
     if tf32:
         workload.allow_tf32()
     if fused is not None:
@@ -146,18 +151,11 @@ def takes_workload(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
         shaping = {name: arguments.pop(name) for name in shared}
-        workload = _load_workload(arguments, **shaping)
-        try:
-            command(workload, **arguments)
-        except typer.Exit as leaving:
-            if not workload.errors or leaving.exit_code > EXIT_FAILED:
-                raise
-        if workload.errors:
-            raise typer.Exit(EXIT_BAD_INPUT)
+        command(_load_workload(arguments, **shaping), **arguments)
 
-    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, *shared.values())]
+    parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in (*own, *shared.values())]
     run.__dict__["__signature__"] = inspect.Signature(parameters)
-    run.__annotations__ = {each.name: each.annotation for each in parameters}
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
 
 
@@ -167,6 +165,4 @@ def resolve_device(name: str | None) -> Device:
         return probe_device(0) if gpu_count() else CPU
     with contextlib.suppress(ValueError):
         return named_device(name)
-    from tuner.devices import device_at, ordinals_named
-
     return device_at(ordinals_named(name)[0])

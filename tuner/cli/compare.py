@@ -5,12 +5,11 @@ from typing import Annotated
 
 import typer
 
-from tuner.cli.common import EXIT_FAILED, JsonOption
-from tuner.cli.output import print_json, print_lines, print_table, say
+from tuner.cli.common import JsonOption
+from tuner.cli.output import EXIT_FAILED, print_lines, print_table, say
+from tuner.reports import tables
 from tuner.reports.rows import read_rows
-from tuner.reports.verdicts import Judgement, closing_line, judge, markdown_table
-
-_COLUMNS = ("name", "old rate", "new rate", "change", "verdict", "note")
+from tuner.reports.verdicts import Judgement, closing_line, judge
 
 
 def compare(
@@ -32,23 +31,30 @@ def compare(
     if before and after and before != after:
         say(f"note: the files come from different devices: {before} and {after}")
     judgements = judge(*files, threshold / 100)
+    rows, closing = list(map(_fields if as_json else _cells, judgements)), closing_line(judgements)
     if as_json:
-        for each in judgements:
-            times = {"old_us": each.old and each.old.time_us, "new_us": each.new and each.new.time_us}
-            fields = {name: getattr(each, name) for name in ("name", "change", "verdict")}
-            print_json({**fields, **times, "note": each.note})
-        say(closing_line(judgements))
-    elif markdown:
-        table = markdown_table(_COLUMNS, map(_cells, judgements), right=_COLUMNS[1:4])
-        print_lines([*table, "", f"**{closing_line(judgements)}**"])
+        print_table(rows, as_json)
+        say(closing)
     else:
-        print_table(_COLUMNS, map(_cells, judgements), right=_COLUMNS[1:4])
-        print_lines([closing_line(judgements)])
-    if any(each.blocks for each in judgements):
+        print_lines(
+            [*tables.markdown(rows), "", f"**{closing}**"] if markdown else [*tables.aligned(rows), closing]
+        )
+    if any(judged.blocks for judged in judgements):
         raise typer.Exit(EXIT_FAILED)
 
 
-def _cells(each: Judgement) -> list[str | None]:
-    change = None if each.change is None else f"{each.change:+.1%}"
-    rates = (row.rate if row else None for row in (each.old, each.new))
-    return [each.name, *rates, change, each.verdict, each.note]
+def _fields(judged: Judgement) -> dict[str, object]:
+    times = {"old_us": judged.old and judged.old.time_us, "new_us": judged.new and judged.new.time_us}
+    return {
+        "name": judged.name,
+        "change": judged.change,
+        "verdict": judged.verdict,
+        **times,
+        "note": judged.note,
+    }
+
+
+def _cells(judged: Judgement) -> dict[str, object]:
+    rates = {"old rate": judged.old and judged.old.rate, "new rate": judged.new and judged.new.rate}
+    change = tables.figure(judged.change, "{:+.1%}")
+    return {"name": judged.name, **rates, "change": change, "verdict": judged.verdict, "note": judged.note}

@@ -1,41 +1,25 @@
 """`convtune compile`."""
 
-import typer
-
 import tuner
 from solvers.cuda import pool
 from tuner import settings
-from tuner.cli.common import (
-    EXIT_FAILED,
-    DbOption,
-    DeviceOption,
-    JsonOption,
-    resolve_device,
-    takes_workload,
-)
-from tuner.cli.output import print_json, say
+from tuner.cli.common import DeviceOption, JsonOption, resolve_device, takes_workload
+from tuner.cli.output import fail, print_json, say
 from tuner.runtime.find import NoSolverError, resolve
 from tuner.workloads import Workload
 
 
 @takes_workload
-def compile(
-    workload: Workload,
-    db: DbOption = None,
-    device: DeviceOption = None,
-    as_json: JsonOption = False,
-) -> None:
+def compile(workload: Workload, device: DeviceOption = None, as_json: JsonOption = False) -> None:
     """Fill the kernel cache with what calls would run on a device. It needs no GPU, and times nothing."""
-    target, solutions = resolve_device(device), []
+    target, chosen, solutions = resolve_device(device), settings.current(), []
     if not target.is_gpu:
         raise ValueError("the CPU has no kernels to compile: name a GPU, such as --device h100")
-    with tuner.options(db=db):
-        chosen = settings.current()
     for problem in workload.problems:
         try:
             solutions.append(resolve(problem, target, None, chosen, may_time=False).best)
         except (tuner.NotTunedError, NoSolverError) as error:
-            say(f"error: {error}")
+            fail(error)
 
     cache, architecture = chosen.kernels, target.architecture
     kernels = list(dict.fromkeys(kernel for solution in solutions for kernel in solution.plan.kernels))
@@ -44,10 +28,6 @@ def compile(
     pool.compile_now(kernels, cache, architecture)  # which also mends a damaged entry
     if not all(cache.path(kernel, architecture).exists() for kernel in kernels):
         raise OSError(f"cannot write the kernel cache, {chosen.cache_dir}")
-    old_count = len(kernels) - new_count
-    if as_json:
-        for each in solutions:
-            print_json({"key": each.problem.key, "solver": each.solver, "kernels": len(each.plan.kernels)})
-    say(f"{target.architecture}: {new_count} compiled, {old_count} already in {chosen.cache_dir}")
-    if len(solutions) < len(workload.problems):
-        raise typer.Exit(EXIT_FAILED)
+    for best in solutions if as_json else ():
+        print_json({"key": best.problem.key, "solver": best.solver, "kernels": len(best.plan.kernels)})
+    say(f"{architecture}: {new_count} compiled, {len(kernels) - new_count} already in {chosen.cache_dir}")

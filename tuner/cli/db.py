@@ -11,8 +11,16 @@ from solvers.device import named_device
 from solvers.problem import Problem
 from solvers.registry import all_solvers
 from tuner import settings
-from tuner.cli.common import EXIT_BAD_INPUT, EXIT_FAILED, DbOption, JsonOption, StoredDeviceOption
-from tuner.cli.output import check_name, print_json, print_lines, print_rows, print_table, say, write_whole
+from tuner.cli.common import DbOption, JsonOption, StoredDeviceOption
+from tuner.cli.output import (
+    EXIT_BAD_INPUT,
+    check_name,
+    fail,
+    print_json,
+    print_lines,
+    print_table,
+    write_whole,
+)
 from tuner.select.defaults import completed
 
 db = typer.Typer(help="Summarise, check, merge, export or prune the database.", rich_markup_mode=None)
@@ -27,13 +35,8 @@ _ADVICE = {
 }
 
 
-def named_database(path: Path | None) -> Database:
-    with settings.options(db=path):
-        return Database(settings.current().db)
-
-
-def existing_database(path: Path | None) -> Database:
-    database = named_database(path)
+def existing_database() -> Database:
+    database = Database(settings.current().db)
     if not database.path.exists():
         raise FileNotFoundError(f"there is no database at {database.path}: `convtune tune` makes one")
     return database
@@ -73,26 +76,22 @@ def _accepts(entry: Entry, record: Record) -> bool:
         problem, device = Problem.from_key(entry.key), named_device(entry.device)
     except ValueError:
         return True  # a later version's key, or a GPU that only its own machine can describe
-    solver = all_solvers()[record.solver]
-    return bool(solver.is_applicable(problem, device)) and solver.accepts(
-        problem, device, completed(record).config
-    )
+    solver, config = all_solvers()[record.solver], completed(record).config
+    return bool(solver.is_applicable(problem, device) and solver.accepts(problem, device, config))
 
 
 def _print_findings(findings: Counter[upkeep.Finding], as_json: bool) -> None:
     rows = [{**finding._asdict(), "rows": count} for finding, count in sorted(findings.items())]
-    print_rows(rows, as_json, right=["rows"])
+    print_table(rows, as_json)
 
 
 @db.command()
-def stats(path: DbOption = None, as_json: JsonOption = False) -> None:
+def stats(db: DbOption = None, as_json: JsonOption = False) -> None:
     """Count each device's problems, records, trials and wins."""
-    database = existing_database(path)
+    database = existing_database()
     by_device = upkeep.stats(database, solver_versions())
     if not as_json:
-        print_lines(
-            [f"{database.path}: {database.path.stat().st_size >> 10:,} KiB, {len(by_device)} device(s)"]
-        )
+        print_lines([f"{database.path}: {database.path.stat().st_size >> 10:,} KiB"])
     for device, summary in by_device.items():
         trials = summary.outcomes.total()
         if as_json:
@@ -108,36 +107,31 @@ def stats(path: DbOption = None, as_json: JsonOption = False) -> None:
             *((f"  {outcome}", count) for outcome, count in summary.outcomes.most_common()),
         ]
         print_lines([""])
-        print_table([device, "count"], rows, right=["count"])
+        print_table([{device: name, "count": count} for name, count in rows])
 
 
 @db.command()
-def check(path: DbOption = None, as_json: JsonOption = False) -> None:
+def check(db: DbOption = None, as_json: JsonOption = False) -> None:
     """Look for corruption, outdated records and unknown solvers. Any finding gives exit status 1."""
-    database = existing_database(path)
+    database = existing_database()
     findings = upkeep.check(database, _installed())
     _print_findings(findings, as_json)
     for kind in sorted({finding.kind for finding in findings}):
-        say(f"{kind}: {_ADVICE[kind]}")
-    if findings:
-        raise typer.Exit(EXIT_FAILED)
-    if not as_json:
+        fail(f"{kind}: {_ADVICE[kind]}")
+    if not (findings or as_json):
         print_lines([f"{database.path}: ok"])
 
 
 @db.command()
 def prune(
-    path: DbOption = None,
+    db: DbOption = None,
     unknown: Annotated[
-        bool,
-        typer.Option(
-            "--unknown", help="Also drop the rows of unknown solvers and keys, and of newer versions."
-        ),
+        bool, typer.Option("--unknown", help="Also drop the rows of unknown solvers, keys and versions.")
     ] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Drop outdated, invalid and damaged rows."""
-    dropped = upkeep.prune(existing_database(path), _installed(), unknown)
+    dropped = upkeep.prune(existing_database(), _installed(), unknown)
     _print_findings(dropped, as_json)
     if not as_json:
         print_lines([f"dropped {dropped.total()} row(s)"])
@@ -149,11 +143,11 @@ def merge(
         list[Path],
         typer.Argument(metavar="SOURCE...", help="Databases or exports; - for an export on stdin."),
     ],
-    path: DbOption = None,
+    db: DbOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Add other databases or exports to this one. Their order makes no difference."""
-    database = named_database(path)
+    database = Database(settings.current().db)
     faults: dict[str, str] = {}
 
     def is_wanted(entry: Entry) -> bool:
@@ -161,7 +155,7 @@ def merge(
             faults[entry.key] = fault
         return not fault
 
-    paths = [Path("/dev/stdin") if str(each) == "-" else each for each in sources]
+    paths = [Path("/dev/stdin") if str(source) == "-" else source for source in sources]
     counts = exchange.merge(database, paths, is_wanted)
     if as_json:
         print_json(counts._asdict())
@@ -169,13 +163,12 @@ def merge(
         print_lines([f"{database.path}: {counts.read} problem(s) read, {counts.changed} added or changed"])
     if faults:
         key, fault = next(iter(faults.items()))
-        say(f"error: left out {len(faults)} key(s) that this convtune cannot read, such as {key}: {fault}")
-        raise typer.Exit(EXIT_BAD_INPUT)
+        fail(f"left out {len(faults)} unreadable key(s), such as {key}: {fault}", EXIT_BAD_INPUT)
 
 
 @db.command()
 def export(
-    path: DbOption = None,
+    db: DbOption = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write here, and not to stdout.")
     ] = None,
@@ -186,7 +179,7 @@ def export(
     as_json: JsonOption = False,
 ) -> None:
     """Write sorted JSON Lines, with or without --json, that diff well and that `merge` reads back."""
-    database = existing_database(path)
+    database = existing_database()
     lines = exchange.export_lines(database, device and stored_device_name(database, device), records_only)
     if output is None or str(output) == "-":
         print_lines(lines)

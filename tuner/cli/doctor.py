@@ -22,9 +22,10 @@ from solvers.cuda.driver import allows_early_launch, checked, driver_version, gp
 from solvers.device import CPU
 from solvers.plugins import ENTRY_POINT_GROUP
 from tuner import settings
-from tuner.cli.common import EXIT_FAILED, DbOption, JsonOption
-from tuner.cli.output import print_rows
+from tuner.cli.common import DbOption, JsonOption
+from tuner.cli.output import EXIT_FAILED, print_table
 from tuner.select.records import ships_records_for
+from tuner.tuning.measure import measure
 
 _OLDEST_TORCH = "2.9"
 _TRIAL_KEY = "fwd-fp32-NCHW-n1-c4-k4-g1-i8x8-f3x3-p1x1-s1x1-d1x1"
@@ -144,7 +145,7 @@ def _settings() -> str:
 
 def _writable(folder: Path, description: str, loss: str) -> str:
     """A folder that is there and read-only is how a deployment runs. One that cannot be made is a mistake."""
-    nearest = next(each for each in (folder, *folder.parents) if os.path.exists(each))
+    nearest = next(filter(os.path.exists, (folder, *folder.parents)))
     if nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK):
         return description
     if os.path.isdir(folder):
@@ -152,8 +153,8 @@ def _writable(folder: Path, description: str, loss: str) -> str:
     raise OSError(f"the folder {folder} cannot be made in {nearest}, so {loss}")
 
 
-def _database(given: Path | None) -> str:
-    path, contents = given or settings.current().db, "not there yet; `convtune tune` makes it"
+def _database() -> str:
+    path, contents = settings.current().db, "not there yet; `convtune tune` makes it"
     if os.path.lexists(path):
         with reading(path) as snapshot:
             if damage := snapshot.damage():
@@ -174,8 +175,6 @@ def _cache() -> str:
 
 def _trial() -> str:
     """One small layer goes the whole way: a worker process, the compiler, a launch and the reference."""
-    from tuner.tuning.measure import measure
-
     ordinal, device = (0, probe_device(0)) if gpu_count() else (None, CPU)
     problem, solver = tuner.Problem.from_key(_TRIAL_KEY), registry.all_solvers()["direct"]
     (trial,) = measure([(problem, solver, solver.default_config(problem, device))], ordinal, timed=False)
@@ -184,7 +183,7 @@ def _trial() -> str:
     return f"a small layer came out right on {device.name}"
 
 
-def _findings(db: Path | None) -> Iterator[dict[str, str]]:
+def _findings() -> Iterator[dict[str, str]]:
     place = f"Python {platform.python_version()}, in {Path(tuner.__file__).parents[1]}"
     checks: dict[str, Callable[[], str]] = {
         "convtune": lambda: f"{tuner.__version__}, on {place}",
@@ -197,7 +196,7 @@ def _findings(db: Path | None) -> Iterator[dict[str, str]]:
         "c library": _c_library,
         "plug-ins": _plugins,
         "settings": _settings,
-        "database": partial(_database, db),
+        "database": _database,
         "cache": _cache,
         "trial": _trial,
     }
@@ -216,7 +215,7 @@ def _findings(db: Path | None) -> Iterator[dict[str, str]]:
 
 def doctor(db: DbOption = None, as_json: JsonOption = False) -> None:
     """Show the driver, GPUs, libraries, database and cache, and name what is wrong."""
-    findings = list(_findings(db))
-    print_rows(findings, as_json)
+    findings = list(_findings())
+    print_table(findings, as_json)
     if any(finding["status"] == "error" for finding in findings):
         raise typer.Exit(EXIT_FAILED)

@@ -13,6 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from perfdb.exchange import is_sqlite, naming_failures
+from tuner.reports import tables
+from tuner.reports.tables import printable
+
+EXIT_FAILED, EXIT_BAD_INPUT = 1, 2
+exit_statuses: set[int] = set()
 
 # What Python's own table of suffixes lacks.
 _NEWER_TYPES = {
@@ -28,16 +33,15 @@ def print_lines(lines: Iterable[str]) -> None:
         sys.stdout.flush()
 
 
-def _printable(text: str) -> str:
-    """Keep a user's text from steering the terminal."""
-    if text.isprintable():
-        return text
-    return "".join(each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in text)
-
-
 def say(message: str) -> None:
     """Tell the user something on stderr."""
-    print(_printable(message), file=sys.stderr, flush=True)
+    print("\n".join(map(printable, message.split("\n"))), file=sys.stderr, flush=True)
+
+
+def fail(message: object, status: int = EXIT_FAILED) -> None:
+    """Report an error. The command goes on, and ends with the highest status that was reported."""
+    say(f"error: {message}")
+    exit_statuses.add(status)
 
 
 def print_json(row: Mapping[str, Any]) -> None:
@@ -46,23 +50,13 @@ def print_json(row: Mapping[str, Any]) -> None:
     print_lines([json.dumps(finite)])
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Sequence[str] = ()) -> None:
-    """Print aligned columns that are never cut or wrapped. `right` names the right-aligned ones."""
-    lines = [list(header), *(["-" if x is None else _printable(str(x)) for x in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    aligners = [str.rjust if name in right else str.ljust for name in header]
-    for line in lines:
-        cells = (align(cell, width) for align, cell, width in zip(aligners, line, widths, strict=True))
-        print_lines(["  ".join(cells).rstrip()])
-
-
-def print_rows(rows: Sequence[Mapping[str, Any]], as_json: bool, right: Sequence[str] = ()) -> None:
-    """As JSON Lines, or as a table with the same columns."""
+def print_table(rows: Sequence[Mapping[str, Any]], as_json: bool = False) -> None:
+    """Print aligned columns that are never cut or wrapped, or else JSON Lines with the same fields."""
     if as_json:
         for row in rows:
             print_json(row)
     elif rows:
-        print_table(list(rows[0]), (list(row.values()) for row in rows), right)
+        print_lines(tables.aligned(rows))
 
 
 def check_name(path: Path, contents: str, media_types: Collection[str]) -> None:

@@ -5,8 +5,9 @@ from typing import Annotated
 
 import typer
 
+from tuner import settings
 from tuner.cli.common import DbOption, JsonOption, StoredDeviceOption
-from tuner.cli.db import existing_database, named_database, solver_versions, stored_device_name
+from tuner.cli.db import existing_database, solver_versions, stored_device_name
 from tuner.cli.output import check_name, print_json, print_lines, write_whole
 from tuner.reports.digest import digest_entries, digest_rows
 from tuner.reports.rows import read_rows
@@ -17,24 +18,21 @@ def report(
         Path | None, typer.Option(metavar="FILE", help="Also show this file from `bench --json`.")
     ] = None,
     output: Annotated[
-        Path,
-        typer.Option(
-            "--output", "-o", metavar="FILE", help="The page; a .svg name gives its first plot alone."
-        ),
+        Path, typer.Option("--output", "-o", metavar="FILE", help="The page, or a .svg of its first plot.")
     ] = Path("convtune-report.html"),
     db: DbOption = None,
     device: StoredDeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Write one self-contained HTML page about the database and, if given, a benchmark."""
-    from tuner.reports import page, plots
+    from tuner.reports import page, plots  # which need the report extra
 
     check_name(output, "an HTML page or an SVG plot", ("text/html", "image/svg+xml"))
     if bench and output.resolve() == bench.resolve():
         raise ValueError(f"{output} is the benchmark file: choose another name for the output")
     digests = digest_rows(read_rows(bench)) if bench else []
-    if db or not bench or named_database(None).path.exists():
-        database = existing_database(db)
+    if db or not bench or settings.current().db.exists():
+        database = existing_database()
         digests += digest_entries(
             database.entries(device and stored_device_name(database, device)), solver_versions()
         )
@@ -43,9 +41,7 @@ def report(
     if output.suffix.lower() == ".svg":
         headline = next((digest for digest in digests if digest.baselines), None)
         if headline is None:
-            raise ValueError(
-                "there is no speed-up to plot: nothing was timed beside PyTorch or the untuned choice"
-            )
+            raise ValueError("no speed-up to plot: nothing was timed beside PyTorch or the untuned choice")
         write_whole(output, [plots.speedups(headline, headline.baselines[0])])
     else:
         write_whole(output, page.page_lines(digests))

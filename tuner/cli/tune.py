@@ -3,19 +3,23 @@
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Annotated, Any
+from importlib.util import find_spec
+from typing import Annotated, Any
 
 import typer
 
-from tuner import settings
-from tuner.cli.common import EXIT_FAILED, DbOption, JsonOption, takes_workload
-from tuner.cli.output import print_json, print_table, say
+from tuner.cli.common import JsonOption, takes_workload, tally
+from tuner.cli.output import fail, print_json, print_table, say
+from tuner.devices import ordinals_named
+from tuner.reports.rows import rate_text
+from tuner.reports.tables import figure
+from tuner.tuning.measure.job import HANG_TIMEOUT_S
+from tuner.tuning.search.job import DEFAULT_TRIALS
+from tuner.tuning.search.request import Effort, Tuning, pickled_sampler
+from tuner.tuning.sweep import sweep
+from tuner.tuning.sweep.cluster import DaskWorkers
+from tuner.tuning.sweep.local import LocalWorkers
 from tuner.workloads import Workload
-
-if TYPE_CHECKING:
-    from tuner.tuning.search.request import Tuning
-
-_COLUMNS = ("problem", "status", "solver", "time (us)", "rate", "gain", "trials")
 
 
 def _seconds(help_text: str) -> Any:
@@ -26,48 +30,30 @@ def _seconds(help_text: str) -> Any:
 def tune(
     workload: Workload,
     trials: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="The most trials for one problem. Default: 48.")
-    ] = None,
+        int, typer.Option(min=1, metavar="N", help="The most for one problem.")
+    ] = DEFAULT_TRIALS,
     time_limit: Annotated[float | None, _seconds("The most time for one problem.")] = None,
-    hang_timeout: Annotated[float | None, _seconds("When a candidate counts as hung. Default: 10.")] = None,
-    retune: Annotated[
-        bool, typer.Option("--retune", help="Start afresh, without the stored trials.")
-    ] = False,
+    hang_timeout: Annotated[float, _seconds("When a candidate counts as hung.")] = HANG_TIMEOUT_S,
+    retune: Annotated[bool, typer.Option("--retune", help="Start without the stored trials.")] = False,
     torch: Annotated[bool, typer.Option("--torch", help="Also time PyTorch's own kernel.")] = False,
     sampler: Annotated[str, typer.Option(metavar="NAME", help="default, tpe or random.")] = "default",
     scheduler: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Tune on the workers of this Dask scheduler.")
     ] = None,
-    db: DbOption = None,
     device: Annotated[
-        str | None,
-        typer.Option(
-            "--device",
-            metavar="DEVICE",
-            help="cpu, a model, or numbers such as 0,2. Default: every GPU, or cpu.",
-        ),
+        str | None, typer.Option(help="cpu, a model, or numbers such as 0,2. Default: every GPU, or cpu.")
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Search each problem's configs, and store the winners."""
-    from importlib.util import find_spec
-
-    from tuner.devices import ordinals_named
-    from tuner.tuning.search.request import Effort, pickled_sampler
-    from tuner.tuning.sweep import sweep
-    from tuner.tuning.sweep.cluster import DaskWorkers
-    from tuner.tuning.sweep.local import LocalWorkers
-
     if torch and not scheduler and not find_spec("torch"):
         raise ValueError("--torch needs PyTorch: install convtune[torch]")
     limits: dict[str, Any] = {"trials": trials, "time_limit_s": time_limit, "hang_timeout_s": hang_timeout}
-    limits = {name: value for name, value in limits.items() if value is not None}
     effort = Effort(retune=retune, with_torch=torch, sampler=pickled_sampler(sampler), **limits)
     workers = LocalWorkers(ordinals_named(device)) if scheduler is None else DaskWorkers(scheduler, device)
     done = []
     try:
         with (
-            settings.options(db=db),
             _progress(len(workload.problems), shown=not as_json) as advance,
             contextlib.closing(sweep(workload.problems, effort, workers)) as tunings,
         ):
@@ -75,7 +61,7 @@ def tune(
                 done.append(tuning)
                 advance(tuning)
                 if tuning.reason:
-                    say(f"error: {tuning.problem}: {tuning.reason}")
+                    fail(f"{tuning.problem}: {tuning.reason}")
                 if as_json:
                     fields = dict(vars(tuning))
                     print_json({"key": fields.pop("problem").key, **fields})
@@ -83,12 +69,10 @@ def tune(
         if done and not as_json:
             places = {problem: place for place, problem in enumerate(workload.problems)}
             _print_summary(sorted(done, key=lambda tuning: places[tuning.problem]))
-    if any(tuning.status == "failed" for tuning in done):
-        raise typer.Exit(EXIT_FAILED)
 
 
 @contextlib.contextmanager
-def _progress(problems: int, shown: bool) -> Iterator[Callable[["Tuning"], None]]:
+def _progress(problems: int, shown: bool) -> Iterator[Callable[[Tuning], None]]:
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
@@ -98,36 +82,29 @@ def _progress(problems: int, shown: bool) -> Iterator[Callable[["Tuning"], None]
     with Progress(*columns, console=console, transient=True, disable=hidden, refresh_per_second=2) as bar:
         task = bar.add_task("tuning", total=problems)
 
-        def advance(tuning: "Tuning") -> None:
+        def advance(tuning: Tuning) -> None:
             models.add(tuning.device)
             bar.update(task, advance=1, total=problems * len(models))
 
         yield advance
 
 
-def _print_summary(done: list["Tuning"]) -> None:
-    from tuner.reports.rows import rate_text
-
+def _print_summary(done: list[Tuning]) -> None:
     for model in dict.fromkeys(tuning.device for tuning in done):
         tunings = [tuning for tuning in done if tuning.device == model]
-        rows = [
-            (
-                each.problem,
-                each.status,
-                each.solver,
-                each.time_us and f"{each.time_us:.1f}",
-                each.time_us and rate_text(each.problem, each.time_us),
-                each.time_us and each.default_us and f"{each.default_us / each.time_us:.2f}x",
-                each.trials,
-            )
-            for each in tunings
-        ]
-        print_table(_COLUMNS, rows, right=_COLUMNS[3:])
-        statuses = Counter(tuning.status for tuning in tunings)
+        print_table(list(map(_cells, tunings)))
         failures = sum((Counter(tuning.failed_trials) for tuning in tunings), Counter[str]())
-        rejected = f"; rejected candidates: {_counted(failures)}" if failures else ""
-        say(f"{model}: {_counted(statuses)}{rejected}")
+        rejected = f"; rejected candidates: {tally(failures)}" if failures else ""
+        say(f"{model}: {tally(Counter(tuning.status for tuning in tunings))}{rejected}")
 
 
-def _counted(counts: Counter[str]) -> str:
-    return ", ".join(f"{count} {name}" for name, count in counts.most_common())
+def _cells(tuning: Tuning) -> dict[str, object]:
+    return {
+        "problem": tuning.problem,
+        "status": tuning.status,
+        "solver": tuning.solver,
+        "time (us)": figure(tuning.time_us),
+        "rate": tuning.time_us and rate_text(tuning.problem, tuning.time_us),
+        "gain": tuning.time_us and tuning.default_us and f"{tuning.default_us / tuning.time_us:.2f}x",
+        "trials": tuning.trials,
+    }

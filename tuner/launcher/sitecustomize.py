@@ -23,7 +23,7 @@ def _say(text: str) -> None:
     print(f"convtune{f' (rank {rank})' if rank else ''}: {text}", file=sys.stderr, flush=True)
 
 
-def _namesake() -> str | None:
+def _name_clash() -> str | None:
     """Where the program has a module with the name of one of our packages."""
     for name in _PACKAGES:
         if name in sys.modules:
@@ -37,7 +37,7 @@ def _namesake() -> str | None:
     return None
 
 
-def _hidden_namesake() -> str | None:
+def _shadowed_module() -> str | None:
     """The same, for a module that came onto the path only after ours had been imported."""
     for name in _PACKAGES:
         spec = importlib.machinery.PathFinder.find_spec(name)
@@ -59,8 +59,8 @@ def _enable_or_go_on(setting: str) -> None:
 
 def _enable(setting: str) -> None:
     _summarisers.append(None)
-    if namesake := _namesake():
-        _say(f"the program has its own module {namesake}, and convtune has a package of that name.")
+    if clash := _name_clash():
+        _say(f"the program has its own module {clash}, and convtune has a package of that name.")
         _say("The program runs without convtune. Rename the module to use it.")
         return
     if not importlib.util.find_spec("tuner"):  # a checkout that is not installed
@@ -104,11 +104,11 @@ def _sum_up() -> None:
         idle = ["this process ran no convolution on a GPU"] if is_the_program else []
         for line in _summarisers[0]() or idle:
             _say(line)
-        if namesake := _hidden_namesake():
-            _say(f"convtune's package of that name has hidden the module {namesake}. Rename the module.")
+        if clash := _shadowed_module():
+            _say(f"convtune's package of that name has hidden the module {clash}. Rename the module.")
 
 
-def _import_the_one_hidden() -> None:
+def _run_next_sitecustomize() -> None:
     """An environment may have a sitecustomize of its own."""
     sys.path[:] = [path for path in sys.path if Path(path).resolve() != _HERE]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize")
@@ -119,4 +119,4 @@ def _import_the_one_hidden() -> None:
 
 sys.meta_path.insert(0, _Watcher())
 atexit.register(_sum_up)
-_import_the_one_hidden()
+_run_next_sitecustomize()

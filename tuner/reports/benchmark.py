@@ -32,7 +32,7 @@ def _noise(times_us: Sequence[float], median_us: float) -> float | None:
     """The furthest repeat's distance, capped so that one disturbed repeat cannot excuse any slowdown."""
     if len(times_us) < 2:
         return None
-    *_, runner_up, furthest = sorted(abs(each / median_us - 1) for each in times_us)
+    *_, runner_up, furthest = sorted(abs(time_us / median_us - 1) for time_us in times_us)
     return min(furthest, MAX_OUTLIER_RATIO * runner_up)
 
 

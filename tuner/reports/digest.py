@@ -34,7 +34,7 @@ class Digest:
     progress: list[list[float]] = field(default_factory=list)
     trials: int = 0
     rejected: Counter[tuple[str, str]] = field(default_factory=Counter)  # trials by solver and outcome
-    rejected_examples: list[tuple[str, str, str, str, str]] = field(default_factory=list)
+    rejected_examples: list[dict[str, str]] = field(default_factory=list)
     unserved: list[tuple[str, str]] = field(default_factory=list)  # names without a result, and why
 
     @property
@@ -51,15 +51,14 @@ class Digest:
                 self.rejected[trial.solver, trial.outcome] += 1
                 if len(self.rejected_examples) < MAX_LISTED_FAILURES:
                     config = " ".join(f"{name}={value}" for name, value in trial.config.items())
-                    self.rejected_examples.append(
-                        (entry.key, trial.solver, config, trial.outcome, trial.detail)
-                    )
+                    where = {"layer": entry.key, "solver": trial.solver, "config": config}
+                    self.rejected_examples.append(where | {"outcome": trial.outcome, "why": trial.detail})
         times_us = (
             trial.time_us if trial.outcome == "ok" and trial.time_us else math.inf for trial in trials
         )
         best_us = list(itertools.accumulate(times_us, min))
         if best_us and best_us[-1] < math.inf:
-            self.progress.append([each / best_us[-1] for each in best_us])
+            self.progress.append([time_us / best_us[-1] for time_us in best_us])
         if records := entry.current_records(versions):
             best, problem = records[0], problem_named(entry.key)
             rivals_us = {peer_name(entry.device): entry.torch_us, DEFAULT: entry.default_us}

@@ -1,13 +1,14 @@
 """The report as one HTML page, with no script and nothing to fetch."""
 
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from html import escape
 from pathlib import Path
 
 from tuner.reports import plots
 from tuner.reports.digest import Digest, Layer
 from tuner.reports.rows import rate_text
+from tuner.reports.tables import figure, html_element
 
 _HEAD = """<!DOCTYPE html>
 <html lang="en">
@@ -15,21 +16,6 @@ _HEAD = """<!DOCTYPE html>
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <title>convtune report</title>"""
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[object]], first_number: int | None = None) -> str:
-    """Columns from `first_number` on are numbers."""
-
-    def line(tag: str, cells: Sequence[object]) -> str:
-        parts = []
-        for place, cell in enumerate(cells):
-            style = "" if first_number is None or place < first_number else ' class="number"'
-            parts.append(f"<{tag}{style}>{'-' if cell is None else escape(str(cell))}</{tag}>")
-        return f"<tr>{''.join(parts)}</tr>"
-
-    body = "\n".join(line("td", row) for row in rows)
-    head = f"<thead>{line('th', header)}</thead>"
-    return f'<div class="scroll"><table>{head}<tbody>\n{body}\n</tbody></table></div>'
 
 
 def _figures(digest: Digest) -> Iterator[tuple[str, str]]:
@@ -46,14 +32,18 @@ def _figures(digest: Digest) -> Iterator[tuple[str, str]]:
 def _layer_table(digest: Digest) -> str:
     baselines = digest.baselines
 
-    def cells(layer: Layer) -> list[object]:
-        rate = rate_text(layer.problem, layer.time_us) if layer.problem else None
-        speedups = (f"{layer.speedups[name]:.2f}x" if name in layer.speedups else None for name in baselines)
-        return [layer.name, layer.solver, f"{layer.time_us:,.1f}", rate, *speedups]
+    def cells(layer: Layer) -> dict[str, object]:
+        rate = layer.problem and rate_text(layer.problem, layer.time_us)
+        gains = {f"over {name}": figure(layer.speedups.get(name), "{:.2f}x") for name in baselines}
+        return {
+            "layer": layer.name,
+            "solver": layer.solver,
+            "time (µs)": figure(layer.time_us),
+            "rate": rate,
+        } | gains
 
     layers = sorted(digest.layers, key=lambda layer: [-layer.speedups.get(name, 0) for name in baselines])
-    header = ["layer", "solver", "time (µs)", "rate", *(f"over {name}" for name in baselines)]
-    return _table(header, map(cells, layers), first_number=2)
+    return html_element(list(map(cells, layers)))
 
 
 def _failures(digest: Digest) -> Iterator[str]:
@@ -61,12 +51,14 @@ def _failures(digest: Digest) -> Iterator[str]:
     if not digest.unserved and not digest.rejected:
         yield "<p>Nothing.</p>"
     if digest.unserved:
-        yield _table(["without a result", "why"], digest.unserved)
+        yield html_element([{"without a result": name, "why": why} for name, why in digest.unserved])
     if digest.rejected:
-        counts = ((*kind, f"{count:,}") for kind, count in digest.rejected.most_common())
-        yield _table(["rejected candidates of", "outcome", "count"], counts, first_number=2)
+        counts = digest.rejected.most_common()
+        yield html_element(
+            [{"solver": name, "outcome": why, "rejected": count} for (name, why), count in counts]
+        )
         yield f"<p>{len(digest.rejected_examples):,} of these {digest.rejected.total():,}:</p>"
-        yield _table(["layer", "solver", "config", "outcome", "why"], digest.rejected_examples)
+        yield html_element(digest.rejected_examples)
 
 
 def _section(digest: Digest) -> Iterator[str]:

@@ -74,10 +74,8 @@ def _legend(layers: Sequence[Layer]) -> list[Patch]:
 
 
 def speedups(digest: Digest, baseline: str) -> str:
-    layers = sorted(
-        (each for each in digest.layers if baseline in each.speedups),
-        key=lambda each: each.speedups[baseline],
-    )
+    layers = [layer for layer in digest.layers if baseline in layer.speedups]
+    layers.sort(key=lambda layer: layer.speedups[baseline])
     ratios = np.array([layer.speedups[baseline] for layer in layers])
     geomean = statistics.geometric_mean(ratios)
     where = f" on {digest.device}" if digest.device else ""
@@ -110,7 +108,7 @@ def roofline(digest: Digest) -> str | None:
         return None
     flops_per_byte = np.array([problem.flops / problem.total_bytes for _, problem in known])
     tflops = np.array([problem.flops / layer.time_us / 1e6 for layer, problem in known])
-    gpu = next((each for each in NAMED_DEVICES.values() if each.name == digest.device and each.is_gpu), None)
+    gpu = next((gpu for gpu in NAMED_DEVICES.values() if gpu.name == digest.device and gpu.is_gpu), None)
     if gpu:
         peak_tflops, peak_tb_per_s = gpu.tensor_flops_per_us / 1e6, gpu.bytes_per_us / 1e6
         label = "nominal, 16-bit"
@@ -120,13 +118,11 @@ def roofline(digest: Digest) -> str | None:
     corners = np.array([min(flops_per_byte.min(), ridge) / 2, ridge, max(flops_per_byte.max(), ridge) * 2])
     with _axes("Roofline", 4.8, 3.6) as axes:
         layers = [layer for layer, _ in known]
-        axes.scatter(
-            flops_per_byte, tflops, s=16, c=[COLOURS[_kind(each)] for each in layers], alpha=0.8, linewidths=0
-        )
+        colours = [COLOURS[_kind(layer)] for layer in layers]
+        axes.scatter(flops_per_byte, tflops, s=16, c=colours, alpha=0.8, linewidths=0)
         label = f"{label}: {peak_tb_per_s * 1e3:.4g} GB/s, {peak_tflops:.3g} TFLOP/s"
-        (roof,) = axes.plot(
-            corners, np.minimum(corners * peak_tb_per_s, peak_tflops), color=INK, linewidth=1, label=label
-        )
+        roof_tflops = np.minimum(corners * peak_tb_per_s, peak_tflops)
+        (roof,) = axes.plot(corners, roof_tflops, color=INK, linewidth=1, label=label)
         axes.set(xscale="log", yscale="log", xlabel="FLOP per byte", ylabel="TFLOP/s")
         for axis in (axes.xaxis, axes.yaxis):
             decades = np.ptp(np.log10(axis.get_view_interval()))

@@ -9,6 +9,7 @@ from typing import Any
 from perfdb.text import parse_objects, text_lines
 from solvers.device import CPU
 from solvers.problem import Problem
+from tuner.reports.tables import printable
 
 MAX_FILE_BYTES = 2**28
 COMPUTE_BOUND_FLOPS_PER_BYTE = 50
@@ -62,7 +63,7 @@ class BenchRow:
             if type(value) not in types:
                 raise ValueError(f"{name} must be {meaning} or null, not {value!r:.60}")
             if isinstance(value, str):
-                known[name] = "".join(each if each.isprintable() else repr(each)[1:-1] for each in value)
+                known[name] = printable(value)
             elif _FIELDS[name] is _NUMBER and not 1e-30 < value < 1e30:  # also NaN: nothing was measured
                 known[name] = None
         return cls(**known)

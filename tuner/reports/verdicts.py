@@ -1,8 +1,7 @@
 """Judges a new benchmark against an old one."""
 
-import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tuner.reports.rows import BenchRow
@@ -48,22 +47,6 @@ def judge(old: Iterable[BenchRow], new: Iterable[BenchRow], threshold: float) ->
 
 
 def closing_line(judgements: Sequence[Judgement]) -> str:
-    counts = Counter(each.verdict for each in judgements)
+    counts = Counter(judged.verdict for judged in judgements)
     tally = ", ".join(f"{counts[verdict]} {verdict}" for verdict in VERDICTS if counts[verdict])
-    return f"{'Do not merge' if any(each.blocks for each in judgements) else 'OK to merge'}: {tally}."
-
-
-def markdown_table(
-    header: Sequence[str], rows: Iterable[Sequence[str | None]], right: Sequence[str]
-) -> Iterator[str]:
-    def line(cells: Iterable[str]) -> str:
-        return f"| {' | '.join(cells)} |"
-
-    yield line(header)
-    yield line("---:" if name in right else "---" for name in header)
-    for row in rows:
-        yield line(_markdown_text(cell or "-") for cell in row)
-
-
-def _markdown_text(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>|&~$@#]", r"\\\g<0>", text)
+    return f"{'Do not merge' if any(judged.blocks for judged in judgements) else 'OK to merge'}: {tally}."

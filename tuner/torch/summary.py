@@ -4,7 +4,7 @@ from collections import Counter
 
 from tuner.runtime import table
 
-_MOST_REASONS = 4
+MAX_REASONS = 4
 
 
 def summary() -> list[str]:
@@ -21,7 +21,7 @@ def summary() -> list[str]:
         return []
     shares = ", ".join(f"{solver} {calls:,}" for solver, calls in solvers.most_common())
     lines = [f"served {solvers.total():,} of {uses.total():,} convolution calls" + (shares and f": {shares}")]
-    listed = reasons.most_common(_MOST_REASONS)
+    listed = reasons.most_common(MAX_REASONS)
     if rest := reasons.total() - sum(calls for _, calls in listed):
         listed.append(("other reasons, which tuner.torch.usage() lists", rest))
     lines += [f"{calls:,} stayed with PyTorch: {reason}" for reason, calls in listed]
