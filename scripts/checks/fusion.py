@@ -109,18 +109,18 @@ def run_plain(model, inputs):
 
 def run_fused(model, inputs):
     """The output, and how many norms ran inside one of convtune's convolutions."""
-    convolve, count = fused.convolve, 0
+    convolve, count = fused.Convolution.by_convtune, 0
     # A frozen norm arrives as a scale. So does a layer scale, which must not count.
     is_frozen = any(is_norm(each) and not hasattr(each, "momentum") for each in model.modules())
-    operand = "scale" if is_frozen else "norm"
+    operand = "scale" if is_frozen else "mean"
 
-    def counting(*arguments, **named):
+    def counting(call, tensors):
         nonlocal count
-        result = convolve(*arguments, **named)
-        count += result is not None and named.get(operand) is not None
+        result = convolve(call, tensors)
+        count += result is not None and operand in call.names
         return result
 
-    with mock.patch.object(fused, "convolve", counting):
+    with mock.patch.object(fused.Convolution, "by_convtune", counting):
         return model(*inputs), count
 
 

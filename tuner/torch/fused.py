@@ -1,11 +1,12 @@
 """A convolution with its epilogue, as one call. It knows nothing of autograd or autocast."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from tuner.runtime import direct, table, torch_link
 from tuner.runtime.arguments import FORWARD, TRANSPOSE, Function, Options
@@ -27,38 +28,28 @@ class Geometry(NamedTuple):
     padding_after: Any = None  # where the zeros at the end of an axis are not `padding`
 
 
-def with_padding(geometry: Geometry, widths: Sequence[Any]) -> Geometry | None:
-    """`F.pad` lists both ends of the last axis first. It must pad only spatial axes, and not crop."""
-    count = 2 * len(geometry.padding)
-    if (
-        geometry.transposed
-        or any(type(each) is not int or each < 0 for each in widths)
-        or any(widths[count:])
-    ):
-        return None
-    widths = (*widths, *(0,) * count)[:count]
-    before = tuple(map(sum, zip(geometry.padding, widths[-2::-2], strict=True)))
-    after = tuple(map(sum, zip(geometry.padding_after or geometry.padding, widths[::-2], strict=True)))
-    return geometry._replace(padding=before, padding_after=None if after == before else after)
-
-
 def padded_evenly(x: Tensor, geometry: Geometry) -> tuple[Tensor, Geometry]:
     """The same convolution in a form that PyTorch takes."""
     if geometry.padding_after is None:
         return x, geometry
     ends = zip(reversed(geometry.padding), reversed(geometry.padding_after), strict=True)
-    x = torch.nn.functional.pad(x, [width for pair in ends for width in pair])
+    x = functional.pad(x, [width for pair in ends for width in pair])
     return x, geometry._replace(padding=(0,) * len(geometry.padding), padding_after=None)
 
 
-class Norm(NamedTuple):
-    """An eval-mode batch norm's live tensors."""
+def activate(y: Tensor, activation: str | None, negative_slope: float, in_place: bool = False) -> Tensor:
+    if activation in ("gelu", "gelu_tanh"):
+        return functional.gelu(y, approximate="tanh" if activation == "gelu_tanh" else "none")
+    slope = [negative_slope] if activation == "leaky_relu" else []
+    return getattr(functional, activation)(y, *slope, inplace=in_place) if activation else y
 
-    weight: Tensor | None
-    bias: Tensor | None
-    mean: Tensor
-    variance: Tensor
-    epsilon: float
+
+def _laid_out_like(y: Tensor, first_operand: Tensor) -> Tensor:
+    """A sum has the strides of its first operand, unless that is broadcast."""
+    if y.stride() == first_operand.stride() or 0 in first_operand.stride()[1:]:
+        return y
+    like = torch.empty_like(first_operand)
+    return y if like.stride() == y.stride() else like.copy_(y)
 
 
 def _entry(
@@ -78,44 +69,54 @@ def _entry(
 _MAKERS = [partial(_entry, level) for level in range(scope.SURVEY + 1)]
 
 
-def convolve(
-    x: Tensor,
-    w: Tensor,
-    geometry: Geometry,
-    level: int,
-    *,
-    bias: Tensor | None = None,
-    scale: Tensor | None = None,
-    norm: Norm | None = None,
-    residual: Tensor | None = None,
-    activation: str | None = None,
-    negative_slope: float = 0.01,
-) -> Tensor | None:
-    """activation(norm(conv * scale + bias) + residual), with the strides that PyTorch would give.
+@dataclass
+class Convolution:
+    """activation(norm(convolution(x, w) * scale + bias) + residual), with the strides that PyTorch gives."""
 
-    None where the caller should run PyTorch's own operations.
-    """
-    if level == scope.OFF:
-        return None
-    stride, padding, dilation, transposed, output_padding, groups, padding_after = geometry
-    arrays = {"y": x, "w": w} if transposed else {"x": x, "w": w}
-    if bias is not None:
-        arrays["bias"] = bias
-    if scale is not None:
-        arrays["scale"] = scale
-    if residual is not None:
-        arrays["residual"] = residual
-    epsilon = 0.0
-    if norm is not None:
-        norm_weight, norm_bias, arrays["mean"], arrays["variance"], epsilon = norm
-        if norm_weight is not None:
-            arrays["norm_weight"] = norm_weight
-        if norm_bias is not None:
-            arrays["norm_bias"] = norm_bias
-    # The C library puts PyTorch's switches in every key. Without it, they must be among the options.
-    flags = None if torch_link.linked() else torch_link.flags()
-    epilogue = activation, None, negative_slope, epsilon
-    options = Options(
-        stride, padding, dilation, groups, flags, None, *epilogue, None, output_padding, padding_after
-    )
-    return direct.run(TRANSPOSE if transposed else FORWARD, arrays, options, _MAKERS[level])
+    names: tuple[str, ...]  # of the tensors that a call passes: x, w, and the epilogue's as in `conv_forward`
+    geometry: Geometry
+    activation: str | None = None
+    negative_slope: float = 0.01
+    epsilon: float = 0.0
+    residual_is_first: bool = False
+
+    def __post_init__(self) -> None:
+        stride, padding, dilation, transposed, output_padding, groups, padding_after = self.geometry
+        epilogue = self.activation, None, self.negative_slope, self.epsilon
+        self._function = TRANSPOSE if transposed else FORWARD
+        self._names = (*self._function.names, *self.names[2:])
+        self._options = Options(
+            stride, padding, dilation, groups, None, None, *epilogue, None, output_padding, padding_after
+        )
+
+    def by_convtune(self, tensors: tuple[Tensor, ...]) -> Tensor | None:
+        """None where no kernel is ready, or PyTorch's is faster."""
+        if (level := scope.level()) == scope.OFF:
+            return None
+        # The C library puts PyTorch's switches in every key. Without it, they must be among the options.
+        options = self._options if torch_link.linked() else self._options._replace(tf32=torch_link.flags())
+        return direct.run(
+            self._function, dict(zip(self._names, tensors, strict=True)), options, _MAKERS[level]
+        )
+
+    def by_pytorch(self, tensors: tuple[Tensor, ...], convolution: Any = torch.convolution) -> Tensor:
+        given = dict(zip(self.names, tensors, strict=True))
+        x, geometry = padded_evenly(given["x"], self.geometry)
+        y = convolution(x, given["w"], None if "scale" in given else given.get("bias"), *geometry[:6])
+        if "scale" in given:
+            per_channel = (-1,) + (1,) * (y.dim() - 2)
+            y *= given["scale"].view(per_channel)
+            if "bias" in given:
+                y += given["bias"].view(per_channel)
+        if "mean" in given:
+            affine = given.get("norm_weight"), given.get("norm_bias")
+            y = functional.batch_norm(y, given["mean"], given["variance"], *affine, eps=self.epsilon)
+        if (residual := given.get("residual")) is not None:
+            is_in_place = (y.shape, y.stride()) == (residual.shape, residual.stride())
+            y = y.add_(residual) if is_in_place else residual + y if self.residual_is_first else y + residual
+        return activate(y, self.activation, self.negative_slope, in_place=True)
+
+    def __call__(self, *tensors: Tensor) -> Tensor:
+        if (y := self.by_convtune(tensors)) is None:
+            return self.by_pytorch(tensors)
+        return _laid_out_like(y, tensors[self.names.index("residual")]) if self.residual_is_first else y

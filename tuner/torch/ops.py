@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 
 from tuner.runtime.torch_link import operators
 from tuner.torch import override, scope
-from tuner.torch.inductor.operator import FUSED_CONVOLUTION
+from tuner.torch.inductor.operator import FUSED_CONVOLUTION, describe
 
 _HOW = (
     "bool channels_last, bool force,"
@@ -29,7 +29,7 @@ def _forward(x: Tensor, w: Tensor, bias: Any, residual: Any, activation: Any, *h
     with override.at_least(scope.FORCED if force else scope.ON):
         # In one kernel, as when it was exported: its database has a record of that problem.
         if (activation or residual is not None) and not (needs_gradient or is_transformed):
-            y = FUSED_CONVOLUTION(x, w, bias, residual, *geometry, None, activation, 0.01, channels_last)
+            y = FUSED_CONVOLUTION(x, w, bias, residual, describe(geometry, activation))
             return _in_layout(y, channels_last)
         y = torch.convolution(x, w, bias, *geometry)
     y = y if residual is None else y + residual

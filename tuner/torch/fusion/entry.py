@@ -14,13 +14,12 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as every_module
 from torch.utils._device import DeviceContext
 
-from tuner import settings
-from tuner.torch import layers, routes, scope
+from tuner.torch import layers, scope
 from tuner.torch.fusion.guards import MISSING
-from tuner.torch.fusion.program import STALE
-from tuner.torch.fusion.recording import CALL_IMPL, OWN_CODE, Recording, has_users_hooks, level_inside, record
+from tuner.torch.fusion.program import OWN_CODE, Program
+from tuner.torch.fusion.recording import CALL_IMPL, has_users_hooks, level_inside, record
 
-MOST_RECORDINGS = 16  # that a module keeps, and that it may make in a row
+MAX_RECORDINGS = 16  # that a module keeps, and that it may make in a row
 CALLS_PER_RECORDING = 256  # after that. A recording costs as much as some tens of calls
 
 _C: Any = torch._C
@@ -39,8 +38,8 @@ class Recordings:
     """
 
     def __init__(self, module: nn.Module | None) -> None:
-        self.kept: list[tuple[Any, Recording]] = []  # replaced as a whole, since other threads read it
-        self.allowance: float = MOST_RECORDINGS
+        self.kept: list[tuple[Any, Program]] = []  # replaced as a whole, since other threads read it
+        self.allowance: float = MAX_RECORDINGS
         self._module: Any = weakref.ref(module) if module is not None else lambda: None
         if module is not None:
             vars(module).setdefault(_SLOT, self)
@@ -83,31 +82,22 @@ class Recordings:
         return module._call_impl(*arguments, **named) if result is OWN_CODE else result
 
     def run(self, module: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
-        level = level_inside(module, scope.level())
-        if level == scope.SURVEY:
-            return _survey(module, arguments, named)
-        state = (
-            level,
-            scope.process_level(),
-            settings.current().find_mode,
-            _C.is_grad_enabled(),
-            _C._is_any_autocast_enabled() and _autocast(),
-        )
+        level = level_inside(module)
+        state = level, *_modes()
         for recorded_state, recording in self.kept:
-            if recorded_state == state:
-                result = recording.run(module, arguments, named)
-                if result is STALE:
-                    self.kept = [each for each in self.kept if each[1] is not recording]
-                elif result is not MISSING:
-                    return result
-        self.allowance = min(self.allowance + 1 / CALLS_PER_RECORDING, MOST_RECORDINGS)
-        if self.allowance < 1:
+            if recorded_state == state and (result := recording(module, arguments, named)) is not MISSING:
+                return result
+        self.allowance = min(self.allowance + 1 / CALLS_PER_RECORDING, MAX_RECORDINGS)
+        # During a capture, the recording's own operations would be captured too.
+        is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        if is_capturing or (self.allowance < 1 and level != scope.SURVEY):
             return OWN_CODE
-        self.allowance -= 1
-        if not (recording := _record(module, arguments, named)):
-            return OWN_CODE
-        self.kept = [(state, recording), *self.kept[: MOST_RECORDINGS - 1]]
-        return _first_run(recording, module, arguments, named)
+        recording = record(module, arguments, named, Recordings)
+        if level != scope.SURVEY:  # a survey's program talks to that survey's listener
+            self.allowance -= 1
+            self.kept = [(state, recording), *self.kept[: MAX_RECORDINGS - 1]] if recording else self.kept
+        result = recording(module, arguments, named) if recording else OWN_CODE
+        return OWN_CODE if result is MISSING else result
 
 
 def _trace_the_caller() -> bool:
@@ -123,33 +113,13 @@ def _trace_the_caller() -> bool:
 _trace_the_caller._dynamo_marked_constant = True  # type: ignore[attr-defined]  # without importing Dynamo
 
 
-def _record(module: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-        return None  # the recording's own operations would be captured too
-    return record(module, arguments, named, Recordings)
-
-
-def _first_run(
-    recording: Recording, module: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]
-) -> Any:
-    result = recording.run(module, arguments, named)
-    return OWN_CODE if result is MISSING or result is STALE else result
-
-
-def _survey(module: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
-    """Nothing is kept, since the program talks to this survey's listener."""
-    listener: Any = routes.surveys.listen
-    if listener is None or not (recording := _record(module, arguments, named)):
-        return OWN_CODE
-    if recording.refusal:
-        listener.refusals[module] = recording.refusal
-    return _first_run(recording, module, arguments, named)
-
-
-def _autocast() -> tuple[Any, ...]:
-    return tuple(
-        [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cuda", "cpu")]
-    )
+def _modes() -> tuple[Any, ...]:
+    """All that changes what an operation gives, besides its arguments."""
+    autocast = _C._is_any_autocast_enabled() and [
+        torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cuda", "cpu")
+    ]
+    device = _C._len_torch_function_stack() and _C._get_function_stack_at(0).device
+    return _C.is_grad_enabled(), autocast, torch.get_default_dtype(), device
 
 
 def _is_watched() -> bool:

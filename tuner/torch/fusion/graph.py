@@ -1,83 +1,61 @@
-"""The tensor operations of one call, in order. They are noted as they run, on copies of the inputs."""
+"""Notes the tensor operations of one call in a `torch.fx` graph, as they run on the caller's tensors.
 
+That has no effect outside, since what is to be changed in place is copied first. A node's `meta` holds:
+  val         a meta tensor like its result
+  is_dynamic  whether its sizes may differ in a later call
+  memory      where its result may lie: nodes, the storages of parameters and buffers, or None for the inputs
+  writes      the memory that it changes
+"""
+
+import functools
+import operator
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch import Tensor, fx
 
-from tuner.torch import kernels, routes, scope
-from tuner.torch.fused import Geometry, padded_evenly
-from tuner.torch.fusion import geometry, operators
+from tuner.torch import kernels, routes
+from tuner.torch.fused import padded_evenly
+from tuner.torch.fusion import operators
 from tuner.torch.fusion.guards import Guards, Unrecordable, is_constant
+from tuner.torch.fusion.operators import tensors_in
+from tuner.torch.fusion.patterns import geometry_of
 
 _C: Any = torch._C
 
 CONTAINERS = (tuple, list, dict, OrderedDict)
-# What a model may ask about a tensor. Each answer becomes a guard.
-_SIZE_QUERIES = ("shape", "size", "numel", "nelement", "__len__")
+# What a model may ask about a tensor. Each answer follows from what the guards check of the outside tensors.
+_SIZE_QUERIES = ("shape", "size", "numel", "nelement", "__len__", "stride", "is_contiguous")
 _RANK_QUERIES = ("ndim", "dim", "ndimension")
-_TYPE_QUERIES = (
-    "dtype",
-    "device",
-    "is_cuda",
-    "is_cpu",
-    "is_floating_point",
-    "is_complex",
-    "is_nested",
-    "layout",
+_KIND_QUERIES = ("dtype", "device", "layout", "requires_grad", "is_cuda", "is_cpu", "is_nested")
+QUERIES = (*_SIZE_QUERIES, *_RANK_QUERIES, *_KIND_QUERIES, "is_floating_point", "is_complex")
+# fx prints these as they are.
+_LITERALS = (
+    bool,
+    int,
+    float,
+    str,
+    slice,
+    type(None),
+    type(...),
+    torch.dtype,
+    torch.device,
+    torch.memory_format,
 )
-_OTHER_QUERIES = ("is_contiguous", "stride", "requires_grad")
-QUERIES = (*_SIZE_QUERIES, *_RANK_QUERIES, *_TYPE_QUERIES, *_OTHER_QUERIES)
-_RANK_KEEPERS = {*operators.PARAMETERS} - {"add", "sub", "mul", "div", "scaled_dot_product_attention"}
 
 
-@dataclass(eq=False)
-class Node:
-    """A tensor from outside if `function` is None, and else an operation and its result."""
-
-    variable: str
-    function: Any = None
-    arguments: tuple[Any, ...] = ()
-    named: dict[str, Any] = field(default_factory=dict)
-    name: str = ""  # the operator's
-    given: dict[str, Any] | None = None  # the arguments by name, for operators that can be fused
-    in_place: bool = False
-    index: int = -1
-    comes_from_input: bool = False
-    # As they were in the recorded call.
-    shape: Any = None
-    strides: Any = None
-    dtype: Any = None
-    users: list["Node"] = field(default_factory=list)
-    memory: frozenset[Any] = frozenset(
-        [None]
-    )  # the nodes whose memory it may share. None is all from outside
-    checks: dict[str, Any] = field(default_factory=dict)  # source text to put after it, and the answer
-    has_layout_checks: bool = False
-    # A convolution's.
-    geometry: Geometry | None = None
-    level: int = scope.OFF
-    layer: str = "module"  # the guards' variable for the module that calls it
-    is_autocast: bool = False
-
-    def operands(self) -> list["Node"]:
-        return list(nodes_in((self.arguments, self.named)))
-
-    @property
-    def changes_outside(self) -> bool:
-        return self.in_place and None in self.memory
+class OperationFailed(BaseException):
+    """PyTorch refused this call's arguments. The module's own code will raise the error."""
 
 
-def nodes_in(value: Any) -> Iterator[Node]:
-    if type(value) is Node:
-        yield value
-    elif type(value) in CONTAINERS:
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from nodes_in(each)
+@dataclass
+class _State:
+    node: fx.Node
+    example: Tensor
+    read: Callable[..., Any]
 
 
 class Symbol:
@@ -85,8 +63,8 @@ class Symbol:
 
     __slots__ = ("state",)
 
-    def __init__(self, node: Node, example: Tensor, read: Callable[..., Any]) -> None:
-        object.__setattr__(self, "state", _State(node, example, read))
+    def __init__(self, state: _State) -> None:
+        object.__setattr__(self, "state", state)
 
     def __getattribute__(self, name: str) -> Any:
         return state_of(self).read(self, name)
@@ -94,255 +72,175 @@ class Symbol:
     def __setattr__(self, name: str, value: Any) -> None:
         raise Unrecordable(f"it sets a tensor's {name}")
 
-    def __len__(self) -> int:
-        return self.__len__()
-
-
-@dataclass
-class _State:
-    node: Node
-    example: Tensor
-    read: Callable[..., Any]
-
 
 def state_of(symbol: Symbol) -> _State:
     return object.__getattribute__(symbol, "state")
 
 
-def _add_special_methods() -> None:
-    def forwarding(name: str) -> Callable[..., Any]:
-        return lambda self, *arguments: getattr(self, name)(*arguments)
-
-    def refuse(self: Symbol, *arguments: Any) -> None:
-        raise Unrecordable("it looks at a tensor's values")
-
-    for name in operators.SPECIAL_METHODS:
-        setattr(Symbol, name, forwarding(name))
-    for name in ("bool", "int", "float", "index", "iter", "reversed", "contains", "hash", "repr", "format"):
-        setattr(Symbol, f"__{name}__", refuse)
+def _refuse(symbol: Symbol, *arguments: Any) -> None:
+    raise Unrecordable("it looks at a tensor's values")
 
 
-_add_special_methods()
+for _name in (*operators.SPECIAL_METHODS, "__len__"):
+    setattr(Symbol, _name, lambda symbol, *others, name=_name: getattr(symbol, name)(*others))
+for _name in ("bool", "int", "float", "index", "iter", "reversed", "contains", "hash", "repr", "format"):
+    setattr(Symbol, f"__{_name}__", _refuse)
 
 
-class OperationFailed(BaseException):
-    """PyTorch refused this call's arguments. The module's own code will raise the error."""
-
-
-class Graph:
+class Tracer:
     def __init__(self, guards: Guards, read: Callable[..., Any]) -> None:
         self._guards, self._read = guards, read
-        self.nodes: list[Node] = []
-        self.depends_on_sizes = False
-        self.may_have_returned_argument = False
-        self.level, self.layer = scope.OFF, "module"  # of the module that is being recorded
-        self._state: list[Tensor] = []
+        self.graph = fx.Graph()
+        self.outside: dict[fx.Node, Tensor] = {}
+        self.module: Any = None  # a weak reference to the one whose code is running
+        self.reads_sizes = self.may_have_returned_argument = False
+        self._ranks_depend_on_sizes = self._sizes_depend_on_values = False
         self._modes = _C._len_torch_function_stack()
 
-    def outside(self, tensor: Tensor, variable: str, is_input: bool) -> Symbol:
-        """An input, a parameter or a buffer."""
-        if torch.is_grad_enabled():
-            self._guards.require_constant(f"{variable}.requires_grad", tensor.requires_grad)
-            if tensor.requires_grad:
-                raise Unrecordable("a gradient is needed")
-        if is_input:
-            for name in ("dtype", "device", "layout", "is_nested", "ndim"):
-                self._guards.require(f"{variable}.{name} == {self._guards.name(getattr(tensor, name))}")
-        if tensor.layout is not torch.strided or tensor.is_nested:
-            self._guards.require(
-                f"{variable}.layout is not {self._guards.name(torch.strided)} or {variable}.is_nested"
-            )
-            raise Unrecordable("a tensor is sparse or nested")
-        if not is_input:
-            self._state.append(tensor)
-        return self._symbol(
-            Node(variable, comes_from_input=is_input), _copy_of(tensor) if is_input else tensor
-        )
+    def placeholder(self, tensor: Tensor, variable: str, is_state: bool) -> Symbol:
+        """A tensor from outside. Parameters and buffers are state, whose sizes are always guarded."""
+        if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+            self._guards.require(f"{variable}.layout is {self._guards.name(tensor.layout)}")
+            raise Unrecordable("a tensor is sparse, nested or quantised")
+        with self.graph.inserting_before():
+            node = self.graph.placeholder(variable)
+        self.outside[node] = tensor
+        node.meta.update(is_dynamic=not is_state, memory={_C._storage_id(tensor) if is_state else None})
+        if tensor.requires_grad and torch.is_grad_enabled():
+            raise Unrecordable("a gradient is needed")
+        return self._symbol(node, tensor)
 
-    def _symbol(self, node: Node, example: Tensor) -> Symbol:
-        _describe(node, example)
-        return Symbol(node, example, self._read)
+    def _symbol(self, node: fx.Node, example: Tensor) -> Symbol:
+        node.meta["val"] = torch.empty_strided(
+            example.shape, example.stride(), dtype=example.dtype, device="meta"
+        )
+        return Symbol(_State(node, example, self._read))
+
+    def _depend_on_sizes(self, node: fx.Node) -> None:
+        if self._sizes_depend_on_values and node.op != "placeholder":
+            raise Unrecordable("it reads a size that may depend on a tensor's values")
+        self.reads_sizes |= node.meta["is_dynamic"]
 
     def query(self, symbol: Symbol, name: str, /, *arguments: Any, **named: Any) -> Any:
         """A property if `name` is one, and else a method call."""
-        node, answer, text = state_of(symbol).node, getattr(state_of(symbol).example, name), f".{name}"
-        if callable(answer):
-            if not is_constant((*arguments, *named.values())):
-                raise Unrecordable(f"it passes a tensor to {name}")
-            answer = answer(*arguments, **named)
-            text += self.call_text(arguments, named)
-        self.depends_on_sizes |= (
-            node.comes_from_input and node.function is not None and name in (*_SIZE_QUERIES, "stride")
-        )
-        while name in _RANK_QUERIES and node.name in _RANK_KEEPERS and node.given:
-            node = node.given["input"]
-        node.has_layout_checks |= name in _OTHER_QUERIES
-        self._check(node, text, answer)
-        return answer
+        if name in _SIZE_QUERIES or (name in _RANK_QUERIES and self._ranks_depend_on_sizes):
+            self._depend_on_sizes(state_of(symbol).node)
+        if not is_constant((*arguments, *named.values())):
+            raise Unrecordable(f"it passes a tensor to {name}")
+        answer = getattr(state_of(symbol).example, name)
+        return answer(*arguments, **named) if callable(answer) else answer
 
-    def _check(self, node: Node, text: str, answer: Any) -> None:
-        if node.function is None:
-            self._guards.require(f"{node.variable}{text} == {self._guards.name(answer)}")
-        else:
-            node.checks[text] = answer
+    def add(self, function: Any, arguments: Any, named: Any, name: str = "") -> fx.Node:
+        # fx would look PyTorch's own functions up by name in every call, and find whatever has replaced them.
+        target: Any = functools.partial(function)
+        target.__name__ = name or function.__name__
+        node = self.graph.create_node("call_function", target, arguments, named, name="value")
+        is_dynamic = any(operand.meta["is_dynamic"] for operand in node.all_input_nodes)
+        node.meta.update(is_dynamic=is_dynamic, memory={node}, module=self.module)
+        return node
 
-    def text(self, value: Any) -> str:
-        """Source text for an argument or a result."""
-        if type(value) is Node:
-            return value.variable
-        if type(value) is list:
-            return f"[{', '.join(map(self.text, value))}]"
-        if type(value) is OrderedDict:
-            return f"{self._guards.name(OrderedDict)}({self.text(dict(value))})"
-        if type(value) is dict:
-            return "{" + ", ".join(": ".join(map(self.text, item)) for item in value.items()) + "}"
-        if is_constant(value):
-            return self._guards.name(value)
-        return f"({''.join(self.text(each) + ', ' for each in value)})"
+    def constant(self, value: Any) -> fx.Node:
+        return self.add(lambda: value, (), {}, "constant")
 
-    def call_text(self, arguments: tuple[Any, ...], named: dict[str, Any]) -> str:
-        texts = [*map(self.text, arguments), *([f"**{self.text(named)}"] if named else [])]
-        return f"({', '.join(texts)})"
+    def argument(self, value: Any) -> Any:
+        """The value as a node takes it."""
+        kind = type(value)
+        if kind is Symbol:
+            return state_of(value).node
+        if kind in (tuple, list, torch.Size):
+            return (list if kind is list else tuple)(map(self.argument, value))
+        if not is_constant(value):
+            raise Unrecordable("it passes on an object that is neither a tensor nor a constant")
+        return value if kind in _LITERALS else self.constant(value)
 
     def apply(self, function: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
-        operator = operators.operator_named(function.__name__)
-        index = len(self.nodes)
-        node = Node(f"t{index}", function, unwrap(arguments, "node"), unwrap(named, "node"), index=index)
-        if operator is None or named.get("out") is not None:
+        described = operators.operator_named(function.__name__)
+        if described is None or named.get("out") is not None:
             raise Unrecordable(f"it calls {function.__name__}")
         if named.get("requires_grad"):
             raise Unrecordable("a gradient is needed")
-        node.name, node.in_place = operator.name, operator.in_place
-        node.given = operators.by_name(operator, node.arguments, node.named)
-        if not operators.is_repeatable(operator, node.given):
+        given = operators.by_name(described.name, arguments, named)
+        if not operators.is_repeatable(described, given):
             raise Unrecordable(f"{function.__name__} draws random numbers or changes state")
-        if node.in_place:
-            self._admit_change(arguments[0] if arguments else None)
         if _C._len_torch_function_stack() != self._modes:  # `torch.device` is the one that it can reach
             raise Unrecordable("it enters a mode")
-        examples = unwrap((arguments, named), "example")
-        result = self._run(node, *examples)
-        if operators.is_idle_dropout(operator, node.given):
-            return arguments[0] if arguments else named["input"]
-        operands = node.operands()
-        for each in operands:
-            each.users.append(node)
-        node.comes_from_input = any(each.comes_from_input for each in operands)
-        self.nodes.append(node)
-        if node.in_place:
-            node.memory = operands[0].memory
+        if operators.is_idle_dropout(described, given):
+            return given["input"]
+        node = self.add(function, self.argument(arguments), {k: self.argument(v) for k, v in named.items()})
+        if described.in_place:
+            node.meta["writes"] = self._prepare_write(arguments[0] if arguments else None)
+        examples = fx.node.map_aggregate((arguments, named), _example)
+        if described.name in operators.CONVOLUTIONS:
+            function = self._convolution(given)
+        try:
+            result = function(*examples[0], **examples[1])
+        except Exception as error:
+            raise OperationFailed from error
+        self._sizes_depend_on_values |= operators.takes_sizes_from_values(described, *examples)
+        self._ranks_depend_on_sizes |= described.name == "squeeze"
+        if described.in_place and result is not None:
+            node.meta.update(memory=node.meta["writes"], val=state_of(arguments[0]).node.meta["val"])
             state_of(arguments[0]).node = node
-            _describe(node, state_of(arguments[0]).example)
+        if described.in_place:
             return None if result is None else arguments[0]
-        pairs = [(a, b) for a in _tensors_in(result) for b in _tensors_in(examples)]
-        self.may_have_returned_argument |= node.name in operators.SOMETIMES_IDLE
-        self.may_have_returned_argument |= any(a is b for a, b in pairs)
-        may_alias = operator.may_alias or any(_C._is_alias_of(a, b) for a, b in pairs)
-        shared = [each.memory for each in operands] if may_alias else []
-        node.memory = frozenset([node]).union(*shared)
-        if isinstance(result, Tensor):
-            return self._symbol(node, result)
-        if not (isinstance(result, tuple | list) and all(isinstance(each, Tensor) for each in result)):
-            raise Unrecordable(f"it takes a Python value from {function.__name__}")
-        self._check(node, ".__len__()", len(result))
-        self.depends_on_sizes |= operator.name in ("unbind", "split")
-        return type(result)([self._element(node, position, each) for position, each in enumerate(result)])
+        pairs = [(new, old) for new in tensors_in(result) for old in tensors_in(examples)]
+        self.may_have_returned_argument |= described.name in operators.SOMETIMES_IDLE
+        self.may_have_returned_argument |= any(new is old for new, old in pairs)
+        if described.may_alias or any(_C._is_alias_of(new, old) for new, old in pairs):
+            node.meta["memory"].update(*[operand.meta["memory"] for operand in node.all_input_nodes])
+        return (
+            self._symbol(node, result) if isinstance(result, Tensor) else self._parts(node, described, result)
+        )
 
-    def _element(self, whole: Node, position: int, example: Tensor) -> Symbol:
-        index = len(self.nodes)
-        node = Node(f"t{index}", _element_of, (whole, position), index=index, memory=whole.memory)
-        node.comes_from_input = whole.comes_from_input
-        whole.users.append(node)
-        self.nodes.append(node)
-        return self._symbol(node, example)
+    def _parts(self, whole: fx.Node, described: operators.Operator, results: Any) -> Any:
+        if not (isinstance(results, tuple | list) and all(isinstance(part, Tensor) for part in results)):
+            raise Unrecordable(f"it takes a Python value from {described.name}")
+        if type(results) in CONTAINERS:  # as from `chunk`, so their number may depend on a size
+            self._depend_on_sizes(whole)
+        parts = [self.add(operator.getitem, (whole, index), {}) for index in range(len(results))]
+        for part in parts:
+            part.meta["memory"] = whole.meta["memory"]
+        return type(results)(list(map(self._symbol, parts, results)))
 
-    def _admit_change(self, target: Any) -> None:
-        """Recording must leave no trace, and only the inputs were copied."""
+    def _prepare_write(self, target: Any) -> set[Any]:
+        """Returns the memory that is written. For a tensor from outside, a copy is changed in its place."""
         if type(target) is not Symbol:
             raise Unrecordable("it changes a list in place")
         state = state_of(target)
-        if None in state.node.memory and any(_C._is_alias_of(state.example, each) for each in self._state):
-            raise Unrecordable("it changes a parameter or a buffer")
+        if any(_C._is_alias_of(state.example, tensor) for tensor in self.outside.values()):
+            # A view that was taken earlier would not see the change.
+            has_views = any(state.node.meta["memory"] <= user.meta["memory"] for user in state.node.users)
+            if state.node not in self.outside or has_views:
+                raise Unrecordable("it changes an input, a parameter or a buffer through a view")
+            state.example = state.example.clone()
+        return state.node.meta["memory"]
 
-    def _run(self, node: Node, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
-        function = node.function
-        if node.name in operators.CONVOLUTIONS:
-            function = self._convolution(node, arguments, named)
-        try:
-            return function(*arguments, **named)
-        except Exception as error:
-            raise OperationFailed from error
-
-    def _convolution(
-        self, node: Node, arguments: tuple[Any, ...], named: dict[str, Any]
-    ) -> Callable[..., Tensor]:
-        """Notes the geometry. Returns what computes the example."""
-        given = operators.by_name(operators.operator_named(node.name), arguments, named)  # type: ignore[arg-type]
-        if not given or not node.given or not isinstance(x := given["input"], Tensor):
+    def _convolution(self, given: dict[str, Any]) -> Callable[..., Tensor]:
+        """What computes the example."""
+        x, w, bias = (_example(given.get(name)) for name in ("input", "weight", "bias"))
+        if not (isinstance(x, Tensor) and isinstance(w, Tensor)):
             raise OperationFailed
-        w, rank = given["weight"], int(node.name[-2]) + 2
-        if self.level == scope.OFF or not (x.is_cuda or (x.is_cpu and self.level >= scope.FORCED)):
-            raise Unrecordable("convtune does not take its convolutions here")
-        if not isinstance(w, Tensor) or w.dim() != rank:
-            raise OperationFailed
-        if x.dim() != rank:
-            raise Unrecordable("its input is not batched")
-        if (found := geometry.of_convolution(given, w.shape)) is None:
-            raise Unrecordable("a convolution has unusual arguments")
+        if x.dim() != w.dim() or not (geometry := geometry_of(given, w.shape)):
+            raise Unrecordable("a convolution's input is not batched, or its arguments are unusual")
         if given["padding"] == "same":
-            self._check(node.given["weight"], ".shape", w.shape)
-        node.geometry, node.level, node.layer = found, self.level, self.layer
-        node.is_autocast = torch.is_autocast_enabled(x.device.type)
-        return lambda *_, **__: by_pytorch(x, w, given["bias"], found)
+            self._depend_on_sizes(state_of(given["weight"]).node)
+        x, geometry = padded_evenly(x, geometry)
+        return lambda *_, **__: unlisted_convolution(x, w, bias, *geometry[:6])
 
 
-def _describe(node: Node, example: Tensor) -> None:
-    node.shape, node.strides, node.dtype = example.shape, example.stride(), example.dtype
+def _example(value: Any) -> Any:
+    return state_of(value).example if type(value) is Symbol else value
 
 
-def _tensors_in(value: Any) -> list[Tensor]:
-    return [each for each in tree_leaves(value) if isinstance(each, Tensor)]
-
-
-def _element_of(results: Any, position: int) -> Tensor:
-    return results[position]
-
-
-def _copy_of(tensor: Tensor) -> Tensor:
-    """With the same strides, and free to be changed in place."""
-    try:
-        strided = tensor.new_empty_strided(tensor.shape, tensor.stride())
-        copy = strided.copy_(tensor) if all(tensor.stride()) else tensor.clone()
-    except RuntimeError as error:
-        raise OperationFailed from error
-    return nn.Parameter(copy, tensor.requires_grad) if type(tensor) is nn.Parameter else copy
-
-
-def by_pytorch(x: Tensor, w: Tensor, bias: Tensor | None, found: Geometry) -> Tensor:
-    """A convolution that convtune neither serves nor lists, so that it compiles no kernel for it."""
-    kind = x.device.type
-    if torch.is_autocast_enabled(kind):
-        x, w, bias = (_autocast(each, torch.get_autocast_dtype(kind)) for each in (x, w, bias))
-    x, found = padded_evenly(x, found)
-    kernel = kernels.pytorch_kernel(kernels.FORWARD_OPERATOR, kind.upper())
-    tf32, deterministic = routes.switches()
-    return kernel(x, w, bias, *found[:6], False, deterministic, torch.backends.cudnn.enabled, tf32)
-
-
-def _autocast(tensor: Any, dtype: torch.dtype) -> Any:
-    is_cast = tensor is not None and tensor.is_floating_point() and tensor.dtype is not torch.float64
-    return tensor.to(dtype) if is_cast else tensor
-
-
-def unwrap(value: Any, part: str) -> Any:
-    """The same arguments, with each symbol's `node` or `example` in its place."""
-    kind = type(value)
-    if kind is Symbol:
-        return getattr(state_of(value), part)
-    if kind in (tuple, list):
-        return kind([unwrap(each, part) for each in value])
-    if kind in CONTAINERS and is_constant(tuple(value)):
-        return kind({key: unwrap(each, part) for key, each in value.items()})
-    if is_constant(value):
-        return value
-    raise Unrecordable("it passes on an object that is neither a tensor nor a constant")
+def unlisted_convolution(*arguments: Any) -> Tensor:
+    """`torch.convolution`, which convtune neither serves nor lists, so that it compiles no kernel for it."""
+    kind, tensors = arguments[0].device.type, arguments[:3]
+    if kind not in ("cpu", "cuda"):
+        raise Unrecordable("convtune does not take its convolutions here")
+    if torch.is_autocast_enabled(kind) and tensors[0].dtype is not torch.float64:
+        tensors = tuple(t if t is None else t.to(torch.get_autocast_dtype(kind)) for t in tensors)
+    kernel, (tf32, deterministic) = (
+        kernels.pytorch_kernel(kernels.FORWARD_OPERATOR, kind.upper()),
+        routes.switches(),
+    )
+    return kernel(*tensors, *arguments[3:], False, deterministic, torch.backends.cudnn.enabled, tf32)

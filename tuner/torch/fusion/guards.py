@@ -2,14 +2,14 @@
 
 import enum
 import types
-from collections.abc import Callable
+import weakref
 from typing import Any
 
 import torch
 
 MISSING: Any = object()
 
-_CONSTANTS = (
+CONSTANT_TYPES = (
     *(bool, int, float, complex, str, bytes, range, types.NoneType, types.EllipsisType),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size),
 )
@@ -23,21 +23,22 @@ def is_constant(value: Any) -> bool:
     kind = type(value)
     if kind is slice:
         return is_constant((value.start, value.stop, value.step))
-    if issubclass(kind, enum.Enum):
-        return _is_only_a_name(value)
-    return kind in _CONSTANTS or (kind is tuple and all(map(is_constant, value)))
+    return kind in CONSTANT_TYPES or is_plain_enum(kind) or (kind is tuple and all(map(is_constant, value)))
 
 
-def _is_only_a_name(member: enum.Enum) -> bool:
-    """Otherwise its methods would run, and its state be read, with no guard."""
-    own_classes = [each for each in type(member).__mro__ if each.__module__ not in ("enum", "builtins")]
-    has_methods = any(
-        hasattr(each, "__get__") and not name.endswith("_") and name not in type(member).__members__
-        for kind in own_classes
-        for name, each in vars(kind).items()
+def is_plain_enum(kind: Any) -> bool:
+    """Its members are only names for constants. Other enums' code would run, and be read, with no guard."""
+    if type(kind) is not enum.EnumType:
+        return False
+    members: Any = kind.__members__
+    own = [vars(base) for base in kind.__mro__ if base.__module__ not in ("enum", "builtins")]
+    return all(is_constant(member.value) for member in members.values()) and all(
+        name in members
+        or (name[0] == "_" and getattr(value, "__module__", None) in (None, "enum", "builtins"))
+        for table in (*own, *map(vars, members.values()))
+        for name, value in table.items()
+        if value is not kind
     )
-    state = [each for name, each in vars(member).items() if not name.startswith("_")]
-    return not has_methods and not callable(member) and is_constant((member.value, *state))
 
 
 def is_same(value: Any, constant: Any) -> bool:
@@ -63,7 +64,7 @@ class Guards:
             "is_same": is_same,
             "class_member": class_member,
         }
-        self._names: dict[int, str] = {}
+        self._names: dict[int, tuple[str, Any]] = {}  # which keeps the object, so that its id stays its own
         self._variables: dict[str, str] = {}
         self._conditions: set[str] = set()
 
@@ -71,9 +72,16 @@ class Guards:
         """Source text for this very object."""
         if value is None or type(value) is bool:
             return repr(value)
-        name = self._names.setdefault(id(value), f"c{len(self._names)}")
-        self.namespace[name] = value
-        return name
+        if id(value) not in self._names:
+            name = f"c{len(self._names)}"
+            self.namespace[name] = value
+            if isinstance(value, types.FunctionType | types.BuiltinFunctionType | type):
+                # A closure, a bound method or a local class may hold the caller's tensors.
+                self.namespace[name] = weakref.ref(value)
+                name = self.bind(f"{name}()")
+                self.require(f"{name} is not None")
+            self._names[id(value)] = name, value
+        return self._names[id(value)][0]
 
     def bind(self, expression: str) -> str:
         """A variable that holds the expression's value from here on."""
@@ -95,15 +103,3 @@ class Guards:
             self.require(f"{expression} is {name}")
         else:
             self.require(f"(found := {expression}) is {name} or is_same(found, {name})")
-
-    def function(self, title: str, body: list[str]) -> Callable[..., Any]:
-        """Checks the guards and then runs `body`. It returns MISSING if one of them fails."""
-        lines = [
-            "def program(module, arguments, named):",
-            "    try:",
-            *[f"        {line}" for line in self.lines],
-            "    except (LookupError, AttributeError, ValueError): return MISSING",
-            *[f"    {line}" for line in body],
-        ]
-        exec(compile("\n".join(lines), f"<convtune: {title}>", "exec"), self.namespace)
-        return self.namespace.pop("program")

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 
 from tuner.torch.fusion.graph import CONTAINERS
+from tuner.torch.fusion.guards import CONSTANT_TYPES
 
 # The code gets these as they are. They act only on their arguments, which are stand-ins or its own.
 HARMLESS_TYPES = {
     *CONTAINERS,
-    *(bool, int, float, str, set, frozenset, slice, range, enumerate, zip, map, filter, reversed),
-    *(itertools.chain, itertools.islice, itertools.repeat, types.NoneType),
-    *(torch.Size, torch.device, torch.dtype),
+    *CONSTANT_TYPES,
+    *(set, frozenset, slice, enumerate, zip, map, filter, reversed),
+    *(itertools.chain, itertools.islice, itertools.repeat),
 }
 HARMLESS_FUNCTIONS = (
     *(abs, all, any, divmod, getattr, hasattr, iter, len, max, min, next, pow, round, sorted, sum),

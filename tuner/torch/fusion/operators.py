@@ -2,10 +2,13 @@
 
 import functools
 import types
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor, fx
+from torch.utils._pytree import tree_leaves
 
 _C: Any = torch._C
 _OWNERS = (_C._VariableFunctions, _C.TensorBase, _C._nn, _C._linalg, _C._special, _C._fft)
@@ -42,6 +45,7 @@ CONVOLUTIONS = {
         f"conv_transpose{axes}d": _CONVOLUTION | {"output_padding": 0, "groups": 1, "dilation": 1}
         for axes in (1, 2, 3)
     },
+    "convolution": _CONVOLUTION | {"dilation": 1, "transposed": False, "output_padding": 0, "groups": 1},
 }
 _NORM = dict.fromkeys(("input", "weight", "bias", "running_mean", "running_var"))
 # The operators whose arguments are looked at, with their defaults.
@@ -56,6 +60,7 @@ PARAMETERS: dict[str, dict[str, Any]] = {
     "hardtanh": {"input": None, "min_val": -1, "max_val": 1},
     "leaky_relu": {"input": None, "negative_slope": 0.01},
     "pad": {"input": None, "pad": None, "mode": "constant", "value": None},
+    "constant_pad_nd": {"input": None, "pad": None, "value": 0},
     "scaled_dot_product_attention": dict.fromkeys(
         ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
     ),
@@ -68,6 +73,7 @@ class Operator:
     in_place: bool
     may_alias: bool  # the result may share memory with an argument
     is_repeatable: bool  # it draws no random numbers, and changes at most its first argument's values
+    tags: frozenset[torch.Tag] = frozenset()  # of any overload
 
 
 def is_tensor_operation(function: Any) -> bool:
@@ -83,6 +89,7 @@ def is_tensor_operation(function: Any) -> bool:
 
 @functools.cache
 def operator_named(name: str) -> Operator | None:
+    name = name.partition(".")[0]  # Inductor's graphs call overloads, such as `add.Tensor`
     if name in _MAY_RETURN_ARGUMENT:
         return Operator(name, False, True, True)
     # `interpolate` chooses among the upsampling operators.
@@ -112,31 +119,57 @@ def operator_named(name: str) -> Operator | None:
         and not ("batch_norm" in name or "fake_quant" in name)
         and name not in ("instance_norm", "backward", "requires_grad_", "record_stream")
     )
-    return Operator(name.removesuffix("_"), bool(written), may_alias and "_norm" not in name, is_repeatable)
+    may_alias &= "_norm" not in name
+    return Operator(name.removesuffix("_"), bool(written), may_alias, is_repeatable, frozenset(tags))
 
 
-def by_name(operator: Operator, arguments: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any] | None:
-    """The arguments of an operator in `PARAMETERS`, unless the call has others, such as `alpha`."""
-    parameters = PARAMETERS.get(operator.name)
-    if parameters is None or len(arguments) > len(parameters) or not named.keys() <= parameters.keys():
-        return None
-    return parameters | dict(zip(parameters, arguments, strict=False)) | named
+def by_name(name: str, arguments: tuple[Any, ...], named: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of an operator in `PARAMETERS`. Empty if the call has others, such as `alpha`."""
+    parameters = PARAMETERS.get(name, {})
+    if len(arguments) > len(parameters) or not named.keys() <= parameters.keys():
+        return {}
+    return {**parameters, **dict(zip(parameters, arguments, strict=False)), **named}
 
 
-def is_idle_dropout(operator: Operator, given: dict[str, Any] | None) -> bool:
-    return operator.name in _DROPOUTS and given is not None and given["train"] is False
+def call_of(node: fx.Node) -> tuple[str, dict[str, Any]]:
+    """The operator's name and its arguments, or nothing unless it is a usual call of one in `PARAMETERS`."""
+    operator = operator_named(getattr(node.target, "__name__", ""))
+    given = by_name(operator.name, node.args, node.kwargs) if operator else {}
+    return operator.name if operator and given else "", given
 
 
-def is_repeatable(operator: Operator, given: dict[str, Any] | None) -> bool:
+def is_idle_dropout(operator: Operator, given: dict[str, Any]) -> bool:
+    return operator.name in _DROPOUTS and given.get("train") is False
+
+
+def is_repeatable(operator: Operator, given: dict[str, Any]) -> bool:
     """Some operators draw random numbers or move statistics only when they are asked to."""
     switches = {
         "batch_norm": "training",
         "instance_norm": "running_mean",
         "scaled_dot_product_attention": "dropout_p",
     }
-    if given is not None and operator.name == "batch_norm" and given["running_mean"] is None:
+    if given and operator.name == "batch_norm" and given["running_mean"] is None:
         return True  # as in weight standardisation
-    if given is not None and operator.name in switches:
+    if given and operator.name in switches:
         value = given[switches[operator.name]]
         return value is None or (type(value) in (bool, int, float) and not value)
     return operator.is_repeatable or is_idle_dropout(operator, given)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def takes_sizes_from_values(operator: Operator, arguments: tuple[Any, ...], named: Mapping[str, Any]) -> bool:
+    """As `x[mask]` does, or `torch.arange(end)` where `end` is a tensor."""
+    is_method = operator.name == "alias" or hasattr(Tensor, operator.name)
+    others = tensors_in((arguments[is_method:], named))
+    if operator.name in ("repeat_interleave", "tensor_split", "where"):
+        return len(arguments) + len(named) == 1 or (operator.name != "where" and bool(others))
+    if operator.name == "alias":
+        return any(index.dtype in (torch.bool, torch.uint8) for index in others)
+    has_number = any(t.dim() == 0 or (t.numel() == 1 and not t.is_floating_point()) for t in others)
+    return torch.Tag.dynamic_output_shape in operator.tags or (
+        has_number and torch.Tag.pointwise not in operator.tags
+    )

@@ -1,29 +1,19 @@
 """Records one call of a module, with the modules that it calls in turn."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import weakref
 from typing import Any
 
 from torch import nn
 
 from tuner.torch import layers, routes, scope
 from tuner.torch.fusion import program
-from tuner.torch.fusion.chains import find_chains
-from tuner.torch.fusion.graph import Node, OperationFailed, unwrap
+from tuner.torch.fusion.graph import OperationFailed
 from tuner.torch.fusion.guards import Unrecordable
 from tuner.torch.fusion.sandbox import Sandbox, pytorchs_own
 from tuner.torch.fusion.stand_ins import StandIn, target_of
 
-OWN_CODE: Any = object()  # from a program whose guards say that recording would fail again
-
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 CALL_IMPL = pytorchs_own("_call_impl")
-
-
-@dataclass(frozen=True)
-class Recording:
-    run: Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]
-    refusal: str = ""  # why the module runs its own code, if it does
 
 
 def _is_convtunes(hook: Any) -> bool:
@@ -40,6 +30,7 @@ def has_users_hooks(module: nn.Module) -> bool:
 class _Recorder:
     def __init__(self, own_slot: type) -> None:
         self.sandbox, self._own_slot = Sandbox(self._call_module), own_slot
+        self.level = scope.level()  # the highest that a hook of convtune's would set
 
     def _call_module(self, stand_in: StandIn, /, *arguments: Any, **named: Any) -> Any:
         """`nn.Module.__call__`."""
@@ -61,48 +52,38 @@ class _Recorder:
         return self.forward(stand_in, arguments, named)
 
     def forward(self, stand_in: Any, arguments: Any, named: Any) -> Any:
-        graph, target = self.sandbox.graph, target_of(stand_in)
-        outer = graph.level, graph.layer
-        graph.level, graph.layer = level_inside(target.value, graph.level), target.path
+        tracer, module = self.sandbox.tracer, target_of(stand_in).value
+        outer, tracer.module = tracer.module, weakref.ref(module)
+        self.level = max(self.level, level_inside(module))
         result = stand_in.forward(*arguments, **named)
-        graph.level, graph.layer = outer
+        tracer.module = outer
         return result
 
 
-def level_inside(module: nn.Module, outer: int) -> int:
+def level_inside(module: nn.Module) -> int:
     """What the module's hooks would make of the level."""
-    own = scope.level_of(module)
+    own, outer = scope.level_of(module), scope.level()
     return max(own, scope.process_level()) if own and outer != scope.SURVEY else outer
 
 
 def record(
     module: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any], own_slot: type
-) -> Recording | None:
+) -> program.Program | None:
     """None if PyTorch refuses these arguments. The module's own hooks are left to the caller."""
     recorder = _Recorder(own_slot)
     sandbox, title = recorder.sandbox, type(module).__name__
-    graph, guards = sandbox.graph, sandbox.guards
-    graph.level = scope.level()
     try:
         try:
-            inputs = sandbox.wrap_inputs(arguments, named)
-            returned = recorder.forward(sandbox.wrap(module, "module"), *inputs)
+            inputs = sandbox.wrap(arguments, "arguments"), sandbox.wrap(named, "named")
+            sandbox.finish(recorder.forward(sandbox.wrap(module, "module"), *inputs))
         except Exception as error:  # the model's own, or from what a stand-in cannot do
             raise Unrecordable(f"recording it raised {type(error).__name__}: {error}") from None
-        finally:
-            if graph.depends_on_sizes:
-                for path, shape in sandbox.inputs:
-                    guards.require(f"{path}.shape == {guards.name(shape)}")
-        sandbox.finish(returned)
-        result = Node("", arguments=(unwrap(returned, "node"),))
-        for node in result.operands():
-            node.users.append(result)
-        if not (chains := find_chains(graph.nodes)):
-            raise Unrecordable("it runs no convolution")
-        return Recording(program.write(title, graph, guards, chains, result))
+        return program.write(title, sandbox.tracer, sandbox.guards, recorder.level)
     except OperationFailed:
         return None
     except Unrecordable as refusal:
-        return Recording(guards.function(title, [f"return {guards.name(OWN_CODE)}"]), str(refusal))
+        if listener := routes.surveys.listen:
+            listener.refusals[module] = str(refusal)  # type: ignore[attr-defined]
+        return program.refusal(title, sandbox.tracer, sandbox.guards)
     finally:
         sandbox.close()

@@ -10,7 +10,7 @@ import builtins
 import functools
 import sys
 import types
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -18,8 +18,8 @@ import torch
 from torch import Tensor, nn
 
 from tuner.torch.fusion import graph, operators
-from tuner.torch.fusion.graph import CONTAINERS, Graph, Symbol, state_of
-from tuner.torch.fusion.guards import MISSING, Guards, Unrecordable, class_member, is_constant
+from tuner.torch.fusion.graph import CONTAINERS, Symbol, Tracer, state_of
+from tuner.torch.fusion.guards import MISSING, Guards, Unrecordable, class_member, is_constant, is_plain_enum
 from tuner.torch.fusion.harmless import HARMLESS_FUNCTIONS, HARMLESS_TYPES, inspect_code, is_setting_getter
 from tuner.torch.fusion.stand_ins import Method, StandIn, Super, Target, required, target_of
 
@@ -61,9 +61,7 @@ class _Globals(dict[str, Any]):
 class Sandbox:
     def __init__(self, call_module: Callable[..., Any]) -> None:
         self.guards = Guards()
-        self.graph = Graph(self.guards, self._read_tensor)
-        self.inputs: list[tuple[str, torch.Size]] = []
-        self._is_wrapping_inputs = False
+        self.tracer = Tracer(self.guards, self._read_tensor)
         self._compares_identities = self._hashes_identities = False
         self._by_expression: dict[str, Any] = {}
         self._by_identity: dict[int, tuple[Any, Any, str]] = {}
@@ -93,30 +91,24 @@ class Sandbox:
 
     # Values.
 
-    def wrap(self, value: Any, expression: str) -> Any:
+    def wrap(self, value: Any, expression: str, is_state: bool = False) -> Any:
         """What the code gets for a value from outside, which `expression` finds again."""
         if expression not in self._by_expression:
-            self._by_expression[expression] = self._wrap(value, expression)
+            self._by_expression[expression] = self._wrap(value, expression, is_state)
         return self._by_expression[expression]
-
-    def wrap_inputs(self, arguments: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, Any]:
-        self._is_wrapping_inputs = True
-        wrapped = self.wrap(arguments, "arguments"), self.wrap(named, "named")
-        self._is_wrapping_inputs = False
-        return wrapped
 
     def close(self) -> None:
         """Stand-ins refer back to the sandbox, so only the garbage collector would free the tensors."""
         for target in self._targets:
             target.value = None
-        vars(self.graph).clear()
+        vars(self.tracer).clear()
         vars(self).clear()
 
     def _stand_in(self, value: Any, path: str) -> StandIn:
         self._targets.append(Target(self, value, path))
         return StandIn(self._targets[-1])
 
-    def _wrap(self, value: Any, expression: str) -> Any:
+    def _wrap(self, value: Any, expression: str, is_state: bool) -> Any:
         guards, kind = self.guards, type(value)
         if is_constant(value):
             guards.require_constant(expression, value)
@@ -129,7 +121,8 @@ class Sandbox:
             _, wrapped, first_path = self._by_identity[id(value)]
             guards.require(f"{path} is {first_path}")
             return wrapped
-        guards.require(f"type({path}) is {guards.name(kind)}")
+        if kind not in (Tensor, nn.Parameter):  # tensors have a guard of their own
+            guards.require(f"type({path}) is {guards.name(kind)}")
         if kind is types.MethodType:
             parts = (
                 self.wrap(value.__func__, f"{path}.__func__"),
@@ -137,9 +130,7 @@ class Sandbox:
             )
             return self._internal(Method(*parts))
         if kind in (Tensor, nn.Parameter):
-            wrapped = self.graph.outside(value, path, self._is_wrapping_inputs)
-            if self._is_wrapping_inputs:
-                self.inputs.append((path, value.shape))
+            wrapped = self.tracer.placeholder(value, path, is_state)
         elif issubclass(kind, Tensor):
             raise Unrecordable(f"it uses a {kind.__name__}")
         elif kind in CONTAINERS:
@@ -151,7 +142,7 @@ class Sandbox:
 
     def _fixed(self, value: Any) -> Any:
         """A class, function or Python module, which the guards know by its identity."""
-        if type(value) is type and value in HARMLESS_TYPES:
+        if (type(value) is type and value in HARMLESS_TYPES) or is_plain_enum(value):
             return value
         name = self.guards.name(value)
         if name not in self._by_expression:
@@ -184,14 +175,30 @@ class Sandbox:
         self._copies.append((copy, _contents(copy)))
         return copy
 
-    def finish(self, result: Any) -> None:
-        """Checks what could not be seen at the time."""
-        for copy, contents in self._copies:
-            if list(map(id, contents)) != list(map(id, _contents(copy))):
-                raise Unrecordable("it changes a list or a dictionary")
-            if type(copy) is not tuple and _holds(result, copy):
+    def _result(self, value: Any, made: dict[int, Any]) -> Any:
+        """What makes the returned value again. A container that is returned twice is made once."""
+        kind = type(value)
+        if is_constant(value):
+            return self.tracer.constant(value)
+        if kind in CONTAINERS and id(value) not in made:
+            if getattr(value, "__dict__", None):
+                raise Unrecordable("it returns a dictionary that has attributes")
+            if kind is not tuple and any(value is copy for copy, _ in self._copies):
                 raise Unrecordable("it returns a list or a dictionary that it did not make")
-        if self._compares_identities and self.graph.may_have_returned_argument:
+            items = [*value.items()] if kind in (dict, OrderedDict) else value
+            made[id(value)] = (
+                self.tracer.add(kind, ([self._result(item, made) for item in items],), {}),
+                items,
+            )
+        return made[id(value)][0] if kind in CONTAINERS else self.tracer.argument(value)
+
+    def finish(self, result: Any) -> None:
+        """Ends the graph, and checks what could not be seen at the time."""
+        self.tracer.graph.output(self._result(result, {}))
+        for copy, contents in self._copies:
+            if list(map(id, contents)) != list(map(id, _contents(copy))) or getattr(copy, "__dict__", None):
+                raise Unrecordable("it changes a list or a dictionary")
+        if self._compares_identities and self.tracer.may_have_returned_argument:
             raise Unrecordable("it may compare tensors by identity")
         if self._compares_identities or self._hashes_identities:
             paths = [path for _, _, path in self._by_identity.values()]
@@ -288,16 +295,16 @@ class Sandbox:
         for table in ("_parameters", "_buffers", "_modules"):
             table_path = self.guards.bind(f"{path}[{table!r}]")
             if name in attributes[table]:
-                return self.wrap(attributes[table][name], f"{table_path}[{name!r}]")
+                return self.wrap(attributes[table][name], f"{table_path}[{name!r}]", is_state=True)
             self.guards.require(f"{name!r} not in {table_path}")
         raise AttributeError(name)
 
     def _read_tensor(self, symbol: Symbol, name: str) -> Any:
         found = self.member(self._type_of(symbol), name)
         if name in graph.QUERIES and type(found) is types.GetSetDescriptorType:
-            return self.graph.query(symbol, name)
+            return self.tracer.query(symbol, name)
         if name in graph.QUERIES and (name == "__len__" or operators.is_tensor_operation(found)):
-            return self._internal(Method(functools.partial(self.graph.query, symbol), name))
+            return self._internal(Method(functools.partial(self.tracer.query, symbol), name))
         if name == "__class__":
             return self._type(symbol)
         if type(found) is types.FunctionType or type(found) in _SLOT_METHODS:
@@ -365,9 +372,11 @@ class Sandbox:
         if any(value is each for each in HARMLESS_FUNCTIONS):
             return value(*arguments, **named)
         if is_setting_getter(value) and is_constant(arguments) and not named:
-            return self.wrap(value(*arguments), target.path + self.graph.call_text(arguments, {}))
+            return self.wrap(
+                value(*arguments), f"{target.path}({', '.join(map(self.guards.name, arguments))})"
+            )
         if operators.is_tensor_operation(value):
-            return self.graph.apply(value, arguments, named)
+            return self.tracer.apply(value, arguments, named)
         if kind is types.FunctionType:
             return self._confined(value, target.path)(*arguments, **named)
         raise Unrecordable(f"it calls {getattr(value, '__qualname__', value.__name__)}")
@@ -404,9 +413,3 @@ def _real(classes: Any) -> Any:
 
 def _contents(container: Any) -> list[Any]:
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
-
-
-def _holds(value: Any, container: Any) -> bool:
-    if type(value) not in CONTAINERS:
-        return False
-    return value is container or any(_holds(each, container) for each in _contents(value))

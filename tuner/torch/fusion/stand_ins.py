@@ -31,31 +31,10 @@ class StandIn:
                 return bool(method())
         return True
 
-    def __eq__(self, other: Any) -> Any:
-        return required(self, "__eq__")(other)
-
-    def __ne__(self, other: Any) -> Any:
-        return required(self, "__ne__")(other)
-
-    def __hash__(self) -> int:
-        return required(self, "__hash__")()
-
-    def __len__(self) -> int:
-        return required(self, "__len__")()
-
-    def __iter__(self) -> Any:
-        return required(self, "__iter__")()
-
     def __reversed__(self) -> Any:
         if (method := target_of(self).sandbox.special(self, "__reversed__")) is not MISSING:
             return method()
-        return (self[index] for index in reversed(range(len(self))))
-
-    def __getitem__(self, key: Any) -> Any:
-        return required(self, "__getitem__")(key)
-
-    def __contains__(self, item: Any) -> bool:
-        return required(self, "__contains__")(item)
+        return map(required(self, "__getitem__"), reversed(range(required(self, "__len__")())))
 
     def __repr__(self) -> str:
         raise Unrecordable("it turns an object into text")
@@ -88,3 +67,7 @@ def required(stand_in: StandIn, name: str) -> Any:
     if (method := target_of(stand_in).sandbox.special(stand_in, name)) is MISSING:
         raise Unrecordable(f"it needs {name} of a {type(target_of(stand_in).value).__name__}")
     return method
+
+
+for _name in ("__eq__", "__ne__", "__hash__", "__len__", "__iter__", "__getitem__", "__contains__"):
+    setattr(StandIn, _name, lambda stand_in, *others, name=_name: required(stand_in, name)(*others))

@@ -4,7 +4,7 @@ Each one is traced with Inductor's own decompositions, so the patterns are right
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import fx
@@ -12,29 +12,23 @@ from torch._inductor.decomposition import select_decomp_table
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from tuner.torch.inductor.operator import activate
+from tuner.torch.fused import activate
 
 _NAMES = ("relu", "relu6", "silu", "gelu", "gelu_tanh", "hardswish")
-_MOST_NODES = 24  # the longest decomposition, tanh GELU, has about half as many
-CONVERT = torch.ops.prims.convert_element_type.default
-
-
-class Activation(NamedTuple):
-    name: str
-    negative_slope: float
-    nodes: list[fx.Node]  # the last is its result
+_MAX_NODES = 24  # the longest decomposition, tanh GELU, has about half as many
+_CONVERT = torch.ops.prims.convert_element_type.default
 
 
 def _formulas(start: fx.Node) -> dict[fx.Node, Any]:
     """Each node that depends on nothing but `start`, as a nested tuple. Changes of precision are left out."""
     formulas: dict[fx.Node, Any] = {start: "x"}
     waiting, precisions = list(start.users), (start.meta["val"].dtype, torch.float32)
-    while waiting and len(formulas) < _MOST_NODES:
+    while waiting and len(formulas) < _MAX_NODES:
         node = waiting.pop(0)
         operator = getattr(node.target, "overloadpacket", None)
         if operator is None or node in formulas or not all(each in formulas for each in node.all_input_nodes):
             continue
-        if node.target is CONVERT and node.args[1] in precisions:
+        if node.target is _CONVERT and node.args[1] in precisions:
             formulas[node] = formulas[node.all_input_nodes[0]]
         else:
             arguments = [formulas[each] if isinstance(each, fx.Node) else each for each in node.args]
@@ -59,23 +53,15 @@ def _candidates(formula: Any) -> list[tuple[str, float]]:
     return [*[(name, 0.01) for name in _NAMES], *leaky]
 
 
-def after(start: fx.Node, dtype: torch.dtype) -> Activation | None:
-    """The activation that is all that is done with `start`, and gives this type."""
+def after(start: fx.Node) -> tuple[dict[str, Any], list[fx.Node]]:
+    """The options and the nodes of the activation that is all that is done with `start`, if there is one."""
     formulas = _formulas(start)
     for end, formula in formulas.items():
-        if formula == "x" or getattr(end.meta.get("val"), "dtype", None) is not dtype:
+        if formula == "x" or getattr(end.meta.get("val"), "dtype", None) is not start.meta["val"].dtype:
             continue
         for name, slope in _candidates(formula):
-            if formula == _pattern(name, slope):
-                nodes = _between(start, end)
-                if all(user in nodes for node in (start, *nodes[:-1]) for user in node.users):
-                    return Activation(name, slope, nodes)
-    return None
-
-
-def _between(start: fx.Node, end: fx.Node) -> list[fx.Node]:
-    """What `end` is computed from after `start`, with each node after its operands."""
-    earlier = [
-        each for operand in end.all_input_nodes if operand is not start for each in _between(start, operand)
-    ]
-    return list(dict.fromkeys([*earlier, end]))
+            nodes = sorted(node for node in formulas if start < node and not end < node)
+            is_private = all(user in nodes for node in (start, *nodes[:-1]) for user in node.users)
+            if is_private and formula == _pattern(name, slope):
+                return {"activation": name, "negative_slope": slope}, nodes
+    return {}, []

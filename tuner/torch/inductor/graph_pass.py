@@ -1,13 +1,12 @@
 """The pass as Inductor sees it: its place in the config, its part of the cache key, and the op's lowering."""
 
 import hashlib
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch._inductor import config, custom_graph_pass, ir, lowering
-from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
 
 import tuner
@@ -16,21 +15,25 @@ from tuner import settings
 from tuner.select import records
 from tuner.torch import scope
 from tuner.torch.inductor import rewrite
-from tuner.torch.inductor.operator import FUSED_CONVOLUTION
+from tuner.torch.inductor.operator import FUSED_CONVOLUTION, run
+
+# Not in operator.py, since registering this looks into every module, which would load the lazy ones.
+torch.library.register_fake(FUSED_CONVOLUTION, partial(run, is_fake=True))
 
 
 @lowering.register_lowering(FUSED_CONVOLUTION, type_promotion_kind=None)
-def _lower(x: Any, w: Any, bias: Any, residual: Any, *others: Any) -> Any:
+def _lower(x: Any, w: Any, bias: Any, residual: Any, description: str) -> Any:
     """Asks for the layouts that Inductor would give its own convolution, which their producers then write."""
     rank = len(x.get_size())
-    channels_last = others[-1] or (V.graph.layout_opt and rank == 4)
+    eager_layout = torch._prims_common.suggest_memory_format(V.graph.current_node.meta["val"])
+    channels_last = eager_layout != torch.contiguous_format or (V.graph.layout_opt and rank == 4)
     order = [rank - 1, 0, *range(rank - 2, 0, -1)] if channels_last else list(reversed(range(rank)))
     x, w, residual = (
         None if each is None else ir.ExternKernel.require_stride_order(each, order)
         for each in (x, w, residual)
     )
     return lowering.fallback_handler(FUSED_CONVOLUTION, add_to_fallback_set=False)(
-        x, w, bias, residual, *others
+        x, w, bias, residual, description
     )
 
 
@@ -54,7 +57,7 @@ def _is_inference() -> bool:
 
 @cache
 def _source_digest() -> str:
-    sources = sorted(Path(__file__).parent.glob("*.py"))
+    sources = sorted(Path(__file__).parents[1].glob("**/*.py"))
     return hashlib.sha256(b"".join(each.read_bytes() for each in sources)).hexdigest()
 
 
@@ -75,8 +78,7 @@ class EpiloguePass(custom_graph_pass.CustomGraphPass):
             return
         convolutions = graph.find_nodes(op="call_function", target=torch.ops.aten.convolution.default)
         if devices := set(filter(_is_served, {each.meta["val"].device for each in convolutions})):
-            prefers_channels_last = GraphLowering.decide_layout_opt(graph.owning_module, is_inference=True)
-            rewrite.fuse_epilogues(graph, devices, prefers_channels_last)
+            rewrite.fuse_epilogues(graph, devices)
 
     def uuid(self) -> Any:
         """None, and so no caching, if a pass of the user's has no identity."""

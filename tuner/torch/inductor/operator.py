@@ -1,48 +1,40 @@
 """The custom op that stands for a convolution with its epilogue in a compiled graph."""
 
+import json
+from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from tuner.runtime.torch_link import operators
-from tuner.torch import fused, scope
+from tuner.torch import fused
 
 operators.define(
-    "fused_convolution(Tensor x, Tensor w, Tensor? bias, Tensor? residual, int[] stride, int[] padding,"
-    " int[] dilation, bool transposed, int[] output_padding, int groups, int[]? padding_after,"
-    " str? activation, float negative_slope, bool channels_last) -> Tensor",
-    tags=[torch.Tag.needs_fixed_stride_order, torch.Tag.pt2_compliant_tag],
+    "fused_convolution(Tensor x, Tensor w, Tensor? bias, Tensor? residual, str description) -> Tensor",
+    tags=[torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag],
 )
 FUSED_CONVOLUTION = torch.ops.convtune.fused_convolution.default
+OPERANDS = ("x", "w", "bias", "residual")
 
 
-def activate(y: Tensor, activation: str, negative_slope: float) -> Tensor:
-    if activation == "leaky_relu":
-        return functional.leaky_relu(y, negative_slope)
-    if activation == "gelu_tanh":
-        return functional.gelu(y, approximate="tanh")
-    return getattr(functional, activation)(y)
+def describe(geometry: Sequence[Any], activation: str | None = None, negative_slope: float = 0.01) -> str:
+    """The op's last argument. It is text, since compiled code is kept on disk as text."""
+    return json.dumps([geometry, activation, negative_slope])
 
 
-def _by_pytorch(x: Tensor, w: Tensor, bias: Tensor | None, residual: Tensor | None, *others: Any) -> Tensor:
-    *sizes, activation, negative_slope, _ = others
-    x, geometry = fused.padded_evenly(x, fused.Geometry(*sizes))
-    y = torch.convolution(x, w, bias, *geometry[:6])
-    if residual is not None:
-        y += residual
-    return activate(y, activation, negative_slope) if activation else y
+@cache
+def _described(description: str, names: tuple[str, ...]) -> fused.Convolution:
+    geometry, *epilogue = json.loads(description)
+    sizes = [tuple(field) if type(field) is list else field for field in geometry]
+    return fused.Convolution(names, fused.Geometry(*sizes), *epilogue)
 
 
-def _run(x: Tensor, w: Tensor, bias: Tensor | None, residual: Tensor | None, *others: Any) -> Tensor:
-    *sizes, activation, slope, _ = others
-    geometry, level = fused.Geometry(*sizes), scope.level()
-    y = fused.convolve(
-        x, w, geometry, level, bias=bias, residual=residual, activation=activation, negative_slope=slope
-    )
-    return _by_pytorch(x, w, bias, residual, *others) if y is None else y
+def run(*arguments: Any, is_fake: bool = False) -> Tensor:
+    given = {name: tensor for name, tensor in zip(OPERANDS, arguments, strict=False) if tensor is not None}
+    call = _described(arguments[-1], tuple(given))
+    return call.by_pytorch(tuple(given.values())) if is_fake else call(*given.values())
 
 
-operators.impl("fused_convolution", _run, "CompositeExplicitAutograd")
-torch.library.register_fake(FUSED_CONVOLUTION, _by_pytorch, lib=operators)
+operators.impl("fused_convolution", run, "CompositeExplicitAutograd")

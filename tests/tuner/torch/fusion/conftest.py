@@ -6,19 +6,20 @@ from tuner.torch import fused
 @pytest.fixture
 def epilogues(monkeypatch):
     """Gives, for each fused call that convtune has run since it was last asked, what was joined to it."""
-    convolve, seen = fused.convolve, []
+    by_convtune, seen = fused.Convolution.by_convtune, []
 
-    def noting(x, w, geometry, level, **named):
-        result = convolve(x, w, geometry, level, **named)
+    def noting(call, tensors):
+        result = by_convtune(call, tensors)
         if result is not None:
-            parts = [name for name in ("scale", "bias", "norm", "residual") if named.get(name) is not None]
-            uneven = ["uneven"] if geometry.padding_after else []
-            seen.append(" ".join([*uneven, *parts, named.get("activation") or ""]).strip())
+            words = {"scale": "scale", "bias": "bias", "mean": "norm", "residual": "residual"}
+            parts = [word for name, word in words.items() if name in call.names]
+            uneven = ["uneven"] if call.geometry.padding_after else []
+            seen.append(" ".join([*uneven, *parts, call.activation or ""]).strip())
         return result
 
     def take():
         found, seen[:] = seen[:], []
         return found
 
-    monkeypatch.setattr(fused, "convolve", noting)
+    monkeypatch.setattr(fused.Convolution, "by_convtune", noting)
     return take

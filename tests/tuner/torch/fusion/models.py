@@ -75,7 +75,7 @@ def network():
             Block(),
             *(nn.ConvTranspose2d(8, 4, 2, 2, groups=2), nn.BatchNorm2d(4), nn.LeakyReLU(0.2)),
             *(SameConvolution(4, 6, 3, 2), NormAndActivation(6)),
-            *(nn.Conv2d(6, 3, 1), FrozenNorm(3), nn.GELU("tanh")),
+            *(nn.Conv2d(6, 3, 1, bias=False), FrozenNorm(3), nn.GELU("tanh")),
         )
     )
 

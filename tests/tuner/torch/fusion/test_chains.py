@@ -186,10 +186,15 @@ CASES = {
     "changed through einsum": (changed_through_einsum, ["bias"]),
     "ordered results": (lambda self, x: OrderedDict(y=self.conv(x).relu()), ["bias relu"]),
     "value changed": (changed_through_a_view, ["bias"]),
-    "padded input changed": (padded_input_changed_meanwhile, ["bias"]),
+    "padded input changed": (padded_input_changed_meanwhile, ["uneven bias"]),
     "adds into its input": (adds_into_its_input, ["bias norm"]),
     "activates its input": (activates_its_input_first, ["bias norm"]),
-    "spelled-out norm": (spelled_out_norm, ["scale bias relu"]),
+    "inspects after a change": (inspects_after_changing_its_input, ["bias relu"]),
+    "spelled-out norm": (spelled_out_norm, ["bias"]),
+    "divided and shifted": (
+        lambda self, x: F.conv2d(x, self.conv.weight) / self.channel - self.channel,
+        ["scale bias"],
+    ),
     "loop": (loops, ["bias residual leaky_relu"] * 2),
     "residual first": (lambda self, x: F.silu(x + self.conv(x)), ["bias residual silu"]),
     "two convolutions": (lambda self, x: self.conv(x) + self.conv(-x), ["bias", "bias residual"]),
@@ -209,7 +214,6 @@ CASES = {
     "chunks": (lambda self, x: self.conv(torch.cat(x.chunk(2, 1)[::-1], 1)).relu(), ["bias relu"]),
     "branch on a type": (lambda self, x: self.conv(x).relu() if torch.is_tensor(x) else x, ["bias relu"]),
     # The module's own code runs.
-    "inspects too late": (inspects_after_changing_its_input, []),
     "branch on a value": (lambda self, x: self.conv(x).relu() if x.sum() > 0 else -x, []),
     "noise": (lambda self, x: self.conv(x).relu() + torch.empty(6).normal_(), []),
     "dropout": (lambda self, x: F.dropout(self.conv(x).relu()), []),
@@ -330,7 +334,7 @@ def test_a_branch_on_a_size_in_the_middle_of_a_chain(forward, shape):
 
 
 def test_pytorchs_operations_run_where_convtune_declines(monkeypatch):
-    monkeypatch.setattr(tuner.torch.fused, "convolve", lambda *arguments, **named: None)
+    monkeypatch.setattr(tuner.torch.fused.Convolution, "by_convtune", lambda call, tensors: None)
     plain = network()
     assert_same(plain, fused(plain))
 
@@ -367,4 +371,4 @@ def test_random_code(epilogues):
     for seed in range(60):
         plain = written(random_forward(seed))
         assert_same(plain, fused(plain))
-    assert {"bias norm", "bias residual", "bias relu", "scale bias", "uneven bias"} <= set(epilogues())
+    assert {"bias norm", "bias residual", "bias relu", "uneven bias"} <= set(epilogues())

@@ -48,9 +48,9 @@ def test_one_recording_serves_all_sizes_and_weights(recordings):
 def test_a_module_that_keeps_changing_is_not_recorded_for_ever(recordings):
     plain = written(lambda self, x, gain: self.conv(x).relu() * gain)
     ours, x = fused(plain), torch.randn(SHAPE)
-    for gain in range(3 * entry.MOST_RECORDINGS):
+    for gain in range(3 * entry.MAX_RECORDINGS):
         assert_close(infer(ours, x, gain), infer(plain, x, gain))
-    assert len(recordings) == entry.MOST_RECORDINGS
+    assert len(recordings) == entry.MAX_RECORDINGS
 
 
 def test_a_part_is_fused_when_it_is_called_alone(epilogues):
@@ -296,16 +296,3 @@ def test_settings_that_change_between_calls(looked_up):
     assert sum("deterministic" in key for key in looked_up()) == 3
     with tuner.options(find_mode="db-only"), pytest.raises(tuner.NotTunedError):
         infer(model, x)
-
-
-def test_db_only_is_served_by_records_of_less_fused_problems(epilogues):
-    padded = nn.Sequential(nn.ZeroPad2d(1), nn.Conv2d(4, 5, 3), nn.ReLU())
-    plain, x = nn.Sequential(*padded, nn.Conv2d(5, 3, 1), nn.SiLU()).eval(), torch.randn(SHAPE)
-    with torch.no_grad():
-        tuned = problems(padded[1:], padded[0](x), fuse=True) + problems(plain[3], padded(x))
-    tuner.tune(tuned, device="cpu", trials=1)
-    with tuner.options(find_mode="db-only"):
-        assert_same(plain, ours := fused(plain), x)
-        assert epilogues() == ["bias relu"]
-        with pytest.raises(tuner.NotTunedError, match=r"p1x1.*relu"):
-            infer(ours, x[:1])

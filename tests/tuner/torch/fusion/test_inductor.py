@@ -13,8 +13,9 @@ from torch.nn import functional as F
 
 import tuner
 from tests.tuner.torch.fusion.models import SHAPE, Block, assert_close, infer, with_statistics, written
+from tuner.torch.fused import activate
 from tuner.torch.inductor import graph_pass
-from tuner.torch.inductor.operator import FUSED_CONVOLUTION, activate
+from tuner.torch.inductor.operator import FUSED_CONVOLUTION
 
 
 @pytest.fixture(autouse=True)
@@ -35,6 +36,7 @@ def rewritten(model, *inputs):
     def compile_graph(module, examples, **options):
         torch._inductor.compile_fx.fake_tensor_prop(module, examples)
         config.post_grad_custom_post_pass(module.graph)
+        module.graph.eliminate_dead_code()
         module.graph.lint()
         module.recompile()
         return torch._functorch.aot_autograd.make_boxed_func(module)

@@ -1,0 +1,231 @@
+"""The patterns that are fused, for a recorded call and for Inductor alike.
+
+A chain starts at a convolution, and is offered the steps of its pattern in turn. Each step may take the one
+node that uses the chain's value. A node's `meta` has its result as "val", and in a recorded call also
+"is_dynamic", "memory" and "writes": see graph.py.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, fx
+
+from tuner.torch.fused import Geometry
+from tuner.torch.fusion.operators import CONVOLUTIONS, call_of
+
+
+@dataclass
+class Chain:
+    """Nodes that become one call. Its operands and options have the names that fused.py gives them."""
+
+    head: fx.Node
+    nodes: list[fx.Node]
+    operands: dict[str, fx.Node] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def take(self, given: Mapping[str, Any], **names: str) -> None:
+        self.operands |= {ours: given[theirs] for ours, theirs in names.items() if given[theirs] is not None}
+
+
+Step = Callable[[Chain, fx.Node], bool]
+
+
+def _per_axis(value: Any, axes: int) -> Any:
+    values = tuple(value) if isinstance(value, tuple | list) else (value,)
+    values *= axes if len(values) == 1 else 1
+    return values if len(values) == axes and all(type(size) is int for size in values) else None
+
+
+def geometry_of(given: Mapping[str, Any], filter_shape: Sequence[int]) -> Geometry | None:
+    """From a convolution's arguments by name. None stands for what is left to PyTorch."""
+    axes, padding, groups = len(filter_shape) - 2, given["padding"], given["groups"]
+    stride, dilation = _per_axis(given["stride"], axes), _per_axis(given["dilation"], axes)
+    output_padding = _per_axis(given.get("output_padding", 0), axes)
+    transposed = given.get("transposed", "output_padding" in given)
+    before = after = _per_axis(0 if padding == "valid" and not transposed else padding, axes)
+    if padding == "same" and not transposed and dilation and stride == (1,) * axes:
+        totals = [step * (taps - 1) for step, taps in zip(dilation, filter_shape[2:], strict=True)]
+        before, after = tuple(total // 2 for total in totals), tuple(total - total // 2 for total in totals)
+    if not (stride and dilation and output_padding and before and type(groups) is int):
+        return None
+    return Geometry(
+        stride, before, dilation, transposed, output_padding, groups, None if after == before else after
+    )
+
+
+def _position(members: Sequence[fx.Node]) -> fx.Node:
+    """The node after which they run: as early as can be, so that the input is freed as in PyTorch."""
+    return max([members[0], *(n for member in members for n in member.all_input_nodes if n not in members)])
+
+
+def _is_disturbed(members: Sequence[fx.Node]) -> bool:
+    """Whether running the members together would move a read past a write to the same memory."""
+    position = _position(members)
+    for member in members:
+        operands = [node for node in member.all_input_nodes if node not in members]
+        read = {place for node in operands for place in node.meta.get("memory", ())}
+        node, last = sorted((member, position))
+        while node is not last:
+            node = node.next
+            if node not in members and not read.isdisjoint(node.meta.get("writes", ())):
+                return True
+    return False
+
+
+def _take_padding(chain: Chain) -> None:
+    """Zeros on the spatial axes, if they serve nothing else. `F.pad` lists the last axis first."""
+    pad, geometry = chain.operands["x"], chain.options["geometry"]
+    (name, given), count = call_of(pad), 2 * len(geometry.padding)
+    if (
+        name not in ("pad", "constant_pad_nd")
+        or given.get("mode", "constant") != "constant"
+        or given["value"]
+    ):
+        return
+    widths = given["pad"]
+    is_private = len(pad.users) == 1 and pad is not chain.operands["w"]
+    fits = all(type(width) is int and width >= 0 for width in widths) and not any(widths[count:])
+    if is_private and fits and not geometry.transposed and not _is_disturbed([pad, chain.head]):
+        widths = (*widths, *(0,) * count)[:count]
+        before = tuple(map(sum, zip(geometry.padding, widths[-2::-2], strict=True)))
+        after = tuple(map(sum, zip(geometry.padding_after or geometry.padding, widths[::-2], strict=True)))
+        chain.options["geometry"] = geometry._replace(
+            padding=before, padding_after=None if after == before else after
+        )
+        chain.take(given, x="input")
+        chain.nodes.insert(0, pad)
+
+
+def _same(one: Any, other: Any) -> bool:
+    """Comparing Inductor's symbolic sizes with `==` would add guards to the compiled graph."""
+    return repr(one) == repr(other)
+
+
+def _other_operand(chain: Chain, node: fx.Node, names: Sequence[str]) -> Any:
+    """The tensor that this arithmetic combines with the chain's value, into a value of the same kind."""
+    (name, given), last = call_of(node), chain.nodes[-1]
+    if name not in names or given["input"] is given["other"]:
+        return None
+    if given["input"] is not last and (name in ("sub", "div") or node.meta.get("writes")):
+        return None
+    other = given["other" if given["input"] is last else "input"]
+    before, after, value = last.meta["val"], node.meta["val"], getattr(other, "meta", {}).get("val")
+    is_alike = isinstance(value, Tensor) and before.dtype is after.dtype is value.dtype
+    return other if is_alike and _same(before.shape, after.shape) else None
+
+
+def _per_channel_operand(chain: Chain, node: fx.Node, names: Sequence[str]) -> fx.Node | None:
+    shape, other = chain.head.meta["val"].shape, _other_operand(chain, node, names)
+    per_channel = (shape[1],) + (1,) * (len(shape) - 2)
+    fits = (
+        other and not other.meta["is_dynamic"] and other.meta["val"].shape in (per_channel, (1, *per_channel))
+    )
+    return other if fits else None
+
+
+def take_norm(chain: Chain, node: fx.Node) -> bool:
+    name, given = call_of(node)
+    if name != "batch_norm" or given["training"] or given["input"] is not chain.head or not given["eps"] > 0:
+        return False
+    chain.take(given, mean="running_mean", variance="running_var", norm_weight="weight", norm_bias="bias")
+    chain.options["epsilon"] = given["eps"]
+    return True
+
+
+def take_scale(chain: Chain, node: fx.Node) -> bool:
+    """Not after a bias: the kernel would scale the two terms apart, and infinities could cancel to NaN."""
+    if len(chain.operands) == 2 and (other := _per_channel_operand(chain, node, ("mul", "div"))):
+        chain.operands["scale"], chain.options["divides"] = other, call_of(node)[0] == "div"
+        return True
+    return False
+
+
+def take_shift(chain: Chain, node: fx.Node) -> bool:
+    if "mean" not in chain.operands and (other := _per_channel_operand(chain, node, ("add", "sub"))):
+        chain.operands["shift"], chain.options["subtracts"] = other, call_of(node)[0] == "sub"
+        return True
+    return False
+
+
+def _layout(value: Tensor) -> list[Any]:
+    return [stride for size, stride in zip(value.shape, value.stride(), strict=True) if not _same(size, 1)]
+
+
+def take_residual(chain: Chain, node: fx.Node) -> bool:
+    if not (other := _other_operand(chain, node, ("add",))):
+        return False
+    value, before = node.meta["val"], chain.nodes[-1].meta["val"]
+    if not (_same(other.meta["val"].shape, value.shape) and _same(_layout(value), _layout(before))):
+        return False
+    # A shortcut's convolution may come first. A longer wait must not keep more memory than PyTorch would.
+    between, awaited = chain.head, 0
+    while between < other:
+        between = between.next
+        awaited += call_of(between)[0] in CONVOLUTIONS
+    sizes = chain.operands["x"].meta["val"].numel(), value.numel()
+    if awaited > 1 and all(type(size) is int for size in sizes) and sizes[0] > sizes[1]:
+        return False
+    chain.operands["residual"], chain.options["residual_is_first"] = other, node.args[:1] == (other,)
+    return True
+
+
+def is_identity(node: fx.Node) -> bool:
+    """Such as the division by an output scale of one that ends a diffusion model's block."""
+    name, given = call_of(node)
+    return name in ("mul", "div") and type(given["other"]) in (int, float) and given["other"] == 1
+
+
+def take_identity(chain: Chain, node: fx.Node) -> bool:
+    return is_identity(node)
+
+
+def take_activation(chain: Chain, node: fx.Node) -> bool:
+    name, given = call_of(node)
+    if name == "gelu" and given["approximate"] == "tanh":
+        name = "gelu_tanh"
+    elif name == "hardtanh" and (given["min_val"], given["max_val"]) == (0, 6):
+        name = "relu6"
+    elif name == "leaky_relu" and type(given["negative_slope"]) in (int, float):
+        chain.options["negative_slope"] = float(given["negative_slope"])
+    elif name not in ("relu", "relu6", "silu", "hardswish", "gelu"):
+        return False
+    chain.options["activation"] = name
+    return True
+
+
+EPILOGUE = (take_norm, take_scale, take_shift, take_residual, take_identity, take_activation)
+
+
+def next_node(chain: Chain) -> fx.Node | None:
+    """What could join the chain, since nothing else needs the chain's value as a tensor."""
+    users = list(chain.nodes[-1].users)
+    return users[0] if len(users) == 1 and not _is_disturbed([*chain.nodes, *users]) else None
+
+
+def chains(graph: fx.Graph, steps: Sequence[Step]) -> Iterator[Chain]:
+    """One for each convolution, even where nothing joins it. Replace each before taking the next."""
+    for head in list(graph.nodes):
+        name, given = call_of(head)
+        if name not in CONVOLUTIONS or not (
+            geometry := geometry_of(given, given["weight"].meta["val"].shape)
+        ):
+            continue
+        chain = Chain(head, [head], options={"geometry": geometry})
+        chain.take(given, x="input", w="weight", bias="bias")
+        _take_padding(chain)
+        for step in steps:
+            if (node := next_node(chain)) and step(chain, node):
+                chain.nodes.append(node)
+        yield chain
+
+
+def replace(chain: Chain, write: Callable[[], fx.Node], keep: int = 0) -> fx.Node:
+    """Puts the nodes that `write` adds in the chain's place, and removes all but its first `keep` nodes."""
+    with chain.head.graph.inserting_before(_position(chain.nodes).next):
+        node = write()
+    node.meta.update(chain.nodes[-1].meta)
+    chain.nodes[-1].replace_all_uses_with(node)
+    for member in reversed(chain.nodes[keep:]):
+        node.graph.erase_node(member)
+    return node
