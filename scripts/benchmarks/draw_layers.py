@@ -19,14 +19,14 @@ from solvers import Problem
 from solvers.device import named_device
 from tuner.select.records import SHIPPED
 from tuner.workloads import read_workload
-from tuner.workloads.records import problem_record
+from tuner.workloads.rows import problem_row
 
 SEED, LAYERS = 0, 150
 MOST_FLOOR_US = 1000  # longer layers would only make the benchmark slow
 
 
 def as_line(problem: Problem) -> str:
-    return json.dumps(problem_record(problem, 1))
+    return json.dumps(problem_row(problem, 1))
 
 
 def drawn(workloads: list[str], count: int, seed: int) -> list[Problem]:

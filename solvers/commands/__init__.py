@@ -1,6 +1,6 @@
 """Finds MIOpenDriver, test_conv2d and test_conv3d commands in text, and reads them as plain fields.
 
-`Problem.parse` builds on this package, so nothing here imports `Problem`: solvers.reading joins the two.
+`Problem.parse` builds on this package, so nothing here imports `Problem`.
 """
 
 import re
@@ -80,7 +80,7 @@ def find_commands(line: str) -> Iterator[Command]:
     for program, arguments in zip(rest[::2], rest[1::2], strict=True):
         if _SHELL_MARKS.search(arguments):
             arguments = _END_OF_COMMAND.split(_QUOTED_WORD.sub(r"\2", arguments), maxsplit=1)[0]
-        arguments = arguments.rstrip().rstrip(".,)")
+        arguments = arguments.rstrip().rstrip(".,)\\^")
         if program.startswith("test_"):
             if arguments.startswith("-"):
                 yield Command(program, arguments)
@@ -107,5 +107,5 @@ def describe(command: Command) -> Description:
 
 def tail_flags(line: str) -> set[str]:
     """The flags that shape a problem, if the line holds only the tail of a command."""
-    flags = set(filter(is_flag, line.split())) if _TAIL.match(line) else set()
+    flags = set(filter(is_flag, line.split())) if _TAIL.match(line) and not starts_command(line) else set()
     return flags & _PROBLEM_FLAGS if flags <= _KNOWN_FLAGS else set()

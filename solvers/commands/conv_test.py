@@ -3,18 +3,8 @@
 from collections.abc import Sequence
 
 from solvers.buffers import DIRECTIONS
-from solvers.commands.layers import (
-    LAYOUT_FLAGS,
-    Description,
-    all_directions,
-    convolution_fields,
-    flag_integer,
-    is_flag,
-    is_transposed,
-    mode_padding,
-    pad_mode_acts,
-    settle_layout,
-)
+from solvers.commands import layers
+from solvers.commands.layers import LAYOUT_FLAGS, Description, flag_integer, is_flag
 
 _TEST_TYPES = {"--float": "fp32", "--half": "fp16", "--bfloat16": "bf16", "--int8": "int8"}
 _DISABLE_FLAGS = ("--disable-forward", "--disable-backward-data", "--disable-backward-weights")
@@ -66,7 +56,7 @@ def read_test(words: list[str]) -> Description:
         raise ValueError(f"the type must be one of {', '.join(_TEST_TYPES)}")
     if numbers("--tensor_vect", [1], (0,)) != (0,) or "CHWN" in text("--fil_layout").upper():
         raise ValueError("vectorised and CHWN tensors are not supported")
-    transposed = is_transposed(text("--cmode") or "conv")
+    transposed = layers.is_transposed(text("--cmode") or "conv")
     groups = max(*numbers("--group-count", [1], (1,)), 1)
     if flags.get("--input") or "--spatial_dim_elements" not in flags:
         n, c, *sizes = numbers("--input", [4, 5])
@@ -88,15 +78,13 @@ def read_test(words: list[str]) -> Description:
     axes |= {"pad": geometry[:rank], "stride": geometry[rank:-rank], "dilation": geometry[-rank:]}
     axes["output_pad"] = numbers("--trans_output_pads", [rank], (0,) * rank)
     if not transposed:
-        axes["pad"] = mode_padding(text("--pmode") or "default", axes)
-        if text("--pmode").lower() == "same" and pad_mode_acts(axes):  # the library keeps an odd remainder
-            axes["output"] = tuple(-(-size // s) for size, s in zip(sizes, axes["stride"], strict=True))
+        axes |= layers.mode_padding(text("--pmode") or "default", axes)
     enabled = [name for name, flag in zip(DIRECTIONS, _DISABLE_FLAGS, strict=True) if flag not in flags]
     if not enabled:
         raise ValueError("all three directions are disabled")
-    channels_last, notes = settle_layout(*map(text, LAYOUT_FLAGS))
-    directions = convolution_fields(
-        [name for name in enabled if name in all_directions(dtypes[0])] or enabled,
+    channels_last, notes = layers.settle_layout(*map(text, LAYOUT_FLAGS))
+    directions = layers.convolution_fields(
+        [name for name in enabled if name in layers.all_directions(dtypes[0])] or enabled,
         transposed=transposed,
         dtype=dtypes[0],
         channels_last=channels_last,

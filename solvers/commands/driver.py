@@ -2,21 +2,11 @@
 
 import re
 from functools import lru_cache
-from operator import itemgetter
 from typing import Any
 
 from solvers.buffers import DIRECTIONS
-from solvers.commands.layers import (
-    LAYOUT_FLAGS,
-    Description,
-    all_directions,
-    convolution_fields,
-    flag_integer,
-    is_flag,
-    is_transposed,
-    mode_padding,
-    settle_layout,
-)
+from solvers.commands import layers
+from solvers.commands.layers import LAYOUT_FLAGS, Description, flag_integer, is_flag
 
 BASES = {"conv": "fp32", "convfp16": "fp16", "convbfp16": "bf16", "convint8": "int8", "convfp8": "fp8"}
 # The driver's flags that define the problem, as (short, long, default).
@@ -49,11 +39,6 @@ _AXIS_FLAGS = {
     "input": "--in_", "filter": "--fil_", "pad": "--pad_", "stride": "--conv_stride_",
     "dilation": "--dilation_", "output_pad": "--trans_output_pad_",
 }  # fmt: skip
-_AXES = {
-    rank: {name: itemgetter(*(stem + axis for axis in "dhw"[-rank:])) for name, stem in _AXIS_FLAGS.items()}
-    for rank in (2, 3)
-}
-_LAYOUTS = itemgetter(*LAYOUT_FLAGS)
 _UNSUPPORTED = ("--tensor_vect", "--vector_length", "--in_cast_type", "--wei_cast_type", "--out_cast_type")
 _DIRECTIONS_BY_MASK = [[name for bit, name in enumerate(DIRECTIONS) if mask >> bit & 1] for mask in range(8)]
 _FLAG_START = re.compile(r" (?=-(?![0-9]))")
@@ -90,20 +75,22 @@ def read_driver(dtype: str, words: list[str]) -> Description:
         raise ValueError(f"-F must be a sum of 1, 2 and 4, or 0 for all three, not {mask}")
     if rank == 2 and "D" in flags["--in_layout"].upper():
         raise ValueError(f"layout {flags['--in_layout']!s:.40} needs --spatial_dim 3")
-    channels_last, layout_notes = settle_layout(*_LAYOUTS(flags))
+    channels_last, layout_notes = layers.settle_layout(*map(flags.get, LAYOUT_FLAGS))
     notes = list(layout_notes)
     if not given.keys() >= _PLANE_FLAGS:
         notes.append("the driver's defaults (-n 100 -c 3 -H 32 -W 32 -k 32 -y 3 -x 3) fill in missing flags")
     if "--spatial_dim" not in given and given.get("--in_d", 1) > 1:
         notes.append("depth flags do nothing without --spatial_dim 3")
-    axes = {name: sizes(flags) for name, sizes in _AXES[rank].items()}
-    transposed = is_transposed(flags["--mode"])
+    axes = {name: tuple([flags[stem + axis] for axis in "dhw"[-rank:]]) for name, stem in _AXIS_FLAGS.items()}
+    transposed = layers.is_transposed(flags["--mode"])
     if transposed and flags["--group_count"] > 1:
         notes.append("-k is taken as all groups' channels; MIOpen's log prints one group's for -m trans")
     if not transposed:
-        axes["pad"] = mode_padding(flags["--pad_mode"], axes)
-    directions = convolution_fields(
-        _DIRECTIONS_BY_MASK[mask] or all_directions(dtype),
+        axes |= layers.mode_padding(flags["--pad_mode"], axes) | {
+            "output": ()
+        }  # the driver drops an odd remainder
+    directions = layers.convolution_fields(
+        _DIRECTIONS_BY_MASK[mask] or layers.all_directions(dtype),
         transposed=transposed,
         dtype=dtype,
         channels_last=channels_last,

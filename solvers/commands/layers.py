@@ -11,6 +11,8 @@ from solvers.dtypes import TYPES
 _CHANNELS_LAST = {"NCHW": False, "NCDHW": False, "NHWC": True, "NDHWC": True}
 LAYOUT_FLAGS = ("--in_layout", "--fil_layout", "--out_layout")
 
+Axes = dict[str, tuple[int, ...]]
+
 
 class Description(NamedTuple):
     """The fields of a `Problem` for each direction that a command runs, and remarks
@@ -41,23 +43,23 @@ def is_transposed(mode: str) -> bool:
     return mode.lower().startswith("trans")
 
 
-def pad_mode_acts(axes: dict[str, tuple[int, ...]]) -> bool:
-    return min(axes["stride"]) > 0 and 1 in (max(axes["dilation"]), max(axes["filter"]))
-
-
-def mode_padding(mode: str, axes: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
+def mode_padding(mode: str, axes: Axes) -> Axes:
+    """The `pad` that one of MIOpen's pad modes sets, and for "same" the `output` as well."""
     if mode.lower() not in ("default", "same", "valid"):
         raise ValueError(f"the pad mode must be default, same or valid, not {mode!r:.40}")
-    if mode.lower() == "default" or not pad_mode_acts(axes):
-        return axes["pad"]
+    is_dilated = max(axes["dilation"]) > 1 and max(axes["filter"]) > 1
+    if mode.lower() == "default" or is_dilated or min(axes["stride"]) < 1:
+        return {}
     if mode.lower() == "valid":
-        return (0,) * len(axes["pad"])
-    return tuple(total // 2 for total in map(same_padding, axes["input"], axes["filter"], axes["stride"]))
+        return {"pad": (0,) * len(axes["pad"])}
+    output = tuple(-(-size // stride) for size, stride in zip(axes["input"], axes["stride"], strict=True))
+    totals = map(total_padding, axes["input"], output, axes["filter"], axes["stride"], axes["dilation"])
+    return {"pad": tuple(max(total, 0) // 2 for total in totals), "output": output}
 
 
-def same_padding(size: int, span: int, stride: int) -> int:
-    """The padding of both ends together that makes the output ceil(size / stride) long."""
-    return max(span - (size % stride or stride), 0)
+def total_padding(x_size: int, y_size: int, taps: int, stride: int, dilation: int) -> int:
+    """How far the last window ends beyond x along one axis, if the first one starts with x."""
+    return stride * (y_size - 1) + dilation * (taps - 1) + 1 - x_size
 
 
 @lru_cache(maxsize=64)
@@ -71,18 +73,16 @@ def settle_layout(*layouts: str) -> tuple[bool, tuple[str, ...]]:
     return channels_last, () if agree else ("the tensors' layouts differ, so the input's is used for all",)
 
 
-def convolution_fields(directions: Sequence[str], *, transposed: bool, **fields: Any) -> list[dict[str, Any]]:
+def convolution_fields(directions: Sequence[str], **fields: Any) -> list[dict[str, Any]]:
     """A problem's fields for each direction. A transposed layer, described by the tensor fed in and the
     channels that it produces, becomes the ordinary convolution that leads back."""
     output_pad = fields.pop("output_pad")
-    if transposed:
-        axes = list(
-            zip(*(fields[name] for name in ("input", "filter", "pad", "stride", "dilation")), strict=True)
-        )
-        if any(not 0 <= extra < max(s, d, 1) for extra, (*_, s, d) in zip(output_pad, axes, strict=True)):
+    if fields.pop("transposed", False):
+        window = [fields[name] for name in ("filter", "stride", "dilation")]
+        if any(not 0 <= extra < max(s, d, 1) for extra, _, s, d in zip(output_pad, *window, strict=True)):
             raise ValueError(f"the output padding {output_pad} must be less than the stride or the dilation")
-        sizes = [s * (i - 1) + d * (f - 1) + 1 - 2 * p for i, f, p, s, d in axes]
-        produced = tuple(size + extra for size, extra in zip(sizes, output_pad, strict=True))
+        axes = zip(fields["pad"], output_pad, fields["input"], *window, strict=True)
+        produced = tuple(total_padding(0, *axis) - 2 * pad + extra for pad, extra, *axis in axes)
         if min(produced) < 1:
             raise ValueError(f"the transposed output would have the size {produced}")
         fields |= {"c": fields["k"], "k": fields["c"], "input": produced, "output": fields["input"]}

@@ -1,7 +1,7 @@
 import pytest
 
 from solvers.commands import only_command
-from solvers.reading import read_command
+from tuner.workloads.workload import read_command
 
 SHAPE = "-n 8 -c 16 -H 14 -W 12 -k 32 -y 3 -x 1"
 LINE = f"convfp16 {SHAPE} -p 1 -u 2 -F 2"

@@ -12,7 +12,7 @@ from tuner.cli.output import fail, print_json, print_table, say
 from tuner.devices import device_at, ordinals_named
 from tuner.reports.tables import figure
 from tuner.tuning.measure import measure
-from tuner.workloads.records import read_line
+from tuner.workloads.rows import read_one
 from tuner.workloads.text import as_typed
 
 # All that is not one of the command's own options belongs to the driver's line.
@@ -31,7 +31,7 @@ def driver(
     as_json: JsonOption = False,
 ) -> None:
     """Run, check and time what a call would run, for each direction of one command line."""
-    problems, notes = read_line(as_typed(" ".join(arguments)).strip())
+    problems, notes, *_ = read_one(as_typed(" ".join(arguments)).strip())
     for note in notes:
         say(f"note: {note}")
     problems = [replace(problem, tf32=True) if tf32 else problem for problem in problems]

@@ -1,20 +1,42 @@
 """The distinct problems of some workloads, counted, with what could not be read."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from solvers.buffers import OPTIONAL_OPERANDS
+from solvers.commands import Command, describe
 from solvers.device import NAMED_DEVICES
-from solvers.ops.conv import ACTIVATIONS
-from solvers.problem import Problem
+from solvers.ops.conv import ACTIVATIONS, Conv
+from solvers.problem import OPERATIONS, Problem
 
 MAX_PROBLEMS = 1_000_000
 
 
 class LimitError(Exception):
     """The input is past a limit, so none of it is used."""
+
+
+class Reading(NamedTuple):
+    """The problems of a line or a row, and remarks on what was not taken as written."""
+
+    problems: Sequence[Problem] = ()
+    notes: Sequence[str] = ()
+    calls: int = 1
+    skipped: str = ""  # what the line holds instead
+
+
+@lru_cache(maxsize=2**16)  # logs repeat themselves
+def read_command(command: Command) -> Reading:
+    if not command.is_convolution:
+        return Reading(skipped=command.operation[:40])
+    directions, notes, operation = describe(command)
+    return Reading([OPERATIONS[operation](**fields) for fields in directions], notes)
+
+
+read_key = lru_cache(maxsize=2**16)(Problem.from_key)
 
 
 @dataclass
@@ -44,11 +66,17 @@ class Workload:
         for note in notes:
             self.notes.setdefault(note, place)
 
+    def take(self, place: str, *readings: Reading) -> None:
+        for problems, notes, count, skipped in readings:
+            self.add(place, problems, notes, count)
+            if skipped:
+                self.skipped[skipped] += count
+
     def reject(self, place: str, cause: object) -> None:
         self.errors.append(f"{place}: {cause}")
 
     def allow_tf32(self) -> None:
-        self._rewrite(lambda problem: replace(problem, tf32=True) if problem.dtype == "fp32" else problem)
+        self._replace(tf32=True)
 
     def fuse(self, epilogue: str) -> None:
         """Keep the forward problems, and give them an epilogue such as "bias,residual,relu"."""
@@ -67,12 +95,12 @@ class Workload:
             del self.counts[problem]
         if backward:
             self.notes[f"left out {len(backward)} backward problem(s)"] = "--fused"
-        self._rewrite(lambda problem: replace(problem, **fields))
+        self._replace(**fields)
 
-    def _rewrite(self, change: Callable[[Problem], Problem]) -> None:
+    def _replace(self, **fields: Any) -> None:
         before, self.counts = self.counts, Counter()
         for problem, count in before.items():
-            self.counts[change(problem)] += count
+            self.counts[replace(problem, **fields) if isinstance(problem, Conv) else problem] += count
 
 
 def _roofline_us(problem: Problem) -> float:

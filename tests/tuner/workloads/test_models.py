@@ -116,8 +116,8 @@ def one_node(x_shape=(1, 4, 8, 8), operator="Conv", **attributes):
         (b"", "no convolutions"),
         (one_node([1, 4, "height", 8]), "node 'first': the shape of 'x' is [1, 4, 'height', 8]"),
         (one_node([1, 5, 8, 8]), "do not fit"),
-        (one_node([1, 4, 2, 2]), "output would have the size"),
-        (one_node(strides=[0, 1]), "strides must be 2 integers"),
+        (one_node([1, 4, 2, 2]), "larger than the padded input"),
+        (one_node(strides=[0, 1]), "strides"),
         (one_node(auto_pad="FULL"), "auto_pad"),
         (one_node(operator="DeformConv"), "DeformConv is not supported"),
         (one_node(operator="deform_conv2d"), "deform_conv2d is not supported"),
@@ -126,7 +126,7 @@ def one_node(x_shape=(1, 4, 8, 8), operator="Conv", **attributes):
             "ATen._convolution",
         ),
         (b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
-        (b"PK\x03\x04", "checkpoint"),
+        (b"PK\x03\x04", "not a readable ONNX model"),
         (one_node().replace(b"Conv", b"Con\xff"), "damaged"),
     ],
     ids=range(14),
@@ -288,6 +288,13 @@ def test_operators_that_an_older_opset_defines_only_as_functions_pass_their_size
     layers.opset_import[0].version = 13
     (problem,) = read(layers.SerializeToString(), "net.onnx")[1].problems
     assert problem.input == (1, 8, 8)
+
+
+def test_bf16_may_be_newer_than_the_models_opset(read):
+    nodes = [halved("x", "a"), node("Conv", "a w", "b"), node("Conv", "b w", "y")]
+    layers = model(nodes, [1, 4, 8, 8], TYPES.BFLOAT16, w=ones(4, 4, 1, 1, dtype=ml_dtypes.bfloat16))
+    layers.opset_import[0].version = 17
+    assert list(read(layers.SerializeToString(), "net.onnx")[0].values()) == [2]
 
 
 def test_a_model_is_known_by_its_content(read):

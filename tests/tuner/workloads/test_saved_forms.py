@@ -6,8 +6,8 @@ import io
 import itertools
 import json
 import lzma
-import tarfile
 import tracemalloc
+import zipfile
 
 import pytest
 
@@ -27,7 +27,12 @@ DASHES = "\u2010\u2011\u2012\u2013\u2014\u2015\u2212\uff0d"
 FORMS = {
     **{f"flags-{ord(dash):x}": TEXT.replace("--", "-").replace("-", dash) for dash in DASHES},
     "keys-with-dashes": "\n".join(KEYS).replace("-", "\u2011"),
-    "windows-1252": TEXT.replace("--", "-").replace("-", "\u2013").encode("cp1252"),
+    "two-tables": "n,c,k,input,filter\n2,8,16,14,3\n\nc;n;k;input;filter\n6;4;12;9;1",
+    "table-below-a-command": f"{LINES[0]}\nn,c,k,h,w,r,s\n4,6,12,9,9,1,1",
+    "command-below-a-table": f"name,command\nfirst,{LINES[0]}\n{LINES[1]}",
+    "command-below-an-object": f"{json.dumps(RECORDS[0], indent=2)}\n{LINES[1]}",
+    "traceback": f"n, c, h, w = x.shape\n12:00:01,250 failed, line 3\n{TEXT}",
+    "source-in-a-log": f"{TEXT}\nn, c, h, w = x.shape\n1, 2, 3",
     "quotes-and-spaces": "\n".join(f"\u201c{line}\u201d".replace(" ", "\xa0") for line in LINES),
     "prose-with-commas": f"Run of 3 May, command, output and times follow\nstep 1, 2, 3\n{TEXT}",
     "prose-with-fields": f"Logging batch, input, filter, k, c\n{TEXT}",
@@ -79,30 +84,24 @@ def test_the_size_limit_holds_after_decompression(read, monkeypatch, name, start
         read(gzip.compress(start + b"a" * 10_001), name)
 
 
-def tar():
-    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w:gz") as archive:
-        archive.addfile(tarfile.TarInfo("layers.txt"))
+def zipped():
+    with zipfile.ZipFile(file := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("layers.txt", TEXT)
     return file.getvalue()
 
 
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        (b"PK\x03\x04", "zip archive"),
-        (b"\x28\xb5\x2f\xfd", "zstd"),
-        (tar(), "tar archive"),
-        (lzma.compress(TEXT.encode(), lzma.FORMAT_ALONE), "unpack"),
-        (gzip.compress(FORMS["gzip"]), "compressed twice"),
-        (f"{{\\rtf1\\ansi {TEXT}}}", "plain text"),
-        (b"SQLite format 3\0", "SQLite"),
+        (zipped(), "unpack it"),
+        (lzma.compress(TEXT.encode(), lzma.FORMAT_ALONE), "unpack it"),
+        (gzip.compress(FORMS["gzip"]), "unpack it"),
+        (TEXT.replace("-", "\u2013").encode("cp1252"), "save it as UTF-8"),
         (FORMS["gzip"][:-12], "damaged"),
         (FORMS["array"][:-3], "not valid JSON"),
         (json.dumps([{**RECORDS[0], "n": "many"}], indent=2), "n must be a whole number"),
-        (f"name,command\nfirst,{LINES[0]}\n{LINES[1]}", "in:3: this layer is in none of the columns"),
         (f"{TEXT}\n{json.dumps(RECORDS[0], indent=2)}", "one object a line"),
-        (f"{json.dumps(RECORDS[0], indent=2)}\n{TEXT}", "one object a line"),
         (f"{TEXT}\nINFO {RECORDS[0]}", "in:3: JSON among other lines"),
-        (f"{TEXT}\nn,c,k,h,w,r,s\n2,8,16,14,14,3,3", "in:3: a table is only read at the top"),
         (f"command,dtype\n{LINES[0]} -F 0,fp16", "disagree"),
         ("n,c,k,input,filter,stride,transposed,output\n2,4,8,9,3,2,yes,20", "give (19, 19)"),
     ],

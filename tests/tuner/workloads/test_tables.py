@@ -94,7 +94,7 @@ def test_an_ambiguous_header_is_refused(read, column, words):
 
 
 def test_unused_columns_are_named(read):
-    assert read("n,c,k,input,filter,stirde\n2,4,8,9,3,2\n")[1].notes == {"columns not used: 'stirde'": "in:1"}
+    assert read("n,c,k,input,filter,stirde\n2,4,8,9,3,2\n")[1].notes == {"columns not used: 'stirde'": "in:2"}
 
 
 def test_unused_fields_of_json_are_named(read):
@@ -103,9 +103,9 @@ def test_unused_fields_of_json_are_named(read):
 
 
 def test_a_second_table_is_not_read_under_the_first_ones_header(read):
-    counts, workload = read("n,c,k,input,filter\n2,4,8,9,3\n\nc,n,k,input,filter\n4,2,8,9,3\n")
+    counts, workload = read("n,c,k,input,filter\n2,4,8,9,3\n\nc,n,k,input,filter,p\n4,2,8,9,3\n")
     assert counts == {SMALL: 1}
-    assert workload.errors[0].startswith("in:4: another table")
+    assert workload.errors[0].startswith("in:4: the column 'p'")
 
 
 def test_a_row_that_is_commented_out_is_counted(read):

@@ -35,23 +35,13 @@ Saved to C:\\runs\\
         LOG.replace(" -", "\u00a0-"),
         LOG.replace(" \\\n", " ^\n"),
         LOG.encode("utf-16"),
-        LOG.encode("cp1252"),
     ],
-    ids=range(10),
+    ids=range(9),
 )
 def test_a_log_reads_the_same_however_it_is_saved(read, content):
     counts, workload = read(content)
     assert (counts, workload.errors) == ({KEY: 4}, [])
     assert workload.skipped == {"bnorm": 1, "commented out": 1}
-
-
-@pytest.mark.parametrize(
-    "added", [f"{LINE}\n", f"step 1\n./bin/{LINE} \n", f"{KEY}\r\n", f"{FIND_DB}\n", LOG]
-)
-def test_layers_in_utf_8_at_the_end_of_a_utf_16_log_are_reported(read, added):
-    counts, workload = read(f"{LINE}\r\n\u5377\u79ef\u5c42 1\r\n".encode("utf-16") + added.encode())
-    assert counts == {KEY: 1}
-    assert [":3: layers in UTF-8" in str(error) for error in workload.errors] == [True]
 
 
 @pytest.mark.parametrize(

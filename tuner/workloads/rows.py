@@ -7,12 +7,12 @@ from typing import Any
 
 from solvers.buffers import DIRECTIONS
 from solvers.commands import only_command, starts_command
-from solvers.commands.layers import settle_layout
-from solvers.ops.conv import output_size
-from solvers.problem import Problem
-from solvers.reading import Reading, convolution_problems, read_command
+from solvers.commands.layers import Axes, convolution_fields, settle_layout
+from solvers.ops.conv import ACTIVATIONS, Conv
+from solvers.problem import Problem, operation_of
+from tuner.workloads.workload import Reading, read_command, read_key
 
-KEY = re.compile(rf"(?i:(?<![-\w])(?:{'|'.join(DIRECTIONS)})-)(?=[-\w]{{0,40}}-[nN]\d|fp\d|bf\d|int8)[-\w]*")
+KEY = re.compile(rf"(?i:\b(?<!-)(?:{'|'.join(DIRECTIONS)})-)(?=[-\w]{{0,40}}-[nN]\d|fp\d|bf\d|int8)[-\w]*")
 _SCALARS = ("direction", "dtype", "layout", "n", "c", "k", "groups")
 _AXES = ("input", "filter", "pad", "stride", "dilation", "output")
 _SWITCHES = ("bias", "residual", "scale", "tf32", "deterministic")
@@ -57,29 +57,31 @@ _FIELDS = {
     for name in (field, *names.split())
     for suffix in (("", "d", "h", "w", "depth", "height", "width") if field in _AXIS_DEFAULTS else ("",))
 }
+_SHAPE_FIELDS = {name: stem for name, field in _FIELDS.items() if (stem := field.split("_")[0]) in _REQUIRED}
 # What these letters mean differs between MIOpen, cuDNN and papers.
 _AMBIGUOUS = {
     "p": "pad or pad_h", "q": "pad_w", "s": "stride or filter_w", "d": "dilation or input_d",
     "l": "dilation_h", "j": "dilation_w", "t": "filter_d", "f": "filter or direction",
 }  # fmt: skip
+_TYPES = {
+    "fp32": "float32 float", "fp16": "float16 half", "bf16": "bfloat16 bfp16",
+    "int8": "", "fp8": "float8 e4m3 float8e4m3fn",
+}  # fmt: skip
+# The fields that hold a word: each value, with its other spellings.
 _WORDS: dict[str, dict[Any, str]] = {
     "direction": {
         "fwd": "forward fprop f",
         "bwd-data": "backwarddata dgrad b",
         "bwd-weights": "backwardweights bwdweight wgrad wrw w",
     },
-    "dtype": {
-        "fp32": "float32 float",
-        "fp16": "float16 half",
-        "bf16": "bfloat16 bfp16",
-        "int8": "",
-        "fp8": "float8 e4m3 float8e4m3fn",
-    },
-    "switch": {True: "1 yes y trans", False: "0 no n conv"},
+    "dtype": _TYPES,
+    "out_dtype": _TYPES,
+    "activation": dict.fromkeys((None, *ACTIVATIONS), ""),
+    **{name: {True: "1 yes y trans", False: "0 no n conv"} for name in (*_SWITCHES, "transposed")},
 }
 
 
-def problem_record(problem: Problem, count: int) -> dict[str, Any]:
+def problem_row(problem: Any, count: int) -> dict[str, Any]:
     return {
         "key": problem.key,
         "count": count,
@@ -94,13 +96,13 @@ def _plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
-def names_key(name: str) -> bool:
-    return _FIELDS.get(_plain(name)) == "key"
+def key_name(names: Iterable[str]) -> str:
+    """Which of these names is that of a key or a command, if any."""
+    return next((name for name in names if _FIELDS.get(_plain(name)) == "key"), "")
 
 
 def _shape_fields(names: Iterable[str]) -> list[str]:
-    fields = (_FIELDS[name].split("_")[0] for name in _FIELDS.keys() & map(_plain, names))
-    return [field for field in fields if field in _REQUIRED]
+    return [_SHAPE_FIELDS[name] for name in _SHAPE_FIELDS.keys() & map(_plain, names)]
 
 
 def describes_shape(names: Iterable[str]) -> bool:
@@ -117,22 +119,17 @@ def holds_problem(text: str) -> bool:
     return bool(KEY.search(text) or starts_command(text))
 
 
-def _is_record(value: dict[str, Any]) -> bool:
-    keys = [str(value[name]) for name in value if names_key(name)]
-    return describes_shape(value) or any(KEY.match(key) or starts_command(key) for key in keys)
-
-
-def json_statements(value: Any) -> Iterator[dict[str, Any] | str]:
+def json_items(value: Any) -> Iterator[dict[str, Any] | str]:
     """Each object that is meant as a problem, and each line of text outside those."""
-    if isinstance(value, dict) and _is_record(value):
+    if isinstance(value, str):
+        yield from map(str.strip, value.splitlines())
+    elif isinstance(value, dict) and (
+        describes_shape(value) or holds_problem(str(value.get(key_name(value))))
+    ):
         yield value
-    elif isinstance(value, dict):
-        yield from json_statements([*value, *value.values()])
-    elif isinstance(value, list):
-        for each in value:
-            yield from json_statements(each)
-    elif isinstance(value, str):
-        yield from filter(None, map(str.strip, value.splitlines()))
+    elif isinstance(value, dict | list):
+        for child in [*value, *value.values()] if isinstance(value, dict) else value:
+            yield from json_items(child)
 
 
 def unused_note(kind: str, names: Sequence[str]) -> list[str]:
@@ -146,109 +143,82 @@ def unused_note(kind: str, names: Sequence[str]) -> list[str]:
 def field_names(names: tuple[str, ...]) -> tuple[str | None, ...]:
     """The field that each column holds, if any."""
     plain = list(map(_plain, names))
-    known = _FIELDS | ({"s": "filter_w"} if "r" in plain else {})
-    fields = tuple(known.get(name) for name in plain)
+    fields = tuple("filter_w" if word == "s" and "r" in plain else _FIELDS.get(word) for word in plain)
     for name, word, field in zip(names, plain, fields, strict=True):
         if field is None and word in _AMBIGUOUS:
             raise ValueError(f"the column {name!r} is ambiguous: call it {_AMBIGUOUS[word]}, or remove it")
-        if field and (first := fields.index(field)) != len(fields) - 1 - fields[::-1].index(field):
-            twin = names[fields.index(field, first + 1)]
-            raise ValueError(f"the columns {names[first]!r} and {twin!r} both give {field}")
+        if field and len(twins := [a for a, b in zip(names, fields, strict=True) if b == field]) > 1:
+            raise ValueError(f"the columns {twins[0]!r} and {twins[1]!r} both give {field}")
     return fields
 
 
-def read_record(fields: Iterable[str | None], values: Iterable[Any]) -> tuple[Reading, int]:
-    """A row's problems, and their count. Values are text, or what JSON holds."""
-    cells = (value.strip() if isinstance(value, str) else value for value in values)
-    row = {
-        field: cell for field, cell in zip(fields, cells, strict=False) if field and cell not in (None, "")
-    }
-    count = _number("count", row.get("count", 1))
-    if count < 1:
+def read_object(named: dict[str, Any]) -> Reading:
+    fields = field_names(names := tuple(named))
+    return read_row(fields, named.values(), [] if "key" in fields else unused_note("fields", names))
+
+
+def read_row(fields: Iterable[str | None], values: Iterable[Any], notes: list[str]) -> Reading:
+    """Values are text, or what JSON holds."""
+    row = {name: cell for name, cell in zip(fields, values, strict=False) if name and cell not in (None, "")}
+    if (count := _number("count", row.pop("count", 1))) < 1:
         raise ValueError("count must be at least 1")
-    if "key" not in row:
-        return _described(row), count
-    problems, notes = read_line(str(row["key"]).strip("`"))
-    if not (agreeing := [problem for problem in problems if _agrees(row, problem)]):
+    key = str(row.pop("key", "")).strip("` ")
+    reading = read_one(key) if key else _described(row)
+    if not (problems := [problem for problem in reading.problems if not key or _agrees(row, problem)]):
         raise ValueError("the key and the other fields disagree: remove the key to use the fields")
-    return Reading(agreeing, notes), count
+    return Reading(problems, [*reading.notes, *notes], count)
 
 
-def read_line(text: str) -> Reading:
+def read_one(text: str) -> Reading:
     """One key or one command."""
-    if text.startswith(DIRECTIONS):
-        return Reading([Problem.from_key(text)], [])
-    return read_command(only_command(text))
+    return Reading([read_key(text)]) if operation_of(text) else read_command(only_command(text))
 
 
 def _agrees(row: Mapping[str, Any], problem: Problem) -> bool:
     """An edit beside a key must not be lost."""
-    own = problem_record(problem, 1)
-    edits = {name: value for name, value in row.items() if name != "count" and own.get(name) != value}
-    if edits.keys() <= {"key"}:
-        return True
+    own = problem_row(problem, 1)
     split = {name.rpartition("_")[0] for name in row}
     whole = {name: value for name, value in own.items() if name not in split and value is not None}
-    return problem in _described(whole | edits).problems
+    return row.items() <= own.items() or problem in _described({**whole, **row}).problems
 
 
 def _described(row: Mapping[str, Any]) -> Reading:
-    for name in ("n", "c", "k"):
-        if name not in row:
-            raise ValueError(f"{name} is missing")
+    if missing := [name for name in ("n", "c", "k") if name not in row]:
+        raise ValueError(f"{missing[0]} is missing")
     layout = str(row.get("layout", "NCHW"))
-    channels_last, _ = settle_layout("NHWC" if "channelslast" in _plain(layout) else layout)
     axes = _axes(row, volume="D" in layout.upper())
-    activation = str(row.get("activation", "none")).lower()
-    transposed = _word("transposed", row.get("transposed", False), "switch")
-    if "output" in row:
-        axes["output"] = _per_axis("output", _sizes("output", row["output"]), len(axes["input"]))
-    problems = convolution_problems(
-        [_word("direction", row.get("direction", "fwd"), "direction")],
-        transposed=transposed,
-        dtype=_word("dtype", row.get("dtype", "fp32"), "dtype"),
-        channels_last=channels_last,
-        activation=None if activation == "none" else activation,
-        out_dtype=_word("out_dtype", row["out_dtype"], "dtype") if "out_dtype" in row else None,
+    words = {name: _word(name, row[name]) for name in row.keys() & _WORDS.keys()}
+    (fields,) = convolution_fields(
+        [words.pop("direction", "fwd")],
+        channels_last=settle_layout("NHWC" if "channelslast" in _plain(layout) else layout)[0],
         **{name: _number(name, row[name]) for name in row.keys() & _NUMBERS},
-        **{name: _word(name, row[name], "switch") for name in row.keys() & _SWITCHES},
+        **words,
         **axes,
     )
-    if (output := axes.get("output")) and transposed:
-        if output != (produced := problems[0].input[-len(output) :]):
-            raise ValueError(f"output is {output}, but the other fields give {produced}: set output_padding")
-    elif output and output != tuple(map(output_size, *(axes[name] for name in _AXES[:5]))):
-        return Reading(problems, ["output differs from what the padding gives, so it sets the end's padding"])
-    return Reading(problems, [])
+    problem, output = Conv(**fields), axes.get("output")
+    if output and words.get("transposed") and output != (produced := fields["input"]):
+        raise ValueError(f"output is {output}, but the other fields give {produced}: set output_padding")
+    note = "output differs from what the padding gives, so it sets the end's padding"
+    return Reading([problem], [note] if output and problem.is_padded_unevenly else [])
 
 
-def _axes(row: Mapping[str, Any], volume: bool) -> dict[str, tuple[int, ...]]:
-    whole = {name: _sizes(name, row[name]) for name in _AXIS_DEFAULTS if name in row}
+def _axes(row: Mapping[str, Any], volume: bool) -> Axes:
+    whole = {name: _sizes(name, row[name]) for name in (*_AXIS_DEFAULTS, "output") if name in row}
     parts = {name: _number(name, row[name]) for name in row if name[:-2] in _AXIS_DEFAULTS}
     deep = parts.get("input_d", 1) > 1 or parts.get("filter_d", 1) > 1 or parts.get("pad_d", 0) > 0
     ranks = [len(sizes) for sizes in whole.values() if isinstance(sizes, tuple)]
-    rank = 3 if deep or volume else min(max(ranks, default=2), 3)
-    axes = {}
+    rank = 3 if deep or volume else max(ranks, default=2)
+    axes = {name: (sizes,) * rank if isinstance(sizes, int) else sizes for name, sizes in whole.items()}
     for name, default in _AXIS_DEFAULTS.items():
         columns = [f"{name}_{axis}" for axis in "dhw"[-rank:]]
         given = [column for column in columns if column in parts]
         if name in whole and given:
             raise ValueError(f"both {name} and {given[0]} are given")
-        if name in whole:
-            axes[name] = _per_axis(name, whole[name], rank)
-        elif default is None and given != columns:
+        if name not in whole and default is None and given != columns:
             raise ValueError(f"{min(set(columns) - set(given)) if given else name} is missing")
-        else:
-            axes[name] = tuple(parts.get(column, default or 0) for column in columns)
+        if len(axes.setdefault(name, tuple(parts.get(column, default or 0) for column in columns))) != rank:
+            raise ValueError(f"{name} must have {rank} entries, one per spatial axis, not {len(axes[name])}")
     return axes
-
-
-def _per_axis(name: str, sizes: int | tuple[int, ...], rank: int) -> tuple[int, ...]:
-    if isinstance(sizes, int):
-        return (sizes,) * rank
-    if len(sizes) != rank:
-        raise ValueError(f"{name} must have {rank} entries, one per spatial axis, not {len(sizes)}")
-    return sizes
 
 
 def _sizes(name: str, value: Any) -> int | tuple[int, ...]:
@@ -279,9 +249,9 @@ def _number(name: str, value: Any) -> int:
     raise ValueError(f"{name} must be a whole number in plain digits, not {value!r:.40}")
 
 
-def _word(name: str, value: Any, kind: str) -> Any:
+def _word(name: str, value: Any) -> Any:
     word = _plain(str(value).removesuffix(".0").removeprefix("torch."))
-    for meaning, spellings in _WORDS[kind].items():
+    for meaning, spellings in _WORDS[name].items():
         if word == _plain(str(meaning)) or word in spellings.split():
             return meaning
-    raise ValueError(f"{name} must be one of {', '.join(map(str, _WORDS[kind])).lower()}, not {value!r:.40}")
+    raise ValueError(f"{name} must be one of {', '.join(map(str, _WORDS[name])).lower()}, not {value!r:.40}")
