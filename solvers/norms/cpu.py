@@ -80,6 +80,12 @@ class _Call:
                 results[name] = (1 - momentum) * values[name] + momentum * seen
         return results
 
+    def over_channels(self) -> dict[str, np.ndarray]:
+        x, scalars = self.values["x"], self.scalars
+        length = np.sqrt((x * x).sum(1, np.float64, keepdims=True))
+        z = self.before_activation(x, scalars["gain"] / np.maximum(length, scalars["epsilon"]))
+        return {"y": activated(self.problem.activation, z, float(scalars["negative_slope"]))}
+
     def backward(self) -> dict[str, np.ndarray]:
         problem, values, dz = self.problem, self.values, self.values["dy"]
         if problem.training:
@@ -100,7 +106,8 @@ class _Call:
 def _run(problem: Norm, arrays: Mapping[str, Any]) -> None:
     with np.errstate(all="ignore"):  # overflow and NaN pass in silence, as they do on a GPU
         call = _Call(problem, arrays)
-        results = call.forward() if problem.direction == "fwd" else call.backward()
+        forward = call.over_channels if problem.kind == "pixel" else call.forward
+        results = forward() if problem.direction == "fwd" else call.backward()
         for name in problem.written:  # the running statistics come last
             arrays[name][...] = results[name].reshape(problem.shape(name))
 

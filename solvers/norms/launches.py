@@ -17,27 +17,27 @@ _MERGE_THREADS = 256
 _PREFETCHED_STEPS = 4
 
 
-def _pointer(problem: Norm, *names: str) -> Pointer | None:
+def pointer_to(problem: Norm, *names: str) -> Pointer | None:
     """To the first of these operands that the problem has."""
     return next((Pointer(name) for name in names if name in problem.operands), None)
 
 
-def _sum_macros(problem: Norm) -> dict[str, int]:
-    return {
-        "dtype": TYPES[problem.dtype].code,
-        "parameter_dtype": TYPES[problem.parameter_dtype].code,
-        "backward": problem.direction == "bwd",
-    }
+def _type_macros(problem: Norm) -> dict[str, int]:
+    return {"dtype": TYPES[problem.dtype].code, "parameter_dtype": TYPES[problem.parameter_dtype].code}
+
+
+def elementwise_macros(problem: Norm) -> dict[str, int]:
+    activation = (None, *ACTIVATIONS).index(problem.activation)
+    return _type_macros(problem) | {"out_dtype": TYPES[problem.result_dtype].code, "activation": activation}
 
 
 def _passes_kernel(view: View) -> Kernel:
     problem = view.problem
     return Kernel.of(
         _PASSES,
-        **_sum_macros(problem),
-        out_dtype=TYPES[problem.result_dtype].code,
+        **elementwise_macros(problem),
         statistics_dtype=TYPES[problem.statistics_dtype].code,
-        activation=(None, *ACTIVATIONS).index(problem.activation),
+        backward=problem.direction == "bwd",
         residual=problem.residual,
         by_rows=view.by_rows,
         spans_planes=view.by_rows and view.plane > 1,
@@ -120,11 +120,11 @@ def passes_launch(
     params = {
         "tiling": tiling.params(),
         "partials": partials,
-        **{name: _pointer(problem, name) for name in same_names},
-        "residual": _pointer(problem, "residual") if is_forward else _pointer(problem, "residual", "y"),
-        "y": _pointer(problem, "y" if is_forward else "dresidual"),
-        **{name: _pointer(problem, name) if sees_all_images else None for name in ("dweight", "dbias")},
-        **{name: Scalar(name) for name in problem.scalars},
+        **{name: pointer_to(problem, name) for name in same_names},
+        "residual": pointer_to(problem, "residual") if is_forward else pointer_to(problem, "residual", "y"),
+        "y": pointer_to(problem, "y" if is_forward else "dresidual"),
+        **{name: pointer_to(problem, name) if sees_all_images else None for name in ("dweight", "dbias")},
+        **{name: Scalar(name) for name in ("epsilon", "momentum", "negative_slope")},
         "inverse_count": 1 / problem.count,
         "inverse_count_less_one": 1 / max(problem.count - 1, 1),
         "training": problem.training,
@@ -155,5 +155,5 @@ def merge_launch(problem: Norm, partials: dict[str, Any], merged: Pointer | None
         "channels": problem.c,
         "tile_channels": tile_channels,
     }
-    kernel = Kernel.of(_MERGE, **_sum_macros(problem))
+    kernel = Kernel.of(_MERGE, **_type_macros(problem), backward=problem.direction == "bwd")
     return Launch(kernel, (tiles * images, 1, 1), _MERGE_THREADS, params, _WARP_SUMS_BYTES)

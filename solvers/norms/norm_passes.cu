@@ -7,7 +7,6 @@
 // GROUPED                          whether several channels share a mean
 // VECTOR                           the elements in one access
 #include "gradients.cuh"
-#include "ptx/streaming.cuh"
 #include "sums.cuh"
 #include "tiling.cuh"
 
@@ -45,20 +44,6 @@ struct Params {
 template <class T>
 DEVICE T* shared(int at_bytes) { return reinterpret_cast<T*>(shared_memory() + at_bytes); }
 
-template <class T>
-DEVICE const Vector<T, VECTOR>* vector_at(const T* values, i64 offset) {
-  return reinterpret_cast<const Vector<T, VECTOR>*>(values + offset);
-}
-
-// Gives what it stored.
-template <class T>
-DEVICE Vector<T, VECTOR> store_rounded(T* values, i64 offset, const float (&unrounded)[VECTOR]) {
-  Vector<T, VECTOR> rounded;
-  store_narrowed<VECTOR>(rounded.values, unrounded);
-  store_whole(reinterpret_cast<Vector<T, VECTOR>*>(values + offset), rounded);
-  return rounded;
-}
-
 #ifdef NO_EVICT
 #define load_last_time(p) (*(p))
 #endif
@@ -83,9 +68,7 @@ DEVICE void load_factors(const Params& p, const Place& place, ChannelFactors (&f
       load(factors[slot], place.channel(p.tiling, slot));
   };
   for_slots([&](ChannelFactors& to, int channel) {
-    to.weight = widen(p.weight ? p.weight[channel] : narrow<Parameter>(1.0f));
-    to.bias = widen(p.bias ? p.bias[channel] : Parameter{});
-    to.mean = to.inverse_deviation = 0;
+    to = {0, 0, parameter_or(p.weight, channel, 1), parameter_or(p.bias, channel, 0)};
   });
   if (!p.training) {
     for_slots([&](ChannelFactors& to, int channel) {
@@ -119,9 +102,9 @@ DEVICE void first_pass(const Params& p, const Place& place, const ChannelFactors
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {  // the last step is loaded again in place of those beyond it, which saves a branch
       const i64 offset = place.offset(p.tiling, max(place.steps - 1 - done - i, 0));
-      x[i] = *vector_at(p.x, offset);
-      if constexpr (BACKWARD) dy[i] = RESIDUAL ? load_last_time(vector_at(p.dy, offset)) : *vector_at(p.dy, offset);
-      if constexpr (BACKWARD && RESIDUAL) residual[i] = load_last_time(vector_at(p.residual, offset));
+      x[i] = *vector_at<VECTOR>(p.x + offset);
+      if constexpr (BACKWARD) dy[i] = RESIDUAL ? load_last_time(vector_at<VECTOR>(p.dy + offset)) : *vector_at<VECTOR>(p.dy + offset);
+      if constexpr (BACKWARD && RESIDUAL) residual[i] = load_last_time(vector_at<VECTOR>(p.residual + offset));
     }
 #pragma unroll
     for (int slot = 0; slot < SLOTS; ++slot)
@@ -144,7 +127,7 @@ DEVICE void first_pass(const Params& p, const Place& place, const ChannelFactors
       for (int slot = 0; slot < SLOTS; ++slot)
         sums[slot] = BY_ROWS ? step_sums[slot] : SumPair{sums[0].first + step_sums[0].first, sums[0].second + step_sums[0].second};
       if constexpr (BACKWARD && RESIDUAL)  // the second pass takes dz from here, and so reads one operand less
-        dy[i] = store_rounded(p.y, place.offset(p.tiling, place.steps - 1 - done - i), dz);
+        dy[i] = store_rounded(p.y + place.offset(p.tiling, place.steps - 1 - done - i), dz);
       if (done + i < p.held_steps) {
         *held<Elements>(p.held_x_at, done + i) = x[i];
         if constexpr (BACKWARD) *held<Results>(p.held_dy_at, done + i) = dy[i];
@@ -169,7 +152,7 @@ DEVICE SumPair& group_terms(const Params& p, const Place& place, int group) {
 }
 
 DEVICE Sums weighted(const Params& p, int channel, const Sums& sums) {
-  const float weight = widen(BACKWARD && p.weight ? p.weight[channel] : narrow<Parameter>(1.0f));
+  const float weight = BACKWARD ? parameter_or(p.weight, channel, 1) : 1;
   return BACKWARD ? Sums{0, sums.first * weight, sums.second * weight} : sums;
 }
 
@@ -249,10 +232,10 @@ DEVICE void second_pass(const Params& p, const Place& place, ChannelFactors (&fa
       const int step = min(done + i, place.steps - 1), from_end = place.steps - 1 - step;
       const i64 offset = place.offset(p.tiling, step);
       const bool is_held = from_end < p.held_steps;
-      x[i] = load_last_time(is_held ? held<Elements>(p.held_x_at, from_end) : vector_at(p.x, offset));
+      x[i] = load_last_time(is_held ? held<Elements>(p.held_x_at, from_end) : vector_at<VECTOR>(p.x + offset));
       if constexpr (BACKWARD)
-        other[i] = load_last_time(is_held ? held<Results>(p.held_dy_at, from_end) : vector_at(RESIDUAL ? p.y : p.dy, offset));
-      else if constexpr (RESIDUAL) other[i] = load_last_time(vector_at(p.residual, offset));
+        other[i] = load_last_time(is_held ? held<Results>(p.held_dy_at, from_end) : vector_at<VECTOR>((RESIDUAL ? p.y : p.dy) + offset));
+      else if constexpr (RESIDUAL) other[i] = load_last_time(vector_at<VECTOR>(p.residual + offset));
     }
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
@@ -270,8 +253,8 @@ DEVICE void second_pass(const Params& p, const Place& place, ChannelFactors (&fa
         }
       }
       if (done + i >= place.steps) continue;
-      if constexpr (BACKWARD) store_rounded(p.dx, place.offset(p.tiling, done + i), results);
-      else store_rounded(p.y, place.offset(p.tiling, done + i), results);
+      if constexpr (BACKWARD) store_rounded(p.dx + place.offset(p.tiling, done + i), results);
+      else store_rounded(p.y + place.offset(p.tiling, done + i), results);
     }
   }
 }

@@ -1,4 +1,4 @@
-"""The norms' GPU solvers. They launch the same kernel, and differ in whether a block sees all of a sum."""
+"""The GPU solvers of batch and group norms. They differ in whether one block sees all of a sum."""
 
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -16,13 +16,11 @@ from solvers.norms.launches import (
     passes_launch,
     shared_layout,
 )
-from solvers.norms.tiling import Tiling, View
+from solvers.norms.tiling import MAX_PLANES, MAX_ROWS, Tiling, View
 from solvers.ops.norm import Norm
 from solvers.plan import Plan, Pointer, ceil_div
 from solvers.solver import APPLICABLE, Applicability, Config, Solver, refuse
 
-# Rows and blocks are counted in 31 bits, with room for a round of lanes past the last row.
-MAX_ROWS = MAX_PLANES = 2**30
 # A thread adds its values one by one in fp32, so it must not take too many.
 MAX_STEPS = 2048
 # An on-chip block reads again from L2 what its shared memory does not hold. Beyond this, L2 has lost it too.
@@ -54,6 +52,8 @@ class _TiledSolver(Solver[Norm]):
     def is_applicable(self, problem: Norm, device: Device) -> Applicability:
         if not device.is_gpu:
             return refuse("it needs a GPU")
+        if problem.kind == "pixel":
+            return refuse("the norm is over each pixel's channels")
         if (problem.n * problem.pixels > MAX_ROWS and problem.kind == "batch") or problem.pixels > MAX_ROWS:
             return refuse("a channel has more than 2^30 values")
         if problem.c * (problem.n if problem.kind == "group" else 1) > MAX_PLANES:
@@ -133,7 +133,10 @@ class OnChipNorm(_TiledSolver):
         return None if self.configs(problem, device) else "no block has enough threads for a whole group"
 
     def is_valid(self, problem: Norm, device: Device, config: Config) -> bool:
-        return super().is_valid(problem, device, config) and self.tiling(problem, device, config).steps <= MAX_STEPS
+        return (
+            super().is_valid(problem, device, config)
+            and self.tiling(problem, device, config).steps <= MAX_STEPS
+        )
 
     def held_steps(self, tiling: Tiling, device: Device) -> int:
         """As many as fit beside the other blocks that the SM has registers for, and gets."""

@@ -1,9 +1,7 @@
 // The two sums of a norm, and how a block adds them up in a fixed order.
 #pragma once
+#include "access.cuh"
 #include "divisor.cuh"
-#include "element.cuh"
-
-using Parameter = DType<PARAMETER_DTYPE>::Held;
 
 // Forward, the mean of `count` values and their squared distances from it: plain sums of squares would cancel
 // where the mean is large. Backward, the sums of dz and of dz times the normalised x, which are dbias and dweight.

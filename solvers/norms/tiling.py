@@ -19,6 +19,13 @@ from solvers.ops.norm import Norm
 from solvers.plan import ceil_div, round_up
 
 WARP_THREADS = 32
+# Rows and blocks are counted in 31 bits, with room for a round of lanes past the last row.
+MAX_ROWS = MAX_PLANES = 2**30
+
+
+def aligned_elements(problem: Norm) -> int:
+    """The most elements of x, and of y, that one access can move."""
+    return max(1, problem.alignment_bytes // max(problem.element_bytes, ELEMENT_BYTES[problem.result_dtype]))
 
 
 @dataclass(frozen=True)
@@ -54,9 +61,7 @@ class View:
     @cached_property
     def vector(self) -> int:
         """The elements in one access."""
-        problem = self.problem
-        fitting = problem.alignment_bytes // max(problem.element_bytes, ELEMENT_BYTES[problem.result_dtype])
-        return math.gcd(max(fitting, 1), self.plane * (problem.c if self.by_rows else 1))
+        return math.gcd(aligned_elements(self.problem), self.plane * (self.problem.c if self.by_rows else 1))
 
     @property
     def row_values(self) -> int:

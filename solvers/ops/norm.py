@@ -1,4 +1,4 @@
-"""One batch, instance or group norm as a frozen value, and its canonical key."""
+"""One batch, instance, group or pixel norm as a frozen value, and its canonical key."""
 
 import math
 import operator
@@ -13,7 +13,7 @@ from solvers.ops.conv import ACTIVATIONS
 from solvers.problem import FULL_ALIGNMENT_BYTES, LAUNCH_US, MAX_ELEMENTS, Problem, whole_number
 
 DIRECTIONS = ("fwd", "bwd")
-KINDS = ("batch", "group")
+KINDS = ("batch", "group", "pixel")
 DTYPES = ("fp32", "fp16", "bf16")
 
 # The operands by shape and type. Those of the first two rows are shaped as x.
@@ -47,12 +47,20 @@ class Norm(Problem):
     The backward pass needs the activation's input. With a residual, a ReLU reads its mask from y. All other
     forms compute it again in fp32, as fma(x - mean, weight * inverse_deviation, bias) + residual, so that
     both passes put a value on the same side of a kink. Equal norms make equal problems.
+
+    A pixel norm is forward only, and has neither statistics nor a residual. With the length of a pixel's
+    vector of channels, y = activation(x / max(length, epsilon) * gain * weight + bias).
     """
 
     operation = "norm"
     key_prefixes = ("norm-",)
     buffers = (*_LIKE_X, *_LIKE_Y, *_PARAMETERS, *_STATISTICS, "workspace")
-    scalars: ClassVar[Mapping[str, float]] = {"epsilon": 1e-5, "momentum": 0.1, "negative_slope": 0.01}
+    scalars: ClassVar[Mapping[str, float]] = {
+        "epsilon": 1e-5,
+        "momentum": 0.1,
+        "negative_slope": 0.01,
+        "gain": 1.0,
+    }
     deterministic = True
 
     direction: str = "fwd"
@@ -62,7 +70,7 @@ class Norm(Problem):
     n: int
     c: int
     pixels: int = 1  # of all spatial axes together
-    groups: int = 1  # becomes `c` in a batch norm
+    groups: int = 1  # becomes `c` unless it is a group norm
     training: bool = True
     weight: bool = False
     bias: bool = False
@@ -105,6 +113,8 @@ class Norm(Problem):
             )
         if self.kind != "batch" and (self.running or not self.training):
             raise ValueError(f"a {self.kind} norm has no running statistics, and so no eval mode")
+        if self.kind == "pixel" and (self.direction != "fwd" or self.residual):
+            raise ValueError("a pixel norm is forward only, and has no residual")
 
     def _settle_sizes(self) -> None:
         self._set(**{name: whole_number(name, getattr(self, name), 1) for name in ("n", "c", "pixels")})
@@ -133,7 +143,7 @@ class Norm(Problem):
         )
         if not (self.weight or self.bias or self.running or self.parameter_gradients):
             self._set(parameter_dtype="fp32")
-        if not (is_forward or self.training):
+        if self.kind == "pixel" or not (is_forward or self.training):
             self._set(statistics_dtype="fp32")
         if self.updated and self.count == 1:
             raise ValueError("a running variance needs more than one value in each channel")
@@ -174,7 +184,9 @@ class Norm(Problem):
 
     @property
     def count(self) -> int:
-        """How many values share one mean."""
+        """How many values share one mean, or one length."""
+        if self.kind == "pixel":
+            return self.c
         return self.pixels * (self.n if self.kind == "batch" else self.c // self.groups)
 
     @property
@@ -201,7 +213,7 @@ class Norm(Problem):
     @cached_property
     def results(self) -> tuple[str, ...]:
         if self.direction == "fwd":
-            return ("y", *_STATISTICS)
+            return ("y",) if self.kind == "pixel" else ("y", *_STATISTICS)
         return ("dx", *("dweight", "dbias") * self.parameter_gradients, *("dresidual",) * self.residual)
 
     @property
@@ -241,7 +253,8 @@ class Norm(Problem):
     def floor_us(self, device: Device) -> float:
         """Every operand is moved once. The sums come before the first result, so what they read is read
         again, as far as the chip cannot hold it. Its caches and registers hold about 512 KB for each SM."""
-        summed_bytes = self.training * sum(
+        has_long_sums = self.training and self.kind != "pixel"
+        summed_bytes = has_long_sums * sum(
             self.size_bytes(name) for name in ("x", "dy") if name in self.inputs
         )
         reread_bytes = max(0, summed_bytes - device.sm_count * 2**19)
@@ -258,13 +271,14 @@ class Norm(Problem):
         contiguous = problem.c if problem.channels_last else problem.pixels
         return (
             math.log2(problem.count * problem.element_bytes),
-            math.log2(problem.elements("mean")),
+            math.log2(problem.elements("x") / problem.count),
             0.5 * math.log2(problem.c // problem.groups),
             0.3 * math.log2(problem.pixels),
             1.0 * math.log2(math.gcd(contiguous * problem.element_bytes, problem.alignment_bytes)),
             5.0 * problem.channels_last,
             5.0 * problem.training,
             2.0 * (problem.kind == "group"),
+            9.0 * (problem.kind == "pixel"),
             1.0 * problem.residual,
             1.0 * bool(problem.out_dtype),
             0.2 * bool(problem.activation),

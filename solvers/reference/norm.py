@@ -10,7 +10,7 @@ import numpy as np
 
 from solvers.dtypes import ELEMENT_BYTES, TYPES
 from solvers.ops.conv import ACTIVATIONS
-from solvers.ops.norm import DIRECTIONS, DTYPES, Norm
+from solvers.ops.norm import DIRECTIONS, DTYPES, KINDS, Norm
 from solvers.plan import Kernel, Launch, Plan, Pointer, Scalar, ceil_div
 from solvers.reference.base import SMALL_ELEMENTS, Reference, exact_buffer
 from solvers.reference.conv import EXACT_ACTIVATIONS
@@ -65,7 +65,7 @@ class NormReference(Reference[Norm]):
             )
 
         while True:
-            dtype, kind = chance.choice(DTYPES), chance.choice(("batch", "group"))
+            dtype, kind = chance.choice(DTYPES), chance.choices(KINDS, (4, 4, 1))[0]
             n, groups, pixels = (
                 size(1, 2, 3, 8, 33),
                 size(1, 2, 3, 8, 32),
@@ -76,7 +76,7 @@ class NormReference(Reference[Norm]):
                 break
         beside_x = ("fp32", dtype)
         return Norm(
-            direction=chance.choice(DIRECTIONS),
+            direction="fwd" if kind == "pixel" else chance.choice(DIRECTIONS),
             kind=kind,
             dtype=dtype,
             channels_last=chance.random() < 0.5,
@@ -88,7 +88,7 @@ class NormReference(Reference[Norm]):
             weight=chance.random() < 0.8,
             bias=chance.random() < 0.8,
             running=kind == "batch" and n * pixels > 1 and chance.random() < 0.7,
-            residual=chance.random() < 0.3,
+            residual=kind != "pixel" and chance.random() < 0.3,
             activation=chance.choice((None, None, "relu", chance.choice(ACTIVATIONS))),
             parameter_gradients=chance.random() < 0.8,
             parameter_dtype=chance.choice(beside_x),
@@ -129,7 +129,11 @@ class NormReference(Reference[Norm]):
         mean = self._average(x) if problem.training else values["running_mean"]
         variance = self._average((x - mean) ** 2) if problem.training else values["running_variance"]
         inverse = (variance + values["epsilon"]) ** -0.5
-        y = (x - mean) * inverse * values["weight"] + values["bias"] + values["residual"]
+        normalised = (x - mean) * inverse
+        if problem.kind == "pixel":
+            length = np.linalg.norm(x, axis=1, keepdims=True)
+            normalised = x / np.maximum(length, values["epsilon"]) * values["gain"]
+        y = normalised * values["weight"] + values["bias"] + values["residual"]
         if problem.activation:
             y = EXACT_ACTIVATIONS[problem.activation](y, values["negative_slope"])
         results = {"y": y, "mean": mean, "inverse_deviation": inverse}
@@ -188,6 +192,7 @@ class NormReference(Reference[Norm]):
             "part_sums": Pointer("workspace", 16 * statistics),
         }
         stage_items = (planes * parts, max(statistics, problem.c), problem.elements("x"))
+        stages = {3: problem.n * problem.pixels} if problem.kind == "pixel" else dict(enumerate(stage_items))
         launches = tuple(
             Launch(
                 Kernel.of(_SOURCE),
@@ -195,7 +200,7 @@ class NormReference(Reference[Norm]):
                 _THREADS,
                 params | {"stage": stage, "items": items},
             )
-            for stage, items in enumerate(stage_items)
+            for stage, items in stages.items()
         )
         return Plan(launches, 16 * (statistics + planes * parts))
 
@@ -225,6 +230,8 @@ class NormReference(Reference[Norm]):
         match name:
             case "y":
                 typical = math.hypot(size("weight", 1), size("bias"), size("residual"))
+                if problem.kind == "pixel":  # the gain of a test is 1
+                    typical = math.hypot(size("weight", 1) / math.sqrt(problem.c), size("bias"))
             case "dx":
                 inverse = size("inverse_deviation") if problem.training else size("running_variance") ** -0.5
                 typical = size("dy") * size("weight", 1) * inverse
@@ -240,7 +247,11 @@ class NormReference(Reference[Norm]):
             case _:  # the other statistics are sums of positive terms, which cannot cancel
                 typical = 0.0
         norm, share = (sum(limits) for limits in zip(*(LIMITS[dtype] for dtype in dtypes), strict=True))
-        if problem.training and name in ("y", "inverse_deviation", "running_variance"):
+        if (
+            problem.training
+            and problem.kind != "pixel"
+            and name in ("y", "inverse_deviation", "running_variance")
+        ):
             rounding = _FP32_STEP * self._offset_deviations(operands)
             norm, share = norm + rounding, share + 4 * rounding
         # A result that cancels is held to the size of its terms.

@@ -1,4 +1,4 @@
-// A norm in float64, as three plain stages in which a thread works alone. Types are run-time values.
+// A norm in float64, as plain stages in which a thread works alone. Types are run-time values.
 #include "ptx/portable.cuh"
 
 // Absent where `data` is null.
@@ -15,7 +15,7 @@ struct Params {
   double* averages;   // two for each mean
   i64 items, n, c, pixels, groups, parts;
   int stage, is_batch, channels_last, training, activation;
-  float epsilon, momentum, negative_slope;
+  float epsilon, momentum, negative_slope, gain;
 };
 
 enum { IDENTITY, RELU, RELU6, SILU, GELU, HARDSWISH, LEAKY_RELU, GELU_TANH };
@@ -150,11 +150,24 @@ DEVICE void write_element(const Params& p, i64 index) {
   }
 }
 
+// A pixel norm has only this stage.
+DEVICE void write_pixel(const Params& p, i64 index) {
+  const auto offset = [&](i64 channel) { return place_of(p, index / p.pixels, channel, index % p.pixels).offset; };
+  double squares = 0;
+  for (i64 channel = 0; channel < p.c; ++channel) squares += read(p.x, offset(channel)) * read(p.x, offset(channel));
+  const double factor = p.gain * (squares > double(p.epsilon) * p.epsilon ? inverse_root(squares) : 1.0 / p.epsilon);
+  for (i64 channel = 0; channel < p.c; ++channel) {
+    const double z = read(p.x, offset(channel)) * factor * read(p.weight, channel, 1) + read(p.bias, channel);
+    p.exact_y[offset(channel)] = activated(p.activation, z, p.negative_slope);
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(256) norm_reference(const __grid_constant__ Params p) {
   await_predecessor();
   for (i64 index = i64(blockIdx.x) * blockDim.x + threadIdx.x; index < p.items; index += i64(gridDim.x) * blockDim.x) {
     if (p.stage == 0) sum_part(p, index);
     else if (p.stage == 1) sum_totals(p, index);
-    else write_element(p, index);
+    else if (p.stage == 2) write_element(p, index);
+    else write_pixel(p, index);
   }
 }
