@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 from solvers.cuda.pool import wait
 from solvers.problem import Problem
-from tuner.runtime.find import NotTunedError, find
-from tuner.runtime.functions import conv_backward_data, conv_backward_weights, conv_forward, conv_transpose
-from tuner.select.choice import Solution
+from tuner.functions import conv_backward_data, conv_backward_weights, conv_forward, conv_transpose
+from tuner.runtime.find import find
+from tuner.select.choice import NotTunedError, Solution
 from tuner.settings import configure, options
 
 if TYPE_CHECKING:

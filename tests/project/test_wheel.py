@@ -30,7 +30,9 @@ def test_it_holds_every_file_of_the_packages_and_no_other(wheel, pytestconfig):
     expected = {
         str(path.relative_to(root)) for path in files if path.is_file() and path.suffix not in (".pyc", ".so")
     }
-    expected.add(f"solvers/cuda/native/{binary_name()}")
+    expected |= {
+        f"{name}/{binary_name(root / name)}" for name in ("solvers/cuda/native", "tuner/torch/native")
+    }
     assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected
     assert {".cu", ".cuh", ".txt", ".jsonl"} <= {path.suffix for path in files}
 

@@ -5,7 +5,9 @@ from solvers.cuda import pool
 from tuner import settings
 from tuner.cli.common import DeviceOption, JsonOption, resolve_device, takes_workload
 from tuner.cli.output import fail, print_json, say
-from tuner.runtime.find import NoSolverError, resolve
+from tuner.select.choice import NoSolverError
+from tuner.select.decide import Facts, decide
+from tuner.select.stored import Stored
 from tuner.workloads import Workload
 
 
@@ -17,7 +19,8 @@ def compile(workload: Workload, device: DeviceOption = None, as_json: JsonOption
         raise ValueError("the CPU has no kernels to compile: name a GPU, such as --device h100")
     for problem in workload.problems:
         try:
-            solutions.append(resolve(problem, target, None, chosen, may_time=False).best)
+            if best := decide(problem, target, Facts(chosen, Stored(problem, target, chosen))).solution:
+                solutions.append(best)
         except (tuner.NotTunedError, NoSolverError) as error:
             fail(error)
 

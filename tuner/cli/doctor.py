@@ -120,7 +120,7 @@ def _torch() -> str:
 def _c_library() -> str:
     if not native.library():
         raise _Note("not built, so calls cost the host more: install a C compiler")
-    if "torch" in sys.modules and not import_module("tuner.runtime.torch_link").linked():
+    if "torch" in sys.modules and not import_module("tuner.torch.native").linked():
         raise _Note("built, but it does not fit this PyTorch, so calls with tensors cost the host more")
     return "built"
 

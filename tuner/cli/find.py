@@ -4,7 +4,7 @@ import tuner
 from tuner.cli.common import DeviceOption, JsonOption, resolve_device, takes_workload
 from tuner.cli.output import fail, print_json, print_table
 from tuner.reports.tables import figure
-from tuner.runtime.find import NoSolverError
+from tuner.select.choice import NoSolverError
 from tuner.workloads import Workload
 
 _FIELDS = ("solver", "config", "time_us", "source", "workspace_bytes")

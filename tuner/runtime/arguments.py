@@ -1,15 +1,18 @@
-"""Checks a call's arguments, and turns them into a problem. It sees shapes and strides, never arrays."""
+"""Checks a convolution's arguments, and turns them into a problem."""
 
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from solvers.buffers import OPERANDS, OPTIONAL_OPERANDS, RESULTS, SCALARS
 from solvers.dtypes import DTYPES, TYPES, short_name
-from solvers.norm import NORM_BUFFERS
+from solvers.norm import NORM_BUFFERS, with_norm
 from solvers.problem import FULL_ALIGNMENT_BYTES, Problem, whole_number
+from tuner.runtime.call import Arrays, Call, Dense
 from tuner.runtime.layout import Operand, choose_channels_last
+from tuner.runtime.libraries import describe
 
 _LARGEST_FLOAT32 = 3.4e38
 
@@ -45,15 +48,6 @@ class Options(NamedTuple):
     result_shape: Any = None
     output_padding: Any = 0
     padding_after: Any = None  # where it differs from `padding`
-
-
-class Request(NamedTuple):
-    problem: Problem  # with a batch of one if the batch is empty
-    is_empty: bool
-    channels_last: bool  # also where it makes no difference to the problem
-    result_shape: tuple[int, ...]
-    copied: Mapping[str, str]  # the arrays that kernels cannot use in place, and the types of their copies
-    scalars: Mapping[str, float]
 
 
 def _is_sequence(value: Any) -> bool:
@@ -197,10 +191,12 @@ def _check_operands(
         raise ValueError("out must be writable, with separate memory for each element")
 
 
-def make_request(
-    function: Function, operands: Mapping[str, Operand], options: Options, channels_last: bool | None = None
-) -> Request:
+def describe_convolution(
+    function: Function, arrays: Arrays, options: Options, channels_last: bool | None = None
+) -> Call:
     """Raises ValueError or TypeError, naming the argument. The layout is read from strides unless given."""
+    ordered = {name: arrays[name] for name in (*function.names, *arrays)}
+    library, operands = describe(ordered, function.names)
     first, second = (operands[buffer] for buffer in function.names)
     _check_first(function, first)
     for name in ("tf32", "deterministic"):
@@ -211,9 +207,9 @@ def make_request(
         channels_last = choose_channels_last(first, second, "w" in function.names)
     roles = {name: RESULTS[function.direction] if name == "out" else name for name in operands}
     copied = {
-        name: each.dtype
-        for name, each in operands.items()
-        if not _is_usable(roles[name], each, channels_last)
+        name: Dense(operand.shape, channels_last, operand.dtype)
+        for name, operand in operands.items()
+        if not _is_usable(roles[name], operand, channels_last)
     }
     in_place = (each for name, each in operands.items() if name not in copied and len(each.shape) > 1)
     alignment_bytes = min((each.alignment_bytes for each in in_place), default=FULL_ALIGNMENT_BYTES)
@@ -235,6 +231,9 @@ def make_request(
     )
     _check_operands(problem, operands, shapes)
     if "bias" in operands and not has_norm and operands["bias"].dtype != problem.operand_dtype("bias"):
-        copied["bias"] = problem.operand_dtype("bias")  # 8-bit layers add it in fp32
+        copied["bias"] = Dense(operands["bias"].shape, False, "fp32")  # as 8-bit layers add it
     scalars = {name: _scalar(name, getattr(options, name)) for name in SCALARS}
-    return Request(problem, first.shape[0] == 0, channels_last, shapes[problem.result], copied, scalars)
+    results = {problem.result: Dense(shapes[problem.result], channels_last, problem.result_dtype)}
+    dtypes = {name: operand.dtype for name, operand in operands.items() if name in NORM_BUFFERS}
+    adapt = partial(with_norm, problem=problem, dtypes=dtypes) if has_norm else None
+    return Call(problem, library, operands, results, copied, scalars, adapt)

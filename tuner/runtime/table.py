@@ -1,86 +1,89 @@
-"""The one cache of bound calls, with the C library's view of it, and the count of what they served."""
+"""The cache of bound calls, which the C library reads too, and the count of what they have served."""
 
 import ctypes
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
-from typing import Any, TypeVar
+from collections.abc import Hashable, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple
 
 from solvers.cuda import native
-from solvers.cuda.driver import CudaError
 from solvers.cuda.native import structs
-from tuner import settings as settings_module
+from solvers.problem import Problem
+from tuner import settings
 from tuner.forks import fork_safe_lock
 from tuner.memo import Memo
-from tuner.runtime.binding import EARNING_CALLS, FOREVER, Binding, Use, after_failed_launch
-from tuner.runtime.call import Site
-from tuner.runtime.find import NoSolverError, NotTunedError
+from tuner.runtime.call import BoundCall, Call
 from tuner.select import misses
-from tuner.settings import Settings
+from tuner.select.decide import FOREVER, HOT_CALLS
 
-MOST_ENTRIES = 4096
+MAX_ENTRIES = 4096
 # Most sizes of a layer that varies never come back. Keeping them all would evict those that do, and give
 # Python's garbage collector enough new objects to start a full pass, which stalls a call for 0.2 s or more.
-MOST_NEWCOMERS = 512
-MOST_USES = 8192  # beyond it, the calls of evicted entries are added up without their problems
+MAX_ON_PROBATION = 512
+MAX_USES = 8192  # beyond it, the calls of evicted entries are added up without their problems
 
-Result = TypeVar("Result")
+
+class Use(NamedTuple):
+    """What serves a problem. `source` is a solution's, or the reason why PyTorch runs it."""
+
+    problem: Problem | None
+    solver: str
+    source: str
+
+
+class Binding(NamedTuple):
+    """A decision that has been carried out."""
+
+    bound: BoundCall | None = None  # None where PyTorch's kernel runs
+    use: Use | None = None  # None for what is not convtune's business
+    max_calls: int = FOREVER  # it expires after so many calls,
+    builds: Sequence[Future[None]] = ()  # or when these are done
+    call: Call | None = None
 
 
 class Entry:
-    """How to serve all calls with one key: a binding for y, or one each for dx and dw."""
+    """How to serve all calls with one key: one binding, or one each for a convolution's dx and dw."""
 
-    def __init__(self, bindings: Sequence[Binding], site: Site | None, has_fallback: bool = True) -> None:
-        self.bindings, self.site, self.has_fallback = bindings, site, has_fallback
-        self.calls = [binding.call for binding in bindings]
-        self.data = structs.Entry(most_served=min(binding.most_calls for binding in bindings))
-        self.is_provisional = any(binding.is_provisional for binding in bindings)
-        self.served_at_last_sweep = 1
-        self.is_gone = False
-
-    def expire_when_ready(self) -> None:
-        data = self.data
-        for awaited in (binding.awaited for binding in self.bindings):
-            for future in awaited:
-
-                def expire(_: Any, awaited: Any = awaited) -> None:
-                    if all(each.done() for each in awaited):
-                        data.most_served = 0
-
-                future.add_done_callback(expire)
+    def __init__(self, bindings: Sequence[Binding]) -> None:
+        self.bindings, self.bound = bindings, [binding.bound for binding in bindings]
+        self.max_calls = min(binding.max_calls for binding in bindings)
+        self.data = structs.Entry(max_served=self.max_calls)
+        self.served_at_last_sweep, self.is_freed = 1, False
+        # A graph capture must not record a choice that is about to be replaced.
+        temporary = (each.call for each in bindings if each.max_calls < FOREVER or each.builds)
+        self._temporary = next((call for call in temporary if call and call.context), None)
+        if self._temporary:
+            self.data.temporary = ctypes.pointer(self._temporary.context.driver)
+        for binding in bindings:
+            _expire_when_done(self.data, binding.builds)
 
     @property
-    def has_earned(self) -> bool:
-        """Whether its shape is to get its own best kernel, when it is chosen again."""
-        return all(
-            each.most_calls == FOREVER or self.data.served >= each.most_calls for each in self.bindings
-        )
+    def is_hot(self) -> bool:
+        return all(each.max_calls == FOREVER or self.data.served >= each.max_calls for each in self.bindings)
 
     def is_usable(self) -> bool:
-        """As table.c and pytorch.c decide it."""
-        return not self.is_provisional or not (
-            self.data.served >= self.data.most_served or (self.site and self.site.is_capturing())
-        )
+        """As `convtune_acquire` and pytorch.c's `look_up` see it."""
+        has_expired = self.data.served >= self.data.max_served
+        return not (has_expired or (self._temporary and self._temporary.is_capturing()))
 
-    def describe(self, key: bytes, calls: Sequence[Any]) -> None:
-        """Fill in what the C library reads."""
-        data = self.data
-        data.key, data.key_words = key, len(key) // 8
-        for index, call in enumerate(calls):
-            if call:
-                data.calls[index] = ctypes.pointer(call)
-        if self.is_provisional and self.site and self.site.context:
-            data.provisional = ctypes.pointer(self.site.context.driver)
+
+def _expire_when_done(data: Any, builds: Sequence[Future[None]]) -> None:
+    def expire(_: Future[None]) -> None:
+        if all(build.done() for build in builds):
+            data.max_served = 0
+
+    for build in builds:
+        build.add_done_callback(expire)
 
 
 # Keys that are bytes come from the C library. The oldest entry comes first.
 entries: OrderedDict[Hashable, Entry] = OrderedDict()
-_newcomers: dict[Hashable, None] = {}  # the keys of entries that borrow a config, for a size seen first
-_seen: Memo[bool] = Memo(4 * MOST_ENTRIES)  # the hashes of such keys. One that comes back may stay
-_in_use: list[Entry] = []  # removed, but a thread may still be running them in C
-_served: Counter[Use] = Counter()  # by entries that are gone
+_on_probation: dict[Hashable, None] = {}  # the keys of sizes that are new, and not hot yet
+_seen: Memo[bool] = Memo(4 * MAX_ENTRIES)  # their hashes. A size that comes back skips probation
+_removed: list[Entry] = []  # a thread may still be running these in C
+_served: Counter[Use] = Counter()  # by entries that have been freed
 _lock = fork_safe_lock()
-_epoch = 0
+epoch = 0  # read it before the settings, so that `add` keeps nothing that was chosen under outdated ones
 
 
 def _remove(key: Hashable) -> None:
@@ -88,21 +91,21 @@ def _remove(key: Hashable) -> None:
     if entry := entries.get(key):
         if isinstance(key, bytes):
             native.library().remove(ctypes.addressof(entry.data))
-        _in_use.append(entry)
+        _removed.append(entry)
         del entries[key]
-    _newcomers.pop(key, None)
+    _on_probation.pop(key, None)
 
 
 def _free_removed() -> None:
-    for entry in [each for each in _in_use if not each.data.users]:
-        _in_use.remove(entry)
+    for entry in [entry for entry in _removed if not entry.data.users]:
+        _removed.remove(entry)
         _count(entry, _served, entry.data.served)
-        entry.is_gone = True
+        entry.is_freed = True
 
 
 def _count(entry: Entry, counts: Counter[Use], calls: int) -> None:
     for use in (binding.use for binding in entry.bindings if binding.use and calls):
-        is_kept = use in counts or len(counts) < MOST_USES or counts is not _served
+        is_kept = use in counts or len(counts) < MAX_USES or counts is not _served
         counts[use if is_kept else use._replace(problem=None)] += calls
 
 
@@ -117,97 +120,53 @@ def _evict() -> None:
     _remove(next(iter(entries)))
 
 
-def _admit_newcomer(key: Hashable) -> None:
-    _seen.remember(hash(key), True)
-    _newcomers[key] = None
-    if len(_newcomers) > MOST_NEWCOMERS:
-        _remove(next(iter(_newcomers)))
-
-
-def _add(key: Hashable, entry: Entry, epoch: int) -> None:
+def add(key: Hashable, entry: Entry, chosen_in_epoch: int) -> None:
+    """An entry without a key, or from an earlier epoch, is only counted."""
     with _lock:
-        if epoch != _epoch or key is None:  # chosen before a renewal, or with no key: it only counts
-            _in_use.append(entry)
+        if chosen_in_epoch != epoch or key is None:
+            _removed.append(entry)
         else:
             if key in entries:
                 _remove(key)
-            elif entry.data.most_served == EARNING_CALLS and hash(key) not in _seen:
-                _admit_newcomer(key)
-            if len(entries) >= MOST_ENTRIES:
+            elif entry.max_calls == HOT_CALLS and hash(key) not in _seen:
+                _seen.remember(hash(key), True)
+                _on_probation[key] = None
+                if len(_on_probation) > MAX_ON_PROBATION:
+                    _remove(next(iter(_on_probation)))
+            if len(entries) >= MAX_ENTRIES:
                 _evict()
             entries[key] = entry
             if isinstance(key, bytes):
+                entry.data.key, entry.data.key_words = key, len(key) // 8
                 native.library().insert(ctypes.addressof(entry.data))
         _free_removed()
-    entry.expire_when_ready()
+
+
+def count_call(entry: Entry) -> None:
+    """For a call that Python has served. The C library counts its own."""
+    with _lock:
+        entry.data.served += 1
+        if entry.is_freed:  # another thread has evicted it meanwhile, and counted only its earlier calls
+            _count(entry, _served, 1)
 
 
 def clear() -> None:
-    global _epoch
+    global epoch
     with _lock:
-        _epoch += 1
+        epoch += 1
         _seen.clear()
         for key in list(entries):
             _remove(key)
             _free_removed()
 
 
-settings_module.on_renewal.append(clear)
-
-
 def usage() -> Counter[Use]:
     with _lock:
         counts = Counter(_served)
-        for entry in (*_in_use, *entries.values()):
+        for entry in (*_removed, *entries.values()):
             _count(entry, counts, entry.data.served)
     return counts
 
 
+settings.on_renewal.append(clear)
 misses.count_calls_with(lambda: ((use.problem, calls) for use, calls in usage().items()))
-
-
-def epoch() -> int:
-    """Read it before the settings, so that `serve` keeps nothing that was chosen under outdated ones."""
-    return _epoch
-
-
-def serve(
-    key: Hashable,
-    settings: Settings,
-    since_epoch: int,
-    make: Callable[[Settings, bool], Entry],
-    run: Callable[[Entry], Result],
-    publish: Callable[[Entry], bool] = lambda entry: True,
-) -> Result:
-    """Run a call in Python, with its entry or a new one. If memory runs out, try with less workspace.
-    If a launch fails, leave the call to PyTorch where the caller can.
-
-    `make` is also told whether the shape has earned its best kernel. `publish` describes a new entry to the
-    C library, and may refuse it.
-    """
-    known = entries.get(key)
-    entry = known if known and known.is_usable() else make(settings, bool(known and known.has_earned))
-    while True:
-        try:
-            result = run(entry)
-            break
-        except CudaError as error:
-            if not (entry.has_fallback and any(entry.calls)):
-                raise
-            entry = Entry([after_failed_launch(each, error) for each in entry.bindings], entry.site)
-        except Exception as error:
-            workspace_bytes = max((call.workspace_bytes for call in entry.calls if call), default=0)
-            if not (workspace_bytes and entry.site and isinstance(error, entry.site.library.out_of_memory)):
-                raise
-            mode = "db-only" if settings.find_mode == "db-only" else "fast"
-            try:
-                entry = make(replace(settings, workspace_limit=workspace_bytes // 2, find_mode=mode), True)
-            except (NoSolverError, NotTunedError):
-                raise error from None
-    with _lock:
-        entry.data.served += 1
-        if entry.is_gone:  # another thread has evicted it meanwhile, and counted only its earlier calls
-            _count(entry, _served, 1)
-    if entry is not known:
-        _add(key if publish(entry) else None, entry, since_epoch)
-    return result

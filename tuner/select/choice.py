@@ -1,6 +1,6 @@
 """A way to run one problem, and where it came from."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 from solvers.caching import cached_property
@@ -19,6 +19,10 @@ class NotTunedError(LookupError):
     """The find mode is "db-only", and no record serves the problem."""
 
 
+class NoSolverError(ValueError):
+    """The solver filter or the workspace limit leaves nothing that can run the problem."""
+
+
 @dataclass(frozen=True)
 class Solution:
     """`source` is "user", "shipped" or "predicted". A prediction has no time."""
@@ -29,6 +33,11 @@ class Solution:
     source: str
     problem: Problem = field(repr=False)
     device: Device = field(repr=False)
+    pytorch_us: float | None = field(default=None, repr=False)  # where it was measured beside this
+
+    @property
+    def identity(self) -> Hashable:
+        return self.solver, frozenset(self.config.items())
 
     @cached_property
     def plan(self) -> Plan:
@@ -65,10 +74,5 @@ def cheapest_launch_first(solutions: Sequence[Solution], times_us: Sequence[floa
     return [*sorted(solutions[:tied], key=_launch_cost), *solutions[tied:]] if tied > 1 else [*solutions]
 
 
-@dataclass(frozen=True)
-class Choice:
-    """What a find mode gives. `others` may be worked out on demand, and can be gone through once."""
-
-    best: Solution
-    others: Iterable[Solution]
-    is_final: bool = True  # False if a search had to be put off
+def fastest_first(measured: Sequence[Solution]) -> list[Solution]:
+    return cheapest_launch_first(measured, [solution.time_us or 0 for solution in measured])

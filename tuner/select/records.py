@@ -1,9 +1,7 @@
 """The stored records of one problem, checked against today's solvers."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from operator import methodcaller
 
 from perfdb import UNSAFE_OUTCOMES, Entry, Record, ShippedRecords, UserRecords
 from perfdb.runtime import READ_WAIT_S
@@ -18,7 +16,7 @@ from tuner.settings import Settings, default_db
 SHIPPED = ShippedRecords()
 # A record this much slower than an outdated one only won because its rival changed version.
 # The same goes for a plainer problem's record whose rival cannot run this problem.
-OVERSHADOWED_RATIO = 1.5
+LOST_WINNER_RATIO = 1.5
 
 
 _user_records = lru_cache(maxsize=16)(UserRecords)
@@ -46,20 +44,15 @@ def ships_records_for(device: Device) -> bool:
 @dataclass(frozen=True)
 class Known:
     solutions: list[Solution]  # best first
-    is_overshadowed: bool
+    has_lost_its_winner: bool
     unsafe: frozenset[tuple[object, ...]]  # the `identity` of configs that were wrong, faulted or hung
 
 
-def known(
-    problem: Problem,
-    device: Device,
-    settings: Settings,
-    lenders: Callable[[Problem], list[Problem]] = methodcaller("plainer_problems"),
-) -> Known:
-    """The records that may serve a call: the problem's own, or else those of the first lender with any."""
+def known(problem: Problem, device: Device, settings: Settings) -> Known:
+    """The records that may serve a call: the problem's own, or else those of a plainer problem."""
     own = _known_by(problem.key, problem, device, settings)
-    for lender in () if own.solutions or own.unsafe else lenders(problem):
-        if (borrowed := _known_by(lender.key, problem, device, settings)).solutions:
+    for plainer in () if own.solutions or own.unsafe else problem.plainer_problems():
+        if (borrowed := _known_by(plainer.key, problem, device, settings)).solutions:
             return borrowed
     return own
 
@@ -80,12 +73,15 @@ def _known_by(key: str, problem: Problem, device: Device, settings: Settings) ->
     user = user_records(settings).lookup(device.name, key)
     solvers = {solver.name: solver for solver in registry.select(settings.only_solver)}
 
+    is_own_key = key == problem.key
+    pytorch_us = (user.torch_us or SHIPPED.lookup(device.name, key).torch_us) if is_own_key else None
+
     def is_current(record: Record) -> bool:
         return record.solver in solvers and record.solver_version == solvers[record.solver].version
 
     def usable(entry: Entry, source: str) -> list[Solution]:
         solutions = [
-            Solution(record.solver, record.config, record.time_us, source, problem, device)
+            Solution(record.solver, record.config, record.time_us, source, problem, device, pytorch_us)
             for record in with_defaults(entry).records
             if is_current(record)
             and record.identity not in unsafe
@@ -97,7 +93,6 @@ def _known_by(key: str, problem: Problem, device: Device, settings: Settings) ->
     unsafe: frozenset[tuple[object, ...]] = frozenset()
     own = usable(user, "user")
     outdated = solvers.keys() - {record.solver for record in user.records if is_current(record)}
-    is_own_key = key == problem.key
     if own and user.complete and is_own_key and not any(record.solver in outdated for record in user.records):
         return Known(own, False, unsafe)
     shipped = SHIPPED.lookup(device.name, key)
@@ -111,10 +106,4 @@ def _known_by(key: str, problem: Problem, device: Device, settings: Settings) ->
         if (r.solver in outdated and not is_current(r)) or (r.solver in solvers and not is_own_key)
     ]
     best_us = solutions[0].time_us if solutions else None
-    return Known(solutions, bool(best_us and lost_us and best_us > OVERSHADOWED_RATIO * min(lost_us)), unsafe)
-
-
-def pytorch_time_us(problem: Problem, device: Device, settings: Settings) -> float | None:
-    """The time of PyTorch's own kernel, where tuning measured it."""
-    user = user_records(settings).lookup(device.name, problem.key)
-    return user.torch_us or SHIPPED.lookup(device.name, problem.key).torch_us
+    return Known(solutions, bool(best_us and lost_us and best_us > LOST_WINNER_RATIO * min(lost_us)), unsafe)

@@ -8,7 +8,7 @@ from torch import nn
 from solvers.problem import Problem
 from tuner.runtime import table
 from tuner.torch import fusion, inductor, layers, override, scope, survey
-from tuner.torch import ops as ops
+from tuner.torch import saved as saved
 from tuner.torch.survey import Placement
 
 if TYPE_CHECKING:
@@ -95,7 +95,7 @@ def problems(model: nn.Module, /, *inputs: Any, fuse: bool = False, **named_inpu
     The model is left as it was, converted or not. `fuse` asks about one that is not fused yet.
     """
     _check(model)
-    return list(dict.fromkeys(call.site.problem for call in survey.calls(model, inputs, named_inputs, fuse)))
+    return list(dict.fromkeys(call.problem for _, call, _ in survey.calls(model, inputs, named_inputs, fuse)))
 
 
 def placements(model: nn.Module, /, *inputs: Any, fuse: bool = False, **named_inputs: Any) -> list[Placement]:
@@ -108,7 +108,7 @@ def placements(model: nn.Module, /, *inputs: Any, fuse: bool = False, **named_in
 
     calls = survey.calls(model, inputs, named_inputs, fuse)
     return list(
-        dict.fromkeys(survey.placement(names[layer], site, is_forced(layer)) for layer, site, _ in calls)
+        dict.fromkeys(survey.placement(names[layer], call, is_forced(layer)) for layer, call, _ in calls)
     )
 
 

@@ -17,7 +17,7 @@ from torch import nn
 from solvers.cuda import pool
 from solvers.problem import Problem
 from tuner.reports.benchmark import run_benchmark
-from tuner.runtime.call import Site
+from tuner.runtime.call import Call
 from tuner.torch import fusion, layers, override, scope, steps, survey
 
 _ROUNDS = 5
@@ -126,7 +126,7 @@ def _steps_ms(
     return [statistics.median(times) for times in samples]
 
 
-def _fused_parts(site: Site) -> tuple[str, ...]:
+def _fused_parts(site: Call) -> tuple[str, ...]:
     problem, has_norm = site.problem, "mean" in site.operands
     parts = {
         "padding": problem.is_padded_unevenly,
@@ -139,17 +139,17 @@ def _fused_parts(site: Site) -> tuple[str, ...]:
     return tuple(name for name, is_there in parts.items() if is_there)
 
 
-def _rows(calls: Sequence[survey.Call], force: bool) -> tuple[Row, ...]:
-    groups: dict[tuple[int | None, Problem], list[survey.Call]] = defaultdict(list)
+def _rows(calls: Sequence[survey.LayerCall], force: bool) -> tuple[Row, ...]:
+    groups: dict[tuple[int | None, Problem], list[survey.LayerCall]] = defaultdict(list)
     for call in calls:
-        groups[call.site.ordinal, call.site.problem].append(call)
+        groups[call.call.ordinal, call.call.problem].append(call)
     rows = []
     for ordinal in {ordinal for ordinal, _ in groups}:
         problems = [problem for each, problem in groups if each == ordinal]
         for problem, timed in zip(problems, run_benchmark(problems, ordinal, 1, True), strict=True):
             group = groups[ordinal, problem]
-            placed = survey.placement("", group[0].site, force)
-            fused = tuple(dict.fromkeys(part for call in group for part in _fused_parts(call.site)))
+            placed = survey.placement("", group[0].call, force)
+            fused = tuple(dict.fromkeys(part for call in group for part in _fused_parts(call.call)))
             remarks = "; ".join(dict.fromkeys(call.remark for call in group if call.remark))
             times = timed["torch_us"], timed["time_us"]
             rows.append(Row(problem, len(group), *times, placed.solver, placed.source, fused, remarks))
@@ -160,7 +160,7 @@ def compare(model: nn.Module, inputs: Sequence[Any], named_inputs: Mapping[str, 
     force = scope.FORCED in (scope.process_level(), scope.level_of(model))
     with _sides(model, scope.FORCED if force else scope.ON) as sides:
         calls = survey.calls(model, inputs, named_inputs, fuse=True)
-        ordinals = {call.site.ordinal for call in calls if call.site.ordinal is not None}
+        ordinals = {call.call.ordinal for call in calls if call.call.ordinal is not None}
         with steps.stepping(model, inputs, named_inputs) as step:
             pytorch_ms, convtune_ms = _steps_ms(step, sides, ordinals)
     if model.training and torch.is_grad_enabled():

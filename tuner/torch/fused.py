@@ -1,19 +1,14 @@
 """A convolution with its epilogue, as one call. It knows nothing of autograd or autocast."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tuner.runtime import direct, table, torch_link
-from tuner.runtime.arguments import FORWARD, TRANSPOSE, Function, Options
-from tuner.runtime.binding import Binding
-from tuner.runtime.call import Arrays
-from tuner.settings import Settings
-from tuner.torch import routes, scope
+from tuner.runtime.arguments import FORWARD, TRANSPOSE, Options
+from tuner.torch import convolutions
 
 
 class Geometry(NamedTuple):
@@ -52,23 +47,6 @@ def _laid_out_like(y: Tensor, first_operand: Tensor) -> Tensor:
     return y if like.stride() == y.stride() else like.copy_(y)
 
 
-def _entry(
-    level: int, function: Function, arrays: Arrays, options: Options, settings: Settings, has_earned: bool
-) -> table.Entry:
-    if not torch._C._get_cudnn_enabled():
-        return table.Entry([Binding(None, most_calls=0)], None)
-    x, w = (arrays[name] for name in function.names)
-    tf32, deterministic = routes.switches()
-    options = options._replace(tf32=tf32, deterministic=deterministic)
-    layer = routes.Layer(x, w, function is TRANSPOSE)
-    binding, site = routes.route(function, arrays, options, layer, level, settings, has_earned)
-    # What is left to PyTorch comes back unfused, and is counted then.
-    return table.Entry([binding if binding.call else binding._replace(use=None)], site)
-
-
-_MAKERS = [partial(_entry, level) for level in range(scope.SURVEY + 1)]
-
-
 @dataclass
 class Convolution:
     """activation(norm(convolution(x, w) * scale + bias) + residual), with the strides that PyTorch gives."""
@@ -83,21 +61,12 @@ class Convolution:
     def __post_init__(self) -> None:
         stride, padding, dilation, transposed, output_padding, groups, padding_after = self.geometry
         epilogue = self.activation, None, self.negative_slope, self.epsilon
-        self._function = TRANSPOSE if transposed else FORWARD
-        self._names = (*self._function.names, *self.names[2:])
-        self._options = Options(
+        function = TRANSPOSE if transposed else FORWARD
+        options = Options(
             stride, padding, dilation, groups, None, None, *epilogue, None, output_padding, padding_after
         )
-
-    def by_convtune(self, tensors: tuple[Tensor, ...]) -> Tensor | None:
-        """None where no kernel is ready, or PyTorch's is faster."""
-        if (level := scope.level()) == scope.OFF:
-            return None
-        # The C library puts PyTorch's switches in every key. Without it, they must be among the options.
-        options = self._options if torch_link.linked() else self._options._replace(tf32=torch_link.flags())
-        return direct.run(
-            self._function, dict(zip(self._names, tensors, strict=True)), options, _MAKERS[level]
-        )
+        # It gives None where no kernel is ready, or PyTorch's is faster.
+        self.by_convtune = convolutions.fused(function, options, (*function.names, *self.names[2:]))
 
     def by_pytorch(self, tensors: tuple[Tensor, ...], convolution: Any = torch.convolution) -> Tensor:
         given = dict(zip(self.names, tensors, strict=True))

@@ -1,136 +1,134 @@
-"""The two convolution operators in Python: the C library's slow path, and all of it where that is missing."""
+"""Serves an operator in Python: the C kernel's misses, and every call where that kernel is missing."""
 
-import operator
-from collections.abc import Callable, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from solvers.cuda.program import raise_pending
-from tuner import settings as settings_module
-from tuner.runtime import table, torch_link
-from tuner.runtime.arguments import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, TRANSPOSE, Function, Options
-from tuner.runtime.binding import Binding, declined
+from tuner import settings
+from tuner.runtime import dispatch, table
+from tuner.runtime.call import Arrays, BoundCall, Call
 from tuner.runtime.libraries import library_of
-from tuner.settings import Settings
-from tuner.torch import routes, scope
+from tuner.runtime.table import Binding, Entry
+from tuner.torch import native, scope
 
-FORWARD_OPERATOR, BACKWARD_OPERATOR = "_convolution", "convolution_backward"
 _TENSORS: Any = library_of(Tensor)
 
 
-class _Part(NamedTuple):
-    """One result of an operator, as a call of one of the four functions."""
+class Part(NamedTuple):
+    """One problem within a call of an operator."""
 
-    function: Function
-    buffers: tuple[str, str, str]  # what the operator's three tensors are to it; "" if nothing
-    options: Options
+    describe: Callable[[Arrays], Call]  # raises ValueError or TypeError for what convtune does not run
+    arguments: Sequence[str]  # the buffer that each argument is to it, by position; "" for none
+    results: Sequence[str]  # and each result
 
-    def arrays(self, tensors: Sequence[Any]) -> dict[str, Tensor]:
-        named = dict(zip(self.buffers, tensors, strict=False))
-        return {name: named[name] for name in (*self.function.names, "bias") if named.get(name) is not None}
-
-
-def _forward_parts(arguments: Sequence[Any]) -> list[_Part | None]:
-    stride, padding, dilation, transposed, output_padding, groups, _, deterministic, _, tf32 = arguments[3:]
-    # A traced model carries the switches of its tracing, as it does for PyTorch's kernels.
-    switches = routes.allows_tf32(tf32), deterministic or routes.switches()[1]
-    options = Options(stride, padding, dilation, groups, *switches, output_padding=output_padding)
-    if transposed:
-        return [_Part(TRANSPOSE, ("y", "w", "bias"), options)]
-    return [None if any(output_padding) else _Part(FORWARD, ("x", "w", "bias"), options)]
+    def arrays(self, given: Sequence[Any]) -> dict[str, Tensor]:
+        pairs = zip(self.arguments, given, strict=False)
+        return {name: tensor for name, tensor in pairs if name and tensor is not None}
 
 
-def _backward_parts(arguments: Sequence[Any]) -> list[_Part | None]:
-    """dx and dw. A transposed layer is an ordinary one with x and y exchanged."""
-    _dy, x, w, _, stride, padding, dilation, transposed, output_padding, groups, wanted = arguments
-    options = partial(Options, stride, padding, dilation, groups, *routes.switches())
-    if not transposed:
-        of_x = _Part(BACKWARD_DATA, ("y", "", "w"), options(result_shape=x.shape))
-        of_w = _Part(BACKWARD_WEIGHTS, ("y", "x", ""), options(result_shape=w.shape))
-    # Output padding of a stride or more makes the ordinary convolution of dy larger than x.
-    elif max(output_padding) < min(stride) or (
-        len(output_padding) == len(stride) and all(map(operator.lt, output_padding, stride))
-    ):
-        of_x = _Part(FORWARD, ("x", "", "w"), options())
-        of_w = _Part(BACKWARD_WEIGHTS, ("x", "y", ""), options(result_shape=w.shape))
-    else:
-        return [None, None]
-    return [of_x if wanted[0] else None, of_w if wanted[1] else None]
+def _all_or_nothing(pytorch: Callable[..., Any], arguments: Sequence[Any], ours: Sequence[Any]) -> Any:
+    return None if ours[0] else pytorch(*arguments)
 
 
-@cache
-def pytorch_kernel(name: str, dispatch_key: str) -> Callable[..., Any]:
-    """The kernel that was registered when this was first called, which must be before ours is."""
-    keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, dispatch_key))
-    return partial(torch.library.get_kernel(f"aten::{name}", dispatch_key).call_boxed, keys)
+class Operator(NamedTuple):
+    """A row in the table of operators. fallbacks.c has a function of the same name."""
+
+    name: str
+    parts: Callable[..., Sequence[Part | None]]  # from its arguments
+    pytorch_symbol: str  # of its C++ kernel. `{device}` stands for cpu or cuda
+    # The arguments by which a backward pass finds the policy of its forward pass.
+    x: int
+    w: int
+    # Computes with PyTorch's kernel what is not ours, as the function in fallbacks.c does.
+    fallback: Callable[[Callable[..., Any], Sequence[Any], Sequence[Any]], Any] = _all_or_nothing
+
+    @property
+    def is_backward(self) -> bool:
+        return self.name.endswith("backward")
+
+
+class TorchInvocation(dispatch.Invocation):
+    """A call that PyTorch can run too. Here it then gives None, and the caller runs PyTorch's operations."""
+
+    has_fallback = True
+
+    def __init__(self, parts: Sequence[Part | None], arguments: Sequence[Any], w: int) -> None:
+        self._parts, self.arguments, self._w = parts, arguments, w
+        self.is_cudnn_enabled = torch._C._get_cudnn_enabled()
+
+    def serve(self, key: Hashable, policy: int, epoch: int) -> Any:
+        self.level, options_number = scope.split(policy)
+        self.key, self.is_forced = None if self.level == scope.SURVEY else key, self.level == scope.FORCED
+        with torch._C.DisableTorchFunction():  # subclasses and modes have had their turn
+            return dispatch.serve(self, self.key, settings.numbered(options_number), epoch)
+
+    def parts(self) -> Sequence[Call | Binding]:
+        return [self._describe(part) if part and self.level else Binding() for part in self._parts]
+
+    def _describe(self, part: Part) -> Call | Binding:
+        try:
+            call = part.describe(part.arrays(self.arguments))
+        except (ValueError, TypeError) as error:  # PyTorch runs it, or raises its own error
+            return dispatch.fallback(None, str(error))
+        except (RuntimeError, ImportError, OSError) as error:
+            return dispatch.unusable_gpu(None, error)
+        if self.level == scope.SURVEY and not call.is_empty and scope.thread.listener:
+            scope.thread.listener(call, self.arguments[self._w])
+        return Binding() if call.is_empty or self.level == scope.SURVEY else call
+
+    def run(self, bound: Sequence[BoundCall | None]) -> Any:
+        results = self.run_pytorch(bound)
+        for call, part in zip(bound, self._parts, strict=True):
+            if call and part:
+                ours, theirs = call(part.arrays(self.arguments)), results or [None] * len(part.results)
+                results = tuple(map(ours.get, part.results, theirs))
+        return results[0] if isinstance(results, tuple) and len(results) == 1 else results
+
+    def run_pytorch(self, bound: Sequence[BoundCall | None]) -> Any:
+        return None
+
+    def publish(self, entry: Entry) -> bool:
+        return native.publish(self.key, entry, [part[1:] if part else ((), ()) for part in self._parts])
+
+
+# The kernel that ours replaced, by operator and dispatch key.
+replaced: dict[tuple[str, str], Callable[..., Any]] = {}
 
 
 def _pytorch(name: str, *arguments: Any) -> Any:
-    is_cuda = any(tensor is not None and tensor.is_cuda for tensor in arguments[:3])
-    return pytorch_kernel(name, "CUDA" if is_cuda else "CPU")(*arguments)
+    is_cuda = any(isinstance(argument, Tensor) and argument.is_cuda for argument in arguments)
+    return replaced[name, "CUDA" if is_cuda else "CPU"](*arguments)
 
 
-class _Call:
-    """One call of either operator."""
+class _OperatorInvocation(TorchInvocation):
+    def __init__(self, operator: Operator, arguments: Sequence[Any]) -> None:
+        with torch._C.DisableTorchFunction():
+            super().__init__(operator.parts(*arguments), arguments, operator.w)
+        self._operator = operator
 
-    def __init__(self, name: str, arguments: Sequence[Any]) -> None:
-        self.name, self.arguments, self.is_backward = name, arguments, name == BACKWARD_OPERATOR
-        self.x, self.w = arguments[self.is_backward :][:2]
-        self.parts = (_backward_parts if self.is_backward else _forward_parts)(arguments)
-
-    def entry(self, level: int, settings: Settings, has_earned: bool) -> table.Entry:
-        geometry = self.arguments[3 + self.is_backward :]
-        uses_cudnn = torch._C._get_cudnn_enabled() if self.is_backward else geometry[8]
-        layer, bindings, site = routes.Layer(self.x, self.w, geometry[3]), [], None
-        for part in self.parts:
-            if not part or level == scope.OFF:
-                bindings.append(Binding(None))
-            elif not uses_cudnn:
-                bindings.append(declined(None, "cuDNN is switched off"))
-            else:
-                options = part.options._replace(output_padding=geometry[4])
-                arrays = part.arrays(self.arguments)
-                binding, found = routes.route(
-                    part.function, arrays, options, layer, level, settings, has_earned
-                )
-                bindings.append(binding)
-                site = site or found
-        return table.Entry(bindings, site)
-
-    def run(self, entry: table.Entry) -> Any:
-        pairs = zip(entry.calls, self.parts, strict=True)
-        ours: list[Any] = [
-            call and part and partial(call, part.arrays(self.arguments)) for call, part in pairs
-        ]
-        if not self.is_backward:
-            return ours[0]() if ours[0] else _pytorch(self.name, *self.arguments)
-        dy, *others, wanted = self.arguments
-        theirs, results = [wanted[0] and not ours[0], wanted[1] and not ours[1], wanted[2]], [None] * 3
-        if theirs[0] or theirs[1] or not any(ours):
-            results = [*_pytorch(self.name, dy, *others, theirs)]
-        elif wanted[2]:
-            results[2] = dy.sum([0, *range(2, dy.dim())])
-        return *(run() if run else result for run, result in zip(ours, results, strict=False)), results[2]
-
-    def serve(self, key: Any, policy: int, epoch: int, publish: Callable[[table.Entry], bool]) -> Any:
-        level, settings = policy % 2**scope.LEVEL_BITS, settings_module.numbered(policy >> scope.LEVEL_BITS)
-        key = None if level == scope.SURVEY else key
-        with torch._C.DisableTorchFunction():  # subclasses and modes have had their turn
-            return table.serve(key, settings, epoch, partial(self.entry, level), self.run, publish)
+    def run_pytorch(self, bound: Sequence[BoundCall | None]) -> Any:
+        return self._operator.fallback(partial(_pytorch, self._operator.name), self.arguments, bound)
 
 
-def python_kernel(name: str, *arguments: Any) -> Any:
-    epoch, is_backward = table.epoch(), name == BACKWARD_OPERATOR
+def python_key(name: Hashable, policy: int, arguments: Sequence[Any]) -> Hashable:
+    """What the C kernel's key holds."""
+    others = [type(argument) if isinstance(argument, Tensor) else repr(argument) for argument in arguments]
+    tensors = _TENSORS.signature(argument for argument in arguments if isinstance(argument, Tensor))
+    return name, policy, native.flags(), *others, *tensors
+
+
+def python_kernel(operator: Operator, *arguments: Any) -> Any:
+    epoch = table.epoch
     with torch._C.DisableTorchFunction():
-        policy = scope.policy(arguments[is_backward], arguments[is_backward + 1], is_backward)
-        if policy % 2**scope.LEVEL_BITS == scope.OFF:
-            return _pytorch(name, *arguments)
-        tensors = _TENSORS.signature(each for each in arguments[:3] if each is not None)
-    key = name, policy, torch_link.flags(), repr(arguments[3:]), *tensors
-    return _Call(name, arguments).serve(key, policy, epoch, bool)
+        policy = scope.policy(arguments[operator.x], arguments[operator.w], operator.is_backward)
+        if scope.split(policy)[0] == scope.OFF:
+            return _pytorch(operator.name, *arguments)
+        key = python_key(operator.name, policy, arguments)
+    return _OperatorInvocation(operator, arguments).serve(key, policy, epoch)
 
 
 class _Raiser(Tensor):
@@ -144,19 +142,15 @@ class _Raiser(Tensor):
         raise args[0].errors.pop()  # with no cycle to keep the failed call's memory
 
 
-def missed(name: str, *arguments: Any) -> Any:
-    """Serve a call for the C library, and tell it how to serve the next."""
-    library = torch_link.linked()
+def missed(operator: Operator, result_count: int, *arguments: Any) -> Any:
+    """Serve a call for the C kernel, and tell it how to serve the next."""
     try:
-        epoch, key, policy = table.epoch(), torch_link.missed_key(library), torch_link.missed_policy(library)
+        epoch, (key, policy) = table.epoch, native.missed(native.linked())
         raise_pending()
-        with torch._C.DisableTorchFunction():
-            call = _Call(name, arguments)
-        names = [part.buffers if part else () for part in call.parts]
-        return call.serve(key, policy, epoch, partial(torch_link.publish, key, names))
+        return _OperatorInvocation(operator, arguments).serve(key, policy, epoch)
     except BaseException as error:
-        with torch_link.unobserved():
+        with native.unobserved():
             raiser = Tensor._make_wrapper_subclass(_Raiser, (), device="cpu")  # type: ignore[arg-type]
         raiser.errors = [error]
-        library.fail(f"{type(error).__name__}: {error}".encode(errors="replace"))
-        return (raiser, None, None) if name == BACKWARD_OPERATOR else raiser
+        native.linked().fail(f"{type(error).__name__}: {error}".encode(errors="replace"))
+        return raiser if result_count == 1 else (raiser, *[None] * (result_count - 1))

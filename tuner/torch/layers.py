@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from tuner.torch import db_only, override, scope
+from tuner.torch import override, scope
 
 _is_compiling = torch.compiler.is_compiling
 # The hooks' key. PyTorch's own numbers start again in each process, so they clash in a loaded model.
@@ -60,12 +60,12 @@ def _compiler_at(compiler: Any, level: int) -> Any:
 class _Enter:
     """Saved models name this class and `_leave`."""
 
-    def __init__(self, level: int, standard_layers: frozenset[Any]) -> None:
-        self.convtune_level, db_only.conversions[self] = level, standard_layers
+    def __init__(self, level: int, *_unused: Any) -> None:  # 0.1's pickles give one more argument
+        self.convtune_level = level
         override.need(self, level)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Enter, (self.convtune_level, db_only.conversions[self])
+        return _Enter, (self.convtune_level,)
 
     @property
     def __name__(self) -> str:
@@ -131,7 +131,7 @@ def _remove_hooks(module: nn.Module) -> None:
 
 def convert(model: nn.Module, level: int) -> None:
     """The root reaches every functional call. The layers serve where a part of the model is called alone."""
-    enter = _Enter(level, db_only.standard_layers(model))
+    enter = _Enter(level)
     for module in model.modules():
         is_wanted = module is model or may_convolve(module) or scope.level_of(module)
         if is_wanted and not isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
@@ -148,4 +148,4 @@ def revert(model: nn.Module) -> None:
 
 
 def _converted_class() -> None:
-    """Models that were saved by earlier releases name this: see classes.py."""
+    """Models that were saved by earlier releases name this: see saved.py."""

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from tuner import settings
 from tuner.memo import Memo
-from tuner.runtime import torch_link
+from tuner.torch import native
 
 # At FORCED, convtune's solvers run wherever they can. A SURVEY lists calls, and PyTorch computes them.
 OFF, ON, FORCED, SURVEY = range(4)
@@ -17,12 +17,13 @@ LEVEL_BITS = 2  # of a policy, whose other bits number the tuner.options: see po
 
 
 class _Thread(threading.local):
-    level = OFF
+    level, is_paused = OFF, False
+    listener: Any = None  # is given each call and its filter, while this thread surveys a model
 
 
 thread = _Thread()
 _process_level = OFF
-_claims: Memo[int] = Memo(2**15)
+_forward_policies: Memo[int] = Memo(2**15)
 
 
 def process_level() -> int:
@@ -32,14 +33,14 @@ def process_level() -> int:
 def set_process_level(new_level: int) -> None:
     global _process_level
     _process_level = new_level
-    if library := torch_link.linked():
-        library.process_level.value = new_level
+    if library := native.linked():
+        library.set_process_level(new_level)
 
 
 def set_thread_level(new_level: int) -> None:
     if new_level != thread.level:
         thread.level = new_level
-        if library := torch_link.linked():
+        if library := native.linked():
             library.set_thread_level(new_level)
 
 
@@ -57,17 +58,37 @@ def at_least(least: int) -> Iterator[None]:
         set_thread_level(before)
 
 
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """PyTorch's kernels run in this thread, and nothing is listed or counted."""
+    before, pause = thread.is_paused, library.pause if (library := native.linked()) else bool
+    try:
+        thread.is_paused = True
+        pause(True)
+        yield
+    finally:
+        thread.is_paused = before
+        pause(before)
+
+
 def level_of(module: nn.Module) -> int:
     """A converted module's own level."""
     hooks: Any = module._forward_pre_hooks.values()
     return max((getattr(hook, "convtune_level", OFF) for hook in hooks), default=OFF)
 
 
+def split(policy: int) -> tuple[int, int]:
+    """Its level, and the number of its `tuner.options`."""
+    return policy % 2**LEVEL_BITS, policy >> LEVEL_BITS
+
+
 def policy(x: Tensor, w: Tensor, is_backward: bool) -> int:
     """What policy.c does, for where the C library is missing."""
+    if thread.is_paused:
+        return OFF
     own, addresses = thread.level | settings.options_number.get() << LEVEL_BITS, (x.data_ptr(), w.data_ptr())
     if thread.level != SURVEY and is_backward:
-        own = _claims.get(addresses, own)
+        own = _forward_policies.get(addresses, own)
     elif thread.level != SURVEY:
-        _claims.remember(addresses, own)
+        _forward_policies.remember(addresses, own)
     return max(own, own >> LEVEL_BITS << LEVEL_BITS | _process_level)

@@ -11,9 +11,11 @@ from torch import Tensor, nn
 
 from solvers.problem import Problem
 from tuner import settings
-from tuner.runtime.call import Site
-from tuner.runtime.find import NoSolverError, NotTunedError, resolve
-from tuner.torch import fusion, override, routes, scope, steps
+from tuner.runtime.call import Call
+from tuner.select.choice import NotTunedError
+from tuner.select.decide import Facts, decide
+from tuner.select.stored import Stored
+from tuner.torch import fusion, override, scope, steps
 
 
 @dataclass(frozen=True)
@@ -29,9 +31,9 @@ class Placement:
         return f"{self.layer}  {self.problem}  {self.solver} ({self.source})"
 
 
-class Call(NamedTuple):
+class LayerCall(NamedTuple):
     layer: nn.Module
-    site: Site
+    call: Call
     remark: str  # why no more is fused into it
 
 
@@ -39,7 +41,7 @@ class _Listener:
     """Lists each call with the layer that makes it: its filter's owner, or else the running module."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.calls: list[Call] = []
+        self.calls: list[LayerCall] = []
         self._members = dict.fromkeys(model.modules())
         self._running, self._thread = [model], threading.get_ident()
         self._layers: dict[int, nn.Module] = {}  # by the address of an operand, for the backward pass
@@ -72,17 +74,19 @@ class _Listener:
                     return module
         return None
 
-    def __call__(self, site: Site, w: Tensor) -> None:
+    def __call__(self, call: Call, w: Tensor) -> None:
         if len(self._running) > 1 or w.data_ptr() not in self._layers:
             self._layers[w.data_ptr()] = self._owner(w) or self._running[-1]
         refused = [each for each in self._running if each in self.refusals]
         reason = f"{type(refused[-1]).__name__}: {self.refusals[refused[-1]]}" if refused else ""
         self.calls.append(
-            Call(self._layers[w.data_ptr()], site, reason if self._remark is None else self._remark)
+            LayerCall(self._layers[w.data_ptr()], call, reason if self._remark is None else self._remark)
         )
 
 
-def calls(model: nn.Module, inputs: Sequence[Any], named_inputs: Mapping[str, Any], fuse: bool) -> list[Call]:
+def calls(
+    model: nn.Module, inputs: Sequence[Any], named_inputs: Mapping[str, Any], fuse: bool
+) -> list[LayerCall]:
     """Each convolution call of one step."""
     listener = _Listener(model)
     with contextlib.ExitStack() as stack:
@@ -93,25 +97,21 @@ def calls(model: nn.Module, inputs: Sequence[Any], named_inputs: Mapping[str, An
             if not isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
                 stack.enter_context(module.register_forward_pre_hook(listener.enter, prepend=True))
                 stack.enter_context(module.register_forward_hook(listener.leave, always_call=True))
-        stack.callback(setattr, routes.surveys, "listen", routes.surveys.listen)
-        routes.surveys.listen = listener
+        stack.callback(setattr, scope.thread, "listener", scope.thread.listener)
+        scope.thread.listener = listener
         if fuse:
             fusion.fuse(model)
         step()
     return listener.calls
 
 
-def placement(name: str, site: Site, force: bool) -> Placement:
+def placement(name: str, call: Call, is_forced: bool) -> Placement:
     """What the stored records say now. Nothing is timed, whatever the find mode."""
-    problem, device, now = site.problem, site.device, settings.current()
+    problem, device, now = call.problem, call.device, settings.current()
+    facts = Facts(now, Stored(problem, device, now), True, is_forced, torch._C._get_cudnn_enabled())
     try:
-        if reason := None if force else routes.refusal(problem, device, now):
-            return Placement(name, problem, "pytorch", reason)
-        best = resolve(problem, device, None, now, False).best
+        decision = decide(problem, device, facts)
     except NotTunedError as error:
         return Placement(name, problem, "none", str(error))
-    except NoSolverError as error:
-        return Placement(name, problem, "pytorch", str(error))
-    if reason := None if force else routes.objection(now, best):
-        return Placement(name, problem, "pytorch", reason)
-    return Placement(name, problem, best.solver, best.source)
+    solver = decision.solution.solver if decision.solution else "pytorch"
+    return Placement(name, problem, solver, decision.reason)

@@ -63,30 +63,29 @@ typedef struct {
     int64_t step_count;
 } Program;
 
-typedef struct {  // with no dims, there is no tensor
+typedef struct {  // with no dims, nothing is allocated
     int64_t dims, dtype, sizes[MAX_DIMS], strides[MAX_DIMS];
 } Shape;
 
-typedef struct {
-    int64_t argument, buffer;
-    Shape copy;  // where kernels cannot read the argument in place
-} Input;
+typedef struct {  // an operand, a result or the workspace. A number is negative where it has no such place
+    int64_t buffer, argument, result;
+    Shape shape;  // of what is allocated for it. An argument that has one is copied there
+} Array;
 
 typedef struct {  // a program, and the memory around it
     const Program *program;
-    const Input *inputs;
     const char *label;  // for profilers
-    int64_t input_count, result_buffer, workspace_buffer;
-    Shape result, workspace;
+    const Array *arrays;
+    int64_t array_count;
 } Call;
 
 typedef struct Entry {  // how to serve all calls with one key
     const int64_t *key;
     int64_t key_words;
-    const Call *calls[2];        // for y; or for dx and dw. NULL leaves that result to PyTorch
-    const Driver *provisional;   // if set, a graph capture must not record this entry
+    const Call *calls[2];        // one, or one each for dx and dw. NULL leaves it to the fallback
+    const Driver *temporary;     // if set, a graph capture must not record this entry
     _Atomic int64_t served;      // calls so far
-    _Atomic int64_t most_served; // after this many, Python decides again
+    _Atomic int64_t max_served;  // after this many, Python decides again
     _Atomic int64_t users;       // threads inside it: Python frees it only at 0
     struct Entry *next;
 } Entry;
@@ -97,4 +96,3 @@ bool convtune_is_capturing(const Driver *driver, void *stream);
 void convtune_insert(Entry *entry);
 void convtune_remove(Entry *entry);
 Entry *convtune_acquire(const int64_t *key, int64_t key_words);
-void convtune_release(Entry *entry);

@@ -19,11 +19,11 @@ MAX_DIMS, MAX_BUFFERS = 5, 16
 CALLBACK_FAILED, FIRST_CUBLAS_STATUS = -1, 10000
 
 
-def _struct(name: str, **fields: Any) -> Any:
-    return type(name, (Structure,), {"_fields_": list(fields.items())})
+def struct(name: str, **members: Any) -> Any:
+    return type(name, (Structure,), {"_fields_": list(members.items())})
 
 
-def _each(kind: Any, names: str) -> dict[str, Any]:
+def fields(kind: Any, names: str) -> dict[str, Any]:
     return dict.fromkeys(names.split(), kind)
 
 
@@ -42,58 +42,53 @@ def with_functions(kind: Any, addresses: dict[str, int], **fields: Any) -> Any:
 
 
 Callback = CFUNCTYPE(c_bool, POINTER(c_uint64), c_void_p)
-LaunchAttribute = _struct("LaunchAttribute", id=c_uint64, value=c_uint32 * 16)  # CUlaunchAttribute
-LaunchConfig = _struct(
+LaunchAttribute = struct("LaunchAttribute", id=c_uint64, value=c_uint32 * 16)  # CUlaunchAttribute
+LaunchConfig = struct(
     "LaunchConfig",
-    **_each(c_uint32 * 3, "grid block"),
+    **fields(c_uint32 * 3, "grid block"),
     shared_bytes=c_uint32,
     stream=c_void_p,
     attributes=POINTER(LaunchAttribute),
     attribute_count=c_uint32,
 )
-Driver = _struct(
+Driver = struct(
     "Driver",
     primary_context=c_void_p,
     device=c_int,
-    **_each(_status_of(1), "get_device push_context pop_context"),
+    **fields(_status_of(1), "get_device push_context pop_context"),
     replace_address=_status_of(2),
     launch=_status_of(4),
     is_capturing=_status_of(2),
 )
-Patch = _struct("Patch", **_each(c_int64, "at_bytes buffer offset_bytes is_tensor_map"))
-Launch = _struct(
+Patch = struct("Patch", **fields(c_int64, "at_bytes buffer offset_bytes is_tensor_map"))
+Launch = struct(
     "Launch",
     function=c_void_p,
     config=LaunchConfig,
     params=c_void_p,
     patches=POINTER(Patch),
-    **_each(c_int64, "param_bytes patch_count"),
+    **fields(c_int64, "param_bytes patch_count"),
 )
-Gemm = _struct(
+Gemm = struct(
     "Gemm",
     matmul=CFUNCTYPE(c_int, *[c_void_p] * 14, c_size_t, c_void_p),
     set_attribute=CFUNCTYPE(c_int, c_void_p, c_int, c_void_p, c_size_t),
-    **_each(c_void_p, "handle operation alpha beta a_layout b_layout result_layout algorithm"),
-    **_each(c_int64, "a b added result bias workspace bias_attribute workspace_offset_bytes workspace_bytes"),
+    **fields(c_void_p, "handle operation alpha beta a_layout b_layout result_layout algorithm"),
+    **fields(
+        c_int64, "a b added result bias workspace bias_attribute workspace_offset_bytes workspace_bytes"
+    ),
 )
-Step = _struct("Step", launch=POINTER(Launch), gemm=POINTER(Gemm), callback=Callback)
-Program = _struct("Program", driver=POINTER(Driver), steps=POINTER(Step), step_count=c_int64)
-Shape = _struct("Shape", **_each(c_int64, "dims dtype"), **_each(c_int64 * MAX_DIMS, "sizes strides"))
-Input = _struct("Input", **_each(c_int64, "argument buffer"), copy=Shape)
-Call = _struct(
-    "Call",
-    program=POINTER(Program),
-    inputs=POINTER(Input),
-    label=c_char_p,
-    **_each(c_int64, "input_count result_buffer workspace_buffer"),
-    **_each(Shape, "result workspace"),
-)
-Entry = _struct(
+Step = struct("Step", launch=POINTER(Launch), gemm=POINTER(Gemm), callback=Callback)
+Program = struct("Program", driver=POINTER(Driver), steps=POINTER(Step), step_count=c_int64)
+Shape = struct("Shape", **fields(c_int64, "dims dtype"), **fields(c_int64 * MAX_DIMS, "sizes strides"))
+Array = struct("Array", **fields(c_int64, "buffer argument result"), shape=Shape)
+Call = struct("Call", program=POINTER(Program), label=c_char_p, arrays=POINTER(Array), array_count=c_int64)
+Entry = struct(
     "Entry",
     key=c_char_p,
     key_words=c_int64,
     calls=POINTER(Call) * 2,
-    provisional=POINTER(Driver),
-    **_each(c_int64, "served most_served users"),
+    temporary=POINTER(Driver),
+    **fields(c_int64, "served max_served users"),
     next=c_void_p,
 )

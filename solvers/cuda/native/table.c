@@ -38,17 +38,15 @@ void convtune_remove(Entry *entry) {
     unlock();
 }
 
-// The entry for a key, unless it has expired. It stays valid until it is released, even if it is removed.
+// The entry for a key, unless it has expired. It stays valid until the caller takes back its count in `users`.
 Entry *convtune_acquire(const int64_t *key, int64_t key_words) {
     Entry **first = bucket(key, key_words);
     lock();
     Entry *entry = *first;
     while (entry && (entry->key_words != key_words || memcmp(entry->key, key, key_words * sizeof *key)))
         entry = entry->next;
-    if (entry && entry->served >= entry->most_served) entry = NULL;
+    if (entry && entry->served >= entry->max_served) entry = NULL;
     if (entry) entry->users++;
     unlock();
     return entry;
 }
-
-void convtune_release(Entry *entry) { entry->users--; }

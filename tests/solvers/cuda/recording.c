@@ -49,12 +49,12 @@ int matmul(void *handle, void **operation, void *alpha, void *a, void *a_layout,
 }
 
 // Uses an entry as pytorch.c does. Gives whether the key had one.
-bool use_entry(Entry *(*acquire)(const int64_t *, int64_t), void release(Entry *), const int64_t *key) {
+bool use_entry(Entry *(*acquire)(const int64_t *, int64_t), const int64_t *key) {
     Entry *entry = acquire(key, 2);
     if (!entry) return false;
     if (memcmp(entry->key, key, 2 * sizeof *key)) abort();
     entry->served++;
-    release(entry);
+    entry->users--;
     return true;
 }
 

@@ -147,7 +147,7 @@ def check_table(recorder, library):
 
     def look_up():
         while not done.is_set():
-            functions = library.binary.convtune_acquire, library.binary.convtune_release
+            functions = [library.binary.convtune_acquire]
             hits.extend(filter(None, (recorder.use_entry(*functions, key) for key in keys)))
 
     served, threads = 0, [threading.Thread(target=look_up) for _ in range(3)]
@@ -157,7 +157,7 @@ def check_table(recorder, library):
         address = malloc(ctypes.sizeof(structs.Entry))
         ctypes.memset(address, 0, ctypes.sizeof(structs.Entry))
         entry = structs.Entry.from_address(address)
-        entry.key, entry.key_words, entry.most_served = keys[turn % 3], 2, 2**62
+        entry.key, entry.key_words, entry.max_served = keys[turn % 3], 2, 2**62
         library.insert(address)
         while not recorder.read_atomic(ctypes.c_void_p(address + structs.Entry.served.offset)):
             pass
@@ -174,7 +174,8 @@ def check_table(recorder, library):
 
 if __name__ == "__main__":
     recorder_path, *library_path = sys.argv[1:]
-    loaded = native.Library(Path(library_path[0])) if library_path else None
+    build.binary_name = lambda sources: library_path[0]  # an absolute path
+    loaded = native.library() if library_path else None
     native.library = lambda: loaded
     check_plans(ctypes.CDLL(recorder_path))
     check_gemm(ctypes.CDLL(recorder_path))

@@ -14,16 +14,17 @@ from solvers.buffers import BUFFERS
 from solvers.cuda import native
 from solvers.cuda.native import build, structs
 from tests.solvers.cuda import recording
+from tuner.torch import native as torch_native
 
 TORCH_PROGRAM = """
-import sys, pathlib, torch
-from solvers.cuda import native
-native.library = lambda loaded=native.Library(pathlib.Path(sys.argv[1])): loaded
+import sys, torch
+from solvers.cuda.native import build
+build.binary_name = lambda sources: sys.argv[1 if sources == build.FOLDER else 2]  # absolute paths
 import tuner
-from tuner.runtime import table, torch_link
-table.MOST_ENTRIES = 4
+from tuner.runtime import table
+table.MAX_ENTRIES = 4
 tuner.torch.enable(force=True)
-assert torch_link.linked()
+assert tuner.torch.native.linked()
 for turn in range(12):
     x = torch.randn(2, 3, 4 + turn // 3, 8)[..., ::2].requires_grad_()
     w = torch.randn(3, 3, 3, 3, requires_grad=True)
@@ -57,7 +58,7 @@ def run(arguments, pytestconfig, *preloaded):
 @pytest.mark.parametrize(("sanitizer", "runtime"), [("address", "libasan.so"), ("thread", "libtsan.so")])
 def test_real_plans_under_a_sanitizer(sanitizer, runtime, tmp_path, pytestconfig):
     flags = "-g", f"-fsanitize={sanitizer}", "-Wall", "-Werror"
-    binaries = recording.build_recorder(tmp_path, *flags), build.build(tmp_path, *flags)
+    binaries = recording.build_recorder(tmp_path, *flags), build.build(build.FOLDER, tmp_path, *flags)
     run([recording.__file__, *binaries], pytestconfig, runtime)
 
 
@@ -66,8 +67,9 @@ def test_python_replays_the_same_data_alike(tmp_path, pytestconfig):
 
 
 def test_pytorchs_calls_under_the_address_sanitizer(tmp_path, pytestconfig):
-    binary = build.build(tmp_path, "-g", "-fsanitize=address")
-    run(["-c", TORCH_PROGRAM, binary], pytestconfig, "libasan.so", "libstdc++.so.6")
+    folders, flags = (build.FOLDER, torch_native.FOLDER), ("-g", "-fsanitize=address", "-Wall", "-Werror")
+    binaries = [build.build(folder, tmp_path, *flags) for folder in folders]
+    run(["-c", TORCH_PROGRAM, *binaries], pytestconfig, "libasan.so", "libstdc++.so.6")
 
 
 def test_python_mirrors_every_struct(tmp_path):
@@ -86,7 +88,7 @@ def test_python_mirrors_every_struct(tmp_path):
 
 def test_without_a_compiler_there_is_one_message(monkeypatch, caplog):
     monkeypatch.setenv("CC", "/no/compiler")
-    monkeypatch.setattr(build, "binary_name", lambda: "absent.so")
+    monkeypatch.setattr(build, "binary_name", lambda sources: "absent.so")
     assert native.library.__wrapped__() is None
     (record,) = caplog.records
     assert record.levelno == logging.WARNING and "C compiler" in record.message

@@ -12,8 +12,9 @@ from perfdb import Database, Entry, Record
 from solvers.device import CPU
 from solvers.registry import all_solvers
 from tuner import settings
-from tuner.runtime import find
 from tuner.select import neighbours, records
+from tuner.select.decide import Facts, decide
+from tuner.select.stored import Stored
 
 SMALL = tuner.Problem(n=9, c=4, k=8, input=(6, 6), filter=(1, 1))
 
@@ -39,8 +40,9 @@ def locked(db):
 
 
 def chosen():
-    choice = find.resolve(SMALL, CPU, None, settings.current(), False)
-    return choice.best.solver == "direct", choice.is_final
+    now = settings.current()
+    decision = decide(SMALL, CPU, Facts(now, Stored(SMALL, CPU, now)))
+    return decision.solution.solver == "direct", decision.max_calls > 0
 
 
 def test_db_only_waits_for_a_lock(user_db):

@@ -13,7 +13,7 @@ from perfdb import Database, Entry, Record, Search, Trial
 from solvers.device import CPU, named_device
 from solvers.registry import all_solvers
 from tuner import settings
-from tuner.runtime import binding, call
+from tuner.runtime import call, dispatch
 from tuner.select import misses, records
 from tuner.select.predict import neighbour_configs
 from tuner.tuning.measure.supervisor import CannotMeasureError
@@ -128,7 +128,7 @@ def test_a_near_tie_goes_to_what_is_cheaper_to_launch(ours_us, winner):
 def test_a_capture_puts_the_search_off(monkeypatch, searches, ran):
     with tuner.options(find_mode="search"):
         with monkeypatch.context() as patch:
-            patch.setattr(call.Site, "is_capturing", lambda site: True)
+            patch.setattr(call.Call, "is_capturing", lambda site: True)
             assert ran().endswith("predicted") and not searches
         assert ran().endswith("user") and searches == ["search"]
 
@@ -228,8 +228,7 @@ def take_library_from(solver, monkeypatch):
             raise LibraryError("no such library")
         return call.BoundCall(site, solution, now)
 
-    monkeypatch.setattr(binding, "BoundCall", failing)
-    monkeypatch.setattr(binding, "_warned", set())
+    monkeypatch.setattr(dispatch, "BoundCall", failing)
 
 
 def test_a_solution_that_cannot_be_loaded_yields_to_the_next(monkeypatch, ran, caplog):

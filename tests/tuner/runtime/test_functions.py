@@ -284,7 +284,7 @@ def test_arrays_and_a_driver_line_give_one_key(user_db):
 
 
 def test_threads_share_a_bounded_cache(monkeypatch):
-    monkeypatch.setattr(table, "MOST_ENTRIES", 3)
+    monkeypatch.setattr(table, "MAX_ENTRIES", 3)
 
     def total(index):
         x = np.full((1, 1, 1 + index % 7), index, np.float32)

@@ -19,14 +19,16 @@ def looked_up(caplog):
 
 
 def _switch_to(library):
-    from tuner.runtime import direct, table, torch_link
-    from tuner.torch import override, scope
+    from tuner import direct
+    from tuner.runtime import table
+    from tuner.torch import native, override, scope
 
     table.clear()
     while override._undo:
-        override._undo.popitem()[1]()
-    torch_link._linked[:] = [library]
-    direct._link.cache_clear()
+        for undo in override._undo.popitem()[1]:
+            undo()
+    native._linked[:] = [library]
+    direct._torch_path.cache_clear()
     override.set_process_level(scope.OFF)
     for owner, level in list(override._needs.items()):
         override.need(owner, level)
@@ -35,9 +37,9 @@ def _switch_to(library):
 @pytest.fixture(params=["c", "python"])
 def path(request):
     """Calls go through the C library, or as where it is missing. Afterwards convtune is disabled."""
-    from tuner.runtime import torch_link
+    from tuner.torch import native
 
-    library = torch_link.linked()
+    library = native.linked()
     assert library or torch.__version__ < "2.10"
     _switch_to(library if request.param == "c" else None)
     yield request.param if library else "python"

@@ -15,9 +15,9 @@ from solvers.cuda import compiler_process, pool
 from solvers.cuda.compiler import CompileError
 from solvers.device import CPU
 from tests.solvers.cuda.recording import H100, RecordingContext, build_recorder
-from tuner.runtime import binding, call, table
-from tuner.select import misses
-from tuner.torch import override, routes, scope
+from tuner.runtime import call, table
+from tuner.select import decide, misses, stored
+from tuner.torch import override, scope
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +46,6 @@ def gpu(path, recorder, monkeypatch, tmp_path):
     monkeypatch.setattr(call, "context_at", lambda ordinal: context)
     monkeypatch.setattr(call, "load", load_and_compute)
     monkeypatch.setattr(compiler_process.CompilerProcess, "compile", held_back)
-    monkeypatch.setattr(binding, "_warned", set())
     tuner.configure(cache_dir=tmp_path / "empty", only_solver="depthwise")
     tuner.torch.enable()
     override._register_for(scope.FORCED)
@@ -88,7 +87,7 @@ def start_capture(gpu, monkeypatch):
         return 0
 
     gpu.context.driver.is_capturing = type(gpu.context.driver.is_capturing)(capturing)
-    monkeypatch.setattr(call.Site, "is_capturing", lambda site: True)
+    monkeypatch.setattr(call.Call, "is_capturing", lambda site: True)
 
 
 def test_a_capture_waits_even_after_a_call_that_did_not(gpu, served, monkeypatch):
@@ -98,27 +97,16 @@ def test_a_capture_waits_even_after_a_call_that_did_not(gpu, served, monkeypatch
     assert served()["pytorch"] == 2 and served()["depthwise"] == 1
 
 
-def test_a_capture_does_not_switch_to_a_kernel_of_pytorchs_that_had_no_warm_up(gpu, served, monkeypatch):
-    gpu.go.set()
-    convolve(32), tuner.wait(), convolve(33), tuner.wait()
-    monkeypatch.setattr(routes, "objection", lambda *_: "far from the floor")
-    before = served()
-    convolve(34)
-    start_capture(gpu, monkeypatch)
-    convolve(34)
-    assert served() - before == {"depthwise": 2, "ours": 2}
-
-
 def test_new_sizes_reuse_kernels_until_one_keeps_coming_back(gpu, served, monkeypatch):
     gpu.go.set()
     for width in (16, 17):
         convolve(width), tuner.wait()
-    compiled, chosen, choose = len(gpu.compiled), [], binding._choose
-    monkeypatch.setattr(binding, "_choose", lambda *place, **how: chosen.append(1) or choose(*place, **how))
+    compiled, chosen, choose = len(gpu.compiled), [], stored.predict
+    monkeypatch.setattr(stored, "predict", lambda *place: chosen.append(1) or choose(*place))
     for width in range(18, 31):
         convolve(width)
     assert served()["depthwise"] >= 13 and len(gpu.compiled) == compiled and not chosen
-    for _ in range(2 * binding.EARNING_CALLS):
+    for _ in range(2 * decide.HOT_CALLS):
         convolve(23)
     assert len(chosen) in (1, 2) and served()["pytorch"] <= 2
 
@@ -126,17 +114,21 @@ def test_new_sizes_reuse_kernels_until_one_keeps_coming_back(gpu, served, monkey
 def test_sizes_that_are_seen_once_are_soon_forgotten_and_one_that_returns_stays(gpu, monkeypatch):
     gpu.go.set()
     convolve(32), tuner.wait(), convolve(33), tuner.wait()
-    monkeypatch.setattr(table, "MOST_NEWCOMERS", 2)
+    monkeypatch.setattr(table, "MAX_ON_PROBATION", 2)
     for width in (34, 35, 36, 37, 34, 38, 39, 40):
         convolve(width)
-    assert {entry.site.problem.input[2] for entry in table.entries.values()} - {32, 33} == {34, 39, 40}
+    assert {entry.bindings[0].call.problem.input[2] for entry in table.entries.values()} - {32, 33} == {
+        34,
+        39,
+        40,
+    }
 
 
 def test_of_many_sizes_only_those_that_keep_coming_back_are_noted(gpu, monkeypatch, user_db):
     gpu.go.set()
     convolve(32), tuner.wait(), convolve(33), tuner.wait()
     monkeypatch.setattr(misses, "MAX_PASSING", 0)
-    for width in (34, 35, *[36] * 2 * binding.EARNING_CALLS):
+    for width in (34, 35, *[36] * 2 * decide.HOT_CALLS):
         convolve(width)
     (noted,) = misses.read(user_db).values()
     assert {problem.input[2] for problem in noted} - {32, 33} == {36}

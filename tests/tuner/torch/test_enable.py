@@ -21,7 +21,7 @@ import tuner
 from solvers.cpu.im2col import Im2colGemm
 from solvers.cuda.driver import CudaError
 from solvers.plan import HostCall, Plan
-from tuner.runtime import call, table
+from tuner.runtime import call, dispatch, table
 from tuner.runtime.libraries import library_of
 from tuner.torch import disable, enable
 
@@ -93,8 +93,8 @@ def test_a_trace_that_is_made_while_enabled_holds_the_convolution():
 
 
 def test_a_warm_call_does_not_visit_python(path, monkeypatch):
-    tensors, visits, serve = operands(requires_grad=True), [], table.serve
-    monkeypatch.setattr(table, "serve", lambda *arguments: visits.append(1) or serve(*arguments))
+    tensors, visits, serve = operands(requires_grad=True), [], dispatch.serve
+    monkeypatch.setattr(dispatch, "serve", lambda *arguments: visits.append(1) or serve(*arguments))
     for _ in range(4):
         enable(force=True)
         step(functional, tensors), tuner.conv_forward(*tensors[:2])
@@ -175,7 +175,6 @@ def plant_failure(error, direction, monkeypatch):
 
 @pytest.mark.parametrize("direction", ["fwd", "bwd-weights"])
 def test_a_first_launch_that_fails_leaves_the_layer_with_pytorch(direction, monkeypatch, served, caplog):
-    monkeypatch.setattr("tuner.runtime.binding._warned", set())
     plant_failure(CudaError, direction, monkeypatch).append(1)
     tensors = operands(requires_grad=True)
     expected = step(functional, tensors)
@@ -227,7 +226,7 @@ def test_out_of_memory_keeps_its_type_and_frees_the_operands(monkeypatch):
 
 @pytest.mark.parametrize(("only_solver", "solver"), [(None, "direct"), ("im2col-gemm", "pytorch")])
 def test_a_workspace_that_does_not_fit_gives_way(only_solver, solver, monkeypatch, served):
-    allocator, plan, refusals = call.Site.allocator, Im2colGemm.plan, []
+    allocator, plan, refusals = call.Call.allocator, Im2colGemm.plan, []
 
     def refuse():
         refusals.append(1)
@@ -235,7 +234,7 @@ def test_a_workspace_that_does_not_fit_gives_way(only_solver, solver, monkeypatc
 
     monkeypatch.setattr(Im2colGemm, "plan", lambda *place: Plan(plan(*place).steps, 2**20))
     monkeypatch.setattr(
-        call.Site, "allocator", lambda site, *kind: refuse if "uint8" in kind else allocator(site, *kind)
+        call.Call, "allocator", lambda owner, array: refuse if "uint8" in array else allocator(owner, array)
     )
     x, w, bias = operands()
     expected = functional(x, w, bias)
@@ -338,7 +337,7 @@ def test_groups_are_in_the_key():
 
 
 def test_threads_share_a_table_that_keeps_evicting(monkeypatch, served):
-    monkeypatch.setattr(table, "MOST_ENTRIES", 3)
+    monkeypatch.setattr(table, "MAX_ENTRIES", 3)
     enable(force=True)
 
     def total(index):
@@ -350,7 +349,7 @@ def test_threads_share_a_table_that_keeps_evicting(monkeypatch, served):
 
 
 def test_a_shape_in_use_outlives_shapes_that_are_seen_once(monkeypatch):
-    monkeypatch.setattr(table, "MOST_ENTRIES", 4)
+    monkeypatch.setattr(table, "MAX_ENTRIES", 4)
     enable(force=True)
     F.conv1d(hot := torch.ones(1, 1, 99), w := torch.ones(1, 1, 1))
     (entry,) = table.entries.values()

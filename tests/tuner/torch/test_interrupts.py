@@ -9,8 +9,9 @@ import pytest
 import torch
 
 import tuner
-from tuner.runtime import table, torch_link
-from tuner.torch import override, scope
+from solvers.cuda import native as replay
+from tuner.runtime import table
+from tuner.torch import native, override, scope
 
 W = torch.ones(2, 2, 1, 1)
 
@@ -18,11 +19,11 @@ W = torch.ones(2, 2, 1, 1)
 @pytest.fixture
 def library():
     """Its kernels take CPU tensors, and leave the arithmetic to PyTorch."""
-    if not (library := torch_link.linked()):
+    if not native.linked():
         pytest.skip("needs the C library")
     tuner.torch.enable()
     override._register_for(scope.FORCED)
-    yield library
+    yield replay.library()
     tuner.torch.disable()
 
 
@@ -47,7 +48,7 @@ def test_a_warm_call_under_options_runs_no_python_whose_interrupt_could_be_lost(
 
 @pytest.mark.parametrize("job", ["_evict", "_remove"])
 def test_c_never_keeps_an_entry_that_python_has_dropped(job, library, monkeypatch):
-    monkeypatch.setattr(table, "MOST_ENTRIES", 2)
+    monkeypatch.setattr(table, "MAX_ENTRIES", 2)
     linked, insert, remove, widths = {}, library.insert, library.remove, itertools.count(1)
 
     def insert_and_keep(address):  # so that a failure is no crash

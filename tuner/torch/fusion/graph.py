@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from tuner.torch import kernels, routes
+from tuner.torch import scope
 from tuner.torch.fused import padded_evenly
 from tuner.torch.fusion import operators
 from tuner.torch.fusion.guards import Guards, Unrecordable, is_constant
@@ -234,13 +234,7 @@ def _example(value: Any) -> Any:
 
 def unlisted_convolution(*arguments: Any) -> Tensor:
     """`torch.convolution`, which convtune neither serves nor lists, so that it compiles no kernel for it."""
-    kind, tensors = arguments[0].device.type, arguments[:3]
-    if kind not in ("cpu", "cuda"):
+    if arguments[0].device.type not in ("cpu", "cuda"):
         raise Unrecordable("convtune does not take its convolutions here")
-    if torch.is_autocast_enabled(kind) and tensors[0].dtype is not torch.float64:
-        tensors = tuple(t if t is None else t.to(torch.get_autocast_dtype(kind)) for t in tensors)
-    kernel, (tf32, deterministic) = (
-        kernels.pytorch_kernel(kernels.FORWARD_OPERATOR, kind.upper()),
-        routes.switches(),
-    )
-    return kernel(*tensors, *arguments[3:], False, deterministic, torch.backends.cudnn.enabled, tf32)
+    with scope.paused():
+        return torch.convolution(*arguments)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from tuner.torch import fused, routes, scope
+from tuner.torch import fused, scope
 from tuner.torch.fusion import patterns
 from tuner.torch.fusion.graph import CONTAINERS, Tracer, unlisted_convolution
 from tuner.torch.fusion.guards import Guards, Unrecordable
@@ -42,7 +42,7 @@ def _why_no_more(chain: Chain) -> str:
 
 def _listed(call: fused.Convolution, module: Any, remark: str, *tensors: Tensor) -> Tensor:
     """Tells the survey of the fused call, and not of the operations that compute its result."""
-    listener: Any = routes.surveys.listen
+    listener: Any = scope.thread.listener
     with listener.inside(module, remark):
         call.by_convtune(tensors)
     return call.by_pytorch(tensors, unlisted_convolution)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from tuner.torch import layers, routes, scope
+from tuner.torch import layers, scope
 from tuner.torch.fusion import program
 from tuner.torch.fusion.graph import OperationFailed
 from tuner.torch.fusion.guards import Unrecordable
@@ -18,7 +18,7 @@ CALL_IMPL = pytorchs_own("_call_impl")
 
 def _is_convtunes(hook: Any) -> bool:
     """These only set the level, or tell a survey which layer is running."""
-    listener = routes.surveys.listen
+    listener = scope.thread.listener
     return layers.is_own_hook(hook) or (listener is not None and getattr(hook, "__self__", None) is listener)
 
 
@@ -82,7 +82,7 @@ def record(
     except OperationFailed:
         return None
     except Unrecordable as refusal:
-        if listener := routes.surveys.listen:
+        if listener := scope.thread.listener:
             listener.refusals[module] = str(refusal)  # type: ignore[attr-defined]
         return program.refusal(title, sandbox.tracer, sandbox.guards)
     finally:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuner.runtime.torch_link import operators
 from tuner.torch import fused
+from tuner.torch.native import operators
 
 operators.define(
     "fused_convolution(Tensor x, Tensor w, Tensor? bias, Tensor? residual, str description) -> Tensor",

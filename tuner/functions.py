@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+from tuner.direct import convolve
 from tuner.runtime.arguments import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, TRANSPOSE, Options
-from tuner.runtime.direct import convolve
 
 Array = TypeVar("Array")
 PerAxis = int | Sequence[int]

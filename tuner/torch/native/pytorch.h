@@ -1,5 +1,5 @@
 // What the library needs of PyTorch: its stable C shims, which give 0 for success and swallow exceptions,
-// and a few C++ functions where no shim exists. tuner/runtime/torch_link.py finds them by name.
+// and a few C++ functions where no shim exists. __init__.py finds them by name.
 #pragma once
 
 #include "replay.h"
@@ -8,15 +8,10 @@ typedef void *Tensor;    // AtenTensorHandle, which is the address of an at::Ten
 typedef uint64_t Value;  // StableIValue. An optional one is 0, or the address of a Value made by `new`
 typedef void BoxedKernel(Value *stack, uint64_t argument_count, uint64_t result_count);
 
-typedef struct { const int64_t *items; size_t count; } IntArrayRef;
-typedef struct { void *impl; bool has_value; } OptionalTensor;
-// C++ returns an at::Tensor through a hidden pointer. C does the same for a struct of over 16 bytes.
-typedef struct { void *impl, *unused[2]; } ReturnedTensor;
+enum { DEVICE_CPU = 0, MAX_LIST = 3, MAX_RESULTS = 4 };  // c10::DeviceType, and our own limits
 
-#define ITEMS const int64_t *, int64_t
-#define BACKWARD_SHIM                                                                                       \
-    Tensor, Tensor, Tensor, const int64_t **, int64_t, ITEMS, ITEMS, ITEMS, int, ITEMS, int64_t,            \
-        const int32_t *, int64_t, Tensor *, Tensor *, Tensor *
+// C++ returns an at::Tensor, or a tuple of them, through a hidden pointer. So does C for a large struct.
+typedef struct { void *impls[MAX_RESULTS]; } Returned;
 
 #define IMPORTS(X)                                                                                          \
     X(int, aoti_torch_is_defined, Tensor, bool *)                                                           \
@@ -41,33 +36,52 @@ typedef struct { void *impl, *unused[2]; } ReturnedTensor;
     X(int, aoti_torch_library_init_impl, const char *, const char *, const char *, uint32_t, void **)       \
     X(int, aoti_torch_library_impl, void *, const char *, BoxedKernel *)                                    \
     X(int, aoti_torch_delete_library_object, void *)                                                        \
-    X(int, aoti_torch_cpu_convolution_backward, BACKWARD_SHIM)                                              \
     X(void, aoti_torch_check, bool, const char *, const char *, uint32_t, const char *)                     \
-    X(ReturnedTensor, native_convolution, Tensor, Tensor, const OptionalTensor *, IntArrayRef, IntArrayRef, \
-      IntArrayRef, bool, IntArrayRef, int64_t, bool, bool, bool, bool)                                      \
-    X(ReturnedTensor, alias, Tensor)                                                                        \
+    X(Returned, alias, Tensor)                                                                              \
     X(void *, global_context, void)                                                                         \
     X(bool, cudnn_enabled, void *)                                                                          \
     X(bool, cudnn_deterministic, void *)                                                                    \
     X(bool, deterministic_algorithms, void *)                                                               \
     X(int, float32_precision, void *, int backend, int operation)                                           \
     X(void *, operator_new, size_t)                                                                         \
-    X(void, operator_delete, void *)
+    X(void, operator_delete, void *)                                                                        \
+    /* The library in solvers/cuda/native. */                                                               \
+    X(int, convtune_run, const Program *, char **, void *)                                                  \
+    X(bool, convtune_is_capturing, const Driver *, void *)                                                  \
+    X(Entry *, convtune_acquire, const int64_t *, int64_t)
 
-// A build without CUDA lacks the first two, and profiler labels are not worth refusing a release for.
+// A build without CUDA lacks the first, and profiler labels are not worth refusing a release for.
 #define OPTIONAL_IMPORTS(X)                                                                                 \
     X(int, aoti_torch_get_current_cuda_stream, int, void **)                                                \
-    X(int, aoti_torch_cuda_convolution_backward, BACKWARD_SHIM)                                             \
     X(int, aoti_record_function_start, const char *, void *, void *, uint64_t, void **)                     \
     X(int, aoti_record_function_end, void *)
 
 #define DECLARE(result, name, ...) result (*name)(__VA_ARGS__);
-struct PyTorch { IMPORTS(DECLARE) OPTIONAL_IMPORTS(DECLARE) };
-extern __attribute__((visibility("hidden"))) struct PyTorch torch;
+struct Imports { IMPORTS(DECLARE) OPTIONAL_IMPORTS(DECLARE) };
 
-// ---- A policy says under which tuner.options a call runs, and how eagerly convtune takes it.
+#pragma GCC visibility push(hidden)
+extern struct Imports torch;
+
+typedef struct { int64_t count, items[MAX_LIST]; } List;
+
+typedef struct {  // a call's arguments, by their positions
+    const Value *values;
+    Tensor tensors[MAX_BUFFERS];  // NULL where absent
+    char *addresses[MAX_BUFFERS];
+    List lists[MAX_BUFFERS];
+    int32_t device_type, device;  // a GPU's, if any tensor is on one
+} Arguments;
+
+// ---- fallbacks.c
+
+// Computes with PyTorch's `kernel` the results that `calls` leave to it. False hands the call to Python.
+typedef bool Fallback(void *kernel, const Arguments *given, const Call *const *calls, Tensor *results);
+Tensor handle_of(void *impl);
+
+// ---- policy.c. A policy says under which tuner.options a call runs, and how eagerly convtune takes it.
 
 enum { LEVEL_OFF = 0, LEVEL_SURVEY = 3, LEVEL_BITS = 2 };  // as in tuner/torch/scope.py
 
-uint32_t convtune_forward_policy(const char *x, const char *w);
-uint32_t convtune_backward_policy(const char *x, const char *w);
+uint32_t forward_policy(const char *x, const char *w);
+uint32_t backward_policy(const char *x, const char *w);
+#pragma GCC visibility pop

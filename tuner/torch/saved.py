@@ -1,14 +1,33 @@
-"""The custom ops in programs that earlier releases exported, in terms of today's."""
+"""Opens what users saved with the first release: models with classes of ours, and exported custom ops."""
 
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-from tuner.runtime.torch_link import operators
-from tuner.torch import override, scope
+from tuner.torch import fusion, layers, override, scope
 from tuner.torch.inductor.operator import FUSED_CONVOLUTION, describe
+from tuner.torch.native import operators
+
+sys.modules["tuner.torch.classes"] = sys.modules[__name__]  # where the pickles look for `_new`
+
+
+def _new(marker: Any, original: type) -> Any:
+    """A pickle calls this with a marker for converted or fused, and with the module's real class."""
+
+    def set_state(module: Any, state: dict[str, Any]) -> None:
+        module.__class__ = original
+        is_forced = state.pop("convtune_force", False)
+        module.__setstate__(state)
+        if marker is layers._converted_class:
+            layers.convert(module, scope.FORCED if is_forced else scope.ON)
+        else:
+            fusion.fuse(module)
+
+    return object.__new__(type(original.__name__, (original,), {"__setstate__": set_state}))
+
 
 _HOW = (
     "bool channels_last, bool force,"

@@ -1,0 +1,145 @@
+"""PyTorch's convolution operators, as calls of our four functions."""
+
+import operator
+import os
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from solvers.buffers import RESULTS
+from solvers.dtypes import TYPES, short_name
+from tuner.runtime.arguments import (
+    BACKWARD_DATA,
+    BACKWARD_WEIGHTS,
+    FORWARD,
+    TRANSPOSE,
+    Function,
+    Options,
+    describe_convolution,
+)
+from tuner.runtime.call import Arrays, Call
+from tuner.runtime.layout import suggests_channels_last
+from tuner.torch.direct import FusedCall
+from tuner.torch.kernels import Operator, Part
+
+
+def _allows_tf32(pytorch_allows: bool) -> bool:
+    """NVIDIA's libraries obey this variable behind PyTorch's back."""
+    return pytorch_allows and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
+
+
+def switches() -> tuple[bool, bool]:
+    """Whether PyTorch's settings allow TF32, and whether they ask for determinism."""
+    tf32 = _allows_tf32(torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32")
+    return tf32, torch._C._get_cudnn_deterministic() or torch._C._get_deterministic_algorithms()
+
+
+def _is_channels_last(x: Tensor, w: Tensor, transposed: bool, options: Options) -> bool:
+    """Whether PyTorch's own result would be channels last. Later `view` calls and Inductor rely on it."""
+    if x.dim() != w.dim() or x.dim() < 3:
+        raise ValueError("x and w must have the same number of axes, at least three")
+    if x.dim() == 3:  # PyTorch makes x contiguous, and gives both a height of one
+        (k, c, taps), (k_stride, c_stride, step) = w.shape, w.stride()
+        if suggests_channels_last((k, c, 1, taps), (k_stride, c_stride, taps * step, step)):
+            raise ValueError("a one-dimensional filter is channels last")
+        return False
+    if not (suggests_channels_last(x.shape, x.stride()) or suggests_channels_last(w.shape, w.stride())):
+        return False
+    if x.is_cuda and options.groups == 1 and not transposed:  # cuDNN's, with no need to ask
+        return True
+    sizes = (options.stride, options.padding, options.dilation, options.output_padding)
+    stride, padding, dilation, output_padding = (
+        [size] * (x.dim() - 2) if isinstance(size, int) else size for size in sizes
+    )
+    try:
+        backend = torch._C._select_conv_backend(
+            x, w, None, stride, padding, dilation, transposed, output_padding, options.groups, None
+        )
+    except RuntimeError as error:
+        raise ValueError(str(error)) from None
+    return torch._C._conv_determine_backend_memory_format(x, w, backend) != torch.contiguous_format
+
+
+def describe(
+    function: Function, options: Options, x: Tensor, w: Tensor, transposed: bool, arrays: Arrays
+) -> Call:
+    """`x` and `w` are those of the layer's forward pass, whichever result is being computed."""
+    if (dtype := short_name(x.dtype)) in TYPES and TYPES[dtype].is_quantised:
+        raise TypeError(f"PyTorch's convolutions do not take {dtype}")
+    return describe_convolution(function, arrays, options, _is_channels_last(x, w, transposed, options))
+
+
+def _describe_fused(fixed: tuple[Function, Options], arrays: Arrays) -> Call:
+    (function, options), (x, w, *_), (tf32, deterministic) = fixed, arrays.values(), switches()
+    options = options._replace(tf32=tf32, deterministic=deterministic)
+    return describe(function, options, x, w, function is TRANSPOSE, arrays)
+
+
+def fused(function: Function, options: Options, names: Sequence[str]) -> FusedCall:
+    """A forward or transposed convolution with its epilogue, under PyTorch's switches at each call."""
+    return FusedCall(_describe_fused, (function, options), names, RESULTS[function.direction])
+
+
+def _forward_parts(x: Tensor, w: Tensor, bias: Tensor | None, *others: Any) -> list[Part | None]:
+    stride, padding, dilation, transposed, output_padding, groups, _, deterministic, uses_cudnn, tf32 = others
+    if not (transposed or not any(output_padding)) or uses_cudnn < torch._C._get_cudnn_enabled():
+        return [None]
+    # A traced model carries the switches of its tracing, as it does for PyTorch's kernels.
+    flags = _allows_tf32(tf32), deterministic or switches()[1]
+    options = Options(stride, padding, dilation, groups, *flags, output_padding=output_padding)
+    function, source, result = (TRANSPOSE, "y", "x") if transposed else (FORWARD, "x", "y")
+    return [Part(partial(describe, function, options, x, w, transposed), (source, "w", "bias"), (result,))]
+
+
+def _backward_parts(dy: Tensor, x: Tensor, w: Tensor, *others: Any) -> list[Part | None]:
+    """dx and dw. A transposed layer is an ordinary one with x and y exchanged."""
+    _, stride, padding, dilation, transposed, output_padding, groups, wanted = others
+    options = Options(stride, padding, dilation, groups, *switches(), output_padding=output_padding)
+
+    def part(function: Function, result: Tensor, arguments: Sequence[str], results: Sequence[str]) -> Part:
+        sized = options._replace(result_shape=result.shape)
+        return Part(partial(describe, function, sized, x, w, transposed), arguments, results)
+
+    if not transposed:
+        of_x = part(BACKWARD_DATA, x, ("y", "", "w"), ("x", "", ""))
+        of_w = part(BACKWARD_WEIGHTS, w, ("y", "x"), ("", "w", ""))
+    # Output padding of a stride or more makes the ordinary convolution of dy larger than x.
+    elif max(output_padding) < min(stride) or (
+        len(output_padding) == len(stride) and all(map(operator.lt, output_padding, stride))
+    ):
+        of_x = part(FORWARD, x, ("x", "", "w"), ("y", "", ""))
+        of_w = part(BACKWARD_WEIGHTS, w, ("x", "y"), ("", "w", ""))
+    else:
+        return [None, None]
+    return [of_x if wanted[0] else None, of_w if wanted[1] else None]
+
+
+def _other_gradients(pytorch: Callable[..., Any], arguments: Sequence[Any], ours: Sequence[Any]) -> Any:
+    dy, *others, wanted = arguments
+    theirs = [wanted[0] and not ours[0], wanted[1] and not ours[1], wanted[2]]
+    if theirs[0] or theirs[1] or not any(ours):
+        return pytorch(dy, *others, theirs)
+    return None, None, dy.sum([0, *range(2, dy.dim())]) if wanted[2] else None
+
+
+OPERATORS = (
+    # Every forward convolution comes down to this one, and traced models call it directly.
+    Operator(
+        "_convolution",
+        _forward_parts,
+        "_ZN2at6native12_convolutionERKNS_6TensorES3_RKSt8optionalIS1_EN3c108ArrayRefIlEESA_SA_bSA_lbbbb",
+        x=0,
+        w=1,
+    ),
+    Operator(
+        "convolution_backward",
+        _backward_parts,
+        "aoti_torch_{device}_convolution_backward",
+        x=1,
+        w=2,
+        fallback=_other_gradients,
+    ),
+)

@@ -1,0 +1,198 @@
+"""Joins the C kernel in this folder to this PyTorch, and checks that they agree."""
+
+import contextlib
+import ctypes
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from ctypes import c_bool, c_char_p, c_int, c_int64, c_uint32, c_void_p
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from solvers.cuda import native
+from solvers.cuda.native import structs
+from solvers.dtypes import TYPES
+from tuner import settings
+from tuner.forks import fork_safe_lock
+from tuner.log import log
+from tuner.runtime.call import BoundCall
+from tuner.runtime.layout import dense_strides
+from tuner.runtime.table import Entry
+
+FOLDER = Path(__file__).parent
+DISPATCH_KEYS = ("CPU", "CUDA") if torch.version.cuda else ("CPU",)
+STAYS_WITH_PYTORCH = b""
+
+_PROTOTYPES: native.Prototypes = {
+    "link": (c_char_p, c_void_p),
+    "missed_key": (c_void_p,),
+    "fail": (None, c_char_p),
+    "watch_options": (None, c_void_p, c_void_p),
+    "set_process_level": (None, c_uint32),
+    "set_thread_level": (None, c_uint32),
+    "pause": (c_bool, c_bool),
+    "register": (c_void_p, c_int, c_void_p, c_char_p, c_char_p, c_char_p),
+    "unregister": (None, c_void_p),
+}
+# No stable shim offers these. A mangled name holds its signature, so a changed one is not found.
+_CPP_NAMES = {
+    "global_context": "_ZN2at13globalContextEv",
+    "cudnn_enabled": "_ZNK2at7Context16userEnabledCuDNNEv",
+    "cudnn_deterministic": "_ZNK2at7Context18deterministicCuDNNEv",
+    "deterministic_algorithms": "_ZNK2at7Context23deterministicAlgorithmsEv",
+    "float32_precision": "_ZNK2at7Context16float32PrecisionENS_14Float32BackendENS_9Float32OpE",
+    "alias": "_ZN2at4_ops5alias4callERKNS_6TensorE",
+    "operator_new": "_Znwm",
+    "operator_delete": "_ZdlPv",
+}
+_KINDS = {"Tensor": "T", "Optional[Tensor]": "t", "List[Tensor]": "A", "Optional[List[int]]": "l"}
+_PRECISIONS = ("none", "ieee", "tf32", "bf16")  # at::Float32Precision
+_POLICY_WORD, _FLAGS_WORD = 1, 2  # of a key
+
+Operator = structs.struct(
+    "Operator",
+    **structs.fields(c_char_p, "kinds missed"),
+    fallback=c_void_p,
+    pytorch_kernels=c_void_p * 2,
+    **structs.fields(c_int64, "result_count is_backward x w"),
+)
+
+operators = torch.library.Library("convtune", "FRAGMENT")
+_slots: dict[Any, Any] = {}  # an `Operator` for each overload that has been registered
+_options_number = ctypes.CFUNCTYPE(c_uint32)(settings.options_number.get)
+_dtype_codes: dict[str, int] = {}
+_linking = fork_safe_lock()
+_linked: list[Any] = []
+
+
+def _define_replay(name: str, results: str) -> Any:
+    """For callers that have numbered all of a call but its tensors. Undefined results mean: ask `missed`."""
+    operators.define(f"{name}(Tensor[] tensors, int number) -> {results}")
+    operators.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    return getattr(torch.ops.convtune, name).default
+
+
+REPLAY = _define_replay("replay", "Tensor")
+
+
+def symbol(name: str) -> int | None:
+    """The process's own symbols come first: a preloaded allocator replaces `new` and `delete`."""
+    file = Path(torch.__file__).with_name("lib") / f"libtorch_{DISPATCH_KEYS[-1].lower()}.so"
+    for path in (None, str(file), native.library().binary._name):
+        with contextlib.suppress(AttributeError, OSError):
+            return ctypes.cast(ctypes.CDLL(path)[_CPP_NAMES.get(name, name)], c_void_p).value
+    return None
+
+
+def flags() -> int:
+    """PyTorch's switches, as pytorch.c packs them."""
+    switches = torch._C._get_cudnn_enabled() | torch._C._get_cudnn_deterministic() << 1
+    precision = _PRECISIONS.index(torch._C._get_fp32_precision_getter("cuda", "conv"))
+    return switches | torch._C._get_deterministic_algorithms() << 2 | precision << 3
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """For checks of our own, which no mode or transform of the caller's should see."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
+        yield
+
+
+def register(
+    library: Any, overload: Any, dispatch_key: str, pytorch_kernel: int | None = None, **fields: Any
+) -> Callable[[], None]:
+    """Make the C kernel serve an operator, with these fields of `Operator`. Gives what undoes that."""
+    schema = overload._schema
+    types = [str(argument.type) for argument in schema.arguments]
+    kinds = "".join(_KINDS.get(name, "L" if name.startswith("List") else "N") for name in types)
+    operator = _slots.setdefault(
+        overload, Operator(kinds.encode(), result_count=len(schema.returns), **fields)
+    )
+    operator.pytorch_kernels[DISPATCH_KEYS.index(dispatch_key)] = pytorch_kernel
+    names = (text.encode() for text in (*schema.name.split("::"), dispatch_key))
+    if not (handle := library.register([*_slots].index(overload), ctypes.addressof(operator), *names)):
+        raise RuntimeError(f"it refused a kernel for {schema.name}")
+    return partial(library.unregister, handle)
+
+
+def _load() -> Any:
+    """Raises RuntimeError unless the library reads a call as Python does."""
+    library = native.load(FOLDER, _PROTOTYPES, ["register", "unregister"])
+    if missing := library.link(ctypes.CFUNCTYPE(c_void_p, c_char_p)(lambda name: symbol(name.decode()))):
+        raise RuntimeError(f"it has no {missing.decode()}")
+    for name in (*TYPES, "uint8"):
+        if not (shim := symbol(f"aoti_torch_dtype_{TYPES[name].library_name if name in TYPES else name}")):
+            raise RuntimeError(f"it has no code for {name}")
+        _dtype_codes[name] = ctypes.CFUNCTYPE(c_int)(shim)()
+    library.watch_options(ctypes.addressof(settings.has_options), _options_number)
+    for dispatch_key in DISPATCH_KEYS:
+        register(library, REPLAY, dispatch_key, x=0, w=1)
+    with unobserved():
+        REPLAY([torch.empty_strided((2, 3), (1, 5), dtype=torch.float32, device="cpu")], -7)
+    words = array("q", missed(library)[0] or b"").tolist()
+    if words[_FLAGS_WORD:] != [flags(), 2, _dtype_codes["fp32"], 0, -1, 0, 2, 1, 3, 5, -7]:
+        raise RuntimeError("it passes arguments in another way")
+    return library
+
+
+def _link() -> Any:
+    try:
+        return native.library() and _load()
+    except Exception as error:
+        log.warning(
+            "convtune's C library does not fit PyTorch %s (%s), so calls go through Python and cost the host"
+            " more. It needs PyTorch 2.10 or later",
+            torch.__version__,
+            str(error),
+        )
+        return None
+
+
+def linked() -> Any:
+    """The C library, or None after one message."""
+    if not _linked:
+        with _linking:
+            if not _linked:
+                _linked.append(_link())
+    return _linked[0]
+
+
+def missed(library: Any) -> tuple[bytes | None, int]:
+    """The key and the policy of this thread's latest miss. The key may be None or `STAYS_WITH_PYTORCH`."""
+    address = library.missed_key()
+    count, *header = (c_int64 * (2 + _POLICY_WORD)).from_address(address)
+    key = STAYS_WITH_PYTORCH if count < 0 else ctypes.string_at(address + 8, 8 * count) or None
+    return key, header[_POLICY_WORD]
+
+
+def _as_data(bound: BoundCall, arguments: Sequence[str], results: Sequence[str]) -> Any:
+    def position(name: str, names: Sequence[str]) -> int:
+        return names.index(name) if name in names else -1
+
+    names = [*dict.fromkeys([*bound.inputs, *bound.allocated])]
+    places = bound.call.problem.buffers, arguments, results
+    arrays = structs.array(
+        structs.Array, [tuple([position(name, each) for each in places]) for name in names]
+    )
+    for name, (sizes, channels_last, dtype) in bound.allocated.items():
+        strides = dense_strides(sizes, channels_last)
+        arrays[names.index(name)].shape = structs.Shape(len(sizes), _dtype_codes[dtype], sizes, strides)
+    return structs.Call(ctypes.pointer(bound.program.data), bound.label.encode(), arrays, len(arrays))
+
+
+def publish(key: Any, entry: Entry, names: Sequence[tuple[Sequence[str], Sequence[str]]]) -> bool:
+    """Describe an entry to C, unless another thread has changed PyTorch's switches since C made the key.
+
+    `names` has the buffers that the operator's arguments and its results are to each bound call.
+    """
+    if not isinstance(key, bytes):
+        return True
+    if memoryview(key).cast("q")[_FLAGS_WORD] != flags():
+        return False
+    for index, bound in enumerate(entry.bound):
+        if bound:
+            entry.data.calls[index] = ctypes.pointer(_as_data(bound, *names[index]))
+    return True
