@@ -1,11 +1,15 @@
 """Which package may import which, and what stays unloaded."""
 
 import ast
+import collections
 import graphlib
+import itertools
 import subprocess
 import sys
 
 import pytest
+
+LAYERS = ("settings", "select", "tuning", "runtime", "torch", "cli")  # each may import those before it
 
 
 def imported_names(path):
@@ -22,31 +26,61 @@ def imported_packages(path):
     return {name.split(".")[0] for name in imported_names(path)}
 
 
-def sort_modules(root, *packages):
-    """Raises CycleError with the modules of a circle."""
+def import_graph(root, *packages):
     paths = {
         ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__"): path
         for package in packages
         for path in (root / package).rglob("*.py")
     }
-    graph = {
+    return {
         module: {name if name in paths else name.rpartition(".")[0] for name in imported_names(path)}
         for module, path in paths.items()
     }
+
+
+def between_siblings(graph):
+    """The same imports, each between the two modules or folders at which its ends' paths part."""
+    folded = collections.defaultdict(set)
+    for module, imported in graph.items():
+        for other in imported & graph.keys():
+            ours, theirs = module.split("."), other.split(".")
+            depth = 1 + sum(ours[:end] == theirs[:end] for end in range(1, len(ours) + 1))
+            if depth <= min(
+                len(ours), len(theirs)
+            ):  # else one is the `__init__` of a folder around the other
+                folded[".".join(ours[:depth])].add(".".join(theirs[:depth]))
+    return folded
+
+
+def in_order(graph):
+    """Raises CycleError with the members of a circle."""
     return list(graphlib.TopologicalSorter(graph).static_order())
 
 
-def test_there_is_no_import_circle(pytestconfig):
-    order = sort_modules(pytestconfig.rootpath, "perfdb", "solvers", "tuner")
+def test_no_modules_import_in_a_circle(pytestconfig):
+    order = in_order(import_graph(pytestconfig.rootpath, "perfdb", "solvers", "tuner"))
     assert order.index("solvers.problem") < order.index("tuner")
 
 
-def test_a_circle_is_found_inside_a_function_too(tmp_path):
-    (tmp_path / "package").mkdir()
-    (tmp_path / "package" / "a.py").write_text("from package import b")
-    (tmp_path / "package" / "b.py").write_text("def late():\n    from package.a import name")
+def test_the_folders_of_tuner_import_one_way(pytestconfig):
+    graph = between_siblings(import_graph(pytestconfig.rootpath, "tuner"))
+    assert "tuner.tuning.measure" in graph["tuner.tuning.search"]
+    for lower, higher in itertools.pairwise(LAYERS):
+        graph[f"tuner.{higher}"].add(f"tuner.{lower}")
+    in_order(graph)
+
+
+def test_a_circle_is_found_inside_a_function_and_between_folders(tmp_path):
+    sources = {"a/one": "from top.b import one", "b/one": "", "b/two": "def late():\n    import top.a.one"}
+    for name, source in sources.items():
+        (path := tmp_path / "top" / f"{name}.py").parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(source)
+    in_order(graph := import_graph(tmp_path, "top"))
     with pytest.raises(graphlib.CycleError):
-        sort_modules(tmp_path, "package")
+        in_order(between_siblings(graph))
+    (tmp_path / "top/b/one.py").write_text("from top.b.two import late")
+    with pytest.raises(graphlib.CycleError):
+        in_order(import_graph(tmp_path, "top"))
 
 
 @pytest.mark.parametrize(
