@@ -21,6 +21,7 @@ ACTIVATIONS = ("relu", "relu6", "silu", "gelu", "hardswish", "leaky_relu", "gelu
 COMPILED_ACTIVATIONS = ("hardswish", "leaky_relu", "gelu_tanh")
 # A solver is only offered a convolution with one of these if it lists the name in `understands`.
 OPTIONAL_FEATURES = frozenset({"scale", "out_dtype", "transposed_epilogue", "fp8", *COMPILED_ACTIVATIONS})
+MAX_INT8_TERMS = (2**31 - 1) // 128**2
 # What a product in this type costs, in 16-bit products. Exact fp32 takes three in TF32.
 _PRODUCT_COSTS = {"tf32": 2, "fp32": 6}
 
@@ -107,6 +108,10 @@ class Conv(Problem):
         self._settle_epilogue()
         self._settle_channels()
         self._settle_axes()
+        if self.dtype == "int8" and (terms := self.longest_sum) > MAX_INT8_TERMS:
+            raise ValueError(
+                f"an int8 sum of {terms:,} products can overflow int32: the limit is {MAX_INT8_TERMS:,}"
+            )
         layout_matters = False
         for name in ("x", "w", "y"):
             shape = self.shape(name)
@@ -282,6 +287,16 @@ class Conv(Problem):
     @property
     def taps(self) -> int:
         return math.prod(self.filter)
+
+    @property
+    def longest_sum(self) -> int:
+        """The most products that meet in one result."""
+        if self.direction == "bwd-weights":
+            return self.n * math.prod(map(min, self.output, self.input))
+        if self.direction == "fwd":
+            return self.c // self.groups * math.prod(map(min, self.filter, self.input))
+        axes = zip(self.filter, self.stride, self.dilation, self.output, strict=True)
+        return self.k // self.groups * math.prod(min(o, -(-f * math.gcd(s, d) // s)) for f, s, d, o in axes)
 
     @property
     def flops(self) -> int:

@@ -58,7 +58,7 @@ class ConvReference(Reference[Conv]):
         largest_scale = 1.0
         if problem.scale:
             largest_scale = float(abs(operands["scale"]).max()) if operands else value_limit(problem, "scale")
-        typical_sum = math.sqrt(first * second * longest_sum(problem) * largest_scale**2 + sum(added))
+        typical_sum = math.sqrt(first * second * problem.longest_sum * largest_scale**2 + sum(added))
         norm, share = LIMITS["tf32" if problem.tf32 else problem.dtype]
         half_steps = _HALF_STEPS.get(problem.result_dtype, ())
         if problem.out_dtype:  # the epilogue runs in fp32, and its result may be rounded to 16 bits
@@ -67,20 +67,10 @@ class ConvReference(Reference[Conv]):
         return Tolerance(norm, 2 * norm, share * typical_sum, _MIN_NORM_SUMS * typical_sum, *half_steps)
 
 
-def longest_sum(problem: Conv) -> int:
-    """The most products that meet in one result."""
-    if problem.direction == "bwd-weights":
-        return problem.n * math.prod(map(min, problem.output, problem.input))
-    if problem.direction == "fwd":
-        return problem.c // problem.groups * math.prod(map(min, problem.filter, problem.input))
-    axes = zip(problem.filter, problem.stride, problem.dilation, problem.output, strict=True)
-    return problem.k // problem.groups * math.prod(min(o, -(-f * math.gcd(s, d) // s)) for f, s, d, o in axes)
-
-
 def value_limit(problem: Conv, operand: str) -> float:
     """Test values are uniform in [-limit, limit), so that a quantised result seldom saturates."""
     if operand == "scale" and problem.is_quantised:
-        typical_sum = value_limit(problem, "x") ** 2 / 3 * math.sqrt(longest_sum(problem))
+        typical_sum = value_limit(problem, "x") ** 2 / 3 * math.sqrt(problem.longest_sum)
         return _VALUE_LIMITS.get(problem.result_dtype, 4) / 2 / typical_sum
     if operand in ("x", "w") and problem.dtype == "int8" and problem.out_dtype and not problem.scale:
         return 2

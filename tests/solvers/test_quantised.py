@@ -203,3 +203,11 @@ def test_ptxas_leaves_fp8_wgmmas_running_side_by_side(tile):
     problem = Problem.parse("fwd-fp8-NHWC-n8-c256-k256-g1-i28x28-f3x3-p1x1-s1x1-d1x1-scale-outfp8")
     (kernel,) = solver.plan(problem, H100, config).kernels
     assert "wgmma." not in compile_kernel(kernel, H100.architecture)[1]
+
+
+def test_an_int8_sum_is_exact_up_to_the_limit_and_refused_past_it():
+    values = np.full((1, 131_072, 1, 1), -128, np.int8)
+    assert tuner.conv_forward(values[:, 1:], values[:, 1:]).item() == 131_071 * 128**2
+    for shape in values.shape, (1, 2048, 8, 8):
+        with pytest.raises(ValueError, match="int8 sum of 131,072"):
+            tuner.conv_forward(values.reshape(shape), values.reshape(shape))
