@@ -67,7 +67,10 @@ def main() -> None:
             print(f"{problem} is not supported: {error!s:.200}", flush=True)
             continue
         calls = [partial(call, operands(problem)) for _ in range(set_count(problem))]
-        print(f"{problem} {graph_us(calls * -(-LEAST_CALLS // len(calls))):.1f} us", flush=True)
+        print(
+            f"{problem} {graph_us(calls * -(-LEAST_CALLS // len(calls)), torch.cuda.Stream()):.1f} us",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

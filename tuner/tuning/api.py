@@ -36,18 +36,17 @@ def tune(
     """Search each problem that the database does not cover yet, and store the winners.
 
     Both limits are per problem. `device` is "cpu", or a GPU's number or name: by default the caller's
-    current GPU, or else the CPU. `torch` also times PyTorch's own kernel: by default on a GPU, once
-    `tuner.torch` has been imported. Each problem gets its own copy of `sampler`, and one entry in the answer.
+    current GPU, or else the CPU. `torch` also times PyTorch's own kernel: by default on a GPU, where
+    it is installed. Each problem gets its own copy of `sampler`, and one entry in the answer.
     """
     listed = problems if isinstance(problems, Iterable) and not isinstance(problems, str) else [problems]
     parsed = [as_problem(given, "each of the problems") for given in listed]
     ordinals = [callers_ordinal()] if device is None else ordinals_named(str(device))[:1]
-    with_torch = ordinals != [None] and "tuner.torch" in sys.modules if torch is None else torch
     effort = Effort(
         trials=trials,
         time_limit_s=time_limit,
         retune=retune,
-        with_torch=with_torch,
+        with_torch=torch,
         sampler=pickled_sampler(sampler),
     )
     with _one_at_a_time:
@@ -57,7 +56,11 @@ def tune(
 
 def tune_for_call(problem: Problem, device: Device, ordinal: int | None, mode: str) -> list[Record]:
     """What the find mode's search finds, best first. A database that cannot be used only costs a warning."""
-    request = Request(problem, device, Effort(trials=HYBRID_TRIALS if mode == "hybrid" else DEFAULT_TRIALS))
+    trials = HYBRID_TRIALS if mode == "hybrid" else DEFAULT_TRIALS
+    # A call waits for this, so PyTorch is only timed for a program that could run its kernel.
+    request = Request(
+        problem, device, Effort(trials=trials, with_torch=None if "tuner.torch" in sys.modules else False)
+    )
     if request.refusal:
         raise RuntimeError(f"cannot tune {problem}: {request.refusal}")
     store = records.user_records(request.settings)

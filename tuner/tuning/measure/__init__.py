@@ -10,7 +10,7 @@ from perfdb import Trial
 from solvers.problem import Problem
 from solvers.solver import Config, Solver
 from tuner import settings
-from tuner.tuning.measure.job import Candidate, Job, Steps
+from tuner.tuning.measure.job import Candidate, Job, Steps, pytorch_runs
 from tuner.tuning.measure.supervisor import borrowed_worker
 
 if TYPE_CHECKING:  # only a worker needs it
@@ -70,7 +70,7 @@ def measure(
 
 def time_torch(problem: Problem, ordinal: int | None) -> float | None:
     """PyTorch's own time in microseconds, or None if it is missing or cannot run this problem."""
-    if not find_spec("torch"):
+    if not (pytorch_runs(problem) and find_spec("torch")):
         return None
     with borrowed_worker(ordinal, settings.current().cache_dir) as worker:
         (job,) = worker.run([TorchJob(problem=problem)])

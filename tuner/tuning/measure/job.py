@@ -7,6 +7,8 @@ from typing import Any
 
 from perfdb import Trial
 from solvers.caching import cached_property
+from solvers.ops.conv import Conv
+from solvers.ops.norm import Norm
 from solvers.problem import Problem
 from solvers.solver import Config, Solver
 
@@ -48,3 +50,10 @@ class Job:
     setbacks: int = 0  # workers lost while no candidate was running
     result: Any = None
     failure: str | None = None  # why there is no result
+
+
+def pytorch_runs(problem: Problem) -> bool:
+    """Whether PyTorch has anything to compare with. It has no 8-bit kernels, and pads only a forward pass."""
+    if isinstance(problem, Conv):
+        return not problem.is_quantised and (problem.direction == "fwd" or not problem.is_padded_unevenly)
+    return isinstance(problem, Norm)

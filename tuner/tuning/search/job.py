@@ -2,6 +2,7 @@
 
 import pickle
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from perfdb import Record, Search, Trial, best_records
@@ -41,7 +42,7 @@ class SearchJob(Job):
     is_filtered: bool
     workspace_limit_bytes: int | None
     one_per_solver: bool = False  # what the find mode "normal" times
-    with_torch: bool = False
+    with_torch: bool | None = False  # None: if it is installed
     sampler: bytes | None = None  # pickled, so that each search starts it afresh
     stored_records: list[Record] = field(default_factory=list)
     stored_trials: int = 0
@@ -84,7 +85,7 @@ class SearchJob(Job):
             time_limit_s=self.time_limit_s if ran_out_of_time else None,
             workspace_limit_bytes=self.workspace_limit_bytes,
             default_us=default_trial.time_us if default_trial else None,
-            torch_us=self._torch_us(bench, warnings) if self.with_torch else None,
+            torch_us=self._torch_us(bench, warnings),
             toolchain=bench.toolchain,
         )
         return Findings(records, search, warnings)
@@ -186,6 +187,8 @@ class SearchJob(Job):
         return (*best_records(fair), *(record for record in finishers if record.identity in stored))
 
     def _torch_us(self, bench: "Bench", warnings: list[str]) -> float | None:
+        if not (find_spec("torch") if self.with_torch is None else self.with_torch):
+            return None
         try:
             return bench.torch_us()
         except Exception as error:

@@ -5,6 +5,8 @@ import math
 import threading
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
+from itertools import islice
 
 from perfdb import Entry, Record, Search
 from solvers import registry
@@ -15,9 +17,9 @@ from solvers.solver import Config, Solver
 from tuner.select import records
 from tuner.select.defaults import completed, with_defaults
 from tuner.select.neighbours import Store
-from tuner.select.predict import neighbour_configs
+from tuner.select.predict import neighbour_configs, predict
 from tuner.settings import Settings, current, log, using
-from tuner.tuning.measure.job import HANG_TIMEOUT_S, Candidate
+from tuner.tuning.measure.job import HANG_TIMEOUT_S, Candidate, pytorch_runs
 from tuner.tuning.search.job import DEFAULT_TRIALS, SearchJob
 
 NEIGHBOUR_HINTS = 4
@@ -54,7 +56,8 @@ class Effort:
     time_limit_s: float | None = None
     hang_timeout_s: float = HANG_TIMEOUT_S
     retune: bool = False
-    with_torch: bool = False
+    # By default on a GPU, if PyTorch is installed: without its time, a record would overrule a faster kernel.
+    with_torch: bool | None = None
     sampler: bytes | None = None  # from `pickled_sampler`
 
     def __post_init__(self) -> None:
@@ -136,12 +139,17 @@ class Request:
         return [search for search in searches if self._versions.items() <= search.solvers.items()]
 
     @property
-    def _wants_torch(self) -> bool:
-        return self.effort.with_torch and not self.problem.is_quantised
+    def _wants_torch(self) -> bool | None:
+        """None leaves it to the worker, which may be on another machine: there, if PyTorch is installed."""
+        if not pytorch_runs(self.problem) or (self.effort.with_torch is None and not self.device.is_gpu):
+            return False
+        return self.effort.with_torch
 
     def is_met_by(self, entry: Entry) -> bool:
-        effort = self.effort
-        if effort.retune or (self._wants_torch and not entry.torch_us):
+        effort, wants_torch = self.effort, self._wants_torch
+        if effort.retune or (
+            not entry.torch_us and (find_spec("torch") if wants_torch is None else wants_torch)
+        ):
             return False
         return any(
             (search.trial_budget or 0) >= effort.trials
@@ -158,8 +166,12 @@ class Request:
         spent = sum(trial.identity[:2] in self._versions.items() for trial in trials) if is_continued else 0
         known = self.usable(stored) + self.usable(records.SHIPPED.lookup(self.device.name, self.problem.key))
         hints = [Candidate(self.solvers[record.solver], record.config) for record in known]
+        stores = store, records.SHIPPED
+        if not known:  # what calls have run so far is tried early, so that tuning can only improve on it
+            predicted = islice(predict(self.problem, self.device, self.settings, stores=stores), 1)
+            hints = [Candidate(self.solvers[solution.solver], solution.config) for solution in predicted]
         with using(self.settings):
-            near = neighbour_configs(self.problem, self.device, NEIGHBOUR_HINTS, (store, records.SHIPPED))
+            near = neighbour_configs(self.problem, self.device, NEIGHBOUR_HINTS, stores)
         return SearchJob(
             problem=self.problem,
             hang_timeout_s=self.effort.hang_timeout_s,
@@ -181,7 +193,7 @@ class Request:
     def entry_of(self, job: SearchJob) -> Entry:
         """What to store. A job that broke off still leaves its trials, so that none is tried again."""
         for warning in job.result.warnings if job.result else ():
-            log.warning("%s: %s", self.problem, warning)
+            log.warning("%s: %s", self.problem, warning, extra={"topic": warning})
         winners, searches = (job.result.records, (job.result.search,)) if job.has_winner else ((), ())
         return Entry(self.device.name, self.problem.key, winners, searches, tuple(job.trials.values()))
 

@@ -1,4 +1,5 @@
 import dataclasses
+from random import Random
 
 import pytest
 
@@ -7,6 +8,8 @@ from solvers.buffers import DIRECTIONS
 from solvers.cuda.driver import probe_device
 from solvers.device import CPU
 from solvers.problem import Problem
+from solvers.reference import compare, convolve
+from solvers.reference.norm import NormReference
 from tests.tuner.planted import BEHAVIOURS, SMALL, Planted, config
 from tuner.tuning.measure import measure, time_torch
 from tuner.tuning.measure.rig import Layout
@@ -98,5 +101,15 @@ def test_pytorch_is_timed_where_it_has_the_kernel(ordinal):
     fused = dataclasses.replace(SMALL, bias=True, residual=True, activation="relu6", channels_last=True)
     transposed = dataclasses.replace(SMALL, direction="bwd-data", bias=True)
     volume = Problem(direction="bwd-weights", n=1, c=2, k=4, input=(3, 4, 5), filter=(2, 2, 2))
-    assert all(time_torch(problem, ordinal) > 0 for problem in (fused, transposed, volume))
+    causal = dataclasses.replace(SMALL, pad=(0, 2, 0), output=(1, 6, 4))
+    norms = [NormReference.random_problem(Random(seed), 2**10) for seed in range(25)]
+    assert all(time_torch(problem, ordinal) > 0 for problem in (fused, transposed, volume, causal, *norms))
     assert time_torch(dataclasses.replace(SMALL, dtype="int8"), ordinal) is None
+
+
+def test_pytorch_is_timed_on_the_same_computation():
+    torch_peer = pytest.importorskip("tuner.tuning.measure.torch_peer")
+    problem = dataclasses.replace(SMALL, pad=(0, 2, 0), stride=(1, 1, 2), output=(1, 6, 3), activation="silu")
+    call = torch_peer._conv_call(problem, "cpu")
+    operands = {name: tensor.numpy()[:, :, None] for name, tensor in call.args[1].items()}
+    assert compare(problem, operands, call().numpy()[:, :, None], convolve(problem, operands))

@@ -1,13 +1,17 @@
 import dataclasses
 import math
+from types import SimpleNamespace
 
 import pytest
 
 import tuner
-from perfdb import Database
+from perfdb import Database, Entry, Search
+from solvers.device import named_device
 from tests.tuner.planted import SMALL, Planted, behaviour_of, config, plant
 from tuner.devices import device_at
+from tuner.select.records import SHIPPED
 from tuner.tuning.api import tune_for_call
+from tuner.tuning.search.request import Effort, Request
 
 CPU = ("--device", "cpu")
 PADDED_1X1 = (
@@ -136,6 +140,35 @@ def test_the_table_and_pytorchs_time(convtune, user_db):
     assert header.split() == ["problem", "status", "solver", "time", "(us)", "rate", "gain", "trials"]
     assert row.split()[:2] == [SMALL.key, "tuned"] and "GB/s" in row
     assert stored(user_db).torch_us > 0
+
+
+def test_pytorch_is_timed_by_default_on_a_gpu_where_it_is_installed(user_db, monkeypatch):
+    pytest.importorskip("torch")
+    gpu, efforts = named_device("a100"), [Effort(with_torch=wanted) for wanted in (None, False)]
+    requests = [Request(SMALL, gpu, effort) for effort in efforts]
+    job = requests[0].job(Entry(gpu.name, SMALL.key), SHIPPED)
+    record = job.hints[0].trial("ok", time_us=5.0).as_record()
+    versions = {solver.name: solver.version for solver in job.solvers}
+    untimed = Entry(
+        gpu.name, SMALL.key, (record,), (Search(solvers=versions, complete=True, trial_budget=48),)
+    )
+    assert [request.is_met_by(untimed) for request in requests] == [False, True]
+    monkeypatch.setattr("tuner.tuning.search.request.find_spec", lambda name: None)
+    assert requests[0].is_met_by(untimed)
+    assert job._torch_us(SimpleNamespace(torch_us=lambda: 7.0), []) == 7.0
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param(0, marks=pytest.mark.gpu)])
+def test_a_norm_is_tuned_beside_pytorch_and_its_neighbour_is_predicted(device):
+    pytest.importorskip("torch")
+    keys = [
+        "norm-fwd-fp32-NHWC-batch-n8-c64-i196-weight-bias-running",
+        "norm-bwd-bf16-NCHW-group-n4-c64-g32-i256-weight-bias-silu-gradients",
+    ]
+    for tuning in tuner.tune(keys, device=device, trials=12, torch=device == "cpu" or None):
+        assert (tuning.status, tuning.failed_trials, tuning.torch_us > 0) == ("tuned", {}, True)
+        near = tuner.find(dataclasses.replace(tuning.problem, n=7), device)[0]
+        assert (near.source, near.solver.startswith("norm-")) == ("predicted", True)
 
 
 def test_pytorchs_time_can_be_added_to_a_tuned_problem(user_db):
