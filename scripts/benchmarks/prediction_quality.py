@@ -19,6 +19,7 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 import tuner
 from perfdb.runtime import Timing
 from scripts.records import networks
+from solvers.ops.norm import Norm
 from solvers.registry import all_solvers
 from tuner import settings
 from tuner.devices import callers_ordinal, device_at
@@ -31,6 +32,8 @@ TARGET_RATIO = 1.12
 
 
 def layer_of(problem: tuner.Problem) -> Hashable:
+    if isinstance(problem, Norm):
+        return problem.kind, problem.c, problem.pixels
     return problem.c, problem.k, problem.groups, problem.input, problem.filter, problem.stride
 
 

@@ -88,11 +88,11 @@ def random_batches(solver: Solver, options: argparse.Namespace) -> Iterator[list
     small = applicable_problems(solver, device, options.seed, SMALL_ELEMENTS)
     large = applicable_problems(solver, device, options.seed + 1, LARGE_ELEMENTS if device.is_gpu else 2**17)
     runs = 0
-    for problem in itertools.chain.from_iterable(zip(small, small, large, strict=False)):
+    for drawn, problem in enumerate(itertools.chain.from_iterable(zip(small, small, large, strict=False)), 1):
         batch = sampled_cases(solver, problem, device, CONFIGS_RUN, options.seed)
         runs += len(batch)
         yield batch
-        if runs >= options.runs_per_solver:
+        if runs >= options.runs_per_solver and drawn >= options.problems:
             return
 
 
@@ -113,14 +113,14 @@ def check_shapes(solvers: list[Solver], options: argparse.Namespace) -> Counter[
         for problem in (*REPORTED, *HUGE)
     )
     outcomes = run_cases(batches, options, hang_timeout_s=20)
-    if time.time() < options.deadline_s:
+    if time.time() < options.deadline_s and any(solver.operation == "conv" for solver in solvers):
         outcomes[tune_largest(options)] += 1
     return outcomes
 
 
 def tune_largest(options: argparse.Namespace) -> str:
     """A search keeps its finalists' buffers too, and must still fit the card."""
-    problem = max(REPORTED, key=lambda each: each.total_bytes)
+    problem = max(REPORTED, key=lambda reported: reported.total_bytes)
     with tempfile.TemporaryDirectory() as folder, settings.options(db=Path(folder, "tuned.db")):
         (tuning,) = tune(problem, trials=8, device=options.gpu)
     say(f"{tuning.status}: {problem}")
@@ -195,6 +195,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("parts", nargs="*", metavar="PART", help="default: all three")
     parser.add_argument("--only-solver", help="a filter, as in CONVTUNE_FIND_ONLY_SOLVER")
     parser.add_argument("--runs", type=int, default=2200, help="random runs in all")
+    parser.add_argument("--problems", type=int, default=0, help="the least random problems for each solver")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--time-limit", type=float, default=150, help="seconds; what is cut short fails")
     parser.add_argument("--gpu", type=int, default=0)
@@ -218,7 +219,7 @@ def main() -> int:
     options, start_s = parse_options(), time.time()
     device = device_of(options)
     solvers = [
-        each for each in registry.select(options.only_solver) if any(applicable_problems(each, device))
+        solver for solver in registry.select(options.only_solver) if any(applicable_problems(solver, device))
     ]
     options.runs_per_solver = ceil_div(options.runs, len(solvers))
     tasks: list[tuple[str, str, Callable[..., Counter[str]], object]] = [

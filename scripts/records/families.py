@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+from scripts.records.norms import fused_norms, plain_norms
 from solvers.buffers import DIRECTIONS
 from solvers.problem import Problem
 
@@ -56,4 +57,11 @@ def wide_fp32() -> Iterator[Problem]:
         yield _layer(n, channels, channels, (side, side), (3, 3), **kind)
 
 
-FAMILIES = {"audio": audio, "video": video, "decoders": decoders, "wide-fp32": wide_fp32}
+FAMILIES = {
+    "audio": audio,
+    "video": video,
+    "decoders": decoders,
+    "wide-fp32": wide_fp32,
+    "norms": plain_norms,
+    "fused-norms": fused_norms,
+}

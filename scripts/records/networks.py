@@ -66,7 +66,7 @@ def in_fp16(model: nn.Module, x: torch.Tensor, mode: Mode, layout: str) -> tuple
 
 def problems(name: str, arguments: argparse.Namespace) -> Iterator[tuner.Problem]:
     model = build(name)
-    for mode in (MODES[each] for each in arguments.modes):
+    for mode in map(MODES.__getitem__, arguments.modes):
         for layout in arguments.layouts:
             with torch.set_grad_enabled(mode.training):
                 found = tuner.torch.problems(*in_fp16(model, images(mode.batch), mode, layout), fuse=True)

@@ -38,7 +38,7 @@ from tuner.tuning.sweep.local import LocalWorkers
 from tuner.workloads import read_workload, suite_names
 
 SPREAD_PROBLEMS = 600
-OTHER_HALF = {"fp16": "bf16", "bf16": "fp16"}  # every 16-bit layer but the made-up ones is tuned in both
+OTHER_HALF = {"fp16": "bf16", "bf16": "fp16"}  # 16-bit convolutions, but made-up ones, are tuned in both
 
 
 def suite_problems(names: list[str]) -> Iterator[tuner.Problem]:
@@ -67,7 +67,7 @@ def main(words: list[str] | None = None) -> int:
     arguments = parser.parse_args(words)
     stop_s, ordinal = time.monotonic() + arguments.deadline, callers_ordinal()
     device = device_at(ordinal)
-    short_name = next((name for name, each in NAMED_DEVICES.items() if each == device), device.name)
+    short_name = next((name for name, named in NAMED_DEVICES.items() if named == device), device.name)
     shipped = SHIPPED_FOLDER / f"{short_name.lower().replace(' ', '-')}.jsonl"
     output, database = arguments.output or shipped, Database(arguments.db)
     if not arguments.db.exists() and not arguments.afresh:
@@ -78,19 +78,18 @@ def main(words: list[str] | None = None) -> int:
         wanted |= dict.fromkeys(networks.problems(name, arguments))
     torch.cuda.empty_cache()
     wanted |= dict.fromkeys(problem for name in arguments.families for problem in FAMILIES[name]())
-    wanted |= dict.fromkeys(
-        [replace(each, dtype=OTHER_HALF[each.dtype]) for each in wanted if each.dtype in OTHER_HALF]
-    )
-    made_up = dict.fromkeys(
-        each for each in itertools.islice(spread(), arguments.spread) if each not in wanted
-    )
+    halves = [problem for problem in wanted if problem.operation == "conv" and problem.dtype in OTHER_HALF]
+    wanted |= dict.fromkeys(replace(problem, dtype=OTHER_HALF[problem.dtype]) for problem in halves)
+    made_up = [
+        layer for layer in dict.fromkeys(itertools.islice(spread(), arguments.spread)) if layer not in wanted
+    ]
 
     def all_tunings() -> Generator[Tuning, None, None]:
         workers = LocalWorkers([ordinal])
         yield from sweep(
             wanted, Effort(trials=arguments.trials, with_torch=not arguments.without_torch), workers
         )
-        yield from sweep(made_up, Effort(trials=max(1, arguments.trials // 2)), workers)
+        yield from sweep(made_up, Effort(trials=max(1, arguments.trials // 2), with_torch=False), workers)
 
     done, total = 0, len(wanted) + len(made_up)
     try:

@@ -98,7 +98,7 @@ def spread() -> Iterator[Problem]:
             )
             for n in (1, 2, 8, 16, 32, 32, 64, 128)
         )
-        usual = [each for each in problems if _is_usual(each)]
+        usual = [*filter(_is_usual, problems)]
         if usual:
             yield chance.choice(usual)
 

@@ -40,9 +40,8 @@ def test_configs_are_valid_and_their_plans_can_be_launched(solver, device):
                         case
                     )
                     assert step.shared_bytes <= device.shared_bytes, str(case)
-                    for _, tensor_map in pack_params(
-                        step, problem.scalars
-                    ).tensor_maps:  # it raises if a value overflows
+                    packed = pack_params(step, problem.scalars)  # it raises if a value overflows
+                    for _, tensor_map in packed.tensor_maps:
                         assert not broken_rules(tensor_map, tensor_map.pointer.offset_bytes), str(case)
 
 
