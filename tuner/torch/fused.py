@@ -65,8 +65,11 @@ class Convolution:
         options = Options(
             stride, padding, dilation, groups, None, None, *epilogue, None, output_padding, padding_after
         )
-        # It gives None where no kernel is ready, or PyTorch's is faster.
-        self.by_convtune = convolutions.fused(function, options, (*function.names, *self.names[2:]))
+        self._call = convolutions.fused(function, options, (*function.names, *self.names[2:]))
+
+    def by_convtune(self, tensors: tuple[Tensor, ...]) -> Tensor | None:
+        """None where no kernel is ready, or PyTorch's is faster."""
+        return self._call(tensors)
 
     def by_pytorch(self, tensors: tuple[Tensor, ...], convolution: Any = torch.convolution) -> Tensor:
         given = dict(zip(self.names, tensors, strict=True))
