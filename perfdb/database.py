@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -88,6 +89,11 @@ class Database:
     def devices(self) -> list[str]:
         with self.reading() as snapshot:
             return snapshot.devices()
+
+    def outcomes(self, device: str) -> Counter[str]:
+        sql = "SELECT outcome FROM trials JOIN problems ON id = problem_id WHERE device = ?"
+        with self.reading() as snapshot:
+            return Counter(str(outcome) for (outcome,) in snapshot.select(sql, device))
 
     def entries(self, device: str | None = None, trials: bool = True) -> Iterator[Entry]:
         """Every problem, sorted as in a text file. No lock is held between two of them."""

@@ -3,7 +3,7 @@
 import sqlite3
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from perfdb.connection import DatabaseError, connected
@@ -14,6 +14,8 @@ from perfdb.snapshot import COLUMNS, Snapshot, parse_row
 # What this program can never use again, and what another installation may still need.
 STALE = ("outdated", "invalid", "damaged")
 FOREIGN = ("unknown", "newer")
+_PROBLEMS = "SELECT id, device, key FROM problems"
+_IS_ORPHAN = "WHERE problem_id NOT IN (SELECT id FROM problems)"
 
 
 class Finding(NamedTuple):
@@ -37,9 +39,11 @@ class Installed:
         return None
 
 
-def _problems(database: Database) -> list[tuple[Any, ...]]:
-    with database.reading() as snapshot:
-        return list(snapshot.select("SELECT id, device, key FROM problems"))
+def _orphans(snapshot: Snapshot) -> Counter[Finding]:
+    tables = (
+        table for table in snapshot.tables for _ in snapshot.select(f"SELECT 1 FROM {table} {_IS_ORPHAN}")
+    )
+    return Counter(Finding("damaged", f"{table}: its problem is missing") for table in tables)
 
 
 def _readable_rows(snapshot: Snapshot, table: str, problem_id: int, found: Counter[Finding]) -> Iterator[Any]:
@@ -91,10 +95,9 @@ def check(database: Database, installed: Installed) -> Counter[Finding]:
         with database.reading() as snapshot:
             if damage := snapshot.damage("integrity_check"):
                 return Counter([Finding("corrupt", damage)])
-            for table in snapshot.tables:
-                for _ in snapshot.select(f"PRAGMA foreign_key_check({table})"):
-                    found[Finding("damaged", f"{table}: its problem is missing")] += 1
-        for problem in _problems(database):
+            found += _orphans(snapshot)
+            problems = list(snapshot.select(_PROBLEMS))
+        for problem in problems:
             with database.reading() as snapshot:
                 found += _sift(snapshot, problem, installed, STALE + FOREIGN)[1]
     except DatabaseError as error:
@@ -107,9 +110,9 @@ def check(database: Database, installed: Installed) -> Counter[Finding]:
 
 def prune(database: Database, installed: Installed, foreign: bool = False) -> Counter[Finding]:
     """Drop the stale rows, and the foreign ones if asked. Returns what was dropped."""
-    problems = _problems(database)
     database.prepare()
-    dropped: Counter[Finding] = Counter()
+    with database.reading() as snapshot:
+        dropped, problems = _orphans(snapshot), list(snapshot.select(_PROBLEMS))
     for problem in problems:
         with database.writing() as transaction:
             entry, found = _sift(transaction, problem, installed, STALE + FOREIGN if foreign else STALE)
@@ -118,44 +121,24 @@ def prune(database: Database, installed: Installed, foreign: bool = False) -> Co
             elif found:
                 transaction.put(entry)
         dropped += found
-    with database.writing() as transaction:
-        for table in ROW_TYPES:
-            orphans = transaction.connection.execute(
-                f"DELETE FROM {table} WHERE problem_id NOT IN (SELECT id FROM problems)"
-            )
-            dropped += Counter({Finding("damaged", f"{table}: its problem is missing"): orphans.rowcount})
     if dropped:
         with connected(database.path, database.lock_wait_s) as connection:
+            for table in ROW_TYPES:
+                connection.execute(f"DELETE FROM {table} {_IS_ORPHAN}")
             connection.execute("VACUUM")
     return dropped
 
 
-@dataclass
-class DeviceStats:
-    problems: int = 0
-    complete: int = 0
-    records: int = 0
-    outdated_records: int = 0
-    outcomes: Counter[str] = field(default_factory=Counter)  # trials by outcome
-    wins: Counter[str] = field(default_factory=Counter)  # problems by their fastest current solver
-
-
-def stats(database: Database, versions: Mapping[str, int]) -> dict[str, DeviceStats]:
-    """A summary for each device."""
-    by_device: dict[str, DeviceStats] = {}
-    for entry in database.entries(trials=False):
-        summary = by_device.setdefault(entry.device, DeviceStats())
-        summary.problems += 1
-        summary.complete += entry.complete
-        summary.records += len(entry.ranked_records)
-        summary.outdated_records += sum(
-            record.solver_version < versions.get(record.solver, 0) for record in entry.ranked_records
-        )
+def stats(database: Database, device: str, versions: Mapping[str, int]) -> dict[str, Any]:
+    """`outcomes` counts the device's trials, and `wins` its problems by their best current solver."""
+    counts, wins = dict.fromkeys(("problems", "complete", "records", "outdated_records"), 0), Counter[str]()
+    for entry in database.entries(device, trials=False):
+        records = entry.ranked_records
+        counts["problems"] += 1
+        counts["complete"] += entry.complete
+        counts["records"] += len(records)
+        counts["outdated_records"] += sum(row.solver_version < versions.get(row.solver, 0) for row in records)
         if winner := entry.winner(versions):
-            summary.wins[winner.solver] += 1
-    with database.reading() as snapshot:
-        for device, outcome, count in snapshot.select(
-            "SELECT device, outcome, count(*) FROM trials JOIN problems ON id = problem_id GROUP BY 1, 2"
-        ):
-            by_device.setdefault(device, DeviceStats()).outcomes[str(outcome)] = count
-    return dict(sorted(by_device.items()))
+            wins[winner.solver] += 1
+    outcomes = database.outcomes(device)
+    return {"device": device, **counts, "trials": outcomes.total(), "outcomes": outcomes, "wins": wins}

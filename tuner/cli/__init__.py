@@ -1,7 +1,6 @@
 """The `convtune` command."""
 
 import os
-import sqlite3
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -10,20 +9,13 @@ from typing import Annotated
 import typer
 
 import tuner
-from tuner.cli.output import EXIT_BAD_INPUT, EXIT_FAILED, exit_statuses, say
+from tuner.cli.output import EXIT_BAD_INPUT, EXIT_FAILED, exit_statuses, explained, say
 from tuner.log import log
 from tuner.workloads import LimitError
 
 # In the order of --help. Module `tuner.cli.NAME` holds `NAME`: a function, or a Typer of subcommands.
 COMMANDS = "run problems solvers tune find compile driver bench compare report db doctor"
-# The extra that brings each optional module.
-_EXTRAS = {
-    **dict.fromkeys(("cuda", "cupy", "nvmath"), "cuda12 or cuda13"),
-    **dict.fromkeys(("dask", "distributed"), "cluster"),
-    "matplotlib": "report",
-    "onnx": "onnx",
-    "torch": "torch",
-}
+_BAD_INPUT = (ValueError, LimitError, FileNotFoundError, IsADirectoryError, NotADirectoryError)
 
 
 def _show_version(wanted: bool) -> None:
@@ -66,19 +58,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         typer.main.get_command(_application()).main(arguments, prog_name="convtune")
     except SystemExit as leaving:
         return max([int(leaving.code or 0), *exit_statuses])
-    except (ValueError, LimitError, FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
-        return _report(error, EXIT_BAD_INPUT)
-    except (OSError, RuntimeError, LookupError, ImportError, MemoryError, sqlite3.Error) as error:
-        return _report(error, EXIT_FAILED)
+    except (KeyError, IndexError):  # a fault in convtune, whose traceback is its only message
+        raise
+    except (*_BAD_INPUT, OSError, RuntimeError, LookupError, ImportError, MemoryError) as error:
+        log.debug("the command failed", exc_info=error)
+        say(f"error: {explained(error)}")
+        return EXIT_BAD_INPUT if isinstance(error, _BAD_INPUT) else EXIT_FAILED
     return 0
-
-
-def _report(error: Exception, status: int) -> int:
-    if isinstance(error, KeyError | IndexError):  # a fault in convtune, whose traceback is its only message
-        raise error
-    log.debug("the command failed", exc_info=error)
-    missing = error.name if isinstance(error, ModuleNotFoundError) else None
-    extra = _EXTRAS.get(str(missing).split(".")[0])
-    advice = f": install convtune's {extra} extra" if extra else ""
-    say(f"error: {str(error) or type(error).__name__}{advice}")
-    return status

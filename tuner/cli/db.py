@@ -21,6 +21,7 @@ from tuner.cli.output import (
     print_table,
     write_whole,
 )
+from tuner.reports.tables import aligned
 from tuner.select.defaults import completed
 
 db = typer.Typer(help="Summarise, check, merge, export or prune the database.", rich_markup_mode=None)
@@ -89,25 +90,17 @@ def _print_findings(findings: Counter[upkeep.Finding], as_json: bool) -> None:
 def stats(db: DbOption = None, as_json: JsonOption = False) -> None:
     """Count each device's problems, records, trials and wins."""
     database = existing_database()
-    by_device = upkeep.stats(database, solver_versions())
     if not as_json:
         print_lines([f"{database.path}: {database.path.stat().st_size >> 10:,} KiB"])
-    for device, summary in by_device.items():
-        trials = summary.outcomes.total()
+    for device in database.devices():
+        counts = upkeep.stats(database, device, solver_versions())
         if as_json:
-            print_json({"device": device, "trials": trials, **vars(summary)})
+            print_json(counts)
             continue
-        rows = [
-            ("problems", summary.problems),
-            ("  searched completely", summary.complete),
-            *((f"  won by {solver}", count) for solver, count in summary.wins.most_common()),
-            ("records", summary.records),
-            ("  outdated", summary.outdated_records),
-            ("trials", trials),
-            *((f"  {outcome}", count) for outcome, count in summary.outcomes.most_common()),
-        ]
-        print_lines([""])
-        print_table([{device: name, "count": count} for name, count in rows])
+        trials = {f"  {outcome}": count for outcome, count in counts.pop("outcomes").most_common()}
+        wins = {f"won by {solver}": count for solver, count in counts.pop("wins").most_common()}
+        _, *rows = (counts | trials | wins).items()
+        print_lines(["", *aligned([{device: name, "count": count} for name, count in rows])])
 
 
 @db.command()

@@ -23,7 +23,7 @@ from solvers.device import CPU
 from solvers.plugins import ENTRY_POINT_GROUP
 from tuner import settings
 from tuner.cli.common import DbOption, JsonOption
-from tuner.cli.output import EXIT_FAILED, print_table
+from tuner.cli.output import EXIT_FAILED, explained, print_table
 from tuner.select.records import ships_records_for
 from tuner.tuning.measure import measure
 
@@ -132,7 +132,7 @@ def _plugins() -> str:
         try:
             cause = "" if entry_point.load() in loaded else "see the warning above"
         except Exception as error:
-            cause = str(error) or type(error).__name__
+            cause = explained(error)
         if cause:
             raise RuntimeError(f"{entry_point.name} ({entry_point.value}) is left out: {cause}")
     return ", ".join(sorted(offered.names)) or "none"
@@ -205,11 +205,8 @@ def _findings() -> Iterator[dict[str, str]]:
             status, detail = "ok", check()
         except _Note as note:
             status, detail = "note", str(note)
-        except ModuleNotFoundError as error:
-            is_cuda = str(error.name).startswith(("cuda", "nvmath"))
-            status, detail = "error", f"{error}{': install the cuda12 or cuda13 extra' * is_cuda}"
         except Exception as error:  # whatever a broken library raises is the finding
-            status, detail = "error", str(error) or type(error).__name__
+            status, detail = "error", explained(error)
         yield {"check": name, "status": status, "detail": " ".join(detail.split())}
 
 

@@ -19,6 +19,14 @@ from tuner.reports.tables import printable
 EXIT_FAILED, EXIT_BAD_INPUT = 1, 2
 exit_statuses: set[int] = set()
 
+# The extra that brings each optional module.
+_EXTRAS = {
+    **dict.fromkeys(("cuda", "cupy", "nvmath"), "cuda12 or cuda13"),
+    **dict.fromkeys(("dask", "distributed"), "cluster"),
+    "matplotlib": "report",
+    "onnx": "onnx",
+    "torch": "torch",
+}
 # What Python's own table of suffixes lacks.
 _NEWER_TYPES = {
     ".jsonl": "application/json",
@@ -36,6 +44,11 @@ def print_lines(lines: Iterable[str]) -> None:
 def say(message: str) -> None:
     """Tell the user something on stderr."""
     print("\n".join(map(printable, message.split("\n"))), file=sys.stderr, flush=True)
+
+
+def explained(error: Exception) -> str:
+    extra = isinstance(error, ModuleNotFoundError) and _EXTRAS.get(str(error.name).split(".")[0])
+    return f"{error}: install convtune's {extra} extra" if extra else str(error) or type(error).__name__
 
 
 def fail(message: object, status: int = EXIT_FAILED) -> None:

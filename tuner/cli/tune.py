@@ -2,7 +2,6 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from typing import Annotated, Any
 
@@ -51,42 +50,32 @@ def tune(
     limits: dict[str, Any] = {"trials": trials, "time_limit_s": time_limit, "hang_timeout_s": hang_timeout}
     effort = Effort(retune=retune, with_torch=torch, sampler=pickled_sampler(sampler), **limits)
     workers = LocalWorkers(ordinals_named(device)) if scheduler is None else DaskWorkers(scheduler, device)
-    done = []
+    problems, done, models = workload.problems, [], set()
     try:
-        with (
-            _progress(len(workload.problems), shown=not as_json) as advance,
-            contextlib.closing(sweep(workload.problems, effort, workers)) as tunings,
-        ):
+        with _progress_bar(as_json) as bar, contextlib.closing(sweep(problems, effort, workers)) as tunings:
+            task = bar.add_task("tuning", total=len(problems))
             for tuning in tunings:
                 done.append(tuning)
-                advance(tuning)
+                models.add(tuning.device)
+                bar.update(task, advance=1, total=len(problems) * len(models))
                 if tuning.reason:
                     fail(f"{tuning.problem}: {tuning.reason}")
                 if as_json:
                     fields = dict(vars(tuning))
                     print_json({"key": fields.pop("problem").key, **fields})
     finally:
-        if done and not as_json:
-            places = {problem: place for place, problem in enumerate(workload.problems)}
+        if not as_json:
+            places = {problem: place for place, problem in enumerate(problems)}
             _print_summary(sorted(done, key=lambda tuning: places[tuning.problem]))
 
 
-@contextlib.contextmanager
-def _progress(problems: int, shown: bool) -> Iterator[Callable[[Tuning], None]]:
-    from rich.console import Console
+def _progress_bar(is_hidden: bool) -> Any:
+    from rich.console import Console  # slow to import, and only this command needs it
     from rich.progress import MofNCompleteColumn, Progress
 
-    console, models = Console(stderr=True), set()
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    hidden = not (shown and console.is_terminal)
-    with Progress(*columns, console=console, transient=True, disable=hidden, refresh_per_second=2) as bar:
-        task = bar.add_task("tuning", total=problems)
-
-        def advance(tuning: Tuning) -> None:
-            models.add(tuning.device)
-            bar.update(task, advance=1, total=problems * len(models))
-
-        yield advance
+    columns, console = (*Progress.get_default_columns(), MofNCompleteColumn()), Console(stderr=True)
+    is_hidden |= not console.is_terminal
+    return Progress(*columns, console=console, transient=True, disable=is_hidden, refresh_per_second=2)
 
 
 def _print_summary(done: list[Tuning]) -> None:

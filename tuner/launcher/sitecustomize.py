@@ -24,25 +24,17 @@ def _say(text: str) -> None:
 
 
 def _name_clash() -> str | None:
-    """Where the program has a module with the name of one of our packages."""
+    """Where the program has a module with the name of one of our packages, imported or not."""
     for name in _PACKAGES:
-        if name in sys.modules:
-            origin = getattr(sys.modules[name], "__file__", None) or name
-        else:
-            # A folder with no __init__.py would lose to our package, so it is looked for by hand.
-            folder, spec = Path(sys.path[0], name), importlib.util.find_spec(name)
-            origin = str(next(folder.glob("*.py"), "")) or (spec and spec.origin) or str(_ROOT / name)
-        if not Path(origin).resolve().is_relative_to(_ROOT / name):
-            return f"{name!r} ({origin})"
-    return None
-
-
-def _shadowed_module() -> str | None:
-    """The same, for a module that came onto the path only after ours had been imported."""
-    for name in _PACKAGES:
-        spec = importlib.machinery.PathFinder.find_spec(name)
-        if spec and spec.origin and not Path(spec.origin).resolve().is_relative_to(_ROOT / name):
-            return f"{name!r} ({spec.origin})"
+        specs = importlib.util.find_spec(name), importlib.machinery.PathFinder.find_spec(name)
+        # A folder with no __init__.py would lose to our package, so it is looked for by hand.
+        files = (
+            *Path(sys.path[0], name).glob("*.py"),
+            *(spec.origin for spec in specs if spec and spec.origin),
+        )
+        for file in files:
+            if not Path(file).resolve().is_relative_to(_ROOT / name):
+                return f"{name!r} ({file})"
     return None
 
 
@@ -104,7 +96,7 @@ def _sum_up() -> None:
         idle = ["this process ran no convolution on a GPU"] if is_the_program else []
         for line in _summarisers[0]() or idle:
             _say(line)
-        if clash := _shadowed_module():
+        if clash := _name_clash():
             _say(f"convtune's package of that name has hidden the module {clash}. Rename the module.")
 
 

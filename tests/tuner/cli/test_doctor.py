@@ -88,7 +88,7 @@ def test_a_missing_cuda_extra_is_an_error_only_beside_a_driver(findings, monkeyp
     monkeypatch.setattr(doctor, "_has_driver", lambda: False)
     assert findings()["cublaslt"].startswith("note")
     monkeypatch.setattr(doctor, "_has_driver", lambda: True)
-    assert findings()["cublaslt"].endswith("install the cuda12 or cuda13 extra")
+    assert findings()["cublaslt"].endswith("install convtune's cuda12 or cuda13 extra")
 
 
 @pytest.mark.parametrize(
