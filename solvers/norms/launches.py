@@ -137,6 +137,8 @@ def passes_launch(
         "lane_pitch": _lane_pitch(tiling),
         **starts,
     }
+    if problem.training and not second:
+        params |= {"running_mean": None, "running_variance": None}
     return Launch(_passes_kernel(view), (tiling.blocks, 1, 1), tiling.threads, params, shared_bytes)
 
 

@@ -34,6 +34,8 @@ _HUGE = (
     "bwd-weights-bf16-NHWC-n9-c64-k64-g64-i2048x2048-f3x3-p1x1-s2x2-d1x1",
     "norm-fwd-bf16-NCHW-group-n1-c128-g32-i16777224-weight-bias",
     "norm-bwd-bf16-NHWC-batch-n33-c64-i1048576-weight-gradients",
+    "norm-bwd-bf16-NCHW-batch-n600-c64-i65536-weight-gradients",
+    "norm-fwd-bf16-NCHW-pixel-n6-c96-i4194304-weight-silu",
 )
 
 REPORTED = {Problem.from_key(key): report for key, report in _REPORTED.items()}

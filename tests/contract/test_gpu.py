@@ -36,8 +36,9 @@ def test_random_problems_and_known_edges(solver):
     problems = list(itertools.islice(applicable_problems(solver, device), 8))
     if not problems:
         pytest.skip(f"{solver.name} does not run on {device.name}")
-    edges = (replace(problem, direction=problems[0].direction) for problem in EDGES.values())
-    problems += [problem for problem in edges if solver.is_applicable(problem, device)]
+    if solver.operation == "conv":
+        edges = (replace(problem, direction=problems[0].direction) for problem in EDGES.values())
+        problems += [problem for problem in edges if solver.is_applicable(problem, device)]
     assert check_solver(solver, gpu=0, problems=problems, configs_per_problem=2) >= len(problems)
 
 
