@@ -44,10 +44,6 @@ struct Params {
 template <class T>
 DEVICE T* shared(int at_bytes) { return reinterpret_cast<T*>(shared_memory() + at_bytes); }
 
-#ifdef NO_EVICT
-#define load_last_time(p) (*(p))
-#endif
-
 // z = (x - mean) * scale + bias. Subtracting first keeps the digits that a large mean would cost.
 struct ChannelFactors {
   float mean, inverse_deviation, weight, bias;
