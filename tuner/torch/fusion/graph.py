@@ -234,7 +234,10 @@ def _example(value: Any) -> Any:
 
 def unlisted_convolution(*arguments: Any) -> Tensor:
     """`torch.convolution`, which convtune neither serves nor lists, so that it compiles no kernel for it."""
-    if arguments[0].device.type not in ("cpu", "cuda"):
+    kind, tensors = arguments[0].device.type, arguments[:3]
+    if kind not in ("cpu", "cuda"):
         raise Unrecordable("convtune does not take its convolutions here")
+    if torch.is_autocast_enabled(kind) and tensors[0].dtype is not torch.float64:
+        tensors = tuple(t if t is None else t.to(torch.get_autocast_dtype(kind)) for t in tensors)
     with scope.paused():
-        return torch.convolution(*arguments)
+        return torch.convolution(*tensors, *arguments[3:])
