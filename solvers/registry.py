@@ -7,6 +7,7 @@ from solvers.depthwise.planes import DepthwisePlanes
 from solvers.depthwise.solver import Depthwise
 from solvers.device import Device
 from solvers.direct.solver import Direct
+from solvers.fir.solver import Fir
 from solvers.gemm_rewrite.solver import GemmRewrite
 from solvers.igemm.solver import implicit_gemm_solvers
 from solvers.norms.cpu import NumpyNorm
@@ -27,6 +28,7 @@ def all_solvers() -> dict[str, Solver]:
         Direct(),
         Depthwise(),
         DepthwisePlanes(),
+        Fir(),
         GemmRewrite(),
         Im2colGemm(),
         *implicit_gemm_solvers(),

@@ -1,0 +1,1 @@
+"""Long filters on few channels: FIR filters, resampling and state-space layers."""
