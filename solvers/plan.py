@@ -40,6 +40,7 @@ class TensorMap:
     lower_corner: tuple[int, ...] = ()
     upper_corner: tuple[int, ...] = ()
     pixel_steps: tuple[int, ...] = ()
+    rounds_to_tf32: bool = False  # fp32 elements, to nearest, as they are copied
 
     @property
     def swizzle_bytes(self) -> int:

@@ -37,6 +37,7 @@ _DRIVER_FUNCTIONS = {
 }
 _TYPES, _SWIZZLES = driver.CUtensorMapDataType, driver.CUtensorMapSwizzle
 _TYPE_BY_BYTES = {size: int(getattr(_TYPES, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}")) for size in (1, 2, 4)}
+_TF32 = int(_TYPES.CU_TENSOR_MAP_DATA_TYPE_TFLOAT32)
 _SWIZZLE_BY_BYTES = {
     size: int(getattr(_SWIZZLES, f"CU_TENSOR_MAP_SWIZZLE_{size}B")) for size in (32, 64, 128)
 }
@@ -117,8 +118,9 @@ class Context:
         else:
             steps = _c_array("I", [1] * len(box))
             encode, window = _encoder("cuTensorMapEncodeTiled"), (_c_array("I", box), steps)
+        data_type = _TF32 if tensor_map.rounds_to_tf32 else _TYPE_BY_BYTES[tensor_map.element_bytes]
         status = encode(
-            *(c_void_p(target_address), _TYPE_BY_BYTES[tensor_map.element_bytes], len(sizes)),
+            *(c_void_p(target_address), data_type, len(sizes)),
             c_void_p(self._placeholder_address),
             *(_c_array("Q", sizes), _c_array("Q", tensor_map.strides_bytes), *window),
             *(_NO_INTERLEAVE, _SWIZZLE_BY_BYTES[tensor_map.swizzle_bytes], _L2_PROMOTION, _ZERO_FILL),

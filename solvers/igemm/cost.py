@@ -81,7 +81,9 @@ def _step_us(tiling: Tiling, fit: Fit) -> float:
     tensor_us *= fit.portable_tensor_share if is_held_back else fit.tensor_share
     tensor_us += fit.slab_step_us * bool(gemm.slab)
     pause_us = 0.0
-    if gemm.problem.dtype == "fp32":  # a warpgroup loads, splits and adds between its MMAs
+    if tile.a_in_registers and pipeline.uses_wgmma and gemm.problem.tf32:
+        pause_us = fit.tf32_step_us * tile.row_blocks
+    elif tile.a_in_registers:  # a warpgroup loads, splits and adds between its MMAs
         pause_us = fit.fp32_step_us * tile.b_parts * tile.row_blocks * tile.step_taps
     elif gemm.problem.dtype == "fp8":  # it adds each tap's partial sums, and may first wait for them
         pieces = tile.row_blocks * tile.step_taps * ceil_div(tile.n, MOST_NARROW_COLUMNS)

@@ -175,6 +175,7 @@ def _choices(tiling: Tiling, store_vector: int) -> dict[str, int]:
     return {
         "wgrad": gemm.is_wgrad,
         "exact_fp32": tile.b_parts == 2,
+        "a_in_registers": tile.a_in_registers,
         "tile_m": tile.m,
         "tile_n": tile.n,
         "swap_ab": tile.swap_ab,

@@ -44,7 +44,7 @@ class MmaLoop(MainLoop):
         return None if device.compute_capability >= 80 else "needs the tensor cores of sm_80 or later"
 
     def tiling(self, gemm: Gemm, device: Device, config: Config) -> Tiling:
-        tile = tile_of(gemm, config)
+        tile = tile_of(gemm, config, a_in_registers=gemm.problem.dtype == "fp32")
         sets = 2 if gemm.problem.dtype == "fp8" else tile.b_parts
         if tile.accumulators * sets > MOST_ACCUMULATORS:
             raise Misfit("the accumulators do not fit in registers")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from solvers.device import Device
 from solvers.igemm.gemm import Gemm, lower_to_windows, shareable_taps
 from solvers.igemm.main_loop import MainLoop, Parameters
-from solvers.igemm.packing import MOST_PADDING
+from solvers.igemm.packing import MOST_PADDING, is_exact_fp32
 from solvers.igemm.patches import DEPTH_TO_SPACE, patch_refusal
 from solvers.igemm.slabs import slab_refusal
 from solvers.igemm.stems import fold_of
@@ -116,7 +116,7 @@ def _forms(
         gemm = loop.lower(problem, form)
         # Shorter steps are tried where shared memory is tight (shared taps, fp32, or the portable loop's
         # fixed number of stages), for groups, and where steps of 64 channels would be padded.
-        is_crowded = (shares_taps and not gemm.slab) or problem.dtype == "fp32" or loop.pipelining == "stages"
+        is_crowded = (shares_taps and not gemm.slab) or is_exact_fp32(problem) or loop.pipelining == "stages"
         if k_bytes == ks_bytes[-1] or is_crowded or problem.groups > 1 or gemm.a_channels % 64:
             yield form, gemm
         for stages in parameters.get("word_stages", ())[1:] if gemm.packs and k_bytes == ks_bytes[-1] else ():

@@ -43,6 +43,7 @@ class Tile(NamedTuple):
     a: OperandTile
     b: OperandTile
     stage_bytes: int
+    a_in_registers: bool
 
 
 def _atom_width(extent: int, count: int, element_bytes: int) -> int:
@@ -66,14 +67,14 @@ def _a_atom_width(gemm: Gemm, extent: int, swap_ab: bool) -> int:
     return _atom_width(extent, gemm.plane, element_bytes) if gemm.a.planar else 0
 
 
-def tile_of(gemm: Gemm, config: Config) -> Tile:
+def tile_of(gemm: Gemm, config: Config, a_in_registers: bool) -> Tile:
     m, n, k_bytes = config["tile_m"], config["tile_n"], config["depth_bytes"]
     problem, swap_ab, blocks = gemm.problem, bool(config["swapped"]), gemm.diagonal_blocks
     element_bytes, row_blocks = problem.element_bytes, m // 64 // config["warpgroups"]
-    if not row_blocks or (row_blocks == 4 and (n > 64 or element_bytes == 4)):
-        raise Misfit("a warpgroup takes 64 or 128 rows, or 256 of up to 64 columns that are not fp32")
-    if swap_ab and element_bytes == 4:
-        raise Misfit("fp32 A is split in registers, and only a tile's rows can come from there")
+    if not row_blocks or (row_blocks == 4 and (n > 64 or a_in_registers)):
+        raise Misfit("a warpgroup takes 64 or 128 rows, or 256 of up to 64 columns if A is not in registers")
+    if swap_ab and a_in_registers:
+        raise Misfit("this fp32 A passes through registers, and only a tile's rows can come from there")
     if blocks > 1 and n != gemm.b_channels:
         raise Misfit("a block-diagonal tile must be as wide as its merged groups")
     block_tiles = config.get("block_tiles", 1)
@@ -99,4 +100,4 @@ def tile_of(gemm: Gemm, config: Config) -> Tile:
     stage_bytes = staged_a_bytes + b_tiles * round_up(b_bytes, SWIZZLE_PERIOD_BYTES)
     stage_bytes += SWIZZLE_PERIOD_BYTES * gemm.has_odd_planes  # for the words past the ends of odd rows
     shape = m, n, k, k_bytes, config["warpgroups"], block_tiles, swap_ab, row_blocks, row_blocks * n // 2
-    return Tile(*shape, step_taps, b_parts, tap_dilation, a, b, stage_bytes)
+    return Tile(*shape, step_taps, b_parts, tap_dilation, a, b, stage_bytes, a_in_registers)

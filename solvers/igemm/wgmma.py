@@ -35,6 +35,13 @@ def _warpgroups(gemm: Gemm, tile: Tile, pingpong: bool) -> int:
     return (2 if pingpong else tile.warpgroups) + 1 + bool(gemm.word_bytes)
 
 
+def _a_in_registers(gemm: Gemm) -> bool:
+    """wgmma reads TF32 from shared memory only if it is K-major, and truncates what was not rounded."""
+    is_k_major = gemm.a.planar == gemm.is_wgrad
+    is_ready = gemm.problem.tf32 and is_k_major and not gemm.a.word_bytes
+    return gemm.problem.dtype == "fp32" and not is_ready
+
+
 def _check_words(gemm: Gemm, tile: Tile, config: Config) -> None:
     if not gemm.word_bytes:
         raise Misfit("no operand has planes to copy in words")
@@ -52,10 +59,10 @@ def _check_words(gemm: Gemm, tile: Tile, config: Config) -> None:
 
 def _most_accumulators(gemm: Gemm, tile: Tile, pingpong: bool) -> int:
     """A consumer has 224 registers in a block of three warpgroups, else 200. Addresses take 32 to 40.
-    fp32 also holds fragments of A, and exact fp32 a second set of accumulators."""
+    A in registers takes more, and exact fp32 a second set of accumulators."""
     if gemm.transposes_a:  # the producer keeps its share, which leaves 168
-        return 64 // tile.b_parts if gemm.problem.dtype == "fp32" else 128
-    if gemm.problem.dtype == "fp32":
+        return 64 // tile.b_parts if tile.a_in_registers else 128
+    if tile.a_in_registers:
         return 128 // tile.b_parts
     return 192 if _warpgroups(gemm, tile, pingpong) == 3 else 160
 
@@ -89,7 +96,8 @@ def _tensor_maps(gemm: Gemm, view: View | None, box: tuple[int, int]) -> list[An
     lower_corner = tuple([view.axes[i].lower for i in used])
     upper_corner = tuple([view.axes[i].upper(gemm.positions[i]) for i in used])
     im2col = lower_corner, upper_corner, tuple([view.axes[i].stride for i in used])
-    return [TensorMap(start, *layout, box if used else (*box, 1), *im2col) for start in view.pointers]
+    shape = *layout, box if used else (*box, 1), *im2col
+    return [TensorMap(start, *shape, rounds_to_tf32=gemm.problem.tf32) for start in view.pointers]
 
 
 def _planes_param(tiling: Tiling, tensor: Tensor) -> dict[str, Any] | None:
@@ -139,7 +147,11 @@ class WgmmaLoop(MainLoop):
         return None
 
     def tiling(self, gemm: Gemm, device: Device, config: Config) -> Tiling:
-        tile, overlap, multicast = tile_of(gemm, config), config["overlap"], config["sharing"]
+        tile, overlap, multicast = (
+            tile_of(gemm, config, _a_in_registers(gemm)),
+            config["overlap"],
+            config["sharing"],
+        )
         _check_registers(gemm, tile, overlap)
         if gemm.window and not config["word_stages"]:
             raise Misfit("windows are copied in words")

@@ -86,6 +86,15 @@ PATHS = {
         "fwd-fp32-NCDHW-n2-c40-k16-g1-i3x6x7-f2x3x3-p1x1x0-s2x1x1-d1x1x1",
         {"TRANSPOSED_PIXELS": 1},
     ),
+    "TF32 from shared memory, swapped": (
+        f"fwd-fp32-NHWC-n2-c40-k72-g1-i9x10-{WINDOW}-bias-residual-relu-tf32",
+        {"A_IN_REGISTERS": 0, "SWAP_AB": 1},
+    ),
+    "TF32 slabs from planes": (f"fwd-fp32-NCHW-n2-c40-k24-g1-i9x10-{WINDOW}-tf32", {"TRANSPOSED_PIXELS": 1}),
+    "TF32 through registers": (
+        f"bwd-weights-fp32-NHWC-n4-c40-k72-g1-i8x8-{WINDOW}-tf32",
+        {"A_IN_REGISTERS": 1},
+    ),
     "slabs of diagonal blocks": (
         f"fwd-fp16-NCHW-n2-c128-k128-g32-i9x10-{WINDOW}",
         {"TRANSPOSED_PIXELS": 2, "DIAGONAL_BLOCKS": 4},

@@ -6,6 +6,8 @@
 // The bound is just under the largest TF32 value, 3.401e38.
 DEVICE bool can_round(u32 bits) { return fabsf(__uint_as_float(bits)) < 3.4e38f; }
 DEVICE u32 nearest_tf32(u32 bits) { return bits + (1 << 12) & ~0u << 13; }
+// Half the instructions, for a value that goes straight to the tensor cores. It leaves the lowest bits to them.
+DEVICE u32 rounded_for_mma(u32 bits) { return can_round(bits) ? bits + (1 << 12) : bits; }
 
 // Leaves the high part in `bits`, and returns the low part. With EXACT, an infinity becomes a high part of
 // +-1 and an infinite low part. As a high part it would meet the other operand's low part, which may be zero

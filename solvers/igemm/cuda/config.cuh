@@ -12,6 +12,9 @@
 #ifdef CFG_TILE_M  // Both main loops.
 constexpr bool WGRAD = CFG_WGRAD;            // backward-weights. The other two directions are the same code
 constexpr bool EXACT_FP32 = CFG_EXACT_FP32;  // 3xTF32: each operand is split into a high and a low TF32 part
+// A passes through registers on its way to the tensor cores: in fp32 where it has to be split, rounded or transposed.
+// Hopper's TMA rounds to TF32 as it copies, so wgmma reads a K-major A from shared memory, as in 16 bits.
+constexpr bool A_IN_REGISTERS = CFG_A_IN_REGISTERS;
 // A tile's rows and columns, as the tensor cores see them. A gives the rows, or with SWAP_AB the columns.
 // Rows come in blocks of 64 and columns of 16, so swapping suits a layer with few pixels.
 constexpr int TILE_M = CFG_TILE_M, TILE_N = CFG_TILE_N;

@@ -12,6 +12,7 @@ constexpr int WARPGROUPS = CONSUMERS + PRODUCERS, BLOCKS_PER_SM = WARPGROUPS == 
 // and two consumers share the rest: 56 + 2 * 224 beside one producer, and 2 * (56 + 200) beside two.
 // A producer that transposes needs as many as a consumer, so all keep the 168 that they start with.
 constexpr int PRODUCER_REGISTERS = 56, CONSUMER_REGISTERS = WARPGROUPS == 3 ? 224 : 200;
+static_assert(!A_IN_REGISTERS || EXACT_FP32 || STEP_TAPS == 1, "TF32 taps that share a load are K-major");
 static_assert(STAGE_BYTES == TILES_BYTES + ODD_PLANES * STAGE_SPILL_BYTES, "as the host plans");
 static_assert(FIXED_SHARED_BYTES == BARRIER_BYTES + CONSUMERS * (TABLE_BYTES + STAGING_BYTES), "likewise");
 
@@ -45,10 +46,38 @@ DEVICE void multiply_shared(Accumulators& sums, u32 a, u32 stage, int first_row)
   commit_products();
 }
 
-// fp32 rows pass through registers to be rounded or split. Tensor cores truncate as they add, so exact fp32
-// sums each tap afresh, as low * high + high * low + high * high, and then adds that to the total.
+// TF32 rows that wgmma cannot read as they lie. Each MMA's K is a group of its own, whose fragments are loaded while
+// the groups before it run. When this returns, the last step's have all ended.
 template <class Total>
-DEVICE void multiply_fp32(Total& sums, u32 a, u32 stage, int first_row) {
+DEVICE void multiply_tf32(Total& sums, u32 a, u32 stage, int first_row) {
+  constexpr int GROUPS = TILE_K / MMA_K;
+  const u64 columns = descriptor<ColumnTile>(stage);
+  const RowFragments rows(a, first_row + threadIdx.x % 128 / 32 * 16);
+#pragma unroll
+  for (int group = 0; group < GROUPS; ++group) {
+    await_products<GROUPS - 1>();  // which frees the registers that this group had in the last step
+    u32 fragments[ROW_BLOCKS][4];
+#pragma unroll
+    for (int t = 0; t < ROW_BLOCKS; ++t) {
+      rows.load(fragments[t], 64 * t, group * MMA_K);
+#pragma unroll
+      for (u32& word : fragments[t]) {
+        if (A_IN_WORDS) word = rounded_for_mma(word);
+        pin(word);
+      }
+    }
+    begin_products();
+#pragma unroll
+    for (int t = 0; t < ROW_BLOCKS; ++t) wgmma_tf32(sums[t], fragments[t], moved(columns, columns_start(0, 0) + 32 * group), 1);
+    commit_products();
+  }
+  __syncwarp();  // the arrival that frees this stage only orders its own lane's reads
+}
+
+// Tensor cores truncate as they add, so exact fp32 sums each tap afresh, as low * high + high * low + high * high,
+// and then adds that to the total.
+template <class Total>
+DEVICE void multiply_exactly(Total& sums, u32 a, u32 stage, int first_row) {
   constexpr int PRODUCTS = TILE_K / MMA_K;
   const u64 columns = descriptor<ColumnTile>(stage);
   const int warp_row = first_row + threadIdx.x % 128 / 32 * 16;
@@ -60,48 +89,44 @@ DEVICE void multiply_fp32(Total& sums, u32 a, u32 stage, int first_row) {
     for (int i = 0; i < ROW_BLOCKS * PRODUCTS; ++i) {
       const int t = i / PRODUCTS, product = i % PRODUCTS;
       rows.load(high[t][product], 64 * t, product * MMA_K);
-      split_fragment<EXACT_FP32>(high[t][product], low[t][product]);
+      split_fragment<true>(high[t][product], low[t][product]);
 #pragma unroll
-      for (int word = 0; word < 4; ++word) {
-        pin(high[t][product][word]);
-        if (EXACT_FP32) pin(low[t][product][word]);
-      }
+      for (int word = 0; word < 4; ++word) pin(high[t][product][word]), pin(low[t][product][word]);
     }
     Total fresh;
-    Total& into = EXACT_FP32 ? fresh : sums;
     begin_products();
 #pragma unroll
-    for (int term = EXACT_FP32 ? 0 : 2; term < 3; ++term)
+    for (int term = 0; term < 3; ++term)
 #pragma unroll
       for (int i = 0; i < ROW_BLOCKS * PRODUCTS; ++i) {
         const int t = i % ROW_BLOCKS, product = i / ROW_BLOCKS;
-        wgmma_tf32(into[t], term == 0 ? low[t][product] : high[t][product],
+        wgmma_tf32(fresh[t], term == 0 ? low[t][product] : high[t][product],
                    moved(columns, columns_start(tap, term == 1) + 32 * product), term || product);
       }
     commit_products();
     await_products<0>();
-    pin_all(into);
-    if (EXACT_FP32) add_sums(sums, fresh);
+    pin_all(fresh);
+    add_sums(sums, fresh);
   }
 }
 
 // A tile's main loop. `hand_over` is called once its last MMAs have started. promotion.cuh has fp8's.
-template <class T, class Release, class HandOver>
-DEVICE void multiply(Accumulators& sums, Pipeline& pipeline, SlabRing& slabs, int steps, int first_row,
+template <class T, class Total, class Release, class HandOver>
+DEVICE void multiply(Total& sums, Pipeline& pipeline, SlabRing& slabs, int steps, int first_row,
                      Release release, HandOver hand_over) {
   u32 running = 0, running_slab = 0;  // the `empty` barriers of what MMAs may still be reading
 #pragma unroll 1
   for (int left = steps; left > 0; --left, pipeline.advance()) {
     await_barrier(pipeline.full(), pipeline.parity);
     const u32 a = SLABS ? slabs.await_step() : pipeline.tiles();
-    if constexpr (is_same<T, float>) {
-      multiply_fp32(reinterpret_cast<T(&)[ROW_BLOCKS][TILE_N / 2]>(sums), a, pipeline.tiles(), first_row);
+    if constexpr (EXACT_FP32) {
+      multiply_exactly(sums, a, pipeline.tiles(), first_row);
       __syncwarp();  // an arrival only orders its own lane's reads
       release(pipeline.empty());
       if (SLABS) slabs.release(slabs.end_step());
     } else {
-      multiply_shared<T>(sums, a, pipeline.tiles(), first_row);
-      await_products<1>();
+      if constexpr (A_IN_REGISTERS) multiply_tf32(sums, a, pipeline.tiles(), first_row);
+      else multiply_shared<T>(sums, a, pipeline.tiles(), first_row), await_products<1>();
       if (running) release(running);
       running = pipeline.empty();
       if (SLABS) slabs.release(running_slab), running_slab = slabs.end_step();

@@ -10,7 +10,7 @@ constexpr int PUBLISHING_WARPS = 2 * (A_IN_WORDS + B_IN_WORDS);
 // As a rule one lane arrives at a barrier for its warp. Lanes that touch a stage between two cp.async copies
 // each arrive for themselves: one arrival after __syncwarp() would do, but racecheck could not confirm it.
 constexpr int PUBLISHING_LANES = ODD_PLANES ? 32 : 1;
-constexpr bool LANES_RELEASE = COPIES_WORDS && is_same<Element, float>;
+constexpr bool LANES_RELEASE = COPIES_WORDS && A_IN_REGISTERS;
 constexpr int FULL_ARRIVALS = A_WARPS + B_WARPS + PUBLISHING_WARPS * PUBLISHING_LANES;
 
 // An operand that the packing pass does not write can be loaded while that pass still runs.

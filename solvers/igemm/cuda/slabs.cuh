@@ -6,10 +6,11 @@
 #include "loads.cuh"
 #include "ptx/hopper.cuh"
 #include "ring.cuh"
+#include "tf32.cuh"
 
 constexpr int TRANSPOSING_WARPS = TRANSPOSED_PIXELS ? 3 : 0;  // the producer's fourth loads B
 // Each lane that has touched a slab by itself also arrives for itself, as in producers.cuh.
-constexpr bool LANES_RELEASE_SLABS = TRANSPOSED_PIXELS && is_same<Element, float>;
+constexpr bool LANES_RELEASE_SLABS = TRANSPOSED_PIXELS && A_IN_REGISTERS;
 
 // A channels-first A, for TRANSPOSED_PIXELS. `channels` are one GEMM's.
 struct SlabPlanes {
@@ -132,8 +133,10 @@ struct Transposer {
         const u32* const own = words + access * ACCESS;
         Vector<u32, 4> channels;
 #pragma unroll
-        for (int i = 0; i < 4; ++i)
-          channels.values[i] = ACCESS == 4 ? own[i] : __byte_perm(own[2 * i], own[2 * i + 1], pixel ? 0x7632 : 0x5410);
+        for (int i = 0; i < 4; ++i) {
+          if constexpr (ACCESS == 4) channels.values[i] = EXACT_FP32 ? own[i] : rounded_for_mma(own[i]);
+          else channels.values[i] = __byte_perm(own[2 * i], own[2 * i + 1], pixel ? 0x7632 : 0x5410);
+        }
         if (row < slabs.rows) *shared_pointer<Vector<u32, 4>>(to ^ 16 * access) = channels;
       }
     }

@@ -44,7 +44,7 @@ using RowTile = Either<SWAP_AB, BTile, ATile>;
 using ColumnTile = Either<SWAP_AB, ATile, BTile>;
 constexpr int B_START_BYTES = SLABS ? 0 : ATile::BYTES;
 constexpr int TILES_BYTES = B_START_BYTES + STEP_TAPS * B_PARTS * BTile::BYTES;
-static_assert(!SWAP_AB || sizeof(Element) != 4, "wgmma takes only the rows from registers, where fp32 A is split");
+static_assert(!(SWAP_AB && A_IN_REGISTERS), "wgmma takes only the rows from registers");
 
 // Where in a stage a tap's operands start.
 DEVICE u32 a_tile_start(int tap) { return tap * TAP_DILATION * ATile::ROW_BYTES; }

@@ -43,4 +43,5 @@ def encode(tensor_map: TensorMap, address: int) -> np.ndarray:
     per_axis = [tensor_map.sizes, (0, *tensor_map.strides_bytes), tensor_map.box]
     per_axis += [(0, *values) for values in from_second_axis]
     head = [address, len(tensor_map.sizes), bool(tensor_map.lower_corner), tensor_map.element_bytes]
+    head.append(tensor_map.rounds_to_tf32)
     return np.array(head + [value for values in per_axis for value in (*values, 0, 0, 0, 0)[:5]], np.int64)

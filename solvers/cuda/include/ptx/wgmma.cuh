@@ -60,17 +60,18 @@ DEVICE void await_products() {
 #define HALF_OPTIONS ", 1, 1, " TEXT(WGMMA_TRANSPOSE_A) ", " TEXT(WGMMA_TRANSPOSE_B)
 
 // sum (64 x WGMMA_COLUMNS) += a * b over 32 bytes of depth, both given by descriptors.
-// T is Half, BFloat16, i8 or Float8. Without `keep` the old sum is dropped.
+// T is Half, BFloat16, i8, Float8, or float for TF32. Without `keep` the old sum is dropped.
 template <class T, class Sum>
 DEVICE void wgmma(Sum* sum, u64 a, u64 b, u32 keep = 1) {
   u32 a0 = 0, a1 = 0, a2 = 0, a3 = 0;
   if constexpr (is_same<T, Half>) WGMMA("k16.f32.f16.f16", "%0", HALF_OPTIONS, "+f");
   else if constexpr (is_same<T, BFloat16>) WGMMA("k16.f32.bf16.bf16", "%0", HALF_OPTIONS, "+f");
   else if constexpr (is_same<T, Float8>) WGMMA("k32.f32.e4m3.e4m3", "%0", ", 1, 1", "+f");
+  else if constexpr (is_same<T, float>) WGMMA("k8.f32.tf32.tf32", "%0", ", 1, 1", "+f");
   else WGMMA("k32.s32.s8.s8", "%0", "", "+r");
 }
 
-// The same in TF32, with a's fragment in registers.
+// TF32 with a's fragment in registers.
 DEVICE void wgmma_tf32(float (&sum)[WGMMA_COLUMNS / 2], const u32 (&fragment)[4], u64 b, u32 keep) {
   u64 a = 0;
   u32 a0 = fragment[0], a1 = fragment[1], a2 = fragment[2], a3 = fragment[3];

@@ -11,7 +11,8 @@ namespace {
 // tensor_maps.py writes this, and puts its address at the start of the kernel's TensorMap.
 struct Map {
   const char* start;
-  int64_t axes, im2col, element_bytes, sizes[5], strides_bytes[5], box[5], lower[5], upper[5], steps[5];
+  int64_t axes, im2col, element_bytes, rounds_to_tf32;
+  int64_t sizes[5], strides_bytes[5], box[5], lower[5], upper[5], steps[5];
 };
 
 struct BulkCopy {
@@ -64,6 +65,8 @@ void read_row(const Map& map, const int64_t* at, char* row) {
   from += first * map.element_bytes;
   check_global(from, (end - first) * map.element_bytes, false);
   memcpy(row + (first - at[0]) * map.element_bytes, from, (end - first) * map.element_bytes);
+  for (uint32_t& bits : std::span(reinterpret_cast<uint32_t*>(row), map.rounds_to_tf32 * map.box[0]))
+    bits = ((bits & 0x7fffffff) > 0x7f800000 ? 0x7fffffff : bits + 0xfff + (bits >> 13 & 1)) & ~0u << 13;
 }
 
 void read_box(const Map& map, const int* start, BulkCopy& copy) {
