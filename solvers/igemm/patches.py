@@ -63,6 +63,9 @@ def patch_refusal(problem: Conv) -> str | None:
     products = patch.pixels * math.prod(patch.taps)
     if products > MOST_ZERO_FACTOR * problem.taps:
         return f"depth-to-space would pad the filter with zeros to over {MOST_ZERO_FACTOR} times its size"
+    axes = zip(problem.filter, problem.dilation, problem.stride, strict=True)
+    if products > problem.taps and all([(taps - 1) * step < stride for taps, step, stride in axes]):
+        return "windows do not overlap, and depth-to-space would spread a NaN to the pixels between them"
     if max(products * problem.c, *map(math.prod, zip(patch.taps, patch.steps, strict=True))) > MOST_COUNT:
         return "depth-to-space counts the weights' rows and the filter's span in 32 bits"
     return None

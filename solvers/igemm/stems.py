@@ -17,6 +17,7 @@ class Fold(NamedTuple):
     lines: int
     pitch: int
     channels: int  # that a window's pixels have together, with padding
+    loaded_channels: int  # of those. The rest read as zeros
     filter: tuple[int, int, int]  # what is left of it
 
 
@@ -26,9 +27,15 @@ def fold_of(problem: Conv) -> Fold | None:
     if not is_stem or width == 1 or problem.dilation[2] > 1:
         return None
     lines = min(height, problem.stride[1]) if problem.dilation[1] == 1 else 1
-    # Every window must start at a whole access.
-    pitch = round_up(lines * problem.c, access(problem) // math.gcd(access(problem), problem.stride[2]))
-    return Fold(lines, pitch, padded_channels(problem, width * pitch), (depth, ceil_div(height, lines), 1))
+    # Past a window's end lies the next one, whose NaN would survive the zero weights there. So where windows
+    # do not overlap, loads stop at the end. Loads start and stop at whole accesses.
+    stops = problem.direction == "fwd" and width <= problem.stride[2]
+    aligned_pixels = math.gcd(access(problem), problem.stride[2], width * stops)
+    pitch = round_up(lines * problem.c, access(problem) // aligned_pixels)
+    channels = padded_channels(problem, width * pitch)
+    return Fold(
+        lines, pitch, channels, width * pitch if stops else channels, (depth, ceil_div(height, lines), 1)
+    )
 
 
 def folded_x(packer: Packer, x: Tensor, axes: Axes, fold: Fold) -> tuple[Tensor, Axes]:
@@ -45,7 +52,7 @@ def folded_x(packer: Packer, x: Tensor, axes: Axes, fold: Fold) -> tuple[Tensor,
     job = packer.add(x.pointer, rows, columns, (width.positions - 1) * window_stride + fold.channels, stack)
     sizes = (depth.size, height.size, width.positions)
     strides = (height.size * job.pitch, job.pitch, window_stride)
-    layout = fold.channels, sizes, depth.size * strides[0], 1, strides, fold.channels
+    layout = fold.loaded_channels, sizes, depth.size * strides[0], 1, strides, fold.channels
     return Tensor(job.pointer, x.images, *layout), (depth, height, identity_axis(width.positions))
 
 

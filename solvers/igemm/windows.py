@@ -67,6 +67,8 @@ def window_refusal(problem: Conv) -> str | None:
         return (
             f"x's address, its rows and the stride along them must be multiples of {LEAST_WORD_BYTES} bytes"
         )
+    if window.has_gaps and problem.direction == "fwd" and problem.filter[2] <= problem.stride[2]:
+        return "words that reach past a window would bring in a neighbouring patch's NaN"
     if max(*problem.pad[:2], ceil_div(problem.pad[2] * window.pixel, window.word)) > MOST_OVERHANG:
         return f"a window may stick out of x by {MOST_OVERHANG} lines or words, which is counted in four bits"
     if problem.size_bytes("x") > MOST_X_BYTES or window.channels > MOST_CHANNELS:
