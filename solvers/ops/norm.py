@@ -157,9 +157,9 @@ class Norm(Problem):
                 " or norm-bwd-fp32-NCHW-group-n8-c16-g4-i196"
             )
         fields: dict[str, Any] = {name: value for name, value in match.groupdict().items() if value}
-        numbers = {name: int(value) for name, value in fields.items() if value.isdigit()}
+        fields |= {name: int(value) for name, value in fields.items() if value.isdigit()}
         training = not fields.pop("eval", False)
-        return cls(training=training, **fields | numbers)
+        return cls(training=training, **fields)
 
     @cached_property
     def key(self) -> str:

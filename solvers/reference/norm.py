@@ -17,6 +17,9 @@ from solvers.reference.conv import EXACT_ACTIVATIONS
 from solvers.reference.tolerance import LIMITS, Tolerance, mean_square
 
 _SOURCE = Path(__file__).with_name("norm_reference.cu")
+_STATISTICS = ("mean", "inverse_deviation", "running_mean", "running_variance")
+_KERNEL_READS = ("x", "dy", "y", "residual", "weight", "bias", *_STATISTICS)
+_KERNEL_WRITES = ("y", "dx", "dresidual", "dweight", "dbias", *_STATISTICS)
 _THREADS = 256
 _THREADS_TO_FILL_A_GPU = 2**16
 _FP32_STEP = 2**-23
@@ -164,21 +167,17 @@ class NormReference(Reference[Norm]):
         problem = self.problem
         planes, statistics = problem.n * problem.c, problem.elements("mean")
         parts = min(problem.pixels, ceil_div(_THREADS_TO_FILL_A_GPU, planes))
-        read = ("x", "dy", "y", "residual", "weight", "bias", "mean", "inverse_deviation")
-        read += ("running_mean", "running_variance")
-        written = ("y", "dx", "dresidual", "mean", "inverse_deviation", "running_mean", "running_variance")
-        written += ("dweight", "dbias")
         given = (*problem.inputs, *problem.updated)
         params = {
             **{
                 name: {"data": Pointer(name), "dtype": TYPES[problem.operand_dtype(name)].code}
                 if name in given
                 else None
-                for name in read
+                for name in _KERNEL_READS
             },
             **{
                 exact_buffer(name): Pointer(exact_buffer(name)) if name in problem.written else None
-                for name in written
+                for name in _KERNEL_WRITES
             },
             **{name: Scalar(name) for name in problem.scalars},
             **{
