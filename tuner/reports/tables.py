@@ -16,6 +16,11 @@ def figure(value: float | None, form: str = "{:,.1f}") -> str | None:
     return None if value is None else form.format(value)
 
 
+def duration(time_us: float) -> str:
+    unit, scale = ("s", 1e6) if time_us >= 1e6 else ("ms", 1e3) if time_us >= 1e3 else ("us", 1)
+    return f"{time_us / scale:,.2f} {unit}"
+
+
 def _cells(rows: Rows) -> tuple[list[list[str]], list[bool]]:
     """The lines from the header on, and for each column whether it holds numbers."""
     body = [["-" if cell is None else printable(str(cell)) for cell in row.values()] for row in rows]

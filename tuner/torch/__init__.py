@@ -58,6 +58,8 @@ class Usage:
     calls: int
     solver: str  # "pytorch" for PyTorch's own kernel
     source: str
+    pytorch_us: float | None = None  # of one call, and None until measured
+    convtune_us: float | None = None
 
     def __str__(self) -> str:
         return f"{self.calls:8}  {self.problem or '-'}  {self.solver} ({self.source})"

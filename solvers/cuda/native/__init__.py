@@ -18,6 +18,7 @@ _PROTOTYPES: Prototypes = {
     "run": (c_int, c_void_p, c_void_p, c_void_p),
     "insert": (None, c_void_p),
     "remove": (None, c_void_p),
+    "limit_sigterm": (None, c_int),
 }
 
 
