@@ -1,7 +1,7 @@
 """The path of `tuner.conv_*`. A warm call is a lookup, an allocation and launches."""
 
 from collections.abc import Hashable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from solvers.caching import cached_property
@@ -85,6 +85,11 @@ def convolve(function: Function, arrays: dict[str, Any], options: Options, **opt
         if array is not None:
             arrays[name] = array
     epoch, given, kinds = table.epoch, [*arrays.values()], (*map(type, options),)
+    library: Any = library_of(type(given[0]))
+    if library and library.needs_gradient(given):
+        from tuner.torch.direct import without_gradient
+
+        return without_gradient(partial(convolve, function, arrays, options), arrays)
     # The types tell 1 from 1.0 and True. A list or an array has no hash, and goes by its text.
     key: Any = function, kinds, options if _IMMUTABLE.issuperset(kinds) else repr(options), *arrays
     try:
@@ -93,7 +98,6 @@ def convolve(function: Function, arrays: dict[str, Any], options: Options, **opt
                 return result
             key, _ = path.native.missed(path.native.linked())
         else:
-            library: Any = library_of(type(given[0]))
             hash(key := (key, settings.current(), *library.signature(given)))
     except (AttributeError, TypeError, RuntimeError):  # it has no key, and the checks will say what is wrong
         key = None

@@ -8,6 +8,7 @@ from tuner.runtime.arguments import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, TR
 
 Array = TypeVar("Array")
 PerAxis = int | Sequence[int]
+Padding = int | str | Sequence[int | Sequence[int]]  # a pair pads an axis before and after
 
 
 def conv_forward(
@@ -15,7 +16,7 @@ def conv_forward(
     w: Array,
     *,
     stride: PerAxis = 1,
-    padding: PerAxis | str = 0,
+    padding: Padding = 0,
     dilation: PerAxis = 1,
     groups: int = 1,
     scale: Array | None = None,
@@ -45,7 +46,7 @@ def conv_backward_data(
     x_shape: Sequence[int],
     *,
     stride: PerAxis = 1,
-    padding: PerAxis | str = 0,
+    padding: Padding = 0,
     dilation: PerAxis = 1,
     groups: int = 1,
     tf32: bool = False,
@@ -63,7 +64,7 @@ def conv_backward_weights(
     w_shape: Sequence[int],
     *,
     stride: PerAxis = 1,
-    padding: PerAxis | str = 0,
+    padding: Padding = 0,
     dilation: PerAxis = 1,
     groups: int = 1,
     tf32: bool = False,
@@ -80,7 +81,7 @@ def conv_transpose(
     w: Array,
     *,
     stride: PerAxis = 1,
-    padding: PerAxis | str = 0,
+    padding: Padding = 0,
     output_padding: PerAxis = 0,
     dilation: PerAxis = 1,
     groups: int = 1,

@@ -25,16 +25,18 @@ def raise_pending() -> None:
         raise error
 
 
+def _keep_pending(error: BaseException) -> bool:
+    _thread.error = error
+    return False
+
+
 def _callback(step: PythonStep) -> Any:
     def run(addresses: Any, stream: int | None) -> bool:
-        try:
-            step(tuple(addresses[: structs.MAX_BUFFERS]), stream or 0)
-        except BaseException as error:  # it cannot pass through C
-            _thread.error = error
-            return False
+        step(tuple(addresses[: structs.MAX_BUFFERS]), stream or 0)
         return True
 
-    return structs.Callback(run)
+    library = native.library()  # without it, nothing calls back
+    return structs.Callback(library.catching((run, _keep_pending)) if library else run)
 
 
 def _check(status: int) -> None:

@@ -103,10 +103,14 @@ def _padding(options: Options, spans: Sequence[int], stride: Sequence[int]) -> t
     """The padding before each axis, and at its two ends together."""
     padding = options.padding
     if not isinstance(padding, str):
-        before = after = _per_axis("padding", padding, len(spans), 0)
-        if options.padding_after is not None:
-            after = _per_axis("padding", options.padding_after, len(spans), 0)
-        return list(before), [sum(ends) for ends in zip(before, after, strict=True)]
+        ends = padding, padding if options.padding_after is None else options.padding_after
+        if _is_sequence(padding) and any(map(_is_sequence, padding)):
+            pairs = [entry if _is_sequence(entry) else (entry, entry) for entry in padding]
+            if any(len(pair) != 2 for pair in pairs):
+                raise ValueError(f"padding must give an axis one integer or a pair, not {padding!r}")
+            ends = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+        before, after = (_per_axis("padding", end, len(spans), 0) for end in ends)
+        return list(before), [sum(pair) for pair in zip(before, after, strict=True)]
     if padding not in ("same", "valid"):
         raise ValueError(f'padding must be "same", "valid" or integers, not {padding!r}')
     if padding == "same" and max(stride) > 1:

@@ -153,6 +153,8 @@ class BoundCall:
         call, library, main = self.call, self.call.library, self.call.problem.result
         with library.scope(call.ordinal, self.label):
             used = dict(arrays)
+            for name in arrays.keys() & {"out", *call.problem.updated}:
+                library.will_write(arrays[name])
             if "out" in arrays and self._can_write(arrays):
                 used[main] = arrays["out"]
             made: list[Any] = []

@@ -36,8 +36,7 @@ class Library:
             for a in arrays
         ]
 
-    @staticmethod
-    def address(array: Any) -> int:
+    def address(self, array: Any) -> int:
         return array.ctypes.data
 
     def describe(self, name: str, array: Any) -> Operand:
@@ -72,8 +71,14 @@ class Library:
     def hold(self, result: Any, scratch: list[Any]) -> None:
         """Keep a call's temporary arrays for as long as a captured graph may use them."""
 
+    def will_write(self, array: Any) -> None:
+        """Called before the address of one of the caller's arrays is taken for writing."""
+
     def mark_written(self, out: Any) -> None:
         pass
+
+    def needs_gradient(self, arrays: Iterable[Any]) -> bool:
+        return False
 
 
 class _CuPy(Library):
@@ -82,8 +87,7 @@ class _CuPy(Library):
     def signature(self, arrays: Iterable[Any]) -> list[Any]:
         return [(type(a), a.shape, a.strides, a.dtype, a.data.device_id, a.data.ptr & 15) for a in arrays]
 
-    @staticmethod
-    def address(array: Any) -> int:
+    def address(self, array: Any) -> int:
         return array.data.ptr
 
     def _ordinal(self, array: Any) -> int | None:
@@ -108,13 +112,24 @@ class _PyTorch(Library):
 
     def __init__(self, module: Any) -> None:
         super().__init__(module)
-        self.address = module.Tensor.data_ptr  # type: ignore[method-assign]
         self.out_of_memory = module.OutOfMemoryError
 
+    def address(self, array: Any) -> int:
+        """`data_ptr` would give a lazy clone memory of its own."""
+        start = self.module._C._data_address(array)
+        return start and start + array.storage_offset() * array.element_size()
+
     def signature(self, arrays: Iterable[Any]) -> list[Any]:
+        address = self.address
         return [
-            (type(a), a.shape, a.stride(), a.dtype, a.device, a.data_ptr() & 15, a.is_neg()) for a in arrays
+            (type(a), a.shape, a.stride(), a.dtype, a.device, address(a) & 15, a.is_neg()) for a in arrays
         ]
+
+    def needs_gradient(self, arrays: Iterable[Any]) -> bool:
+        torch = self.module
+        if torch.autograd.forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled():
+            return True
+        return torch.is_grad_enabled() and any([getattr(array, "requires_grad", False) for array in arrays])
 
     def describe(self, name: str, array: Any) -> Operand:
         torch = self.module
@@ -123,18 +138,21 @@ class _PyTorch(Library):
             raise TypeError(
                 f"{name} must be a plain dense tensor, not a {array.layout} {type(array).__name__}"
             )
-        if not (array.is_cuda or array.is_cpu):
-            raise ValueError(f"{name} is on {array.device}, and convtune runs on NVIDIA GPUs and the CPU")
+        if not (array.is_cpu or (array.is_cuda and not torch.version.hip)):
+            place = "a ROCm GPU" if array.is_cuda else array.device
+            raise ValueError(f"{name} is on {place}, and convtune runs on NVIDIA GPUs and the CPU")
         if array.is_neg():
             raise ValueError(
                 f"{name} has the negative bit, so its memory is not its values: use resolve_neg()"
             )
-        if not (address := array.data_ptr()) and array.numel():
+        if not (address := self.address(array)) and array.numel():
             raise ValueError(f"{name} has no memory")
         size = array.element_size()
         strides_bytes = tuple([size * step for step in array.stride()])
-        place = (array.get_device() if array.is_cuda else None, address)
-        return Operand(name, tuple(array.shape), strides_bytes, size, _torch_name(array.dtype), *place)
+        ordinal = array.get_device() if array.is_cuda else None
+        return Operand(
+            name, tuple(array.shape), strides_bytes, size, _torch_name(array.dtype), ordinal, address
+        )
 
     def allocator(
         self, shape: tuple[int, ...], channels_last: bool, dtype: str, ordinal: int | None
@@ -159,6 +177,9 @@ class _PyTorch(Library):
     def scope(self, ordinal: int | None, label: str) -> contextlib.AbstractContextManager[Any]:
         is_profiled = self.module._C._autograd._profiler_enabled()
         return self.module.profiler.record_function(label) if is_profiled else _NOTHING
+
+    def will_write(self, array: Any) -> None:
+        array.data_ptr()  # a lazy clone stops sharing its memory
 
     def mark_written(self, out: Any) -> None:
         self.module.autograd.graph.increment_version(out)

@@ -11,7 +11,7 @@ from solvers.device import NAMED_DEVICES, Device
 from solvers.problem import Problem
 from tuner.select.choice import Solution
 from tuner.select.defaults import completed, with_defaults
-from tuner.settings import Settings, default_db
+from tuner.settings import Settings
 
 SHIPPED = ShippedRecords()
 # A record this much slower than an outdated one only won because its rival changed version.
@@ -24,11 +24,9 @@ _user_records = lru_cache(maxsize=16)(UserRecords)
 
 @lru_cache(maxsize=16)
 def user_records(settings: Settings) -> UserRecords:
-    """A missing file is worth a warning only if the user named it, and no search will create it."""
-    expected = settings.db != default_db() and settings.find_mode in ("fast", "db-only")
     # db-only has no prediction to go on with, so it waits for a lock as long as tuning does.
     wait_s = LOCK_WAIT_S if settings.find_mode == "db-only" else READ_WAIT_S
-    return _user_records(settings.db, warn_if_missing=expected, read_wait_s=wait_s)
+    return _user_records(settings.db, warn_if_missing=False, read_wait_s=wait_s)
 
 
 @cache

@@ -45,7 +45,7 @@ def enable(force: bool = False) -> None:
 
 
 def disable() -> None:
-    """Undo `enable`. Converted models stay converted. No other thread may be inside a convolution."""
+    """Undo `enable`. Converted models stay converted."""
     override.set_process_level(scope.OFF)
     inductor.uninstall()
 

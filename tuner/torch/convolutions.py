@@ -21,7 +21,7 @@ from tuner.runtime.arguments import (
     describe_convolution,
 )
 from tuner.runtime.call import Arrays, Call
-from tuner.runtime.layout import suggests_channels_last
+from tuner.runtime.layout import dense_strides, suggests_channels_last
 from tuner.torch.direct import FusedCall
 from tuner.torch.kernels import Operator, Part
 
@@ -37,7 +37,7 @@ def switches() -> tuple[bool, bool]:
     return tf32, torch._C._get_cudnn_deterministic() or torch._C._get_deterministic_algorithms()
 
 
-def _is_channels_last(x: Tensor, w: Tensor, transposed: bool, options: Options) -> bool:
+def _is_channels_last(x: Tensor, w: Tensor, transposed: bool, options: Options, is_cudnns: bool) -> bool:
     """Whether PyTorch's own result would be channels last. Later `view` calls and Inductor rely on it."""
     if x.dim() != w.dim() or x.dim() < 3:
         raise ValueError("x and w must have the same number of axes, at least three")
@@ -48,7 +48,7 @@ def _is_channels_last(x: Tensor, w: Tensor, transposed: bool, options: Options) 
         return False
     if not (suggests_channels_last(x.shape, x.stride()) or suggests_channels_last(w.shape, w.stride())):
         return False
-    if x.is_cuda and options.groups == 1 and not transposed:  # cuDNN's, with no need to ask
+    if is_cudnns or (x.is_cuda and options.groups == 1 and not transposed):  # with no need to ask
         return True
     sizes = (options.stride, options.padding, options.dilation, options.output_padding)
     stride, padding, dilation, output_padding = (
@@ -63,13 +63,39 @@ def _is_channels_last(x: Tensor, w: Tensor, transposed: bool, options: Options) 
     return torch._C._conv_determine_backend_memory_format(x, w, backend) != torch.contiguous_format
 
 
+def _is_gradient_channels_last(x: Tensor, dy: Tensor, other: Tensor) -> bool:
+    """For a channels-last layer on cuDNN. It makes x and w dense, and dy as x then reads. The gradient of
+    either follows dy and the other. But a tensor with one channel or pixel is dense as it is."""
+
+    def reads_last(tensor: Tensor, is_made_last: bool) -> bool:
+        last = torch.channels_last if tensor.dim() == 4 else torch.channels_last_3d
+        is_kept = tensor.is_contiguous(memory_format=last if is_made_last else torch.contiguous_format)
+        strides = tensor.stride() if is_kept else dense_strides(tensor.shape, is_made_last)
+        return suggests_channels_last(tensor.shape, strides)
+
+    return reads_last(other, True) or (dy.dim() == x.dim() and reads_last(dy, reads_last(x, True)))
+
+
 def describe(
-    function: Function, options: Options, x: Tensor, w: Tensor, transposed: bool, arrays: Arrays
+    function: Function,
+    options: Options,
+    x: Tensor,
+    w: Tensor,
+    transposed: bool,
+    arrays: Arrays,
+    gradient_from: tuple[Tensor, Tensor] | None = None,
+    is_cudnns: bool = False,
 ) -> Call:
-    """`x` and `w` are those of the layer's forward pass, whichever result is being computed."""
+    """`x` and `w` are those of the layer's forward pass. A gradient comes from dy and one of them."""
     if (dtype := short_name(x.dtype)) in TYPES and TYPES[dtype].is_quantised:
         raise TypeError(f"PyTorch's convolutions do not take {dtype}")
-    return describe_convolution(function, arrays, options, _is_channels_last(x, w, transposed, options))
+    channels_last = _is_channels_last(x, w, transposed, options, is_cudnns)
+    if channels_last and gradient_from and x.is_cuda:
+        channels_last = _is_gradient_channels_last(x, *gradient_from)
+    # Depthwise layers and filter banks have no products for tensor cores, so PyTorch's are exact.
+    if w.shape[1] == 1 or (transposed and len(w) == options.groups):
+        options = options._replace(tf32=False)
+    return describe_convolution(function, arrays, options, channels_last)
 
 
 def _describe_fused(fixed: tuple[Function, Options], arrays: Arrays) -> Call:
@@ -94,6 +120,14 @@ def _forward_parts(x: Tensor, w: Tensor, bias: Tensor | None, *others: Any) -> l
     return [Part(partial(describe, function, options, x, w, transposed), (source, "w", "bias"), (result,))]
 
 
+def _cudnn_parts(x: Tensor, w: Tensor, *others: Any) -> list[Part | None]:
+    padding, stride, dilation, groups, _, deterministic, tf32 = others
+    if x.dim() < 4:  # cuDNN refuses it
+        return [None]
+    options = Options(stride, padding, dilation, groups, _allows_tf32(tf32), deterministic or switches()[1])
+    return [Part(partial(describe, FORWARD, options, x, w, False, is_cudnns=True), ("x", "w"), ("y",))]
+
+
 def _backward_parts(dy: Tensor, x: Tensor, w: Tensor, *others: Any) -> list[Part | None]:
     """dx and dw. A transposed layer is an ordinary one with x and y exchanged."""
     _, stride, padding, dilation, transposed, output_padding, groups, wanted = others
@@ -101,7 +135,10 @@ def _backward_parts(dy: Tensor, x: Tensor, w: Tensor, *others: Any) -> list[Part
 
     def part(function: Function, result: Tensor, arguments: Sequence[str], results: Sequence[str]) -> Part:
         sized = options._replace(result_shape=result.shape)
-        return Part(partial(describe, function, sized, x, w, transposed), arguments, results)
+        layer = partial(
+            describe, function, sized, x, w, transposed, gradient_from=(dy, x if results[1] else w)
+        )
+        return Part(layer, arguments, results)
 
     if not transposed:
         of_x = part(BACKWARD_DATA, x, ("y", "", "w"), ("x", "", ""))
@@ -131,6 +168,14 @@ OPERATORS = (
         "_convolution",
         _forward_parts,
         "_ZN2at6native12_convolutionERKNS_6TensorES3_RKSt8optionalIS1_EN3c108ArrayRefIlEESA_SA_bSA_lbbbb",
+        x=0,
+        w=1,
+    ),
+    # Some programs call it directly, to choose cuDNN for themselves.
+    Operator(
+        "cudnn_convolution",
+        _cudnn_parts,
+        "_ZN2at4cuda17cudnn_convolutionERKNS_6TensorES3_N3c108ArrayRefIlEES6_S6_lbbb",
         x=0,
         w=1,
     ),

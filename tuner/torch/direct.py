@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from solvers.cuda.program import raise_pending
@@ -22,6 +23,31 @@ def number_of(options: Hashable) -> int:
     if (number := _numbers.get(options)) is None:
         _numbers.remember(options, number := next(_counter))
     return number
+
+
+_NO_GRADIENT = (
+    "the tuner.conv_* functions have no gradient. Detach their operands, or use PyTorch's own functions"
+    " under tuner.torch.enable()"
+)
+
+
+class _RefusesGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, compute: Callable[[], Tensor], *operands: Any) -> Tensor:
+        return compute()
+
+    @staticmethod
+    def backward(context: Any, *_: Any) -> Any:
+        raise RuntimeError(_NO_GRADIENT)
+
+    jvp = backward
+
+
+def without_gradient(compute: Callable[[], Tensor], arrays: Arrays) -> Tensor:
+    """The result is as ever, but a backward pass that reaches it raises, where it would lose a gradient."""
+    if "out" in arrays:
+        raise RuntimeError(_NO_GRADIENT)
+    return _RefusesGradient.apply(compute, *arrays.values())
 
 
 class _FusedInvocation(kernels.TorchInvocation):

@@ -62,6 +62,8 @@ class TorchInvocation(dispatch.Invocation):
 
     def serve(self, key: Hashable, policy: int, epoch: int) -> Any:
         self.level, options_number = scope.split(policy)
+        if scope.leave_if_interrupted():
+            key, self.level = None, scope.level()
         self.key, self.is_forced = None if self.level == scope.SURVEY else key, self.level == scope.FORCED
         with torch._C.DisableTorchFunction():  # subclasses and modes have had their turn
             return dispatch.serve(self, self.key, settings.numbered(options_number), epoch)
@@ -101,7 +103,8 @@ replaced: dict[tuple[str, str], Callable[..., Any]] = {}
 
 def _pytorch(name: str, *arguments: Any) -> Any:
     is_cuda = any(isinstance(argument, Tensor) and argument.is_cuda for argument in arguments)
-    return replaced[name, "CUDA" if is_cuda else "CPU"](*arguments)
+    with scope.paused():  # `_convolution` calls `cudnn_convolution`, which is ours too
+        return replaced[name, "CUDA" if is_cuda else "CPU"](*arguments)
 
 
 class _OperatorInvocation(TorchInvocation):
@@ -142,15 +145,17 @@ class _Raiser(Tensor):
         raise args[0].errors.pop()  # with no cycle to keep the failed call's memory
 
 
-def missed(operator: Operator, result_count: int, *arguments: Any) -> Any:
+def missed(operator: Operator, *arguments: Any) -> Any:
     """Serve a call for the C kernel, and tell it how to serve the next."""
-    try:
-        epoch, (key, policy) = table.epoch, native.missed(native.linked())
-        raise_pending()
-        return _OperatorInvocation(operator, arguments).serve(key, policy, epoch)
-    except BaseException as error:
-        with native.unobserved():
-            raiser = Tensor._make_wrapper_subclass(_Raiser, (), device="cpu")  # type: ignore[arg-type]
-        raiser.errors = [error]
-        native.linked().fail(f"{type(error).__name__}: {error}".encode(errors="replace"))
-        return raiser if result_count == 1 else (raiser, *[None] * (result_count - 1))
+    epoch, (key, policy) = table.epoch, native.missed(native.linked())
+    raise_pending()
+    return _OperatorInvocation(operator, arguments).serve(key, policy, epoch)
+
+
+def carry_error(result_count: int, error: BaseException) -> Any:
+    """What `missed` gives in place of raising."""
+    with native.unobserved():
+        raiser = Tensor._make_wrapper_subclass(_Raiser, (), device="cpu")  # type: ignore[arg-type]
+    raiser.errors = [error]
+    native.linked().fail(f"{type(error).__name__}: {error}".encode(errors="replace"))
+    return raiser if result_count == 1 else (raiser, *[None] * (result_count - 1))

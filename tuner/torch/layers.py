@@ -1,7 +1,7 @@
 """Converts a model: hooks raise the thread's level while its modules run. Nothing else about it changes."""
 
 import contextlib
-import threading
+import sys
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
@@ -16,14 +16,6 @@ _is_compiling = torch.compiler.is_compiling
 # The hooks' key. PyTorch's own numbers start again in each process, so they clash in a loaded model.
 # They also differ between layers, for each of which Dynamo would then compile anew.
 _KEY = -1
-
-
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.entered: dict[int, int] = {}  # for each running module's id, the level before it
-
-
-_thread = _Thread()
 
 
 def _run_compiled_at(level: int) -> bool:
@@ -78,17 +70,12 @@ class _Enter:
         elif scope.thread.level != scope.SURVEY:
             if _KEY not in module._forward_hooks:  # programs clear this table to be rid of their own hooks
                 _add_leave(module)
-            # It is there already if a KeyboardInterrupt cut its last call short.
-            _thread.entered.setdefault(id(module), scope.thread.level)
-            scope.set_thread_level(self.convtune_level)
+            scope.enter(id(module), self.convtune_level, sys._getframe(1))
 
 
 def _leave(module: nn.Module, inputs: Any, output: Any) -> None:
-    """Tools that move hooks between modules may unbalance them, so this also leaves all that is inside."""
-    if _is_compiling():
-        return
-    while id(module) in _thread.entered:
-        scope.set_thread_level(_thread.entered.popitem()[1])
+    if not _is_compiling():
+        scope.leave(id(module))
 
 
 def never_compile_alone(function: Any, nor_its_calls: bool) -> None:

@@ -1,10 +1,15 @@
 """How eagerly convtune takes a convolution: the process's level, or a converted model's in its thread."""
 
 import contextlib
+import sys
 import threading
+import traceback
+import weakref
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from tuner import settings
@@ -19,6 +24,10 @@ LEVEL_BITS = 2  # of a policy, whose other bits number the tuner.options: see po
 class _Thread(threading.local):
     level, is_paused = OFF, False
     listener: Any = None  # is given each call and its filter, while this thread surveys a model
+    outermost: Any = None  # a weak reference to the `_Outermost` of the converted module that is running
+
+    def __init__(self) -> None:
+        self.entered: dict[int, int] = {}  # for each running converted module's id, the level before it
 
 
 thread = _Thread()
@@ -58,6 +67,44 @@ def at_least(least: int) -> Iterator[None]:
         set_thread_level(before)
 
 
+class _Outermost:
+    """Lives in the frame of the call. PyTorch runs no hook on Ctrl-C, but the frame ends all the same."""
+
+    def __init__(self, module_id: int, frame: FrameType) -> None:
+        self.module_id, self.frame_id = module_id, id(frame)
+        frame.f_locals["convtune"] = self
+
+
+def enter(module_id: int, new_level: int, frame: FrameType) -> None:
+    """A converted module starts to run in this frame."""
+    if module_id in thread.entered:
+        leave_if_interrupted()
+    if not thread.entered:
+
+        def leave_at_last(reference: Any) -> None:
+            if reference is thread.outermost:
+                leave(module_id)
+
+        thread.outermost = weakref.ref(_Outermost(module_id, frame), leave_at_last)
+    thread.entered.setdefault(module_id, thread.level)
+    set_thread_level(new_level)
+
+
+def leave(module_id: int) -> None:
+    """Tools that move hooks between modules may unbalance them, so this also leaves all that is inside."""
+    while module_id in thread.entered:
+        set_thread_level(thread.entered.popitem()[1])
+
+
+def leave_if_interrupted() -> bool:
+    """A traceback keeps the frame of an interrupted call, and a notebook keeps the traceback."""
+    outermost = thread.entered and thread.outermost()
+    if not outermost or any(id(f) == outermost.frame_id for f, _ in traceback.walk_stack(sys._getframe())):
+        return False
+    leave(outermost.module_id)
+    return True
+
+
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
     """PyTorch's kernels run in this thread, and nothing is listed or counted."""
@@ -86,7 +133,10 @@ def policy(x: Tensor, w: Tensor, is_backward: bool) -> int:
     """What policy.c does, for where the C library is missing."""
     if thread.is_paused:
         return OFF
-    own, addresses = thread.level | settings.options_number.get() << LEVEL_BITS, (x.data_ptr(), w.data_ptr())
+    own, addresses = (
+        thread.level | settings.options_number.get() << LEVEL_BITS,
+        (*map(torch._C._data_address, (x, w)),),
+    )
     if thread.level != SURVEY and is_backward:
         own = _forward_policies.get(addresses, own)
     elif thread.level != SURVEY:

@@ -5,7 +5,7 @@ import logging
 import os
 import tempfile
 from collections.abc import Collection, Mapping
-from ctypes import c_int, c_void_p
+from ctypes import c_int, c_void_p, py_object
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,6 +19,7 @@ _PROTOTYPES: Prototypes = {
     "insert": (None, c_void_p),
     "remove": (None, c_void_p),
     "limit_sigterm": (None, c_int),
+    "catching": (py_object, py_object),
 }
 
 

@@ -25,7 +25,7 @@ def _switch_to(library):
 
     table.clear()
     while override._undo:
-        for undo in override._undo.popitem()[1]:
+        for undo in override._undo.popitem()[1].values():
             undo()
     native._linked[:] = [library]
     direct._torch_path.cache_clear()

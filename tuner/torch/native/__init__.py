@@ -45,6 +45,9 @@ _CPP_NAMES = {
     "deterministic_algorithms": "_ZNK2at7Context23deterministicAlgorithmsEv",
     "float32_precision": "_ZNK2at7Context16float32PrecisionENS_14Float32BackendENS_9Float32OpE",
     "alias": "_ZN2at4_ops5alias4callERKNS_6TensorE",
+    "empty_strided_cuda": (
+        "_ZN2at6detail18empty_strided_cudaEN3c108ArrayRefIlEES3_NS1_10ScalarTypeESt8optionalINS1_6DeviceEE"
+    ),
     "operator_new": "_Znwm",
     "operator_delete": "_ZdlPv",
 }

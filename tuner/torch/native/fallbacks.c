@@ -3,7 +3,6 @@
 
 #include "pytorch.h"
 
-typedef struct { const int64_t *items; size_t count; } IntArrayRef;
 typedef struct { void *impl; bool has_value; } OptionalTensor;
 
 #define TENSOR(at) given->tensors[at]
@@ -31,6 +30,13 @@ FALLBACK(_convolution) {
                     int64_t, bool, bool, bool, bool) = kernel;
     return calls[0] || (run && unpack(run(TENSOR(0), TENSOR(1), OPTIONAL(2), LIST(3), LIST(4), LIST(5), INTEGER(6),
                                           LIST(7), INTEGER(8), INTEGER(9), INTEGER(10), INTEGER(11), INTEGER(12)),
+                                      1, results));
+}
+
+FALLBACK(cudnn_convolution) {
+    Returned (*run)(Tensor, Tensor, IntArrayRef, IntArrayRef, IntArrayRef, int64_t, bool, bool, bool) = kernel;
+    return calls[0] || (run && unpack(run(TENSOR(0), TENSOR(1), LIST(2), LIST(3), LIST(4), INTEGER(5), INTEGER(6),
+                                          INTEGER(7), INTEGER(8)),
                                       1, results));
 }
 

@@ -136,10 +136,24 @@ static void drop(Tensor *tensors, int count) {
     }
 }
 
+typedef struct { const Shape *shape; OptionalDevice device; Tensor *tensor; } Allocation;
+
+static void allocate_on_gpu(int64_t begin, int64_t end, void *context) {
+    const Allocation *wanted = context;
+    const Shape *shape = wanted->shape;
+    IntArrayRef sizes = {shape->sizes, shape->dims}, strides = {shape->strides, shape->dims};
+    *wanted->tensor = handle_of(torch.empty_strided_cuda(sizes, strides, shape->dtype, wanted->device).impls[0]);
+}
+
+// On a GPU the shim goes through the dispatcher, which fills each tensor with NaN under deterministic
+// algorithms. So this calls the allocator itself, as Inductor does. A loop of one step catches what it raises.
 static bool allocate(const Shape *shape, const Arguments *given, Tensor *tensor, char **address) {
-    return !torch.aoti_torch_empty_strided(shape->dims, shape->sizes, shape->strides, shape->dtype,
-                                           given->device_type, given->device, tensor) &&
-           !torch.torch_get_const_data_ptr(*tensor, address);
+    Allocation wanted = {shape, {given->device_type, given->device, true}, tensor};
+    bool has_failed = given->device_type != DEVICE_CPU && torch.empty_strided_cuda
+                          ? torch.torch_parallel_for(0, 1, 1, allocate_on_gpu, &wanted)
+                          : torch.aoti_torch_empty_strided(shape->dims, shape->sizes, shape->strides, shape->dtype,
+                                                           given->device_type, given->device, tensor);
+    return !has_failed && !torch.torch_get_const_data_ptr(*tensor, address);
 }
 
 static bool read_stream(const Arguments *given, void **stream) {
@@ -209,9 +223,10 @@ static void ask_python(const Operator *operator, Value *stack) {
 
 // ---- The kernel.
 
-typedef struct { const char *kinds; const Value *values; Entry *entry; } Held;
+typedef struct { const char *kinds; const Value *values; Entry *entry; bool was_paused; } Held;
 
 static void release(Held *held) {
+    convtune_pause(held->was_paused);
     if (held->entry) held->entry->users--;
     release_arguments(held->kinds, held->values);
 }
@@ -219,7 +234,8 @@ static void release(Held *held) {
 // Releases the arguments, also if PyTorch's kernel raises, unless Python is going to need them.
 static bool try_to_serve(const Operator *operator, const Arguments *given, Entry *entry, Tensor *results) {
     static const Call *const no_calls[2];
-    __attribute__((cleanup(release))) Held held = {operator->kinds, given->values, entry};
+    // Paused, since `_convolution` calls `cudnn_convolution`, which is ours too.
+    __attribute__((cleanup(release))) Held held = {operator->kinds, given->values, entry, convtune_pause(true)};
     const Call *const *calls = entry ? entry->calls : no_calls;
     void *kernel = operator->pytorch_kernels[given->device_type != DEVICE_CPU];
     bool is_fine = !operator->fallback || operator->fallback(kernel, given, calls, results);

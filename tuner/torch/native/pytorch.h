@@ -10,6 +10,8 @@ typedef void BoxedKernel(Value *stack, uint64_t argument_count, uint64_t result_
 
 enum { DEVICE_CPU = 0, MAX_LIST = 3, MAX_RESULTS = 4 };  // c10::DeviceType, and our own limits
 
+typedef struct { const int64_t *items; size_t count; } IntArrayRef;
+typedef struct { int8_t type, index; bool has_value; } OptionalDevice;
 // C++ returns an at::Tensor, or a tuple of them, through a hidden pointer. So does C for a large struct.
 typedef struct { void *impls[MAX_RESULTS]; } Returned;
 
@@ -32,6 +34,7 @@ typedef struct { void *impls[MAX_RESULTS]; } Returned;
     X(int, torch_list_size, Value, size_t *)                                                                \
     X(int, torch_list_get_item, Value, size_t, Value *)                                                     \
     X(int, torch_delete_list, Value)                                                                        \
+    X(int, torch_parallel_for, int64_t, int64_t, int64_t, void (*)(int64_t, int64_t, void *), void *)       \
     X(int, aoti_torch_call_dispatcher, const char *, const char *, Value *)                                 \
     X(int, aoti_torch_library_init_impl, const char *, const char *, const char *, uint32_t, void **)       \
     X(int, aoti_torch_library_impl, void *, const char *, BoxedKernel *)                                    \
@@ -50,9 +53,10 @@ typedef struct { void *impls[MAX_RESULTS]; } Returned;
     X(bool, convtune_is_capturing, const Driver *, void *)                                                  \
     X(Entry *, convtune_acquire, const int64_t *, int64_t)
 
-// A build without CUDA lacks the first, and profiler labels are not worth refusing a release for.
+// A build without CUDA lacks the first two, and profiler labels are not worth refusing a release for.
 #define OPTIONAL_IMPORTS(X)                                                                                 \
     X(int, aoti_torch_get_current_cuda_stream, int, void **)                                                \
+    X(Returned, empty_strided_cuda, IntArrayRef, IntArrayRef, int8_t dtype, OptionalDevice)                 \
     X(int, aoti_record_function_start, const char *, void *, void *, uint64_t, void **)                     \
     X(int, aoti_record_function_end, void *)
 
@@ -85,3 +89,4 @@ enum { LEVEL_OFF = 0, LEVEL_SURVEY = 3, LEVEL_BITS = 2 };  // as in tuner/torch/
 uint32_t forward_policy(const char *x, const char *w);
 uint32_t backward_policy(const char *x, const char *w);
 #pragma GCC visibility pop
+bool convtune_pause(bool pauses);  // gives whether this thread was paused
