@@ -29,8 +29,8 @@ def _attributes(is_early: bool, cluster_blocks: int) -> Any:
     return structs.array(structs.LaunchAttribute, attributes)
 
 
-def _patch(at_bytes: int, pointer: Pointer, buffers: Sequence[str], is_tensor_map: bool) -> bytes:
-    return _PATCH.pack(at_bytes, buffers.index(pointer.buffer), pointer.offset_bytes, is_tensor_map)
+def _patch(at_bytes: int, pointer: Pointer, buffers: Sequence[str], kind: int) -> bytes:
+    return _PATCH.pack(at_bytes, buffers.index(pointer.buffer), pointer.offset_bytes, kind)
 
 
 def _bind(
@@ -44,10 +44,15 @@ def _bind(
     size_bytes = len(packed.data)
     storage, params = params_storage(size_bytes)
     ctypes.memmove(params, bytes(packed.data), size_bytes)
-    patches = [_patch(at_bytes, pointer, buffers, False) for at_bytes, pointer in packed.pointers]
+    patches = [
+        _patch(at_bytes, pointer, buffers, structs.POINTER_PATCH) for at_bytes, pointer in packed.pointers
+    ]
+    for at_bytes, name in packed.scalar_places:
+        if name in buffers:
+            patches.append(_patch(at_bytes, Pointer(name), buffers, structs.FLOAT_PATCH))
     for at_bytes, tensor_map in packed.tensor_maps:
         context.encode(tensor_map, params + at_bytes)
-        patches.append(_patch(at_bytes, tensor_map.pointer, buffers, True))
+        patches.append(_patch(at_bytes, tensor_map.pointer, buffers, structs.TENSOR_MAP_PATCH))
     attributes = _attributes(context.allows_early_launch, launch.cluster_blocks)
     config = (launch.grid, (launch.threads, 1, 1), launch.shared_bytes, None, attributes, len(attributes))
     function = context.function(launch.kernel, kernels)
@@ -58,6 +63,8 @@ def _bind(
 
 
 class Executable(Program):
+    """A scalar that is named among the `buffers` is given anew with each run."""
+
     def __init__(
         self,
         plan: Plan,

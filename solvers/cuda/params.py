@@ -63,6 +63,7 @@ class PackedParams:
     scalars: Mapping[str, float]
     pointers: list[tuple[int, Pointer]] = field(default_factory=list)
     tensor_maps: list[tuple[int, TensorMap]] = field(default_factory=list)
+    scalar_places: list[tuple[int, str]] = field(default_factory=list)
 
 
 @cache
@@ -127,8 +128,10 @@ def _write(packed: PackedParams, offset: int, kind: _Type, value: Any) -> None:
     elif kind.name == "TensorMap":
         packed.tensor_maps.append((offset, value))
     else:
-        number = packed.scalars[value.name] if isinstance(value, Scalar) else value
-        struct.pack_into("<" + _FORMATS[kind.name], packed.data, offset, number)
+        if isinstance(value, Scalar):
+            packed.scalar_places.append((offset, value.name))
+            value = packed.scalars[value.name]
+        struct.pack_into("<" + _FORMATS[kind.name], packed.data, offset, value)
 
 
 def _write_fields(packed: PackedParams, offset: int, kind: _Type, values: Any) -> None:

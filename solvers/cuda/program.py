@@ -83,10 +83,11 @@ def _launch(driver: Any, step: Any, addresses: Sequence[int], stream: int) -> No
     ctypes.memmove(params, step.params, step.param_bytes)
     for patch in step.patches[: step.patch_count]:
         address = addresses[patch.buffer] + patch.offset_bytes
-        if patch.is_tensor_map:
+        if patch.kind == structs.TENSOR_MAP_PATCH:
             _check(driver.replace_address(params + patch.at_bytes, address))
         else:
-            ctypes.c_uint64.from_address(params + patch.at_bytes).value = address
+            word = ctypes.c_uint32 if patch.kind == structs.FLOAT_PATCH else ctypes.c_uint64
+            word.from_address(params + patch.at_bytes).value = address
     config = structs.LaunchConfig.from_buffer_copy(step.config)
     config.stream = stream
     _check(driver.launch(ctypes.byref(config), step.function, ctypes.byref(ctypes.c_void_p(params)), None))

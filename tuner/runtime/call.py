@@ -1,6 +1,7 @@
 """One call of any operation: its checked arguments, and then those bound to a solution."""
 
 import ctypes
+import struct
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
@@ -72,6 +73,11 @@ class Call:
         self.context = context_at(self.ordinal)
 
     @property
+    def buffers(self) -> tuple[str, ...]:
+        """A norm's momentum can change with every call, so it is passed as an address is."""
+        return (*self.problem.buffers, "momentum") if self.problem.updated else self.problem.buffers
+
+    @property
     def is_empty(self) -> bool:
         """The problem then has a batch of one."""
         return 0 in next(iter(self.operands.values())).shape
@@ -103,9 +109,12 @@ def _host_step(call: Call, plan: Plan) -> PythonStep:
     def run(addresses: tuple[int, ...], stream: int) -> None:
         used = [*names, "workspace"] if plan.workspace_bytes else names
         arrays = {name: view(name, addresses[problem.buffers.index(name)]) for name in used}
+        scalars = dict(call.scalars)
+        if "momentum" in call.buffers:
+            (scalars["momentum"],) = struct.unpack("f", struct.pack("I", addresses[len(problem.buffers)]))
         for step in plan.steps:
             assert isinstance(step, HostCall), "a plan for a GPU cannot run on the CPU"
-            step.run({**arrays, **call.scalars})
+            step.run({**arrays, **scalars})
 
     return run
 
@@ -117,7 +126,7 @@ def load(call: Call, plan: Plan, settings: Settings) -> Program:
     from solvers.cuda.executable import Executable
 
     scalars = {**call.problem.scalars, **call.scalars}
-    return Executable(plan, call.problem.buffers, call.ordinal, settings.kernels, scalars)
+    return Executable(plan, call.buffers, call.ordinal, settings.kernels, scalars)
 
 
 class BoundCall:
@@ -148,7 +157,7 @@ class BoundCall:
             if name not in self.call.copied
         )
 
-    def __call__(self, arrays: Arrays) -> Arrays:
+    def __call__(self, arrays: Arrays, momentum: float = 0.0) -> Arrays:
         """Gives the results by name, among other arrays."""
         call, library, main = self.call, self.call.library, self.call.problem.result
         with library.scope(call.ordinal, self.label):
@@ -164,10 +173,10 @@ class BoundCall:
                     if name in arrays:
                         library.copy(made[-1], arrays[name])
                     used[name] = made[-1]
-            buffers = call.problem.buffers
-            self.program(
-                tuple([library.address(used[b]) if b in used else 0 for b in buffers]), call.stream()
-            )
+            addresses = [library.address(used[name]) if name in used else 0 for name in call.problem.buffers]
+            if call.problem.updated:
+                addresses += struct.unpack("I", struct.pack("f", momentum))
+            self.program(tuple(addresses), call.stream())
             if "out" in arrays:
                 if used[main] is not arrays["out"]:
                     library.copy(arrays["out"], used[main])

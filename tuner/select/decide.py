@@ -125,6 +125,8 @@ def _from_ranking(problem: Problem, device: Device, facts: Facts) -> Decision:
     if mode == "db-only" and not records:
         if facts.has_fallback and facts.is_short_of_memory:
             return Decision(None, "its workspace does not fit in memory")
+        if facts.has_fallback and problem.operation != "conv":
+            return Decision(None, "untuned, and the find mode is db-only", is_miss=True)
         raise NotTunedError(_why_untuned(problem, device, facts))
     ranking = (
         solution

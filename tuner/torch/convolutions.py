@@ -106,7 +106,7 @@ def _describe_fused(fixed: tuple[Function, Options], arrays: Arrays) -> Call:
 
 def fused(function: Function, options: Options, names: Sequence[str]) -> FusedCall:
     """A forward or transposed convolution with its epilogue, under PyTorch's switches at each call."""
-    return FusedCall(_describe_fused, (function, options), names, RESULTS[function.direction])
+    return FusedCall(_describe_fused, (function, options), names, [RESULTS[function.direction]])
 
 
 def _forward_parts(x: Tensor, w: Tensor, bias: Tensor | None, *others: Any) -> list[Part | None]:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -58,27 +59,38 @@ class _FusedInvocation(kernels.TorchInvocation):
 
 
 class FusedCall:
-    """One fused layer, prepared once. Calling it gives the result, or None where PyTorch should run.
+    """One fused layer, prepared once. Calling it gives its results, or None where PyTorch should run.
 
-    `describe(options, arrays)` checks the tensors, which come in the order of `names`, x and w first.
+    `describe(options, arrays)` checks the tensors, which come in the order of `names`: x first, and then a
+    convolution's filter.
     """
 
     def __init__(
-        self, describe: Callable[[Any, Arrays], Call], options: Hashable, names: Sequence[str], result: str
+        self,
+        describe: Callable[[Any, Arrays], Call],
+        options: Any,
+        names: Sequence[str],
+        results: Sequence[str],
+        replay: Any = native.REPLAY,
     ) -> None:
-        self._part = kernels.Part(lambda arrays: describe(options, arrays), tuple(names), (result,))
+        self._part = kernels.Part(partial(describe, options), tuple(names), tuple(results))
         self._number = number_of((describe, repr(options), *names))
+        self._replay, self._is_norm = replay._op, replay is not native.REPLAY
+        self._is_backward = replay is native.REPLAY_NORM[True]
 
-    def __call__(self, tensors: Sequence[Tensor]) -> Any:
-        epoch, key = table.epoch, None
+    def __call__(self, tensors: Sequence[Tensor], momentum: float = 0.0) -> Any:
+        epoch, w = table.epoch, 0 if self._is_norm else 1
         if library := native.linked():
-            if (result := native.REPLAY._op(tensors, self._number)) is not None:
-                return result
+            if not self._is_norm:
+                if (result := self._replay(tensors, self._number)) is not None:
+                    return result
+            elif (results := self._replay(tensors, self._number, momentum))[0] is not None:
+                return results
             key, policy = native.missed(library)
             if key == native.STAYS_WITH_PYTORCH:
                 return None
             raise_pending()
         else:
-            policy = scope.policy(tensors[0], tensors[1], is_backward=False)
+            policy = scope.policy(tensors[0], tensors[w], self._is_backward)
             key = kernels.python_key(self._number, policy, tensors)
-        return _FusedInvocation([self._part], tensors, w=1).serve(key, policy, epoch)
+        return _FusedInvocation([self._part], tensors, w, momentum).serve(key, policy, epoch)

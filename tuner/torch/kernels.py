@@ -27,7 +27,7 @@ class Part(NamedTuple):
 
     def arrays(self, given: Sequence[Any]) -> dict[str, Tensor]:
         pairs = zip(self.arguments, given, strict=False)
-        return {name: tensor for name, tensor in pairs if name and tensor is not None}
+        return {name: tensor for name, tensor in pairs if name and isinstance(tensor, Tensor)}
 
 
 def _all_or_nothing(pytorch: Callable[..., Any], arguments: Sequence[Any], ours: Sequence[Any]) -> Any:
@@ -39,12 +39,19 @@ class Operator(NamedTuple):
 
     name: str
     parts: Callable[..., Sequence[Part | None]]  # from its arguments
-    pytorch_symbol: str  # of its C++ kernel. `{device}` stands for cpu or cuda
+    pytorch_symbol: (
+        str  # of its C++ kernel. `{device}` stands for cpu or cuda, and `{namespace}` for that mangled
+    )
     # The arguments by which a backward pass finds the policy of its forward pass.
     x: int
     w: int
     # Computes with PyTorch's kernel what is not ours, as the function in fallbacks.c does.
     fallback: Callable[[Callable[..., Any], Sequence[Any], Sequence[Any]], Any] = _all_or_nothing
+    momentum: int | None = None  # the argument that is no part of the key
+
+    @property
+    def is_shared(self) -> bool:
+        return self.fallback is not _all_or_nothing
 
     @property
     def is_backward(self) -> bool:
@@ -56,8 +63,10 @@ class TorchInvocation(dispatch.Invocation):
 
     has_fallback = True
 
-    def __init__(self, parts: Sequence[Part | None], arguments: Sequence[Any], w: int) -> None:
-        self._parts, self.arguments, self._w = parts, arguments, w
+    def __init__(
+        self, parts: Sequence[Part | None], arguments: Sequence[Any], w: int, momentum: float
+    ) -> None:
+        self._parts, self.arguments, self._w, self._momentum = parts, arguments, w, momentum
         self.is_cudnn_enabled = torch._C._get_cudnn_enabled()
 
     def serve(self, key: Hashable, policy: int, epoch: int) -> Any:
@@ -86,7 +95,10 @@ class TorchInvocation(dispatch.Invocation):
         results = self.run_pytorch(bound)
         for call, part in zip(bound, self._parts, strict=True):
             if call and part:
-                ours, theirs = call(part.arrays(self.arguments)), results or [None] * len(part.results)
+                ours, theirs = (
+                    call(part.arrays(self.arguments), self._momentum),
+                    results or [None] * len(part.results),
+                )
                 results = tuple(map(ours.get, part.results, theirs))
         return results[0] if isinstance(results, tuple) and len(results) == 1 else results
 
@@ -109,8 +121,9 @@ def _pytorch(name: str, *arguments: Any) -> Any:
 
 class _OperatorInvocation(TorchInvocation):
     def __init__(self, operator: Operator, arguments: Sequence[Any]) -> None:
+        momentum = arguments[operator.momentum] if operator.momentum else 0.0
         with torch._C.DisableTorchFunction():
-            super().__init__(operator.parts(*arguments), arguments, operator.w)
+            super().__init__(operator.parts(*arguments), arguments, operator.w, momentum)
         self._operator = operator
 
     def run_pytorch(self, bound: Sequence[BoundCall | None]) -> Any:
@@ -130,7 +143,9 @@ def python_kernel(operator: Operator, *arguments: Any) -> Any:
         policy = scope.policy(arguments[operator.x], arguments[operator.w], operator.is_backward)
         if scope.split(policy)[0] == scope.OFF:
             return _pytorch(operator.name, *arguments)
-        key = python_key(operator.name, policy, arguments)
+        key = python_key(
+            operator.name, policy, [a for at, a in enumerate(arguments) if at != operator.momentum]
+        )
     return _OperatorInvocation(operator, arguments).serve(key, policy, epoch)
 
 

@@ -15,10 +15,10 @@ import torch
 from solvers.cuda import native as replay
 from tuner.forks import fork_safe_lock
 from tuner.log import log
-from tuner.torch import convolutions, kernels, native, scope
+from tuner.torch import convolutions, kernels, native, norms, scope
 from tuner.torch.kernels import Operator
 
-OPERATORS = convolutions.OPERATORS
+OPERATORS = (*convolutions.OPERATORS, *norms.OPERATORS)
 
 _undo: dict[str, dict[str, Callable[[], None]]] = {}  # by dispatch key and operator
 _needs: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # a level for each owner
@@ -76,14 +76,17 @@ def _register(operator: Operator, dispatch_key: str) -> Callable[[], None]:
     if not (library := native.linked()):
         return _register_python("aten", operator.name, dispatch_key, partial(kernels.python_kernel, operator))
     is_pytorchs = "/ATen/Register" in repr(theirs)  # which says where it was registered
+    device = dispatch_key.lower()
+    symbol = operator.pytorch_symbol.format(device=device, namespace=f"{len(device)}{device}")
     return native.register(
         library,
         _overload(operator),
         dispatch_key,
-        native.symbol(operator.pytorch_symbol.format(device=dispatch_key.lower())) if is_pytorchs else None,
+        native.symbol(symbol) if is_pytorchs else None,
         missed=_missed(operator),
         fallback=ctypes.cast(library.binary[f"convtune_{operator.name}"], ctypes.c_void_p),
         is_backward=operator.is_backward,
+        is_shared=operator.is_shared,
         x=operator.x,
         w=operator.w,
     )

@@ -43,6 +43,7 @@ class _Listener:
     def __init__(self, model: nn.Module) -> None:
         self.calls: list[LayerCall] = []
         self._members = dict.fromkeys(model.modules())
+        self._parameters = {p.data_ptr() for p in model.parameters() if type(p) is nn.Parameter}
         self._running, self._thread = [model], threading.get_ident()
         self._layers: dict[int, nn.Module] = {}  # by the address of an operand, for the backward pass
         self.refusals: dict[nn.Module, str] = {}  # why fused modules run their own code
@@ -75,6 +76,9 @@ class _Listener:
         return None
 
     def __call__(self, call: Call, w: Tensor) -> None:
+        """A norm gives its input for `w`. Where that is a filter, it standardises weights and is no layer."""
+        if call.problem.operation == "norm" and w.data_ptr() in self._parameters:
+            return
         if len(self._running) > 1 or w.data_ptr() not in self._layers:
             self._layers[w.data_ptr()] = self._owner(w) or self._running[-1]
         refused = [each for each in self._running if each in self.refusals]
@@ -87,7 +91,7 @@ class _Listener:
 def calls(
     model: nn.Module, inputs: Sequence[Any], named_inputs: Mapping[str, Any], fuse: bool
 ) -> list[LayerCall]:
-    """Each convolution call of one step."""
+    """Each call of one step."""
     listener = _Listener(model)
     with contextlib.ExitStack() as stack:
         step = stack.enter_context(steps.stepping(model, inputs, named_inputs))

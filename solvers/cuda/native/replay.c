@@ -14,11 +14,11 @@ static int launch(const Driver *driver, const Launch *step, char **buffers, void
     for (int64_t i = 0; i < step->patch_count; i++) {
         const Patch *patch = &step->patches[i];
         uintptr_t address = (uintptr_t)buffers[patch->buffer] + patch->offset_bytes;
-        if (patch->is_tensor_map) {
+        if (patch->kind == TENSOR_MAP_PATCH) {
             int status = driver->replace_address(params + patch->at_bytes, (void *)address);
             if (status) return status;
         } else {
-            memcpy(params + patch->at_bytes, &address, sizeof address);
+            memcpy(params + patch->at_bytes, &address, patch->kind == FLOAT_PATCH ? sizeof(float) : sizeof address);
         }
     }
     LaunchConfig config = step->config;

@@ -7,7 +7,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { MAX_DIMS = 5, MAX_BUFFERS = 16 };
+enum { MAX_DIMS = 8, MAX_BUFFERS = 16 };
 
 // A run gives 0, a CUresult, or one of these.
 enum { CALLBACK_FAILED = -1, FIRST_CUBLAS_STATUS = 10000 };
@@ -29,8 +29,11 @@ typedef struct {  // one GPU, and the driver's functions
     int (*is_capturing)(void *stream, int *status);
 } Driver;
 
+// A run can give a number in place of a buffer's address, as the bits of a float.
+enum { POINTER_PATCH, TENSOR_MAP_PATCH, FLOAT_PATCH };
+
 typedef struct {  // a place in a kernel's parameters that takes a buffer's address
-    int64_t at_bytes, buffer, offset_bytes, is_tensor_map;
+    int64_t at_bytes, buffer, offset_bytes, kind;
 } Patch;
 
 typedef struct {
@@ -68,7 +71,7 @@ typedef struct {  // with no dims, nothing is allocated
 } Shape;
 
 typedef struct {  // an operand, a result or the workspace. A number is negative where it has no such place
-    int64_t buffer, argument, result;
+    int64_t buffer, argument, result, is_updated;
     Shape shape;  // of what is allocated for it. An argument that has one is copied there
 } Array;
 

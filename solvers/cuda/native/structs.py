@@ -15,7 +15,8 @@ from ctypes import (
 )
 from typing import Any
 
-MAX_DIMS, MAX_BUFFERS = 5, 16
+MAX_DIMS, MAX_BUFFERS = 8, 16
+POINTER_PATCH, TENSOR_MAP_PATCH, FLOAT_PATCH = range(3)
 CALLBACK_FAILED, FIRST_CUBLAS_STATUS = -1, 10000
 
 
@@ -60,7 +61,7 @@ Driver = struct(
     launch=_status_of(4),
     is_capturing=_status_of(2),
 )
-Patch = struct("Patch", **fields(c_int64, "at_bytes buffer offset_bytes is_tensor_map"))
+Patch = struct("Patch", **fields(c_int64, "at_bytes buffer offset_bytes kind"))
 Launch = struct(
     "Launch",
     function=c_void_p,
@@ -81,7 +82,7 @@ Gemm = struct(
 Step = struct("Step", launch=POINTER(Launch), gemm=POINTER(Gemm), callback=Callback)
 Program = struct("Program", driver=POINTER(Driver), steps=POINTER(Step), step_count=c_int64)
 Shape = struct("Shape", **fields(c_int64, "dims dtype"), **fields(c_int64 * MAX_DIMS, "sizes strides"))
-Array = struct("Array", **fields(c_int64, "buffer argument result"), shape=Shape)
+Array = struct("Array", **fields(c_int64, "buffer argument result is_updated"), shape=Shape)
 Call = struct("Call", program=POINTER(Program), label=c_char_p, arrays=POINTER(Array), array_count=c_int64)
 Entry = struct(
     "Entry",

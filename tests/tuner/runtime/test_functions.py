@@ -301,3 +301,17 @@ def test_a_call_loads_no_heavy_library():
         "print(*{'optuna', 'cupy', 'torch'} & sys.modules.keys())"
     )
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stdout == b"\n"
+
+
+def test_an_axis_can_be_padded_unevenly():
+    x, w = np.ones((1, 1, 2, 5), np.float32), np.ones((1, 1, 1, 3), np.float32)
+    y = tuner.conv_forward(x, w, padding=(0, (2, 0)))
+    assert y[0, 0].tolist() == [[1, 2, 3, 3, 3]] * 2
+    assert tuner.conv_backward_data(np.ones_like(y), w, x.shape, padding=[[0, 0], [2, 0]])[0, 0, 0, -1] == 1
+    assert tuner.conv_backward_weights(x, np.ones_like(y), w.shape, padding=(0, (2, 0))).tolist() == [
+        [[[6, 8, 10]]]
+    ]
+    assert tuner.conv_transpose(x, w, padding=(0, (0, 2)))[0, 0, 0].tolist() == [1, 2, 3, 3, 3]
+    for padding in [(0, (1, 2, 3)), (0, (-1, 0)), ((0, 1),) * 3]:
+        with pytest.raises(ValueError, match="padding"):
+            tuner.conv_forward(x, w, padding=padding)

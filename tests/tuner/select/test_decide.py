@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from solvers import Problem
+from solvers import Norm, Problem
 from solvers.device import CPU, named_device
 from solvers.registry import all_solvers
 from tuner import settings
@@ -88,6 +88,7 @@ CASES = {
     "nothing but failures": (dict(failures=FAILED, predictions=[BEST]), "pytorch", "be loaded", FOREVER),
     "no solver": (dict(predictions=[]), "pytorch", "nothing runs", FOREVER),
     "short of memory": (dict(find_mode="db-only", is_short_of_memory=True), "pytorch", "memory", FOREVER),
+    "a norm in db-only": (dict(problem=Norm(n=2, c=4), find_mode="db-only"), "pytorch", "db-only", FOREVER),
     "a locked database": (dict(is_locked=True), WGMMA, "predicted", 0),
     "a search that a capture puts off": (dict(find_mode="search", is_capturing=True), WGMMA, "predicted", 0),
     "a search that is done": (dict(find_mode="search", searched=[RECORD]), MMA, "user", FOREVER),

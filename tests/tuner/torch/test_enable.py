@@ -10,12 +10,14 @@ import threading
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd import forward_ad
 
 import tuner
 from solvers.cpu.im2col import Im2colGemm
@@ -97,7 +99,7 @@ def test_a_warm_call_does_not_visit_python(path, monkeypatch):
     monkeypatch.setattr(dispatch, "serve", lambda *arguments: visits.append(1) or serve(*arguments))
     for _ in range(4):
         enable(force=True)
-        step(functional, tensors), tuner.conv_forward(*tensors[:2])
+        step(functional, tensors), tuner.conv_forward(*(each.detach() for each in tensors[:2]))
         disable()
     assert len(visits) == (3 if path == "c" else 12)
 
@@ -388,6 +390,84 @@ def test_empty_batches_lazy_negation_and_subclasses():
         found = [step(lambda w, bias, x=x: functional(x, w, bias), [w, bias]) for x in cases]
         torch.testing.assert_close(found, expected, **CLOSE)
         assert type(found[2][0]) is Marked
+
+
+@pytest.mark.parametrize(
+    ("convolve", "x_shape", "w_shape", "is_exact"),
+    [
+        (partial(F.conv2d, groups=4), (2, 4, 6, 6), (8, 1, 3, 3), True),
+        (F.conv1d, (2, 1, 40), (6, 1, 8), True),
+        (F.conv_transpose1d, (2, 6, 9), (6, 1, 8), True),
+        (F.conv_transpose1d, (2, 1, 9), (1, 6, 8), True),
+        (F.conv1d, (2, 2, 40), (6, 2, 8), False),
+    ],
+)
+def test_one_channel_to_a_group_stays_exact(convolve, x_shape, w_shape, is_exact, looked_up):
+    enable(force=True)
+    step(convolve, [torch.randn(shape, requires_grad=True) for shape in (x_shape, w_shape)])
+    assert [key.endswith("-tf32") for key in looked_up()] == [not is_exact] * 3
+
+
+def test_lazy_clones_stay_lazy_unless_they_are_written():
+    enable(force=True)
+    x, w, _ = operands()
+    source = torch.zeros(2, 4, 4, 4)
+    for _ in range(2):
+        F.conv2d(twin := x._lazy_clone(), w), tuner.conv_forward(twin, w, out=source._lazy_clone())
+        assert torch._C._is_cow_tensor(twin) and not source.any()
+
+
+def test_the_functions_refuse_to_lose_a_gradient():
+    x, w, _ = operands(requires_grad=True)
+    y = tuner.conv_forward(x.detach(), w)
+    torch.testing.assert_close(y, F.conv2d(x, w), **CLOSE)
+    for lose in [
+        (y.sum() + w.sum()).backward,
+        tuner.conv_backward_data(y.detach(), w, x.shape).sum().backward,
+        lambda: tuner.conv_forward(x, w, out=torch.empty_like(y)),
+    ]:
+        with pytest.raises(RuntimeError, match="no gradient"):
+            lose()
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="no gradient"):
+        tuner.conv_forward(forward_ad.make_dual(x.detach(), x.detach()), w.detach())
+
+
+def test_a_rocm_build_is_declined_with_one_message(monkeypatch, caplog):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    enable(), tuner.torch.convert(nn.Conv2d(1, 1, 1))
+    assert sum("ROCm" in message for message in caplog.messages) == 1
+
+
+@pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
+@pytest.mark.parametrize("is_first", [False, True], ids=["theirs after ours", "theirs before ours"])
+def test_another_library_can_share_an_operator(is_first, served):
+    x, w, _ = operands()
+    if not is_first:
+        enable(force=True)
+    keys, seen = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), []
+    below, library = (
+        torch.library.get_kernel("aten::_convolution", "CPU"),
+        torch.library.Library("aten", "IMPL"),
+    )
+    library.impl("_convolution", lambda *given: seen.append(1) or below.call_boxed(keys, *given), "CPU")
+    try:
+        enable(force=True)
+        for _ in range(2):
+            F.conv2d(x, w), F.conv2d(x.double(), w.double())
+    finally:
+        library._destroy()
+    assert len(seen) == (2 if is_first else 4) and served()["ours"] == 2
+    torch.testing.assert_close(F.conv2d(x.double(), w.double()).float(), F.conv2d(x, w), **CLOSE)
+
+
+def test_kernels_stay_registered_while_another_thread_may_be_inside(served):
+    done = threading.Event()
+    (thread := threading.Thread(target=done.wait)).start()
+    enable(force=True), disable()
+    functional(*operands())
+    is_registered = "pytorch.c" in torch._C._dispatch_dump("aten::_convolution")
+    done.set(), thread.join()
+    assert not served() and (is_registered or not tuner.torch.native.linked())
 
 
 def test_converted_models_outlive_disable(served):

@@ -1,5 +1,6 @@
 """`enable` on a GPU."""
 
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import tuner
+from tuner.runtime.layout import dense_strides
 from tuner.torch import disable, enable
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("path")]
@@ -97,3 +99,59 @@ def test_a_warm_call_that_runs_out_of_memory_raises_and_recovers():
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert (F.conv2d(x, w) == 16).all()
+
+
+def test_layers_with_axes_of_one_have_pytorchs_strides():
+    """With one channel or one pixel a tensor is dense in both layouts, and only its strides say which."""
+    wrong = []
+    sizes = itertools.product((False, True), (1, 4), (1, 4), (1, 3), (1, 2))
+    for (transposed, c, k, side, taps), layouts in itertools.product(
+        sizes, itertools.product((0, 1), repeat=3)
+    ):
+        out = side + taps - 1 if transposed else side - taps + 1
+        shapes = (2, c, side, side), (*((c, k) if transposed else (k, c)), taps, taps), (2, k, out, out)
+        if out < 1:
+            continue
+        x, w, dy = (
+            torch.empty_strided(shape, dense_strides(shape, last), device="cuda").fill_(1)
+            for shape, last in zip(shapes, layouts, strict=True)
+        )
+        geometry, strides = ([1, 1], [0, 0], [1, 1], transposed, [0, 0], 1), []
+        for switch in (disable, partial(enable, force=True)):
+            switch()
+            with tuner.options(only_solver="direct"):
+                gradients = torch.ops.aten.convolution_backward(
+                    dy, x, w, None, *geometry, [True, True, False]
+                )
+                strides.append(
+                    [each.stride() for each in (torch.convolution(x, w, None, *geometry), *gradients[:2])]
+                )
+        if strides[0] != strides[1]:
+            wrong.append((transposed, shapes, layouts, strides))
+    assert not wrong
+
+
+@torch.no_grad()
+def test_cudnns_own_operator_is_served_and_counted_once(served):
+    x, w, _ = operands("3x3")
+    convolve = partial(torch.cudnn_convolution, x, w, [1, 1], [1, 1], [1, 1], 1, False, False, True)
+    expected = convolve()
+    enable(force=True)
+    for _ in range(2):
+        torch.testing.assert_close(convolve(), expected, rtol=0, atol=0, check_stride=True)
+        F.conv2d(x.double(), w.double())
+    assert (served()["ours"], served()["pytorch"]) == (2, 2)
+
+
+@torch.no_grad()
+def test_deterministic_algorithms_fill_no_result(path):
+    x, w, _ = operands("3x3")
+    enable()
+    torch.use_deterministic_algorithms(True)
+    try:
+        F.conv2d(x, w)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            F.conv2d(x, w)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert path == "python" or "aten::fill_" not in {event.name for event in profile.events()}

@@ -1,8 +1,12 @@
 """Ctrl-C, or any signal handler that raises, may strike wherever Python runs."""
 
+import _thread
 import contextlib
 import ctypes
+import functools
 import itertools
+import operator
+import signal
 import sys
 
 import pytest
@@ -76,3 +80,41 @@ def test_c_never_keeps_an_entry_that_python_has_dropped(job, library, monkeypatc
         if next(steps) <= turn:
             break
     assert turn > 5
+
+
+@pytest.mark.parametrize("earlier_calls", [0, 2], ids=["new shape", "warm"])
+@pytest.mark.parametrize("error", [KeyboardInterrupt, SystemExit])
+def test_a_signal_just_before_a_call_raises_what_its_handler_raises(error, earlier_calls, path):
+    """No bytecode runs between the signal and the call, as inside a traced model."""
+
+    def handler(*_):
+        raise error
+
+    tuner.torch.enable(force=True)
+    convolve = functools.partial(torch.conv2d, torch.ones(1, 2, 8, 8), W)
+    for _ in range(earlier_calls):
+        convolve()
+    earlier = signal.signal(signal.SIGUSR1, handler)
+    try:
+        with pytest.raises(error):
+            list(map(operator.call, [functools.partial(_thread.interrupt_main, signal.SIGUSR1), convolve]))
+    finally:
+        signal.signal(signal.SIGUSR1, earlier)
+    assert (convolve() == 2).all()
+
+
+class Interrupted(torch.nn.Module):
+    def forward(self, x):
+        torch.conv2d(x, W)
+        raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("keeps_traceback", [False, True])
+def test_an_interrupted_model_leaves_convtune_off(keeps_traceback, path, served):
+    model, kept = tuner.torch.convert(torch.nn.Sequential(Interrupted()), force=True), []
+    try:
+        model(torch.ones(1, 2, 4, 4))
+    except KeyboardInterrupt as error:
+        kept += [error] * keeps_traceback
+    torch.conv2d(torch.ones(1, 2, 4, 4 + keeps_traceback), W)
+    assert served()["ours"] == 1 and scope.level() == scope.OFF

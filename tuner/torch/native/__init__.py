@@ -51,7 +51,9 @@ _CPP_NAMES = {
     "operator_new": "_Znwm",
     "operator_delete": "_ZdlPv",
 }
-_KINDS = {"Tensor": "T", "Optional[Tensor]": "t", "List[Tensor]": "A", "Optional[List[int]]": "l"}
+_KINDS = {"Tensor": "T", "Optional[Tensor]": "t", "List[Tensor]": "A"}  # pytorch.c explains the letters
+_KINDS |= {"List[int]": "L", "Optional[List[int]]": "l", "List[bool]": "F"}
+MOMENTUM_NAMES = ("momentum", "exponential_average_factor")
 _PRECISIONS = ("none", "ieee", "tf32", "bf16")  # at::Float32Precision
 _POLICY_WORD, _FLAGS_WORD = 1, 2  # of a key
 
@@ -60,7 +62,7 @@ Operator = structs.struct(
     **structs.fields(c_char_p, "kinds missed"),
     fallback=c_void_p,
     pytorch_kernels=c_void_p * 2,
-    **structs.fields(c_int64, "result_count is_backward x w"),
+    **structs.fields(c_int64, "result_count is_backward is_shared x w"),
 )
 
 operators = torch.library.Library("convtune", "FRAGMENT")
@@ -71,14 +73,18 @@ _linking = fork_safe_lock()
 _linked: list[Any] = []
 
 
-def _define_replay(name: str, results: str) -> Any:
+def _define_replay(name: str, more: str, results: str) -> Any:
     """For callers that have numbered all of a call but its tensors. Undefined results mean: ask `missed`."""
-    operators.define(f"{name}(Tensor[] tensors, int number) -> {results}")
+    operators.define(f"{name}(Tensor[] tensors, int number{more}) -> {results}")
     operators.impl(name, torch.library.fallthrough_kernel, "Autograd")
     return getattr(torch.ops.convtune, name).default
 
 
-REPLAY = _define_replay("replay", "Tensor")
+REPLAY = _define_replay("replay", "", "Tensor")
+REPLAY_NORM = [
+    _define_replay(name, ", float momentum", "(Tensor, Tensor, Tensor, Tensor)")
+    for name in ("replay_norm", "replay_norm_backward")
+]
 
 
 def symbol(name: str) -> int | None:
@@ -109,8 +115,9 @@ def register(
 ) -> Callable[[], None]:
     """Make the C kernel serve an operator, with these fields of `Operator`. Gives what undoes that."""
     schema = overload._schema
-    types = [str(argument.type) for argument in schema.arguments]
-    kinds = "".join(_KINDS.get(name, "L" if name.startswith("List") else "N") for name in types)
+    kinds = "".join(
+        "M" if a.name in MOMENTUM_NAMES else _KINDS.get(str(a.type), "N") for a in schema.arguments
+    )
     operator = _slots.setdefault(
         overload, Operator(kinds.encode(), result_count=len(schema.returns), **fields)
     )
@@ -133,6 +140,8 @@ def _load() -> Any:
     library.watch_options(ctypes.addressof(settings.has_options), _options_number)
     for dispatch_key in DISPATCH_KEYS:
         register(library, REPLAY, dispatch_key, x=0, w=1)
+        for is_backward, overload in enumerate(REPLAY_NORM):
+            register(library, overload, dispatch_key, is_backward=is_backward)
     with unobserved():
         REPLAY([torch.empty_strided((2, 3), (1, 5), dtype=torch.float32, device="cpu")], -7)
     words = array("q", missed(library)[0] or b"").tolist()
@@ -175,11 +184,12 @@ def _as_data(bound: BoundCall, arguments: Sequence[str], results: Sequence[str])
     def position(name: str, names: Sequence[str]) -> int:
         return names.index(name) if name in names else -1
 
-    names = [*dict.fromkeys([*bound.inputs, *bound.allocated])]
-    places = bound.call.problem.buffers, arguments, results
-    arrays = structs.array(
-        structs.Array, [tuple([position(name, each) for each in places]) for name in names]
-    )
+    names, problem = [*dict.fromkeys([*bound.inputs, *bound.allocated])], bound.call.problem
+    places = problem.buffers, arguments, results
+    rows = [(*[position(name, place) for place in places], name in problem.updated) for name in names]
+    if problem.updated:
+        rows.append((bound.call.buffers.index("momentum"), structs.MAX_BUFFERS - 1, -1, False))
+    arrays = structs.array(structs.Array, rows)
     for name, (sizes, channels_last, dtype) in bound.allocated.items():
         strides = dense_strides(sizes, channels_last)
         arrays[names.index(name)].shape = structs.Shape(len(sizes), _dtype_codes[dtype], sizes, strides)

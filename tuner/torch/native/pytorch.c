@@ -18,12 +18,13 @@ const char *convtune_link(void *find(const char *)) {
 }
 
 typedef struct {  // __init__.py mirrors it
-    // A letter for each argument: Tensor and List, in lower case if optional, Array of tensors, or Number.
+    // A letter for each argument: Tensor and List, in lower case if optional, Array of tensors, Number,
+    // Flags for three results, or Momentum. That can change with every call, and so is no part of the key.
     const char *kinds;
     const char *missed;  // the operator that serves a miss in Python. Without one, the results are undefined
     Fallback *fallback;
     void *pytorch_kernels[2];  // for the CPU and for CUDA. NULL where another library has overridden it
-    int64_t result_count, is_backward;
+    int64_t result_count, is_backward, is_shared;  // the fallback of a shared one runs beside our calls
     int64_t x, w;  // the arguments that a backward pass has in common with its forward pass
 } Operator;
 
@@ -31,6 +32,7 @@ typedef struct {  // __init__.py mirrors it
 
 enum { BACKEND_CUDA = 1, OPERATION_CONV = 1 };  // at::Float32Backend and at::Float32Op
 enum { FULL_ALIGNMENT_BYTES = 16, MAX_KEY_WORDS = 32 + MAX_BUFFERS * (5 + 2 * MAX_DIMS) };
+enum { MOMENTUM_POSITION = MAX_BUFFERS - 1 };
 enum { OPERATOR_WORD, POLICY_WORD, FLAGS_WORD, HEADER_WORDS };
 
 typedef struct { int64_t count, words[MAX_KEY_WORDS]; } Key;
@@ -46,6 +48,8 @@ static int64_t flags(void) {
 }
 
 static Value unboxed(Value optional) { return optional ? *(Value *)optional : 0; }
+
+static char *float_bits(float number) { return (char *)(uintptr_t)(union { float f; uint32_t bits; }){number}.bits; }
 
 // The readers give false for what a key cannot hold, and Python then serves the call.
 static bool read_tensor(Arguments *given, Key *key, int at, Value value, bool is_optional) {
@@ -67,13 +71,13 @@ static bool read_tensor(Arguments *given, Key *key, int at, Value value, bool is
     add(key, dtype);
     add(key, device_type);
     add(key, device);
-    add(key, (uintptr_t)given->addresses[at] % FULL_ALIGNMENT_BYTES);
+    add(key, given->addresses[at] ? (intptr_t)given->addresses[at] % FULL_ALIGNMENT_BYTES : -1);
     for (int64_t axis = 0; axis < dims; axis++) {
         add(key, sizes[axis]);
         add(key, strides[axis]);
     }
     if (device_type != DEVICE_CPU) given->device_type = device_type, given->device = device;
-    return given->addresses[at];  // an empty tensor has none
+    return true;
 }
 
 static bool read_list(Key *key, List *list, Value value) {
@@ -91,7 +95,7 @@ static bool read_list(Key *key, List *list, Value value) {
 static bool read_array(Arguments *given, Key *key, Value array) {
     size_t count = 0;
     Value tensor;
-    bool is_fine = !torch.torch_list_size(array, &count) && count <= MAX_BUFFERS;
+    bool is_fine = !torch.torch_list_size(array, &count) && count <= MOMENTUM_POSITION;
     for (size_t i = 0; is_fine && i < count; i++)
         is_fine = !torch.torch_list_get_item(array, i, &tensor) && read_tensor(given, key, i, tensor, false);
     return is_fine;
@@ -106,6 +110,8 @@ static bool read_arguments(const Operator *operator, Arguments *given, Key *key)
         case 't': is_fine = read_tensor(given, key, at, unboxed(value), true); break;
         case 'A': is_fine = read_array(given, key, value); break;
         case 'L': is_fine = read_list(key, &given->lists[at], value); break;
+        case 'F': is_fine = read_list(key, &given->lists[at], value) && given->lists[at].count == 3; break;
+        case 'M': given->addresses[MOMENTUM_POSITION] = float_bits(real(value)); break;
         case 'N': add(key, value); break;
         }
     }
@@ -122,7 +128,7 @@ static void release_arguments(const char *kinds, const Value *values) {
         for (size_t i = 0; i < count; i++)
             if (!torch.torch_list_get_item(value, i, &tensor)) torch.aoti_torch_delete_tensor_object((Tensor)tensor);
         if (value && strchr("Tt", *kinds)) torch.aoti_torch_delete_tensor_object((Tensor)value);
-        if (value && strchr("LlA", *kinds)) torch.torch_delete_list(value);
+        if (value && strchr("LlAF", *kinds)) torch.torch_delete_list(value);
         if (is_optional) torch.operator_delete((void *)*values);
     }
 }
@@ -174,6 +180,8 @@ static bool replay(const Call *call, const Arguments *given, Tensor *results) {
             drop(tensor, 1);  // the fallback leaves an undefined one for each result that it skips
             is_fine = allocate(&array->shape, given, tensor, &address) &&
                       (array->argument < 0 || !torch.aoti_torch_copy_(*tensor, given->tensors[array->argument], 0));
+        } else if (array->is_updated) {  // a lazy clone stops sharing its memory
+            is_fine = !torch.aoti_torch_get_data_ptr(given->tensors[array->argument], &address);
         } else {
             address = given->addresses[array->argument];
         }
@@ -238,7 +246,9 @@ static bool try_to_serve(const Operator *operator, const Arguments *given, Entry
     __attribute__((cleanup(release))) Held held = {operator->kinds, given->values, entry, convtune_pause(true)};
     const Call *const *calls = entry ? entry->calls : no_calls;
     void *kernel = operator->pytorch_kernels[given->device_type != DEVICE_CPU];
-    bool is_fine = !operator->fallback || operator->fallback(kernel, given, calls, results);
+    bool is_fine = true;
+    if (operator->is_shared || (operator->fallback && !calls[0]))
+        is_fine = (kernel || operator->is_shared) && operator->fallback(kernel, given, calls, results);
     for (int i = 0; i < 2; i++) is_fine = is_fine && (!calls[i] || replay(calls[i], given, results));
     if (!is_fine) held.kinds = "";
     else if (entry) entry->served++;

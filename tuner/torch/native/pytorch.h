@@ -24,6 +24,7 @@ typedef struct { void *impls[MAX_RESULTS]; } Returned;
     X(int, aoti_torch_get_device_type, Tensor, int32_t *)                                                   \
     X(int, aoti_torch_get_device_index, Tensor, int32_t *)                                                  \
     X(int, torch_get_const_data_ptr, Tensor, char **)                                                       \
+    X(int, aoti_torch_get_data_ptr, Tensor, char **)                                                        \
     X(int, aoti_torch_empty_strided, int64_t, const int64_t *, const int64_t *, int, int, int, Tensor *)    \
     X(int, aoti_torch_copy_, Tensor, Tensor, int)                                                           \
     X(int, aoti_torch_new_tensor_handle, Tensor, Tensor *)                                                  \
@@ -76,9 +77,12 @@ typedef struct {  // a call's arguments, by their positions
     int32_t device_type, device;  // a GPU's, if any tensor is on one
 } Arguments;
 
+static inline double real(Value value) { return (union { Value bits; double number; }){value}.number; }
+
 // ---- fallbacks.c
 
-// Computes with PyTorch's `kernel` the results that `calls` leave to it. False hands the call to Python.
+// Calls PyTorch's `kernel`. False hands the call to Python. Only a convolution's backward pass can be shared
+// with `calls`.
 typedef bool Fallback(void *kernel, const Arguments *given, const Call *const *calls, Tensor *results);
 Tensor handle_of(void *impl);
 
