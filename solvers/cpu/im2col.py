@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections.abc import Mapping
 from functools import partial
 from typing import ClassVar
 
@@ -58,7 +57,7 @@ class Im2colGemm(Solver[Conv]):
 
     name = "im2col-gemm"
     understands = OPTIONAL_FEATURES
-    parameters: ClassVar[Mapping[str, tuple[int, ...]]] = {"block_kib": (256, 1024, 4096, 16384)}
+    parameters: ClassVar = {"block_kib": (256, 1024, 4096, 16384)}
 
     def is_applicable(self, problem: Conv, device: Device) -> Applicability:
         return refuse("runs on the CPU only") if device.is_gpu else APPLICABLE

@@ -59,7 +59,7 @@ def nvrtc_target(architecture: str) -> str:
             f"NVRTC {nvrtc_version()} compiles for sm_{min(known)} and later, and this GPU is {architecture}:"
             " older GPUs need CUDA 12, from convtune's cuda12 extra"
         )
-    nearest = max(each for each in known if each <= capability)
+    nearest = max(target for target in known if target <= capability)
     return architecture if nearest == capability else f"compute_{nearest}"
 
 

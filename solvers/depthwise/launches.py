@@ -14,7 +14,7 @@ from solvers.plan import Kernel, Launch, Plan, Pointer, ceil_div, epilogue_param
 
 # One chain of fp32 additions this long keeps its rounding well under 2e-6.
 MAX_TERMS = 4096
-MOST_EARLY_SM_BLOCKS = 8  # that prefetch their tile. The filter's gradient measures slower with that
+MAX_EARLY_SM_BLOCKS = 8  # that prefetch their tile. The filter's gradient measures slower with that
 _FOLDER = Path(__file__).parent
 
 
@@ -101,7 +101,7 @@ def _gather_params(asked: Conv, tiling: Tiling, device: Device) -> dict[str, obj
         "result": Pointer(roles.result),
         "epilogue": epilogue_params(problem),
         "terms_start_bytes": tiling.terms_start_bytes,
-        "early_blocks": min(MOST_EARLY_SM_BLOCKS, _resident_blocks(tiling, device)) * device.sm_count,
+        "early_blocks": min(MAX_EARLY_SM_BLOCKS, _resident_blocks(tiling, device)) * device.sm_count,
         "filters": {
             "strides": strides,
             "channels": channels,

@@ -1,13 +1,13 @@
 """`depthwise-planes`: the filter's gradient where planes are so small that a thread takes whole ones."""
 
+import itertools
 import math
-from collections.abc import Mapping
 from pathlib import Path
 from typing import ClassVar
 
 from solvers.depthwise.launches import MAX_TERMS
 from solvers.depthwise.solver import Depthwise
-from solvers.depthwise.strip import most_channels
+from solvers.depthwise.strip import max_channels
 from solvers.depthwise.tiling import MAX_SHARED_BYTES
 from solvers.device import SM_REGISTERS, Device
 from solvers.direct.launches import CLOCKS_PER_US
@@ -35,9 +35,8 @@ def _block_images(config: Config) -> int:
 
 def _grid(problem: Conv, config: Config) -> tuple[int, int]:
     """The tiles of channels, and the splits of the batch."""
-    return ceil_div(problem.c, config["lanes"] * config["channels"]), ceil_div(
-        problem.n, _block_images(config)
-    )
+    tile_channels = config["lanes"] * config["channels"]
+    return ceil_div(problem.c, tile_channels), ceil_div(problem.n, _block_images(config))
 
 
 def _shared_bytes(problem: Conv, config: Config) -> int:
@@ -46,9 +45,7 @@ def _shared_bytes(problem: Conv, config: Config) -> int:
 
 def _products_along(problem: Conv, axis: int) -> int:
     stride, dilation, pad = problem.stride[axis], problem.dilation[axis], problem.pad[axis]
-    pairs = (
-        (position, tap) for position in range(problem.output[axis]) for tap in range(problem.filter[axis])
-    )
+    pairs = itertools.product(range(problem.output[axis]), range(problem.filter[axis]))
     return sum(0 <= position * stride + tap * dilation - pad < problem.input[axis] for position, tap in pairs)
 
 
@@ -57,7 +54,7 @@ class DepthwisePlanes(Solver[Conv]):
     along the channels. A block that takes the whole batch writes w at once, with no second launch."""
 
     name = "depthwise-planes"
-    parameters: ClassVar[Mapping[str, tuple[int, ...]]] = {
+    parameters: ClassVar = {
         "channels": (1, 2),
         "lanes": (4, 8, 16, 32),
         "threads": (128, 256, 512),
@@ -83,7 +80,7 @@ class DepthwisePlanes(Solver[Conv]):
 
     def is_valid(self, problem: Conv, device: Device, config: Config) -> bool:
         return (
-            config["channels"] <= most_channels(problem)
+            config["channels"] <= max_channels(problem)
             and _registers(problem, config["channels"]) <= min(255, SM_REGISTERS // config["threads"])
             and _shared_bytes(problem, config) <= MAX_SHARED_BYTES
         )
@@ -107,15 +104,10 @@ class DepthwisePlanes(Solver[Conv]):
         # Each of a warp's images is another cache line to a load.
         clocks = sm_blocks * warps * max(instructions / 4, rounds * loads * 32 / lanes)
         run_bytes = lanes * channels * problem.element_bytes
-        busy = min(1, tiles * splits / device.sm_count) ** 0.5
-        memory_us = (
-            problem.total_bytes / device.bytes_per_us * max(1, _SECTOR_BYTES / run_bytes) ** 0.5 / busy
-        )
-        return (
-            3
-            + math.hypot(1.3 * clocks / CLOCKS_PER_US, 1.2 * memory_us)
-            + summing_cost_us(problem, device, splits)
-        )
+        busy_share = min(1, tiles * splits / device.sm_count) ** 0.5
+        moved_bytes = problem.total_bytes * max(1, _SECTOR_BYTES / run_bytes) ** 0.5
+        issue_us, memory_us = clocks / CLOCKS_PER_US, moved_bytes / device.bytes_per_us / busy_share
+        return 3 + math.hypot(1.3 * issue_us, 1.2 * memory_us) + summing_cost_us(problem, device, splits)
 
     def plan(self, problem: Conv, device: Device, config: Config) -> Plan:
         tiles, splits = _grid(problem, config)

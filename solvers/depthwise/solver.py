@@ -3,12 +3,11 @@
 import bisect
 import itertools
 import math
-from collections.abc import Mapping
 from functools import lru_cache
 from typing import ClassVar
 
 from solvers.depthwise import launches
-from solvers.depthwise.strip import Strip, can_band, most_channels, strip_of
+from solvers.depthwise.strip import Strip, can_band, max_channels, strip_of
 from solvers.depthwise.tiling import MAX_SHARED_BYTES, MAX_TILE_SPAN, Tiling, tiling_of
 from solvers.device import Device
 from solvers.direct.roles import Roles
@@ -51,7 +50,7 @@ def _fits(strip: Strip) -> bool:
 
 @lru_cache(maxsize=64)
 def _ranked_strips(problem: Conv, banded: bool) -> list[Strip]:
-    channels = [count for count in _CHANNELS if count <= most_channels(problem)]
+    channels = [count for count in _CHANNELS if count <= max_channels(problem)]
     if banded:
         shapes = itertools.product(_COLUMNS[2:], channels[:3], _BANDS[1:] if can_band(problem) else ())
     else:
@@ -75,7 +74,7 @@ class Depthwise(Solver[Conv]):
 
     name = "depthwise"
     understands = OPTIONAL_FEATURES
-    parameters: ClassVar[Mapping[str, tuple[int, ...]]] = {
+    parameters: ClassVar = {
         "columns": _COLUMNS,
         "band": _BANDS,
         "channels": _CHANNELS,
@@ -106,7 +105,7 @@ class Depthwise(Solver[Conv]):
 
     def is_valid(self, problem: Conv, device: Device, config: Config) -> bool:
         return (
-            config["channels"] <= most_channels(problem)
+            config["channels"] <= max_channels(problem)
             and (config["waves"] == 1 or problem.direction == "bwd-weights")
             and (config["band"] == 1 or can_band(problem))
             and _fits(strip := _strip(problem, config))

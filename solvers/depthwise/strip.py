@@ -91,7 +91,7 @@ def _is_layered(roles: Roles) -> bool:
     return roles.problem.rank == 3 or roles.sources_per_group > 1
 
 
-def most_channels(problem: Conv) -> int:
+def max_channels(problem: Conv) -> int:
     """That a thread can take at once: they must be neighbours in x and y alike."""
     if not problem.channels_last or not problem.c == problem.k == problem.groups:
         return 1
@@ -135,8 +135,8 @@ def _single_row(problem: Conv, columns: int, channels: int, any_size: bool) -> S
     staged, rows, teams = False, 1, 1
     if problem.direction == "bwd-weights":
         registers += columns * channels
-        most_sums = min(_MAX_SUMS, _MAX_REGISTERS - 12 - registers)
-        rows = balanced(problem.filter[1], max(1, most_sums // (taps * channels)))
+        max_sums = min(_MAX_SUMS, _MAX_REGISTERS - 12 - registers)
+        rows = balanced(problem.filter[1], max(1, max_sums // (taps * channels)))
         teams = roles.sources_per_group * problem.filter[0] * ceil_div(problem.filter[1], rows)
         sums = rows * taps * channels
         result_instructions: float = accesses + columns * conversions

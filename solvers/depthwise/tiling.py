@@ -24,7 +24,7 @@ _CACHE_LINE_BYTES = 128
 class Tiling:
     """`extents` are the tile's in the result, along (n, channel, depth, height, width)."""
 
-    def __init__(self, strip: Strip, budget_bytes: int, most_threads: int) -> None:
+    def __init__(self, strip: Strip, budget_bytes: int, max_threads: int) -> None:
         self.strip, self.roles, self.problem = strip, strip.roles, strip.roles.problem
         problem, roles = self.problem, self.roles
         self.sums_weights = problem.direction == "bwd-weights"
@@ -41,16 +41,16 @@ class Tiling:
         self.filter_pitch = problem.filter[2] if problem.channels_last else round_up(problem.filter[2], 4)
         self._channel_filter_bytes = 0 if self.sums_weights else 4 * self.filter_rows * self.filter_pitch
 
-        self.extents = self._fit(budget_bytes, most_threads // strip.teams * strip.channels)
+        self.extents = self._fit(budget_bytes, max_threads // strip.teams * strip.channels)
         self.tiles = list(map(ceil_div, self.sizes, self.extents))
         self.pixel_tiles = math.prod(self.tiles) // self.tiles[CHANNEL]
         self.lines_per_plane = self.extents[HEIGHT] // strip.result_height
         self.lines = self.extents[IMAGE] * self.extents[DEPTH] * self.lines_per_plane
         self.strips = self.extents[WIDTH] // strip.result_width
         self.channel_lanes = self.extents[CHANNEL] // strip.channels
-        most_members = most_threads // (self.channel_lanes * strip.teams)
-        self.line_lanes = balanced(self.lines, max(1, most_members // self.strips))
-        self.members = balanced(self.strips * self.line_lanes, most_members)
+        max_members = max_threads // (self.channel_lanes * strip.teams)
+        self.line_lanes = balanced(self.lines, max(1, max_members // self.strips))
+        self.members = balanced(self.strips * self.line_lanes, max_members)
         self.threads = round_up(self.channel_lanes * strip.teams * self.members, 32)
 
         # In shared memory: the line table, the source's box, perhaps the result's, the filters, and perhaps
@@ -133,13 +133,13 @@ class Tiling:
             step = self._plane_set
         return balanced(ceil_div(size, step), most // step) * step
 
-    def _fit(self, budget_bytes: int, most_channels: int) -> list[int]:
+    def _fit(self, budget_bytes: int, max_channels: int) -> list[int]:
         """Grow the tile from one strip, which may itself be over the budget."""
         problem = self.problem
         units = (1, self.strip.channels, 1, self.strip.result_height, self.strip.result_width)
         limits = {
             IMAGE: MAX_TILE_SPAN // max(problem.strides(name)[0] for name in "xy"),
-            CHANNEL: most_channels,
+            CHANNEL: max_channels,
         }
         extents = list(units)
         for axis, cap in self._growth(budget_bytes) if budget_bytes else ():

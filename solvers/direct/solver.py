@@ -1,6 +1,5 @@
 """`direct`: the convolution as it is defined, for every valid problem."""
 
-from collections.abc import Mapping
 from functools import partial
 from typing import ClassVar
 
@@ -23,7 +22,7 @@ class Direct(Solver[Conv]):
 
     name = "direct"
     understands = OPTIONAL_FEATURES
-    parameters: ClassVar[Mapping[str, tuple[int, ...]]] = {"channels": (1, 4, 8), "lanes": (1, 8, 32)}
+    parameters: ClassVar = {"channels": (1, 4, 8), "lanes": (1, 8, 32)}
 
     def is_applicable(self, problem: Conv, device: Device) -> Applicability:
         return APPLICABLE

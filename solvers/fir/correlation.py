@@ -16,7 +16,7 @@ from typing import NamedTuple
 from solvers.ops.conv import Conv
 from solvers.plan import Pointer, ceil_div
 
-_ROLES = {"fwd": "xwy", "bwd-data": "ywx", "bwd-weights": "xyw"}
+_ROLES = {"fwd": ("x", "w", "y"), "bwd-data": ("y", "w", "x"), "bwd-weights": ("x", "y", "w")}
 
 
 class Axis(NamedTuple):

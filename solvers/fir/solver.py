@@ -1,6 +1,5 @@
 """`fir`: which problems it takes, how a config divides one among warps, and what that costs."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import ClassVar
 
@@ -55,7 +54,7 @@ class Fir(Solver[Conv]):
 
     name = "fir"
     understands = OPTIONAL_FEATURES
-    parameters: ClassVar[Mapping[str, tuple[int, ...]]] = {
+    parameters: ClassVar = {
         "strip": (4, 8, 12, 16, 20),
         "warps": (1, 2, 4, 8),
         "sm_warps": (16, 64),

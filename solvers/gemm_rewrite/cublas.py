@@ -193,7 +193,7 @@ class _Descriptors:
 
     def step(self) -> Any:
         call, gemm = self._call, self._call.gemm
-        wanted = (each for each in self.offers if all(map(operator.eq, _attributes(each), call.algorithm)))
+        wanted = (offer for offer in self.offers if all(map(operator.eq, _attributes(offer), call.algorithm)))
         scale_type = ctypes.c_int32 if call.dtype == "int8" else ctypes.c_float
         self._alpha, self._beta = scale_type(1), scale_type(int(call.residual))
         added = "residual" if call.residual else gemm.result.buffer

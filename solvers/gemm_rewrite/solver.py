@@ -1,7 +1,6 @@
 """When a convolution is a GEMM, and which of the library's algorithms runs it."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import ClassVar
@@ -22,6 +21,11 @@ from solvers.solver import APPLICABLE, Applicability, Config, Solver, refuse
 MAX_FP32_TERMS = 8192
 MAX_BATCHES = 65535
 TILE_OVERHEAD_TERMS = 24  # a tile's start and its stores take as long as so many terms of its sums
+# The library's rate on an H100, as a share of the 16-bit peak: in exact fp32, by the element's bytes, and at
+# most where rows are aligned to under 16 bytes.
+_EXACT_FP32_SPEED, _SPEEDS = 0.052, {4: 0.25, 2: 0.8, 1: 1.4}
+_UNALIGNED_SPEEDS = {8: 0.27, 4: 0.17, 2: 0.1, 1: 0.1}
+_LAUNCH_US = 3.0
 FIRST_CHOICE = dict.fromkeys(ATTRIBUTES, 0) | {"algorithm": -1}
 
 
@@ -88,7 +92,7 @@ class GemmRewrite(Solver[Conv]):
 
     name = "gemm-rewrite"
     understands = OPTIONAL_FEATURES
-    parameters: ClassVar[Mapping[str, tuple[int, ...]]] = {
+    parameters: ClassVar = {
         **dict.fromkeys(ATTRIBUTES, tuple(range(-8, 1024))),
         "workspace_mib": (0, 1, 32),
     }
@@ -131,12 +135,12 @@ class GemmRewrite(Solver[Conv]):
             return 30 + problem.flops / device.tensor_flops_per_us + problem.total_bytes / device.bytes_per_us
         gemm, splits = _gpu_gemm(problem), _partial_sums(problem, _gpu_gemm(problem))
         rows, terms, columns = gemm.a.rows, gemm.a.columns, gemm.b.columns
-        speed = 0.052 if is_exact_fp32(problem) else {4: 0.25, 2: 0.8, 1: 1.4}[problem.element_bytes]
+        speed = _EXACT_FP32_SPEED if is_exact_fp32(problem) else _SPEEDS[problem.element_bytes]
         memory_us = (problem.total_bytes + partial_bytes(problem, splits)) / (0.92 * device.bytes_per_us)
         leading_bytes = [max(m.steps[1:]) * problem.element_bytes for m in (gemm.a, gemm.b, gemm.result)]
         alignment_bytes = math.gcd(problem.alignment_bytes, *leading_bytes)
         if alignment_bytes < 16:  # its fast kernels need 16 bytes
-            speed, memory_us = min(speed, {8: 0.27, 4: 0.17}.get(alignment_bytes, 0.1)), 1.4 * memory_us
+            speed, memory_us = min(speed, _UNALIGNED_SPEEDS[alignment_bytes]), 1.4 * memory_us
         # Few tiles fill the GPU only by splitting their sums, which needs workspace.
         tiles = ceil_div(rows, 64) * ceil_div(columns, 64) * gemm.batches
         parts = min(max(1, terms // 512), max(1, (config["workspace_mib"] << 20) // (tiles * 64 * 64 * 4)))
@@ -145,12 +149,8 @@ class GemmRewrite(Solver[Conv]):
         arithmetic_us = tiles * tile_flops / (speed * device.tensor_flops_per_us)
         # Among equals the middle size wins: some of its fastest kernels want a little workspace.
         tie_break_us = {0: 0.2, 1: 0.0, 32: 0.1}[config["workspace_mib"]]
-        return (
-            3.0
-            + max(arithmetic_us, memory_us) / busy
-            + summing_cost_us(problem, device, splits)
-            + tie_break_us
-        )
+        product_us = max(arithmetic_us, memory_us) / busy
+        return _LAUNCH_US + product_us + summing_cost_us(problem, device, splits) + tie_break_us
 
     def plan(self, problem: Conv, device: Device, config: Config) -> Plan:
         if not device.is_gpu:

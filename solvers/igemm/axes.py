@@ -29,7 +29,7 @@ class Axis(NamedTuple):
     positions: int  # of the first phase, which has the most
     busy_phases: tuple[Phase, ...]  # those with taps
     taps: int  # of all phases
-    most_taps: int  # of one
+    max_taps: int  # of one
     lower: int  # the least offset
     reach: int  # how far the greatest offset is beyond the least
 

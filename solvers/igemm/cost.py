@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 from solvers.dtypes import ELEMENT_BYTES
 from solvers.igemm.patches import store_run
-from solvers.igemm.tiles import MOST_NARROW_COLUMNS
+from solvers.igemm.tiles import MAX_NARROW_COLUMNS
 from solvers.igemm.tiling import MULTICAST_A, MULTICAST_B, Tiling
 from solvers.plan import ceil_div, round_up
 
@@ -69,6 +69,31 @@ def _transposing_us(tiling: Tiling, fit: Fit) -> float:
     return slab_us * gemm.shared_taps / gemm.slab.taps
 
 
+def _tensor_us(tiling: Tiling, fit: Fit, mmas: int, columns: int) -> float:
+    """How long one step keeps the tensor cores, with the gaps between its MMAs."""
+    gemm, device, tile, grid, _, pipeline = tiling
+    resident_blocks = min(pipeline.blocks_per_sm, ceil_div(grid.tiles, device.sm_count))
+    misses_peak = not pipeline.uses_wgmma and device.compute_capability == 90  # only wgmma reaches Hopper's
+    time_us = mmas * 2 * 64 * 16 * columns * device.sm_count / device.tensor_flops_per_us
+    time_us *= fit.portable_tensor_share if misses_peak else fit.tensor_share
+    time_us += fit.slab_step_us * bool(gemm.slab)
+    if not pipeline.uses_wgmma:
+        time_us *= fit.lookahead_share if pipeline.lookahead else 1
+        if pipeline.is_persistent and gemm.a_is_im2col:
+            time_us *= fit.persistent_gather_share  # the compiler then finds A's rows again in every step
+        # A block's warps all stop at each barrier, so it takes other blocks to fill the gap.
+        time_us += fit.portable_barrier_us / (tile.warpgroups * tile.block_tiles * resident_blocks**2)
+    gap_us = 0.0  # in which one warpgroup has no MMA running. The SM's other warpgroups fill most of it
+    if tile.a_in_registers and pipeline.uses_wgmma and gemm.problem.tf32:
+        gap_us = fit.tf32_step_us * tile.row_blocks
+    elif tile.a_in_registers:  # it loads, splits and adds between its MMAs
+        gap_us = fit.fp32_step_us * tile.b_parts * tile.row_blocks * tile.step_taps
+    elif gemm.problem.dtype == "fp8":  # it adds each tap's partial sums, and may first wait for them
+        pieces = tile.row_blocks * tile.step_taps * ceil_div(tile.n, MAX_NARROW_COLUMNS)
+        gap_us = pieces * (fit.promotion_wait_us if pipeline.waits_to_promote else fit.promotion_us)
+    return time_us + gap_us / (tile.warpgroups * resident_blocks) ** 2
+
+
 def _step_us(tiling: Tiling, fit: Fit) -> float:
     """One SM's time for one step."""
     gemm, device, tile, grid, _, pipeline = tiling
@@ -76,25 +101,6 @@ def _step_us(tiling: Tiling, fit: Fit) -> float:
     b_bytes //= _tiles_per_b_load(tiling)
     # Each is 64 rows by the columns by 32 bytes of K, and takes as long as 16 of K in 16 bits.
     mmas = tile.step_taps * (2 * tile.b_parts - 1) * tile.k_bytes // 32 * tile.m // 64 * tile.block_tiles
-    tensor_us = mmas * 2 * 64 * 16 * columns * device.sm_count / device.tensor_flops_per_us
-    is_held_back = not pipeline.uses_wgmma and device.compute_capability == 90  # whose peak needs wgmma
-    tensor_us *= fit.portable_tensor_share if is_held_back else fit.tensor_share
-    tensor_us += fit.slab_step_us * bool(gemm.slab)
-    pause_us = 0.0
-    if tile.a_in_registers and pipeline.uses_wgmma and gemm.problem.tf32:
-        pause_us = fit.tf32_step_us * tile.row_blocks
-    elif tile.a_in_registers:  # a warpgroup loads, splits and adds between its MMAs
-        pause_us = fit.fp32_step_us * tile.b_parts * tile.row_blocks * tile.step_taps
-    elif gemm.problem.dtype == "fp8":  # it adds each tap's partial sums, and may first wait for them
-        pieces = tile.row_blocks * tile.step_taps * ceil_div(tile.n, MOST_NARROW_COLUMNS)
-        pause_us = pieces * (fit.promotion_wait_us if pipeline.waits_to_promote else fit.promotion_us)
-    resident_blocks = min(pipeline.blocks_per_sm, ceil_div(grid.tiles, device.sm_count))
-    if not pipeline.uses_wgmma:
-        tensor_us *= fit.lookahead_share if pipeline.lookahead else 1
-        if pipeline.is_persistent and gemm.a_is_im2col:
-            tensor_us *= fit.persistent_gather_share  # the compiler then finds A's rows again in every step
-        # A block's warps all stop at each barrier, so it takes other blocks to fill the gap.
-        tensor_us += fit.portable_barrier_us / (tile.warpgroups * tile.block_tiles * resident_blocks**2)
     # Without wgmma, each of four warps reads the columns for itself.
     read_bytes = mmas * 32 * (64 + columns * (1 if pipeline.uses_wgmma else 4 / tile.row_blocks))
     multicast_bytes = {MULTICAST_A: a_bytes, MULTICAST_B: b_bytes}.get(grid.multicast, 0)
@@ -106,7 +112,7 @@ def _step_us(tiling: Tiling, fit: Fit) -> float:
     word_bytes = a_bytes * a_share * bool(gemm.a.word_bytes) + b_bytes * bool(gemm.b.word_bytes)
     return _soft_max(
         fit,
-        tensor_us + pause_us / (tile.warpgroups * resident_blocks) ** 2,
+        _tensor_us(tiling, fit, mmas, columns),
         (read_bytes + a_bytes + b_bytes) * fit.shared_us_per_mb / 1e6,
         _load_us(tiling, fit),
         _transposing_us(tiling, fit),
@@ -165,7 +171,7 @@ def cost_us(tiling: Tiling, fit: Fit = FIT) -> float:
     gemm, device, _, grid, epilogue, pipeline = tiling
     problem, a, b = gemm.problem, gemm.a, gemm.b
     sm_tiles = ceil_div(grid.tiles * pipeline.blocks_per_sm, grid.slots)
-    steps = max(sm_tiles * grid.mean_steps, grid.most_steps) / grid.all_splits
+    steps = max(sm_tiles * grid.mean_steps, grid.max_steps) / grid.all_splits
     loop_us, store_us = steps * _step_us(tiling, fit), _store_us(tiling, fit)
     if pipeline.uses_wgmma and steps > pipeline.stages:
         # A stage is given back a step late, so with two of them a refill has only one step's time to arrive.

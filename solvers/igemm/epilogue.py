@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 from solvers.dtypes import ELEMENT_BYTES
 from solvers.igemm.gemm import Gemm
-from solvers.igemm.tiles import MOST_INDICES, Misfit, Tile
-from solvers.ops.conv import Conv
-from solvers.plan import activation_code, ceil_div, has_channel_terms, round_up
+from solvers.igemm.tiles import MAX_INDICES, Misfit, Tile
+from solvers.plan import ceil_div, has_channel_terms, round_up
 
 PHASE_VECTOR = 8  # an interleaved phase's planes are padded to the widest store
 SMALL_STAGING_BYTES = 12 * 1024  # up to which two chunks are staged at once. More would cost a stage
@@ -36,14 +35,14 @@ def epilogue_of(gemm: Gemm, tile: Tile, splits: int, interleaves: bool) -> Epilo
     if interleaves and (reduces or not gemm.may_interleave):
         raise Misfit("only the unsplit phases of a channels-first dx are interleaved")
     phase_plane = round_up(gemm.plane, PHASE_VECTOR) if interleaves else 0
-    if max(gemm.phases * problem.n * problem.c * phase_plane, reduces * gemm.result_elements) > MOST_INDICES:
+    if max(gemm.phases * problem.n * problem.c * phase_plane, reduces * gemm.result_elements) > MAX_INDICES:
         raise Misfit("the second pass counts in 32 bits")
     stores_sums = reduces or (interleaves and problem.has_epilogue)
     is_fused = problem.has_epilogue and not stores_sums
     stages_residual = is_fused and problem.residual
     stored_bytes = 4 if stores_sums else ELEMENT_BYTES[problem.result_dtype]
     a_is_inner = gemm.is_wgrad or not (gemm.result_is_channels_last or gemm.patch)
-    column_major, columns = a_is_inner != tile.swap_ab, tile.n if tile.n <= 32 else 64
+    column_major, columns = a_is_inner != tile.swapped, tile.n if tile.n <= 32 else 64
     lines, inner = (columns, 64) if column_major else (64, columns)
     chunk_bytes = lines * (inner * stored_bytes + (32 if stored_bytes == 4 and not column_major else 16))
     chunks = staged = tile.row_blocks * ceil_div(tile.n, columns)
@@ -53,18 +52,6 @@ def epilogue_of(gemm: Gemm, tile: Tile, splits: int, interleaves: bool) -> Epilo
     table_bytes = 8 * (rows + round_up(tile.n, columns))  # an offset for each row and column
     if is_fused:
         channel_bytes = 8 if has_channel_terms(problem) else 4 * problem.bias
-        table_bytes += channel_bytes * (rows if tile.swap_ab else tile.n)
+        table_bytes += channel_bytes * (rows if tile.swapped else tile.n)
     work = reduces, interleaves, stores_sums, is_fused, stages_residual
     return Epilogue(*work, stored_bytes, a_is_inner, chunks, staged, staged * chunk_bytes, table_bytes)
-
-
-def epilogue_choices(problem: Conv, tile: Tile, epilogue: Epilogue) -> dict[str, int]:
-    return {
-        "stores_sums": epilogue.stores_sums,
-        "bias": epilogue.is_fused and problem.bias and not has_channel_terms(problem),
-        "residual": epilogue.stages_residual,
-        "activation": epilogue.is_fused and activation_code(problem),
-        "column_major": epilogue.a_is_inner != tile.swap_ab,
-        "table_bytes": epilogue.table_bytes,
-        "staging_bytes": epilogue.staging_bytes,
-    }

@@ -5,23 +5,24 @@ A grouped layer is several GEMMs. Narrow groups are merged, several to one GEMM 
 
 import math
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from solvers.igemm import operands, slabs
 from solvers.igemm.axes import Axes, Axis, forward_axes, identity_axis
 from solvers.igemm.packing import Packer, PackJob
-from solvers.igemm.patches import Patch, patch_of, patch_weights
+from solvers.igemm.patches import DEPTH_TO_SPACE, Patch, patch_of, patch_weights
 from solvers.igemm.stems import Fold, fold_of, folded_weights, folded_x
 from solvers.igemm.tensors import Tensor, access
 from solvers.igemm.v4r1 import backward_axes, reads_dy_in_vectors
 from solvers.igemm.windows import Window, gathered_x, window_of, window_weights
-from solvers.igemm.zero_fill import busy_axes, offsets_of_zeros
+from solvers.igemm.zero_fill import ZERO_FILL, busy_axes, offsets_of_zeros
 from solvers.ops.conv import Conv
 from solvers.plan import round_up
+from solvers.solver import Config
 
-MOST_MERGED_GROUPS = 64
-MOST_SHARED_TAPS, MOST_HALO_ROWS = 7, 32  # which bound a stage's size
-MOST_ROW_PADDING = 1.06  # the work that wider stores are worth, as a factor
+MAX_MERGED_GROUPS = 64
+MAX_SHARED_TAPS, MAX_HALO_ROWS = 7, 32  # which bound a stage's size
+MAX_ROW_PADDING = 1.06  # the work that wider stores are worth, as a factor
 
 
 class Gemm(NamedTuple):
@@ -48,7 +49,7 @@ class Gemm(NamedTuple):
     merged_groups: int = 1
     diagonal_blocks: int = 1  # of B's tile, if only they are multiplied
     taps: int = 1  # of all phases
-    most_taps: int = 1  # of one
+    max_taps: int = 1  # of one
     phases: int = 1
     shared_taps: int = 1  # along the width, that read one load of A
     fills_zeros: bool = False  # in place of the phases that have no taps (zero_fill.py)
@@ -114,7 +115,7 @@ class Gemm(NamedTuple):
 def shareable_taps(problem: Conv) -> int:
     """How many taps along the width can read one run of pixels, each further along it."""
     taps = problem.filter[2]
-    fits = 1 < taps <= MOST_SHARED_TAPS and (taps - 1) * problem.dilation[2] <= MOST_HALO_ROWS
+    fits = 1 < taps <= MAX_SHARED_TAPS and (taps - 1) * problem.dilation[2] <= MAX_HALO_ROWS
     return taps if fits and problem.stride[2] == 1 and not fold_of(problem) else 1
 
 
@@ -126,7 +127,7 @@ def _merged_groups(groups: int, a_channels: int, b_channels: int, multiple: int,
         work = round_up(count * a_channels, tile_k) * (64 + round_up(count * b_channels, 16))
         return work * (1 + ragged) / count
 
-    counts = range(1, min(groups, MOST_MERGED_GROUPS) + 1)
+    counts = range(1, min(groups, MAX_MERGED_GROUPS) + 1)
     return min((count for count in counts if groups % count == 0), key=work_per_group)
 
 
@@ -151,7 +152,7 @@ def _halo_positions(problem: Conv, axes: Axes, word: int) -> tuple[int, ...]:
     if problem.direction != "bwd-weights" and not problem.channels_last:
         # Channels first is stored in vectors that may not cross a row's end.
         wider = (round_up(width, vector) for vector in (8, 4, 2) if axis.positions % vector == 0)
-        width = next((padded for padded in wider if padded <= MOST_ROW_PADDING * width), width)
+        width = next((padded for padded in wider if padded <= MAX_ROW_PADDING * width), width)
     return axes[0].positions, axes[1].positions, round_up(width, max(1, word))
 
 
@@ -170,53 +171,13 @@ def _a_in_place(problem: Conv, gemm_count: int) -> tuple[Tensor, Axes, bool]:
     return x, tuple(axes), all([axis.is_identity for axis in axes])
 
 
-@lru_cache(maxsize=256)
-def _lower(
-    problem: Conv, tile_k: int, wgrad_taps: int, words: bool, blocks: int, patches: bool, slab_axes: int
-) -> Gemm:
-    is_wgrad, fold, groups = problem.direction == "bwd-weights", fold_of(problem), problem.groups
-    group_c, group_k = problem.c // groups, problem.k // groups
-    a_channels, b_channels = (group_k, group_c) if problem.direction == "bwd-data" else (group_c, group_k)
-    patch = patch_of(problem) if patches else None
-    if patch:
-        a, axes, merged, b_channels = Tensor.of(problem, "y", groups), patch.axes, 1, group_c * patch.pixels
-        may_be_planar = all([axis.is_identity for axis in axes])
-    else:
-        cheapest = _merged_groups(groups, a_channels, b_channels, access(problem), tile_k)
-        merged = tile_k // group_c if blocks > 1 else cheapest
-        a, axes, may_be_planar = _a_in_place(problem, groups // merged)
-    may_be_planar &= problem.element_bytes > 1  # tensor cores cannot transpose 8-bit values
-    dy = Tensor.of(problem, "y", groups // merged) if is_wgrad else None
-    packer, a_words, dy_words = Packer(problem), 0, 0
-    if words:
-        a_words, dy_words = operands.words_bytes(problem, a if may_be_planar else None, dy, wgrad_taps > 1)
-
-    transposed_pixels = slabs.transposed_pixels(problem, a) if slab_axes else 0
-    if fold:
-        (a, axes), a_channels = folded_x(packer, a, axes, fold), fold.channels
-    elif transposed_pixels:
-        axes = (*axes[:2], slabs.from_whole_word(axes[2], transposed_pixels))
-    else:
-        # Words do not pad planes as TMA does, so the two cannot both read planes.
-        a = operands.activation(packer, a, may_be_planar and not dy_words, a_words)
-    if dy:
-        b = operands.gradient(packer, dy, wgrad_taps == 1 and not a_words, dy_words)
-    elif patch:
-        b = patch_weights(packer, patch)
-    elif fold:
-        b = folded_weights(packer, fold)
-    else:
-        b = operands.weights(packer, merged // blocks, tile_k // blocks)
-    if blocks > 1:
-        b = b._replace(gemm_channels=b.gemm_channels * blocks, gemm_pixels=b.gemm_pixels * blocks)
-    depth, height, width = axes
-    positions, word_bytes = tuple([axis.positions for axis in axes]), a.word_bytes or b.word_bytes
-    if wgrad_taps > 1 or slab_axes:
-        positions = _halo_positions(problem, axes, transposed_pixels or b.word_bytes // problem.element_bytes)
-    if slab_axes == 2:
-        positions = depth.positions, _with_halo(height), positions[2]
+def _gemm(packer: Packer, a: Tensor, b: Tensor, axes: Axes, **particular: Any) -> Gemm:
+    """Adds what follows from the operands and the axes, however they were lowered."""
+    problem, (depth, height, width) = packer.problem, axes
+    is_wgrad = problem.direction == "bwd-weights"
     is_plain = a.planar or (all([axis.is_identity for axis in axes]) and len(a.batch_modes) == 1)
     unused = [axis.size == 1 and axis.is_identity for axis in (depth, height)]
+    has_planes = a.planar or (is_wgrad and b.planar and not b.is_packed)
     return Gemm(
         problem=problem,
         is_wgrad=is_wgrad,
@@ -227,80 +188,111 @@ def _lower(
         a_is_im2col=not is_plain,
         packs=tuple(packer.jobs),
         packed_bytes=packer.size_bytes,
-        fold=fold,
-        patch=patch,
-        slab=slabs.slab_of(axes, positions[2], slab_axes, transposed_pixels) if slab_axes else None,
-        merged_groups=merged,
-        a_channels=a_channels * merged,
-        b_channels=b_channels * merged,
-        diagonal_blocks=blocks,
         taps=depth.taps * height.taps * width.taps,
-        most_taps=depth.most_taps * height.most_taps * width.most_taps,
+        max_taps=depth.max_taps * height.max_taps * width.max_taps,
         phases=len(depth.phases) * len(height.phases) * len(width.phases),
         result_elements=problem.elements(problem.result),
         result_is_channels_last=problem.strides(problem.result)[1] == 1,
-        word_bytes=word_bytes,
-        pads_planes=(a.planar or (is_wgrad and b.planar and not b.is_packed)) and not word_bytes,
-        shared_taps=wgrad_taps,
-        positions=positions,
+        word_bytes=b.word_bytes or a.word_bytes,
+        pads_planes=has_planes and not (b.word_bytes or (a.planar and a.word_bytes)),
+        positions=particular.pop("positions", None) or (depth.positions, height.positions, width.positions),
+        **particular,
     )
 
 
 @lru_cache(maxsize=16)
 def lower_to_windows(problem: Conv) -> Gemm:
     """A layer with one tap, whose channels are a window's elements."""
-    is_wgrad, window, packer = problem.direction == "bwd-weights", window_of(problem), Packer(problem)
-    if is_wgrad:
-        dy = Tensor.of(problem, "y", 1)
+    window, packer, dy = window_of(problem), Packer(problem), Tensor.of(problem, "y", 1)
+    if problem.direction == "bwd-weights":
         _, dy_words = operands.words_bytes(problem, None, dy, has_halo=False)
         b = operands.gradient(packer, dy, True, 0 if operands.planes_in_place(problem, dy) else dy_words)
     else:
         b = window_weights(packer, window)
-    a = gathered_x(problem, window)
-    return Gemm(
-        problem=problem,
-        is_wgrad=is_wgrad,
-        a=a,
-        b=b,
-        axes=tuple(map(identity_axis, problem.output)),
-        rank=3,
-        a_is_im2col=False,
-        packs=tuple(packer.jobs),
-        packed_bytes=packer.size_bytes,
-        window=window,
-        a_channels=window.channels,
-        b_channels=problem.k,
-        result_elements=problem.elements(problem.result),
-        result_is_channels_last=problem.strides(problem.result)[1] == 1,
-        word_bytes=b.word_bytes or a.word_bytes,
-        pads_planes=is_wgrad and b.planar and not b.is_packed and not b.word_bytes,
-        positions=problem.output,
-    )
+    a, axes = gathered_x(problem, window), tuple(map(identity_axis, problem.output))
+    return _gemm(packer, a, b, axes, window=window, a_channels=window.channels, b_channels=problem.k)
 
 
-def lower_to_patches(problem: Conv, words: int = 0) -> Gemm:
-    return _lower(problem, 1, 1, words > 0, 1, True, 0)
+@lru_cache(maxsize=16)
+def lower_to_patches(problem: Conv, in_words: bool = False) -> Gemm:
+    """A layer with stride 1, whose result's channels are a patch's pixels and channels together."""
+    patch, packer, dy = patch_of(problem), Packer(problem), Tensor.of(problem, "y", problem.groups)
+    may_be_planar = all([axis.is_identity for axis in patch.axes])
+    dy_words, _ = operands.words_bytes(problem, dy if may_be_planar and in_words else None, None, False)
+    a, b = operands.activation(packer, dy, may_be_planar, dy_words), patch_weights(packer, patch)
+    columns = problem.c // problem.groups * patch.pixels
+    return _gemm(packer, a, b, patch.axes, patch=patch, a_channels=dy.gemm_channels, b_channels=columns)
 
 
-def with_zero_fill(gemm: Gemm) -> Gemm:
-    return gemm._replace(axes=busy_axes(gemm.axes), phases=1, fills_zeros=True)
+@lru_cache(maxsize=16)
+def _lower_stem(problem: Conv, fold: Fold, in_words: bool) -> Gemm:
+    packer, (x, axes, _), dy = Packer(problem), _a_in_place(problem, 1), Tensor.of(problem, "y", 1)
+    a, axes = folded_x(packer, x, axes, fold)
+    if problem.direction == "bwd-weights":
+        b = operands.gradient(packer, dy, True, in_words * operands.words_bytes(problem, None, dy, False)[1])
+    else:
+        b = folded_weights(packer, fold)
+    return _gemm(packer, a, b, axes, fold=fold, a_channels=fold.channels, b_channels=problem.k)
 
 
-def lower(
-    problem: Conv,
-    k_bytes: int,
-    shares_taps: int = 0,
-    words: int = 0,
-    diagonal: int = 0,
-    slab_axes: int = 0,
-) -> Gemm:
-    """A choice that changes no operand stays out of the cache's key, so that a new shape is lowered once."""
-    tile_k = k_bytes // problem.element_bytes if problem.groups > 1 else 1
-    taps = shareable_taps(problem) if shares_taps else 1
-    blocks = _diagonal_blocks(problem, tile_k) if diagonal and problem.groups > 1 else 1
-    wgrad_taps = taps if problem.direction == "bwd-weights" else 1
-    gemm = _lower(problem, tile_k, wgrad_taps, words > 0, blocks, False, slab_axes)
-    if taps == gemm.shared_taps:
+@lru_cache(maxsize=64)
+def _lower_gradient(problem: Conv, merged: int, shared_taps: int, in_words: bool) -> Gemm:
+    """Backward-weights, where B is dy."""
+    packer, (x, axes, is_pointwise) = Packer(problem), _a_in_place(problem, problem.groups // merged)
+    dy, x_words, dy_words = Tensor.of(problem, "y", problem.groups // merged), 0, 0
+    if in_words:
+        x_words, dy_words = operands.words_bytes(problem, x if is_pointwise else None, dy, shared_taps > 1)
+    # Words do not pad planes as TMA does, so the two cannot both read planes.
+    a = operands.activation(packer, x, is_pointwise and not dy_words, x_words)
+    b = operands.gradient(packer, dy, shared_taps == 1 and not x_words, dy_words)
+    positions = shared_taps > 1 and _halo_positions(problem, axes, b.word_bytes // problem.element_bytes)
+    channels = {"a_channels": x.gemm_channels, "b_channels": dy.gemm_channels, "merged_groups": merged}
+    return _gemm(packer, a, b, axes, shared_taps=shared_taps, positions=positions, **channels)
+
+
+@lru_cache(maxsize=256)
+def _lower_data(problem: Conv, tile_k: int, merged: int, blocks: int, in_words: bool, slab_axes: int) -> Gemm:
+    """Forward and backward-data, where B is w."""
+    packer, (a, axes, is_pointwise) = Packer(problem), _a_in_place(problem, problem.groups // merged)
+    made_channels = problem.shape(problem.result)[1] // problem.groups * merged
+    particular = {"a_channels": a.gemm_channels, "b_channels": made_channels, "merged_groups": merged}
+    if transposed_pixels := slab_axes and slabs.transposed_pixels(problem, a):
+        axes = (*axes[:2], slabs.from_whole_word(axes[2], transposed_pixels))
+    else:
+        may_be_planar = is_pointwise and problem.element_bytes > 1  # tensor cores cannot transpose 8 bits
+        a_words, _ = operands.words_bytes(problem, a if may_be_planar and in_words else None, None, False)
+        a = operands.activation(packer, a, may_be_planar, a_words)
+    b = operands.weights(packer, merged // blocks, tile_k // blocks)
+    b = b._replace(gemm_channels=b.gemm_channels * blocks, gemm_pixels=b.gemm_pixels * blocks)
+    gemm = _gemm(packer, a, b, axes, diagonal_blocks=blocks, **particular)
+    if not slab_axes:
         return gemm
-    positions = gemm.positions if slab_axes else _halo_positions(problem, gemm.axes, 1)
-    return gemm._replace(shared_taps=taps, positions=positions)
+    depth, height, width = _halo_positions(problem, axes, transposed_pixels)
+    positions = depth, _with_halo(axes[1]) if slab_axes == 2 else height, width
+    return gemm._replace(positions=positions, slab=slabs.slab_of(axes, width, slab_axes, transposed_pixels))
+
+
+def lower(problem: Conv, config: Config, skips_zero_blocks: bool = False) -> Gemm:
+    """A choice that changes no operand stays out of the caches' keys, so that a new shape is lowered once."""
+    in_words, slab_axes = bool(config.get("word_stages")), config.get("slab_axes", 0)
+    if config.get("windows"):
+        return lower_to_windows(problem)
+    if config["interleave"] == DEPTH_TO_SPACE:
+        return lower_to_patches(problem, in_words)
+    if fold := fold_of(problem):
+        return _lower_stem(problem, fold, in_words)
+    tile_k = config["depth_bytes"] // problem.element_bytes if problem.groups > 1 else 1
+    taps = shareable_taps(problem) if config["shares_taps"] else 1
+    blocks = _diagonal_blocks(problem, tile_k) if skips_zero_blocks and not config["swapped"] else 1
+    c, k = problem.c // problem.groups, problem.k // problem.groups
+    widths = (k, c) if problem.direction == "bwd-data" else (c, k)
+    merged = tile_k // c if blocks > 1 else _merged_groups(problem.groups, *widths, access(problem), tile_k)
+    if problem.direction == "bwd-weights":
+        return _lower_gradient(problem, merged, taps, in_words)
+    gemm = _lower_data(problem, tile_k, merged, blocks, in_words, slab_axes)
+    if taps > 1:
+        positions = gemm.positions if slab_axes else _halo_positions(problem, gemm.axes, 1)
+        gemm = gemm._replace(shared_taps=taps, positions=positions)
+    if config["interleave"] == ZERO_FILL:
+        gemm = gemm._replace(axes=busy_axes(gemm.axes), phases=1, fills_zeros=True)
+    return gemm

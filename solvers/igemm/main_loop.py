@@ -6,8 +6,7 @@ from typing import Any, ClassVar
 
 from solvers.device import Device
 from solvers.igemm.axes import Axes
-from solvers.igemm.epilogue import epilogue_choices
-from solvers.igemm.gemm import Gemm, lower, lower_to_patches, lower_to_windows, with_zero_fill
+from solvers.igemm.gemm import Gemm, lower
 from solvers.igemm.output import Output, compiled_store_vector, output_of, output_param
 from solvers.igemm.passes import interleave_launch, pack_launch, reduce_launch
 from solvers.igemm.patches import DEPTH_TO_SPACE
@@ -15,12 +14,12 @@ from solvers.igemm.tensors import Tensor, access
 from solvers.igemm.tiling import Tiling
 from solvers.igemm.zero_fill import ZERO_FILL
 from solvers.ops.conv import Conv
-from solvers.plan import Launch, Plan, ceil_div
+from solvers.plan import Launch, Plan, activation_code, ceil_div, has_channel_terms
 from solvers.problem import MAX_SIZE
 from solvers.solver import Config
 
 Parameters = Mapping[str, tuple[int, ...]]
-# Records store these names. docs/solvers.md explains them.
+# Records store these names, and docs/solvers.md explains them. `depth_bytes` is the tile's K in bytes.
 PARAMETERS = {
     "tile_m": (64, 128, 256),
     "warpgroups": (1, 2),
@@ -45,18 +44,19 @@ class MainLoop(ABC):
     def device_refusal(self, device: Device) -> str | None: ...
 
     def lower(self, problem: Conv, config: Config) -> Gemm:
-        if config.get("windows"):
-            return lower_to_windows(problem)
-        words, diagonal = config.get("word_stages", 0), self.skips_zero_blocks and not config["swapped"]
-        if config["interleave"] == DEPTH_TO_SPACE:
-            return lower_to_patches(problem, words)
-        slab_axes = config.get("slab_axes", 0)
-        gemm = lower(problem, config["depth_bytes"], config["shares_taps"], words, diagonal, slab_axes)
-        return with_zero_fill(gemm) if config["interleave"] == ZERO_FILL else gemm
+        return lower(problem, config, self.skips_zero_blocks)
 
     def load_refusal(self, gemm: Gemm) -> str | None:
         """Why this loop cannot load the operands, whatever the tile."""
         return None
+
+    def cluster_splits(self, tiling: Tiling) -> list[int]:
+        """The sizes of cluster that are worth trying as a split of this tiling's K."""
+        return []
+
+    @abstractmethod
+    def options(self, tiling: Tiling) -> list[Config]:
+        """The changes to its own parameters that are worth trying on this tiling."""
 
     @abstractmethod
     def tiling(self, gemm: Gemm, device: Device, config: Config) -> Tiling:
@@ -120,7 +120,7 @@ def views(tiling: Tiling, rank: int) -> tuple[View | None, View | None]:
 def operands_param(tiling: Tiling, a: View | None, b: View | None) -> dict[str, Any]:
     """The `Operands` of loads.cuh."""
     gemm = tiling.gemm
-    depth_taps, height_taps, width_taps = [axis.most_taps or 1 for axis in gemm.axes]
+    depth_taps, height_taps, width_taps = [axis.max_taps or 1 for axis in gemm.axes]
     return {
         "a": a and a.im2col,
         "b": b and b.im2col,
@@ -143,7 +143,7 @@ def _schedule_params(tiling: Tiling, output: Output) -> dict[str, Any]:
     entries: list[dict[str, int]] = []
     for index, axis in enumerate(gemm.axes):
         starts, stride = output.phases[index] if output.phases else {}, (height * width, width, 1)[index]
-        tap_step = axis.tap_step * stride if axis.most_taps > 1 else 0
+        tap_step = axis.tap_step * stride if axis.max_taps > 1 else 0
         place = {"first_phase": len(entries), "phases": len(starts) or 1}
         axes.append({"tap_step": tap_step, "dilation": axis.dilation, **place})
         # The longest phases go first, so that the short ones fill the last wave.
@@ -178,7 +178,7 @@ def _choices(tiling: Tiling, store_vector: int) -> dict[str, int]:
         "a_in_registers": tile.a_in_registers,
         "tile_m": tile.m,
         "tile_n": tile.n,
-        "swap_ab": tile.swap_ab,
+        "swapped": tile.swapped,
         "tile_k_bytes": tile.k_bytes,
         "tile_warpgroups": tile.warpgroups,
         "block_tiles": tile.block_tiles,
@@ -197,5 +197,11 @@ def _choices(tiling: Tiling, store_vector: int) -> dict[str, int]:
         "store_vector": compiled_store_vector(tiling, store_vector),
         "stage_bytes": tile.stage_bytes,
         "fixed_shared_bytes": pipeline.fixed_bytes,
-        **epilogue_choices(gemm.problem, tile, epilogue),
+        "stores_sums": epilogue.stores_sums,
+        "bias": epilogue.is_fused and gemm.problem.bias and not has_channel_terms(gemm.problem),
+        "residual": epilogue.stages_residual,
+        "activation": epilogue.is_fused and activation_code(gemm.problem),
+        "column_major": epilogue.a_is_inner != tile.swapped,
+        "table_bytes": epilogue.table_bytes,
+        "staging_bytes": epilogue.staging_bytes,
     }

@@ -13,11 +13,11 @@ from solvers.plan import Launch
 from solvers.solver import Config
 
 # Half of a thread's 255 registers. Exact fp32 and fp8 keep two sets.
-MOST_ACCUMULATORS = 128
+MAX_ACCUMULATORS = 128
 # What a thread needs besides its accumulators, so as not to spill: always, for a second slice, and to gather.
 BASE_REGISTERS, LOOKAHEAD_REGISTERS, IM2COL_REGISTERS = 64, 32, 32
-MOST_BLOCKS = 4  # on an SM
-MOST_NARROW_SPAN = 2**32  # the elements that offsets of 32 bits reach
+MAX_BLOCKS = 4  # on an SM
+MAX_NARROW_SPAN = 2**32  # the elements that offsets of 32 bits reach
 
 
 def _views_param(view: View | None) -> list[dict[str, Any]]:
@@ -43,13 +43,21 @@ class MmaLoop(MainLoop):
     def device_refusal(self, device: Device) -> str | None:
         return None if device.compute_capability >= 80 else "needs the tensor cores of sm_80 or later"
 
+    def options(self, tiling: Tiling) -> list[Config]:
+        grid = tiling.grid
+        options: list[Config] = [{"lookahead": 1}]
+        if (grid.a_tiles if tiling.tile.swapped else grid.b_tiles) > 1:
+            options += [{"block_tiles": 2}, {"block_tiles": 2, "lookahead": 1}]
+        persistent = [{"persistent": 1}, *[{**option, "persistent": 1} for option in options]]
+        return [*options, *persistent] if grid.tiles > grid.slots else options
+
     def tiling(self, gemm: Gemm, device: Device, config: Config) -> Tiling:
         tile = tile_of(gemm, config, a_in_registers=gemm.problem.dtype == "fp32")
         sets = 2 if gemm.problem.dtype == "fp8" else tile.b_parts
-        if tile.accumulators * sets > MOST_ACCUMULATORS:
+        if tile.accumulators * sets > MAX_ACCUMULATORS:
             raise Misfit("the accumulators do not fit in registers")
         # Stored configs give their splits as a share of these slots.
-        filled_slots = device.sm_count * (2 if 2 * tile.accumulators <= MOST_ACCUMULATORS else 1)
+        filled_slots = device.sm_count * (2 if 2 * tile.accumulators <= MAX_ACCUMULATORS else 1)
         grid = grid_of(gemm, tile, config, filled_slots)
         epilogue = epilogue_of(gemm, tile, grid.splits, config["interleave"] == 1)
         warpgroups = tile.warpgroups * tile.block_tiles
@@ -63,7 +71,7 @@ class MmaLoop(MainLoop):
         registers = tile.accumulators * sets + BASE_REGISTERS
         registers += LOOKAHEAD_REGISTERS * config["lookahead"] + IM2COL_REGISTERS * gemm.a_is_im2col
         # A persistent kernel's launch bounds hold it to this. For the others it is an estimate.
-        blocks_per_sm = min(MOST_BLOCKS, fitting_blocks(device, 128 * warpgroups * registers, shared_bytes))
+        blocks_per_sm = min(MAX_BLOCKS, fitting_blocks(device, 128 * warpgroups * registers, shared_bytes))
         grid = grid._replace(slots=device.sm_count * blocks_per_sm)
         sizes = stages, shared_bytes, shared_bytes - stages * tile.stage_bytes
         pipeline = Pipeline(*sizes, blocks_per_sm, lookahead=config["lookahead"], is_persistent=is_persistent)
@@ -72,7 +80,7 @@ class MmaLoop(MainLoop):
     def launch(self, tiling: Tiling, choices: dict[str, int], params: dict[str, Any]) -> Launch:
         gemm, pipeline, (a, b) = tiling.gemm, tiling.pipeline, views(tiling, rank=3)
         choices |= {"stages": pipeline.stages, "a_im2col": gemm.a_is_im2col, "im2col_rank": max(2, gemm.rank)}
-        choices["wide_offsets"] = max([view.span for view in (a, b) if view]) > MOST_NARROW_SPAN
+        choices["wide_offsets"] = max([view.span for view in (a, b) if view]) > MAX_NARROW_SPAN
         choices["lookahead"] = pipeline.lookahead
         choices["persistent_blocks"] = pipeline.blocks_per_sm * pipeline.is_persistent
         params |= {"a": _views_param(a)[0], "b": _views_param(b), "operands": operands_param(tiling, a, b)}

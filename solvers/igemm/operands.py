@@ -6,19 +6,19 @@ from solvers.ops.conv import Conv
 from solvers.plan import Pointer
 
 # A box does not span the images of a tensor that is read as planes, so small planes would leave it empty.
-LEAST_PLANE = 32
-MOST_WORD_PLANE = 2**28  # its bytes are counted in 32 bits
+MIN_PLANE = 32
+MAX_WORD_PLANE = 2**28  # its bytes are counted in 32 bits
 
 
 def planes_in_place(problem: Conv, tensor: Tensor) -> Tensor | None:
-    may_fit = problem.alignment_bytes >= ACCESS_BYTES and tensor.plane >= LEAST_PLANE
+    may_fit = problem.alignment_bytes >= ACCESS_BYTES and tensor.plane >= MIN_PLANE
     return tensor._replace(planar=True) if may_fit and tensor.has_rows_of_pixels(access(problem)) else None
 
 
 def _word_bytes(problem: Conv, tensor: Tensor, line: int) -> int:
     """The words that dense planes can be copied in, `line` pixels at a stretch. 0 if there are none."""
     is_dense = tensor.pixel_modes == [(tensor.plane, 1)] and tensor.channel_stride == tensor.plane
-    if not is_dense or problem.alignment_bytes < 4 or tensor.plane > MOST_WORD_PLANE:
+    if not is_dense or problem.alignment_bytes < 4 or tensor.plane > MAX_WORD_PLANE:
         return 0
     if line * problem.element_bytes % 4 == 0:
         return 8 if problem.alignment_bytes >= 8 and line * problem.element_bytes % 8 == 0 else 4

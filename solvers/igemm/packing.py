@@ -8,7 +8,7 @@ from solvers.igemm.tensors import Mode, Tensor, access, coalesce, vector_width
 from solvers.ops.conv import Conv
 from solvers.plan import Pointer, round_up
 
-MOST_PADDING = 1.35  # that is accepted to fill a tile, as a factor on the work
+MAX_PADDING = 1.35  # that is accepted to fill a tile, as a factor on the work
 
 
 class Columns(NamedTuple):
@@ -69,7 +69,7 @@ class PackJob(NamedTuple):
 def padded_channels(problem: Conv, channels: int) -> int:
     """To 64 or 32 bytes, a tile's row: TMA takes several times as long over a row that it fills up itself."""
     generous = round_up(channels, 4 * access(problem))
-    return generous if generous <= MOST_PADDING * channels else round_up(channels, 2 * access(problem))
+    return generous if generous <= MAX_PADDING * channels else round_up(channels, 2 * access(problem))
 
 
 def is_exact_fp32(problem: Conv) -> bool:
@@ -88,7 +88,7 @@ class Packer:
         source: Pointer,
         modes: Sequence[Mode],
         columns: Columns,
-        least_pitch: int = 0,
+        min_pitch: int = 0,
         stack: Stack | None = None,
         is_b: bool = False,
         diagonal: tuple[int, int] = (1, 1),
@@ -97,7 +97,7 @@ class Packer:
     ) -> PackJob:
         problem, start_bytes = self.problem, self.size_bytes
         rows = math.prod([size for size, _ in modes])
-        pitch = round_up(least_pitch or columns.segments * columns.segment_pitch, access(problem))
+        pitch = round_up(min_pitch or columns.segments * columns.segment_pitch, access(problem))
         widest = math.gcd(
             1 if stack else min(8, problem.alignment_bytes // problem.element_bytes),
             columns.column_stride if columns.segment_width > 1 else 0,

@@ -12,13 +12,13 @@ from solvers.igemm.output import Output, output_pointer, weights_modes
 from solvers.igemm.packing import PackJob
 from solvers.igemm.tensors import access, coalesce, modes_param, vector_width
 from solvers.igemm.tiling import Tiling
-from solvers.igemm.v4r1 import MOST_PHASES
+from solvers.igemm.v4r1 import MAX_PHASES
 from solvers.ops.conv import Conv
 from solvers.plan import Kernel, Launch, Pointer, ceil_div, epilogue_params, round_up, type_macros
 
 THREADS = 256
 LINE_SUMS = 32  # in a cache line
-MOST_THREAD_BYTES = 128  # of interleaved planes
+MAX_THREAD_BYTES = 128  # of interleaved planes
 SM_THREADS = 1024  # that hide memory's latency
 
 
@@ -76,7 +76,7 @@ def pack_launch(gemm: Gemm, device: Device) -> Launch:
     is_long = blocks > SM_THREADS // THREADS * device.sm_count
     widest = max([2, *[job.vector for job in packs]]) if is_long else min(8, access(gemm.problem))
     choices = {"stacks": any(stacks), "row_taps": any([job.row_taps for job in packs])}
-    kernel = kernel_of("pack", gemm.problem, False, most_vector=0 if all(stacks) else widest, **choices)
+    kernel = kernel_of("pack", gemm.problem, False, max_vector=0 if all(stacks) else widest, **choices)
     return Launch(kernel, (blocks, 1, 1), THREADS, {"jobs": [None, *jobs][-2:]})
 
 
@@ -116,7 +116,7 @@ def reduce_launch(tiling: Tiling, output: Output) -> Launch:
     choices = {"contiguous": is_contiguous, "channels_are_inner": is_per_channel and channel_stride == 1}
     choices["transposes_taps"] = block_channels > 0
     unroll = 4 if splits > 2 << lanes_log2 else 2
-    kernel = kernel_of("reduce", problem, True, most_unroll=4 if is_contiguous else unroll, **choices)
+    kernel = kernel_of("reduce", problem, True, max_unroll=4 if is_contiguous else unroll, **choices)
     params = {
         "partials": Pointer("workspace", output_pointer(tiling).offset_bytes + 4 * head),
         "result": Pointer(problem.result),
@@ -146,7 +146,7 @@ def interleave_launch(tiling: Tiling, output: Output) -> Launch:
     plane, planes = math.prod(problem.input), problem.n * problem.c
     vector = math.gcd(plane, 8, _result_vector(problem))
     filling_step = min(planes, SM_THREADS * tiling.device.sm_count * vector // plane)
-    plane_step = max(filling_step, ceil_div(planes * vector * problem.element_bytes, MOST_THREAD_BYTES), 1)
+    plane_step = max(filling_step, ceil_div(planes * vector * problem.element_bytes, MAX_THREAD_BYTES), 1)
     axes: list[dict[str, int]] = []
     offsets: list[int] = []
     for index, axis in enumerate(tiling.gemm.axes):
@@ -171,4 +171,4 @@ def interleave_launch(tiling: Tiling, output: Output) -> Launch:
         "phase_offsets": offsets,
     }
     blocks = ceil_div(plane // vector * plane_step, THREADS)
-    return Launch(kernel, (blocks, 1, 1), THREADS, params, shared_bytes=4 * MOST_PHASES)
+    return Launch(kernel, (blocks, 1, 1), THREADS, params, shared_bytes=4 * MAX_PHASES)

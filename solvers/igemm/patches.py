@@ -18,8 +18,8 @@ from solvers.ops.conv import Conv
 from solvers.plan import Pointer, ceil_div
 
 DEPTH_TO_SPACE = 2  # as a value of the parameter `interleave`
-MOST_ZERO_FACTOR = 8  # on the weights, which a 3-D filter just longer than its stride stays within
-MOST_COUNT = 2**29
+MAX_ZERO_FACTOR = 8  # on the weights, which a 3-D filter just longer than its stride stays within
+MAX_COUNT = 2**29
 
 
 class Patch(NamedTuple):
@@ -61,12 +61,12 @@ def patch_refusal(problem: Conv) -> str | None:
         return "depth-to-space is for strided backward-data"
     patch = patch_of(problem)
     products = patch.pixels * math.prod(patch.taps)
-    if products > MOST_ZERO_FACTOR * problem.taps:
-        return f"depth-to-space would pad the filter with zeros to over {MOST_ZERO_FACTOR} times its size"
+    if products > MAX_ZERO_FACTOR * problem.taps:
+        return f"depth-to-space would pad the filter with zeros to over {MAX_ZERO_FACTOR} times its size"
     axes = zip(problem.filter, problem.dilation, problem.stride, strict=True)
     if products > problem.taps and all([(taps - 1) * step < stride for taps, step, stride in axes]):
         return "windows do not overlap, and depth-to-space would spread a NaN to the pixels between them"
-    if max(products * problem.c, *map(math.prod, zip(patch.taps, patch.steps, strict=True))) > MOST_COUNT:
+    if max(products * problem.c, *map(math.prod, zip(patch.taps, patch.steps, strict=True))) > MAX_COUNT:
         return "depth-to-space counts the weights' rows and the filter's span in 32 bits"
     return None
 

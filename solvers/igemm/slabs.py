@@ -4,15 +4,15 @@ Each line of positions is padded until a tap that runs off its end reads only ze
 if the height's taps share. The padding's results are computed and dropped.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from solvers.igemm.axes import Axes, Axis
-from solvers.igemm.operands import MOST_WORD_PLANE
+from solvers.igemm.operands import MAX_WORD_PLANE
 from solvers.igemm.stems import fold_of
 from solvers.igemm.tensors import Tensor, access
 from solvers.ops.conv import Conv
 
-MOST_ROWS = 1024  # that TMA gathers at once
+MAX_ROWS = 1024  # that TMA gathers at once
 
 
 class Slab(NamedTuple):
@@ -44,7 +44,7 @@ def slab_refusal(problem: Conv, axes: int) -> str | None:
 
 def transposed_pixels(problem: Conv, a: Tensor) -> int:
     """Two 16-bit pixels make a word if every line starts with one. 0 if A is not to be read as planes."""
-    is_planar = a.strides[2] == 1 and 1 < a.channel_stride <= MOST_WORD_PLANE
+    is_planar = a.strides[2] == 1 and 1 < a.channel_stride <= MAX_WORD_PLANE
     if not is_planar or a.gemm_channels % access(problem) or problem.element_bytes == 1:
         return 0
     return 2 if problem.element_bytes == 2 and problem.alignment_bytes >= 4 and a.sizes[2] % 2 == 0 else 1
@@ -61,16 +61,3 @@ def slab_of(axes: Axes, width: int, shared_axes: int, pixels: int) -> Slab:
     lines, line_rows = (height.taps, height.dilation * width) if shared_axes == 2 else (1, 0)
     head_rows = line.phases[0].first_offset - line.lower
     return Slab(line.taps, lines, head_rows, line.dilation, line_rows, pixels)
-
-
-def planes_param(problem: Conv, a: Tensor) -> dict[str, Any]:
-    """The `SlabPlanes` of slabs.cuh."""
-    return {
-        "start": a.pointer,
-        "images": a.images,
-        "channels": a.gemm_channels,
-        "sizes": a.sizes,
-        "plane_bytes": a.channel_stride * problem.element_bytes,
-        "image_stride": a.image_stride,
-        "strides": a.strides,
-    }

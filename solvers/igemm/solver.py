@@ -5,15 +5,15 @@ from typing import ClassVar
 
 from solvers.device import Device
 from solvers.igemm.cost import cost_us
-from solvers.igemm.gemm import lower, lower_to_patches, shareable_taps
+from solvers.igemm.gemm import lower, shareable_taps
 from solvers.igemm.main_loop import MainLoop
 from solvers.igemm.mma import MmaLoop
 from solvers.igemm.patches import DEPTH_TO_SPACE, patch_refusal
 from solvers.igemm.slabs import slab_refusal
 from solvers.igemm.space import all_configs, likely_configs
-from solvers.igemm.tiles import MOST_INDICES, Misfit
-from solvers.igemm.tiling import MOST_FP32_TERMS, Tiling
-from solvers.igemm.v4r1 import MOST_PHASES, has_too_many_phases
+from solvers.igemm.tiles import MAX_INDICES, Misfit
+from solvers.igemm.tiling import MAX_FP32_TERMS, Tiling
+from solvers.igemm.v4r1 import MAX_PHASES, has_too_many_phases
 from solvers.igemm.wgmma import WgmmaLoop
 from solvers.igemm.windows import window_refusal
 from solvers.igemm.zero_fill import ZERO_FILL, zero_fill_refusal
@@ -22,7 +22,8 @@ from solvers.plan import Plan
 from solvers.solver import Applicability, Config, Solver, refuse
 
 FAMILIES = {"fwd": "igemm-fwd", "bwd-data": "igemm-v4r1-bwd-data", "bwd-weights": "igemm-bwd-weights"}
-MOST_CHANNEL_PADDING = 256  # the widest tile
+MAX_CHANNEL_PADDING = 256  # the widest tile
+_WIDEST_STEP = {"depth_bytes": 128, "shares_taps": 0}
 
 
 @lru_cache(maxsize=64)
@@ -35,7 +36,7 @@ def _tiling(loop: MainLoop, problem: Conv, device: Device, items: tuple[tuple[st
     if config["interleave"] == ZERO_FILL and (reason := zero_fill_refusal(problem)):
         raise Misfit(reason)
     if not to_space and has_too_many_phases(problem):
-        raise Misfit(f"only depth-to-space takes more than {MOST_PHASES} phases")
+        raise Misfit(f"only depth-to-space takes more than {MAX_PHASES} phases")
     if config.get("windows") and (reason := window_refusal(problem)):
         raise Misfit(reason)
     if config["shares_taps"] and (to_space or config.get("windows") or shareable_taps(problem) == 1):
@@ -69,18 +70,17 @@ class ImplicitGemm(Solver[Conv]):
             return refuse("fp8 needs the tensor cores of sm_89 or later")
         needs_patches = has_too_many_phases(problem)
         if needs_patches and (reason := patch_refusal(problem)):
-            return refuse(f"the strides add up to more than {MOST_PHASES} phases, and {reason}")
-        widest_bytes = self.parameters["depth_bytes"][-1]
-        gemm = lower_to_patches(problem) if needs_patches else lower(problem, widest_bytes)
+            return refuse(f"the strides add up to more than {MAX_PHASES} phases, and {reason}")
+        gemm = lower(problem, _WIDEST_STEP | {"interleave": DEPTH_TO_SPACE * needs_patches})
         lengths = [problem.n * gemm.plane, *[max(job.rows, job.pitch) for job in gemm.packs]]
-        if max(lengths) > MOST_INDICES // 2:
+        if max(lengths) > MAX_INDICES // 2:
             return refuse("indexes pixels in 32 bits, and there are about 2^30 or more")
-        tap_channels = gemm.a_channels + MOST_CHANNEL_PADDING
+        tap_channels = gemm.a_channels + MAX_CHANNEL_PADDING
         if max(problem.c, problem.k, gemm.taps * tap_channels) > 2**29:
             return refuse("indexes channels and taps in 32 bits, and there are more than 2^29")
         # The shortest sum that accuracy splits is exact fp32's, in steps of 8 channels (32 bytes).
-        may_split = gemm.is_wgrad or gemm.most_taps * tap_channels > 8 * MOST_FP32_TERMS
-        if may_split and gemm.result_elements > MOST_INDICES and not self.configs(problem, device):
+        may_split = gemm.is_wgrad or gemm.max_taps * tap_channels > 8 * MAX_FP32_TERMS
+        if may_split and gemm.result_elements > MAX_INDICES and not self.configs(problem, device):
             return refuse("a sum this long is split, which needs a result of under 2^31 elements")
         return Applicability(self.loop.load_refusal(gemm))
 
@@ -115,8 +115,8 @@ class ImplicitGemm(Solver[Conv]):
 
     def plan_for_any_size(self, problem: Conv, device: Device, config: Config) -> Plan:
         """Split-K sets in as a layer shrinks, and takes other kernels. It is left out if that is cheap."""
-        unsplit, most_us = {**config, "split_fill_percent": 0}, 2 * self.cost_us(problem, device, config)
-        is_ok = self.is_valid(problem, device, unsplit) and self.cost_us(problem, device, unsplit) <= most_us
+        unsplit, max_us = {**config, "split_fill_percent": 0}, 2 * self.cost_us(problem, device, config)
+        is_ok = self.is_valid(problem, device, unsplit) and self.cost_us(problem, device, unsplit) <= max_us
         return self.plan(problem, device, unsplit if is_ok else config)
 
 

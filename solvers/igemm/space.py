@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from solvers.device import Device
 from solvers.igemm.gemm import Gemm, lower_to_windows, shareable_taps
 from solvers.igemm.main_loop import MainLoop, Parameters
-from solvers.igemm.packing import MOST_PADDING, is_exact_fp32
+from solvers.igemm.packing import MAX_PADDING, is_exact_fp32
 from solvers.igemm.patches import DEPTH_TO_SPACE, patch_refusal
 from solvers.igemm.slabs import slab_refusal
 from solvers.igemm.stems import fold_of
 from solvers.igemm.tiles import Misfit
-from solvers.igemm.tiling import MULTICAST_A, MULTICAST_B, Tiling
+from solvers.igemm.tiling import MIN_SPLIT_STEPS, Tiling
 from solvers.igemm.v4r1 import has_too_many_phases
 from solvers.igemm.windows import window_refusal
 from solvers.igemm.zero_fill import ZERO_FILL, zero_fill_refusal
@@ -19,29 +19,27 @@ from solvers.ops.conv import Conv
 from solvers.plan import round_up
 from solvers.solver import Config
 
-LEAST_SPLIT_STEPS = 2
 PATCH_CHANNELS, PATCH_STRIDE = 32, 8  # depth-to-space is tried with fewer channels, or from this stride on
 NARROW_CHANNELS = 64
-MULTICAST_ACCUMULATORS, MULTICAST_STEPS = 48, 4  # a smaller tile does not repay a cluster's start
 
 
-def _snug(sizes: tuple[int, ...], count: int) -> list[int]:
+def _least_padding(sizes: tuple[int, ...], count: int) -> list[int]:
     """The sizes that pad `count` little more than the best of them."""
     least = min(round_up(count, size) for size in sizes)
-    return [size for size in sizes if round_up(count, size) <= MOST_PADDING * least]
+    return [size for size in sizes if round_up(count, size) <= MAX_PADDING * least]
 
 
 def _tile_ks_bytes(gemm: Gemm, choices: tuple[int, ...]) -> list[int]:
     problem = gemm.problem
     if problem.groups > 1 and not gemm.patch:
         # A step's K also sets how many groups are merged, and a lone group's weights need no packing.
-        widths_bytes = [each // problem.groups * problem.element_bytes for each in (problem.c, problem.k)]
-        fits_one_group = choices[0] in widths_bytes and problem.direction != "bwd-weights"
+        step_channels = choices[0] // problem.element_bytes * problem.groups
+        fits_one_group = step_channels in (problem.c, problem.k) and problem.direction != "bwd-weights"
         return list(choices if fits_one_group else choices[1:])
     if gemm.is_wgrad and not gemm.pads_planes:
         return [choices[-1]]
     summed = gemm.plane if gemm.is_wgrad else max(gemm.a_channels, gemm.a.gemm_channels)
-    return _snug(choices, summed * problem.element_bytes)[-2:]
+    return _least_padding(choices, summed * problem.element_bytes)[-2:]
 
 
 def _tile_shapes(loop: MainLoop, gemm: Gemm, swapped: int) -> list[tuple[int, int]]:
@@ -50,13 +48,13 @@ def _tile_shapes(loop: MainLoop, gemm: Gemm, swapped: int) -> list[tuple[int, in
     pixels, tile_ns = gemm.problem.n * gemm.plane, loop.parameters["tile_n"]
     counts = gemm.taps * gemm.a_channels if gemm.is_wgrad else pixels, gemm.b_channels
     rows, columns = counts[::-1] if swapped else counts
-    column_sizes = tile_ns if gemm.has_halo_columns else _snug(tile_ns, columns)
+    column_sizes = tile_ns if gemm.has_halo_columns else _least_padding(tile_ns, columns)
     # Narrow tiles only pay where there is little work to share out: 2^20 results give each SM about one tile
     # of 128 x 64. 48 is three shared taps of 16 channels.
     little_work = pixels * gemm.b_channels <= 2**20 and not gemm.is_wgrad
-    least_columns = min(max(column_sizes), 32 if little_work else 48 if gemm.has_halo_columns else 64)
-    row_sizes = _snug(loop.parameters["tile_m"], rows)
-    return [(m, n) for m in row_sizes for n in column_sizes if n >= least_columns]
+    min_columns = min(max(column_sizes), 32 if little_work else 48 if gemm.has_halo_columns else 64)
+    row_sizes = _least_padding(loop.parameters["tile_m"], rows)
+    return [(m, n) for m in row_sizes for n in column_sizes if n >= min_columns]
 
 
 def _suits_patches(problem: Conv) -> bool:
@@ -102,10 +100,10 @@ def _lowerings(loop: MainLoop, problem: Conv, parameters: Parameters) -> Iterato
             yield first | form, gemm
 
 
-# A form is the part of a config that comes before the tile: the step, shared taps, the swap and words.
 def _forms(
     loop: MainLoop, problem: Conv, parameters: Parameters, first: dict[str, int]
 ) -> Iterator[tuple[Config, Gemm]]:
+    """Varies the part of a config that comes before the tile: the step, shared taps, the swap and words."""
     widest = loop.lower(problem, first | {"depth_bytes": parameters["depth_bytes"][-1]})
     ks_bytes = _tile_ks_bytes(widest, parameters["depth_bytes"])
     # A slab's taps share A already. More of them to a step only help where a step is short.
@@ -132,13 +130,6 @@ def _fitting(loop: MainLoop, gemm: Gemm, device: Device, config: Config) -> Tili
         return None
 
 
-def _cluster_splits(loop: MainLoop, tiling: Tiling) -> list[int]:
-    """The clusters that the GPU has room for, if each tile gets one."""
-    grid = tiling.grid
-    most = min(grid.slots * grid.splits // grid.tiles, grid.most_steps // LEAST_SPLIT_STEPS)
-    return [blocks for blocks in loop.parameters.get("cluster_splits", ()) if 1 < blocks <= most]
-
-
 def likely_configs(loop: MainLoop, problem: Conv, device: Device) -> Iterator[tuple[Config, Tiling]]:
     """A few dozen configs among which there is nearly always a good one. There may be none."""
     few = {name: (0, 4) if name == "word_stages" else values for name, values in loop.parameters.items()}
@@ -155,7 +146,7 @@ def likely_configs(loop: MainLoop, problem: Conv, device: Device) -> Iterator[tu
                         break
                     if not fill_percent:
                         continue
-                    for blocks in _cluster_splits(loop, tiling)[-2:]:
+                    for blocks in loop.cluster_splits(tiling)[-2:]:
                         in_cluster = {**config, "split_fill_percent": 0, "cluster_splits": blocks}
                         if tiling := _fitting(loop, gemm, device, in_cluster):
                             yield in_cluster, tiling
@@ -185,21 +176,7 @@ def _leaves_consumers_idle(tiling: Tiling) -> bool:
 def _variants(loop: MainLoop, config: Config, base: Tiling) -> Iterator[tuple[Config, Tiling]]:
     """A config with each distinct split of K, and each cluster or other option that suits it."""
     grid = base.grid
-    options: list[Config] = [{}, *[{"cluster_splits": blocks} for blocks in _cluster_splits(loop, base)]]
-    is_large = base.tile.accumulators >= MULTICAST_ACCUMULATORS and grid.most_steps >= MULTICAST_STEPS
-    if "sharing" in loop.parameters and base.pipeline.blocks_per_sm == 1 and is_large:
-        # With an odd count, the last cluster has an idle block. Beyond 8 tiles that is a tenth at most.
-        pairs = {MULTICAST_A: grid.b_tiles, MULTICAST_B: grid.a_tiles}
-        options += [{"sharing": value} for value, tiles in pairs.items() if tiles % 2 == 0 or tiles > 8]
-    if "keeps_b" in loop.parameters and grid.tiles > 2 * grid.slots:
-        options.append({"keeps_b": 1})
-    if "lookahead" in loop.parameters:
-        options.append({"lookahead": 1})
-        if (grid.a_tiles if base.tile.swap_ab else grid.b_tiles) > 1:
-            options += [{"block_tiles": 2}, {"block_tiles": 2, "lookahead": 1}]
-    if "persistent" in loop.parameters and grid.tiles > grid.slots:
-        options += [{**option, "persistent": 1} for option in options]
-    for option in options:
+    for option in ({}, *loop.options(base)):
         seen_splits = set()
         for percent in loop.parameters["split_fill_percent"]:
             if percent and grid.slots * percent // 100 < 2 * grid.tiles // grid.splits:
@@ -210,6 +187,6 @@ def _variants(loop: MainLoop, config: Config, base: Tiling) -> Iterator[tuple[Co
             tiling = _fitting(loop, base.gemm, base.device, variant) if percent or option else base
             if tiling and tiling.grid.splits not in seen_splits:
                 seen_splits.add(tiling.grid.splits)
-                too_short = percent and grid.most_steps < LEAST_SPLIT_STEPS * tiling.grid.all_splits
+                too_short = percent and grid.max_steps < MIN_SPLIT_STEPS * tiling.grid.all_splits
                 if not (too_short or _leaves_consumers_idle(tiling)):
                     yield variant, tiling

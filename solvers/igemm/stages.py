@@ -12,10 +12,10 @@ from solvers.plan import ceil_div, round_up
 from solvers.solver import Config
 
 ALONE, TWO_BLOCKS, PINGPONG = range(3)  # the values of the parameter `overlap`
-MOST_STAGES = 16
-BARRIER_BYTES = 8 * (2 + 3 * MOST_STAGES)  # as in pipeline.cuh
-MOST_OWN_INBOX_BYTES = 32 * 1024  # a larger one lies over the stages, which costs a cluster a barrier
-MOST_SLABS, SLAB_RING_BYTES = 4, 96 * 1024  # a ring has two slabs, and more while they fit in so much
+MAX_STAGES = 16
+BARRIER_BYTES = 8 * (2 + 3 * MAX_STAGES)  # as in pipeline.cuh
+MAX_OWN_INBOX_BYTES = 32 * 1024  # a larger one lies over the stages, which costs a cluster a barrier
+MAX_SLABS, SLAB_RING_BYTES = 4, 96 * 1024  # a ring has two slabs, and more while they fit in so much
 SLAB_BARRIER_BYTES = 16
 
 
@@ -42,11 +42,11 @@ def _slab_count(gemm: Gemm, tile: Tile, grid: TileGrid, blocks_per_sm: int) -> i
         return 0
     if grid.all_splits > 1 or grid.multicast == MULTICAST_A:
         raise Misfit("a slab's steps cannot be split, and it is not multicast")
-    if tile.a.box[1] > slabs.MOST_ROWS:
-        raise Misfit(f"a slab has at most {slabs.MOST_ROWS} rows")
+    if tile.a.box[1] > slabs.MAX_ROWS:
+        raise Misfit(f"a slab has at most {slabs.MAX_ROWS} rows")
     if gemm.transposes_a and blocks_per_sm > 1:
         raise Misfit("transposing needs the SM's registers for one block")
-    return max(2, min(MOST_SLABS, SLAB_RING_BYTES // blocks_per_sm // _slab_bytes(tile)))
+    return max(2, min(MAX_SLABS, SLAB_RING_BYTES // blocks_per_sm // _slab_bytes(tile)))
 
 
 def grid_that_keeps_b(gemm: Gemm, grid: TileGrid) -> TileGrid:
@@ -61,13 +61,13 @@ def grid_that_keeps_b(gemm: Gemm, grid: TileGrid) -> TileGrid:
 
 def _stage_count(grid: TileGrid, fitting_stages: int, config: Config) -> int:
     # Stages that would never fill are left to the next kernel, which can then start beside this one.
-    block_steps = ceil_div(grid.tiles, grid.slots) * ceil_div(grid.most_steps, grid.all_splits)
-    stages = config["word_stages"] or max(2, min(MOST_STAGES, block_steps, fitting_stages))
+    block_steps = ceil_div(grid.tiles, grid.slots) * ceil_div(grid.max_steps, grid.all_splits)
+    stages = config["word_stages"] or max(2, min(MAX_STAGES, block_steps, fitting_stages))
     if not config["keeps_b"]:
         return stages
-    if not 0 < grid.most_steps <= stages:
+    if not 0 < grid.max_steps <= stages:
         raise Misfit("keeping B takes a stage for each step")
-    return stages - stages % grid.most_steps  # so that a stage always comes round to the same step
+    return stages - stages % grid.max_steps  # so that a stage always comes round to the same step
 
 
 def pipeline_of(
@@ -77,7 +77,7 @@ def pipeline_of(
     consumers = 2 if pingpong else tile.warpgroups
     fixed_bytes = BARRIER_BYTES + consumers * (epilogue.table_bytes + epilogue.staging_bytes)
     inbox_bytes = _inbox_bytes(tile, config)
-    own_inbox_bytes = inbox_bytes if inbox_bytes <= MOST_OWN_INBOX_BYTES else 0
+    own_inbox_bytes = inbox_bytes if inbox_bytes <= MAX_OWN_INBOX_BYTES else 0
     other_bytes = fixed_bytes + own_inbox_bytes
     if slab_count := _slab_count(gemm, tile, grid, blocks_per_sm):
         other_bytes = round_up(other_bytes, SWIZZLE_PERIOD_BYTES)
@@ -86,7 +86,7 @@ def pipeline_of(
     fitting_stages = (budget_bytes - other_bytes) // tile.stage_bytes
     covered_stages = ceil_div(inbox_bytes - own_inbox_bytes, tile.stage_bytes)
     stages = max(_stage_count(grid, fitting_stages, config), covered_stages)
-    if stages > fitting_stages or covered_stages >= MOST_STAGES:
+    if stages > fitting_stages or covered_stages >= MAX_STAGES:
         raise Misfit("the stages do not fit in shared memory")
     return Pipeline(
         stages,
@@ -106,6 +106,10 @@ def slabs_param(tiling: Tiling) -> dict[str, Any] | None:
     gemm, _, tile, _, _, pipeline = tiling
     if not (slab := gemm.slab):
         return None
+    a = gemm.a
+    planes = {"start": a.pointer, "images": a.images, "channels": a.gemm_channels, "sizes": a.sizes}
+    strides = {"image_stride": a.image_stride, "strides": a.strides}
+    strides["plane_bytes"] = a.channel_stride * gemm.problem.element_bytes
     return {
         "start_bytes": pipeline.shared_bytes - pipeline.slabs * (_slab_bytes(tile) + SLAB_BARRIER_BYTES),
         "count": pipeline.slabs,
@@ -116,5 +120,5 @@ def slabs_param(tiling: Tiling) -> dict[str, Any] | None:
         "head_bytes": slab.head_rows * tile.k_bytes,
         "tap_bytes": slab.tap_rows * tile.k_bytes,
         "line_bytes": slab.line_rows * tile.k_bytes,
-        "planes": slabs.planes_param(gemm.problem, gemm.a) if slab.transposed_pixels else None,
+        "planes": planes | strides if slab.transposed_pixels else None,
     }

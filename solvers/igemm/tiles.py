@@ -8,10 +8,10 @@ from solvers.plan import round_up
 from solvers.problem import MAX_SIZE
 from solvers.solver import Config
 
-MOST_INDICES = MAX_SIZE - 2**20  # which leaves room for the padding of the last tiles
+MAX_INDICES = MAX_SIZE - 2**20  # which leaves room for the padding of the last tiles
 SWIZZLE_PERIOD_BYTES = 1024  # every operand's tile starts at a multiple of it
-MOST_NARROW_COLUMNS = 192  # a wider wgmma needs more than the 128 registers that a thread may start with
-MOST_ATOM_PADDING = 1.15  # the work that a wider swizzle is worth, as a factor
+MAX_NARROW_COLUMNS = 192  # a wider wgmma needs more than the 128 registers that a thread may start with
+MAX_ATOM_PADDING = 1.15  # the work that a wider swizzle is worth, as a factor
 
 
 class Misfit(ValueError):
@@ -34,7 +34,7 @@ class Tile(NamedTuple):
     k_bytes: int
     warpgroups: int
     block_tiles: int
-    swap_ab: bool
+    swapped: bool
     row_blocks: int  # of 64, for each warpgroup
     accumulators: int  # of each thread
     step_taps: int
@@ -49,15 +49,15 @@ class Tile(NamedTuple):
 def _atom_width(extent: int, count: int, element_bytes: int) -> int:
     """The widest swizzle that divides a tile's extent, and pads `count` little more than the narrowest."""
     widths = [size // element_bytes for size in (128, 64, 32) if extent % (size // element_bytes) == 0]
-    most = MOST_ATOM_PADDING * round_up(count, widths[-1])
+    most = MAX_ATOM_PADDING * round_up(count, widths[-1])
     return next(width for width in widths if round_up(count, width) <= most)
 
 
-def _a_atom_width(gemm: Gemm, extent: int, swap_ab: bool) -> int:
+def _a_atom_width(gemm: Gemm, extent: int, swapped: bool) -> int:
     element_bytes = gemm.problem.element_bytes
     if gemm.has_halo_columns:
         width, rest = divmod(extent, gemm.shared_taps)
-        if rest or not swap_ab or width not in (16, 32, 64) or gemm.a_channels % min(width, gemm.a_channels):
+        if rest or not swapped or width not in (16, 32, 64) or gemm.a_channels % min(width, gemm.a_channels):
             raise Misfit("each shared tap needs 16, 32 or 64 of a swapped tile's columns, which divide C")
         return width
     if gemm.is_wgrad:
@@ -69,11 +69,11 @@ def _a_atom_width(gemm: Gemm, extent: int, swap_ab: bool) -> int:
 
 def tile_of(gemm: Gemm, config: Config, a_in_registers: bool) -> Tile:
     m, n, k_bytes = config["tile_m"], config["tile_n"], config["depth_bytes"]
-    problem, swap_ab, blocks = gemm.problem, bool(config["swapped"]), gemm.diagonal_blocks
+    problem, swapped, blocks = gemm.problem, bool(config["swapped"]), gemm.diagonal_blocks
     element_bytes, row_blocks = problem.element_bytes, m // 64 // config["warpgroups"]
     if not row_blocks or (row_blocks == 4 and (n > 64 or a_in_registers)):
         raise Misfit("a warpgroup takes 64 or 128 rows, or 256 of up to 64 columns if A is not in registers")
-    if swap_ab and a_in_registers:
+    if swapped and a_in_registers:
         raise Misfit("this fp32 A passes through registers, and only a tile's rows can come from there")
     if blocks > 1 and n != gemm.b_channels:
         raise Misfit("a block-diagonal tile must be as wide as its merged groups")
@@ -81,10 +81,10 @@ def tile_of(gemm: Gemm, config: Config, a_in_registers: bool) -> Tile:
     if block_tiles > 1 and (config["warpgroups"] > 1 or n % 64 or gemm.has_halo_columns):
         raise Misfit("tiles that share a block have one warpgroup each, and whole atoms of 64 columns")
     k, block_n = k_bytes // element_bytes, block_tiles * n
-    a_extent, b_extent = (block_n, m) if swap_ab else (m, block_n)
+    a_extent, b_extent = (block_n, m) if swapped else (m, block_n)
     tap_dilation = gemm.axes[2].dilation if gemm.shared_taps > 1 else 0
     halo_rows = (gemm.shared_taps - 1) * tap_dilation
-    width = _a_atom_width(gemm, a_extent, swap_ab)
+    width = _a_atom_width(gemm, a_extent, swapped)
     box = (width, k + halo_rows) if width else (k, a_extent + halo_rows)
     a_bytes = box[0] * box[1] * element_bytes if halo_rows else a_extent * k_bytes
     staged_a_bytes = round_up(a_bytes, SWIZZLE_PERIOD_BYTES)
@@ -99,5 +99,5 @@ def tile_of(gemm: Gemm, config: Config, a_in_registers: bool) -> Tile:
     b = OperandTile(b_extent, width, (width, k) if width else (k // blocks, b_extent), b_tiles * b_bytes)
     stage_bytes = staged_a_bytes + b_tiles * round_up(b_bytes, SWIZZLE_PERIOD_BYTES)
     stage_bytes += SWIZZLE_PERIOD_BYTES * gemm.has_odd_planes  # for the words past the ends of odd rows
-    shape = m, n, k, k_bytes, config["warpgroups"], block_tiles, swap_ab, row_blocks, row_blocks * n // 2
+    shape = m, n, k, k_bytes, config["warpgroups"], block_tiles, swapped, row_blocks, row_blocks * n // 2
     return Tile(*shape, step_taps, b_parts, tap_dilation, a, b, stage_bytes, a_in_registers)

@@ -5,14 +5,15 @@ from typing import NamedTuple
 from solvers.device import Device
 from solvers.igemm.epilogue import Epilogue
 from solvers.igemm.gemm import Gemm
-from solvers.igemm.tiles import MOST_INDICES, Misfit, Tile
+from solvers.igemm.tiles import MAX_INDICES, Misfit, Tile
 from solvers.plan import ceil_div, round_up
 from solvers.solver import Config
 
 MULTICAST_NONE, MULTICAST_A, MULTICAST_B = range(3)  # the values of the parameter `sharing`
 # Tensor cores truncate as they add, and fp32 rounds. Longer sums are split to keep either error small.
 # The first limit counts products. The second counts exact fp32's additions to its total, one a step and tap.
-MOST_TENSOR_TERMS, MOST_FP32_TERMS = 65536, 2048
+MAX_TENSOR_TERMS, MAX_FP32_TERMS = 65536, 2048
+MIN_SPLIT_STEPS = 2  # a shorter part of K is not worth trying
 BAND_BYTES = 8 << 20  # of A, which every phase then reads from L2
 
 
@@ -20,7 +21,7 @@ class TileGrid(NamedTuple):
     plane: int  # an image's positions, with padding
     tap_channels: int  # backward-weights: A's indices for each tap, with padding
     k_blocks: int  # the steps for each tap
-    most_steps: int  # of a tile before it is split. Phases differ in them
+    max_steps: int  # of a tile before it is split. Phases differ in them
     mean_steps: float
     multicast: int
     a_tiles: int  # here and in b_tiles, a cluster's pair of tiles counts as one
@@ -69,8 +70,8 @@ def _splits(gemm: Gemm, tile: Tile, steps: int, wanted: int) -> int:
     splits = max(1, min(steps, wanted))
     if gemm.problem.dtype == "int8":
         return splits
-    most_terms = MOST_FP32_TERMS if tile.b_parts == 2 else MOST_TENSOR_TERMS // tile.k
-    return round_up(max(1, ceil_div(steps * tile.step_taps, most_terms)), splits)
+    max_terms = MAX_FP32_TERMS if tile.b_parts == 2 else MAX_TENSOR_TERMS // tile.k
+    return round_up(max(1, ceil_div(steps * tile.step_taps, max_terms)), splits)
 
 
 def _slots_in_clusters(slots: int, blocks: int) -> int:
@@ -88,11 +89,11 @@ def grid_of(gemm: Gemm, tile: Tile, config: Config, slots: int, multicast: int =
     if gemm.is_wgrad:
         tap_channels = round_up(gemm.a_channels, tile.a.atom_width or tile.a.extent)
         a_indices, phases = gemm.taps * tap_channels, 1
-        k_blocks = most_steps = all_steps = ceil_div(pixels, tile.k)
+        k_blocks = max_steps = all_steps = ceil_div(pixels, tile.k)
     else:
         tap_channels, a_indices, phases = 1, pixels, gemm.busy_phases if config["interleave"] else gemm.phases
         k_blocks = ceil_div(gemm.a_channels, tile.k)
-        most_steps, all_steps = (k_blocks * taps // tile.step_taps for taps in (gemm.most_taps, gemm.taps))
+        max_steps, all_steps = (k_blocks * taps // tile.step_taps for taps in (gemm.max_taps, gemm.taps))
     if not phases:
         raise Misfit("no phase has taps, so there is nothing to interleave")
     a_tiles = ceil_div(a_indices, tile.a.extent << (multicast == MULTICAST_B))
@@ -106,9 +107,9 @@ def grid_of(gemm: Gemm, tile: Tile, config: Config, slots: int, multicast: int =
         bands = max(1, min(a_bytes // BAND_BYTES, a_tiles * row_tiles // (2 * slots)))
     split_tiles = round_up(a_tiles, bands) * phases * row_tiles
     wanted_splits = slots * config["split_fill_percent"] // 100 // split_tiles
-    splits = _splits(gemm, tile, ceil_div(most_steps, cluster_splits), wanted_splits)
-    if max(a_indices, pixels, split_tiles * splits) > MOST_INDICES:
+    splits = _splits(gemm, tile, ceil_div(max_steps, cluster_splits), wanted_splits)
+    if max(a_indices, pixels, split_tiles * splits) > MAX_INDICES:
         raise Misfit("the padded pixels and the tiles are counted in 32 bits")
-    along_k = k_blocks, most_steps, all_steps / phases
+    along_k = k_blocks, max_steps, all_steps / phases
     counts = a_tiles, b_tiles, bands, splits, cluster_splits, split_tiles * splits
     return TileGrid(plane, tap_channels, *along_k, multicast, *counts, slots)

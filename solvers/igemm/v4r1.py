@@ -12,11 +12,11 @@ from solvers.igemm.axes import Axes, Axis, Phase
 from solvers.ops.conv import Conv
 from solvers.plan import ceil_div
 
-MOST_PHASES = 72  # over the three axes together, which is what the kernels' tables hold
+MAX_PHASES = 72  # over the three axes together, which is what the kernels' tables hold
 
 
 def has_too_many_phases(problem: Conv) -> bool:
-    return problem.direction == "bwd-data" and sum(map(min, problem.stride, problem.input)) > MOST_PHASES
+    return problem.direction == "bwd-data" and sum(map(min, problem.stride, problem.input)) > MAX_PHASES
 
 
 @lru_cache(maxsize=256)

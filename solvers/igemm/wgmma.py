@@ -3,31 +3,25 @@
 from typing import Any, ClassVar
 
 from solvers.device import Device
+from solvers.igemm import stages
 from solvers.igemm.epilogue import epilogue_of
 from solvers.igemm.gemm import Gemm
 from solvers.igemm.main_loop import PARAMETERS, MainLoop, View, operands_param, views
 from solvers.igemm.passes import kernel_of
-from solvers.igemm.stages import (
-    ALONE,
-    PINGPONG,
-    TWO_BLOCKS,
-    blocks_per_sm_of,
-    grid_that_keeps_b,
-    pipeline_of,
-    slabs_param,
-)
+from solvers.igemm.stages import ALONE, PINGPONG, TWO_BLOCKS
 from solvers.igemm.tensors import Tensor
-from solvers.igemm.tiles import MOST_NARROW_COLUMNS, Misfit, Tile, tile_of
-from solvers.igemm.tiling import MULTICAST_A, MULTICAST_B, Tiling, grid_of
+from solvers.igemm.tiles import MAX_NARROW_COLUMNS, Misfit, Tile, tile_of
+from solvers.igemm.tiling import MIN_SPLIT_STEPS, MULTICAST_A, MULTICAST_B, Tiling, grid_of
 from solvers.igemm.windows import windows_param
 from solvers.plan import Launch, TensorMap
 from solvers.problem import MAX_SIZE
 from solvers.solver import Config
 
-MOST_TMA_STRIDE = 8
+MAX_TMA_STRIDE = 8
 TMA_OFFSET_BITS = {1: 16, 2: 8, 3: 5}  # of corners and offsets, by the number of spatial axes
-LEAST_HALVED_COLUMNS = 160  # each half reads the rows again, so narrower ones would wait for shared memory
-MOST_WINDOW_WORDS = 128  # of a tile in backward-weights
+MIN_HALVED_COLUMNS = 160  # each half reads the rows again, so narrower ones would wait for shared memory
+MULTICAST_ACCUMULATORS, MULTICAST_STEPS = 48, 4  # a smaller tile does not repay a cluster's start
+MAX_WINDOW_WORDS = 128  # of a tile in backward-weights
 
 
 def _warpgroups(gemm: Gemm, tile: Tile, pingpong: bool) -> int:
@@ -50,14 +44,14 @@ def _check_words(gemm: Gemm, tile: Tile, config: Config) -> None:
         raise Misfit("a warp copies planes in rows of 128 bytes")
     if gemm.window and tile.a.box[0] < 4 * gemm.window.word:
         raise Misfit("a warp copies four words of a window at once")
-    if gemm.window and gemm.is_wgrad and tile.a.extent > MOST_WINDOW_WORDS * gemm.window.word:
+    if gemm.window and gemm.is_wgrad and tile.a.extent > MAX_WINDOW_WORDS * gemm.window.word:
         raise Misfit("the places of so many words do not fit in a producer's registers")
     multicast = {MULTICAST_A: gemm.a, MULTICAST_B: gemm.b}.get(config["sharing"])
     if config["overlap"] == TWO_BLOCKS or (multicast and multicast.word_bytes):
         raise Misfit("words need the SM's registers for one block, and cannot be multicast")
 
 
-def _most_accumulators(gemm: Gemm, tile: Tile, pingpong: bool) -> int:
+def _max_accumulators(gemm: Gemm, tile: Tile, pingpong: bool) -> int:
     """A consumer has 224 registers in a block of three warpgroups, else 200. Addresses take 32 to 40.
     A in registers takes more, and exact fp32 a second set of accumulators."""
     if gemm.transposes_a:  # the producer keeps its share, which leaves 168
@@ -71,11 +65,11 @@ def _pieces(gemm: Gemm, tile: Tile, pingpong: bool) -> tuple[int, int]:
     """One wgmma's columns, and how many partial sums of that size fp8 holds beside its totals."""
     if gemm.problem.dtype != "fp8":
         return tile.n // gemm.diagonal_blocks, 0
-    spare = _most_accumulators(gemm, tile, pingpong) - tile.accumulators
-    for columns in (tile.n, tile.n // 2) if tile.n >= LEAST_HALVED_COLUMNS else (tile.n,):
+    spare = _max_accumulators(gemm, tile, pingpong) - tile.accumulators
+    for columns in (tile.n, tile.n // 2) if tile.n >= MIN_HALVED_COLUMNS else (tile.n,):
         if columns <= spare:  # each partial sum takes half as many registers
             return columns, 2
-    return tile.n // (2 if tile.n > MOST_NARROW_COLUMNS else 1), 1
+    return tile.n // (2 if tile.n > MAX_NARROW_COLUMNS else 1), 1
 
 
 def _check_registers(gemm: Gemm, tile: Tile, overlap: int) -> None:
@@ -83,8 +77,8 @@ def _check_registers(gemm: Gemm, tile: Tile, overlap: int) -> None:
         raise Misfit("an SM has registers for two consumer warpgroups")
     pingpong = overlap == PINGPONG
     columns, partial_sums = _pieces(gemm, tile, pingpong)
-    most = _most_accumulators(gemm, tile, pingpong) - partial_sums * columns // 2
-    if tile.accumulators > most or (tile.n > MOST_NARROW_COLUMNS and _warpgroups(gemm, tile, pingpong) != 3):
+    most = _max_accumulators(gemm, tile, pingpong) - partial_sums * columns // 2
+    if tile.accumulators > most or (tile.n > MAX_NARROW_COLUMNS and _warpgroups(gemm, tile, pingpong) != 3):
         raise Misfit("the accumulators do not fit in registers")
 
 
@@ -139,12 +133,28 @@ class WgmmaLoop(MainLoop):
     def load_refusal(self, gemm: Gemm) -> str | None:
         bits, gathered = TMA_OFFSET_BITS[gemm.rank], gemm.axes * gemm.a_is_im2col + gemm.b_axes
         for axis, positions in zip(gathered, gemm.positions * 2, strict=False):
-            if axis.stride > MOST_TMA_STRIDE:
-                return f"TMA takes strides up to {MOST_TMA_STRIDE}, not {axis.stride}"
+            if axis.stride > MAX_TMA_STRIDE:
+                return f"TMA takes strides up to {MAX_TMA_STRIDE}, not {axis.stride}"
             half, upper = 1 << bits - 1, axis.upper(positions)
             if axis.reach >= 2 * half or not (-half <= axis.lower < half and -half <= upper < half):
                 return f"the padding or the filter's span is beyond TMA's {bits} bits for {gemm.rank} axes"
         return None
+
+    def cluster_splits(self, tiling: Tiling) -> list[int]:
+        """Those that the GPU has room for, if each tile gets one."""
+        grid = tiling.grid
+        limit = min(grid.slots * grid.splits // grid.tiles, grid.max_steps // MIN_SPLIT_STEPS)
+        return [blocks for blocks in self.parameters["cluster_splits"] if 1 < blocks <= limit]
+
+    def options(self, tiling: Tiling) -> list[Config]:
+        grid = tiling.grid
+        options: list[Config] = [{"cluster_splits": blocks} for blocks in self.cluster_splits(tiling)]
+        is_large = tiling.tile.accumulators >= MULTICAST_ACCUMULATORS and grid.max_steps >= MULTICAST_STEPS
+        if tiling.pipeline.blocks_per_sm == 1 and is_large:
+            # With an odd count, the last cluster has an idle block. Beyond 8 tiles that is a tenth at most.
+            pairs = {MULTICAST_A: grid.b_tiles, MULTICAST_B: grid.a_tiles}
+            options += [{"sharing": value} for value, tiles in pairs.items() if tiles % 2 == 0 or tiles > 8]
+        return [*options, {"keeps_b": 1}] if grid.tiles > 2 * grid.slots else options
 
     def tiling(self, gemm: Gemm, device: Device, config: Config) -> Tiling:
         tile, overlap, multicast = (
@@ -159,20 +169,20 @@ class WgmmaLoop(MainLoop):
             _check_words(gemm, tile, config)
         if gemm.diagonal_blocks > 1 and multicast == MULTICAST_A:
             raise Misfit("a block-diagonal tile has no neighbour with the same A")
-        grid = grid_of(gemm, tile, config, device.sm_count * blocks_per_sm_of(config), multicast)
+        grid = grid_of(gemm, tile, config, device.sm_count * stages.blocks_per_sm_of(config), multicast)
         if config["keeps_b"]:
-            grid = grid_that_keeps_b(gemm, grid)
+            grid = stages.grid_that_keeps_b(gemm, grid)
         epilogue = epilogue_of(gemm, tile, grid.splits, config["interleave"] == 1)
-        pipeline = pipeline_of(gemm, tile, grid, epilogue, device, config)
+        pipeline = stages.pipeline_of(gemm, tile, grid, epilogue, device, config)
         pipeline = pipeline._replace(waits_to_promote=_pieces(gemm, tile, pipeline.pingpong)[1] == 1)
         return Tiling(gemm, device, tile, grid, epilogue, pipeline)
 
     def launch(self, tiling: Tiling, choices: dict[str, int], params: dict[str, Any]) -> Launch:
         gemm, _, tile, grid, _, pipeline = tiling
         a, b = views(tiling, gemm.rank)
-        rows, columns = (tile.b, tile.a) if tile.swap_ab else (tile.a, tile.b)
+        rows, columns = (tile.b, tile.a) if tile.swapped else (tile.a, tile.b)
         wgmma_columns, partial_sums = _pieces(gemm, tile, pipeline.pingpong)
-        b_loading_tiles = pipeline.stages // grid.most_steps * grid.slots if pipeline.keeps_b else MAX_SIZE
+        b_loading_tiles = pipeline.stages // grid.max_steps * grid.slots if pipeline.keeps_b else MAX_SIZE
         choices |= {
             "pingpong": pipeline.pingpong,
             "a_in_words": gemm.a.word_bytes > 0,
@@ -195,7 +205,7 @@ class WgmmaLoop(MainLoop):
             "b_is_ready": bool(gemm.packs) and not gemm.b.is_packed,
             "inbox_start_bytes": pipeline.inbox_bytes and pipeline.shared_bytes - pipeline.inbox_bytes,
             "b_loading_tiles": b_loading_tiles,
-            "slabs": slabs_param(tiling),
+            "slabs": stages.slabs_param(tiling),
             "a_planes": _planes_param(tiling, gemm.a),
             "b_planes": _planes_param(tiling, gemm.b),
             "windows": gemm.window and windows_param(gemm.problem, gemm.window, grid.plane),

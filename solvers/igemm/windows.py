@@ -14,9 +14,9 @@ from solvers.igemm.tensors import ACCESS_BYTES, Tensor, access
 from solvers.ops.conv import Conv
 from solvers.plan import Pointer, ceil_div, round_up
 
-LEAST_WORD_BYTES = 4  # that cp.async copies
-MOST_OVERHANG = 15  # as in windows.cuh
-MOST_X_BYTES, MOST_CHANNELS = 2**31 - 1, 2**28
+MIN_WORD_BYTES = 4  # that cp.async copies
+MAX_OVERHANG = 15  # as in windows.cuh
+MAX_X_BYTES, MAX_CHANNELS = 2**31 - 1, 2**28
 
 
 class Window(NamedTuple):
@@ -45,7 +45,7 @@ def window_of(problem: Conv) -> Window:
     run, before = problem.filter[2] * pixel, problem.pad[2] * pixel
     aligned = max(1, problem.alignment_bytes // problem.element_bytes)
     word = math.gcd(access(problem), aligned, problem.input[2] * pixel, problem.stride[2] * pixel)
-    least = min(word, LEAST_WORD_BYTES // problem.element_bytes)
+    least = min(word, MIN_WORD_BYTES // problem.element_bytes)
     head, pitch = -before % least, round_up(-before % least + run, least)
     return Window(
         math.gcd(word, before + head, pitch),
@@ -63,15 +63,13 @@ def window_refusal(problem: Conv) -> str | None:
     if problem.filter[2] == 1 or problem.dilation[2] > 1:
         return "a window's line must be a run of several pixels"
     window = window_of(problem)
-    if window.word * problem.element_bytes < LEAST_WORD_BYTES:
-        return (
-            f"x's address, its rows and the stride along them must be multiples of {LEAST_WORD_BYTES} bytes"
-        )
+    if window.word * problem.element_bytes < MIN_WORD_BYTES:
+        return f"x's address, its rows and the stride along them must be multiples of {MIN_WORD_BYTES} bytes"
     if window.has_gaps and problem.direction == "fwd" and problem.filter[2] <= problem.stride[2]:
         return "words that reach past a window would bring in a neighbouring patch's NaN"
-    if max(*problem.pad[:2], ceil_div(problem.pad[2] * window.pixel, window.word)) > MOST_OVERHANG:
-        return f"a window may stick out of x by {MOST_OVERHANG} lines or words, which is counted in four bits"
-    if problem.size_bytes("x") > MOST_X_BYTES or window.channels > MOST_CHANNELS:
+    if max(*problem.pad[:2], ceil_div(problem.pad[2] * window.pixel, window.word)) > MAX_OVERHANG:
+        return f"a window may stick out of x by {MAX_OVERHANG} lines or words, which is counted in four bits"
+    if problem.size_bytes("x") > MAX_X_BYTES or window.channels > MAX_CHANNELS:
         return "offsets into x and into a window have 32 bits"
     return None
 
@@ -110,7 +108,7 @@ def windows_param(problem: Conv, window: Window, padded_plane: int) -> dict[str,
             "height": problem.output[1],
             "rank": 3,
             "lower": (-problem.pad[0], -problem.pad[1], -problem.pad[2] * pixel // word),
-            "stride": (*problem.stride[:2], min(problem.stride[2] * pixel // word, MOST_X_BYTES)),
+            "stride": (*problem.stride[:2], min(problem.stride[2] * pixel // word, MAX_X_BYTES)),
         },
         "images": problem.n,
         "plane": math.prod(problem.output),
@@ -120,7 +118,7 @@ def windows_param(problem: Conv, window: Window, padded_plane: int) -> dict[str,
         "depth_taps": problem.filter[0],
         "dilation": problem.dilation[:2],
         "reach": reach,
-        "last_start": [size - 1 - each for size, each in zip(sizes, reach, strict=True)],
+        "last_start": [size - 1 - span for size, span in zip(sizes, reach, strict=True)],
         "image_bytes": image,
         "channel_bytes": channel if pixel == 1 else 0,
         "stride_bytes": strides[:2],

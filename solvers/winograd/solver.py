@@ -14,7 +14,7 @@ from solvers.plan import Launch, Plan, Pointer, TensorMap, round_up
 from solvers.solver import Applicability, Config, Solver, refuse
 from solvers.winograd.transforms import POINTS, gemms_of, tile_count, transform_launch
 
-MOST_ELEMENTS = 2**31 - 2**20  # of one transformed operand
+MAX_ELEMENTS = 2**31 - 2**20  # of one transformed operand
 _ALIGNMENT_BYTES = 1024  # of each part of the workspace
 _LAUNCH_US, _BANDWIDTH_SHARE = 2.0, 0.85  # of the transforms, as measured on an H100
 
@@ -27,9 +27,9 @@ def _moved(value: Any, starts_bytes: Mapping[str, int]) -> Any:
         case TensorMap():
             return replace(value, pointer=_moved(value.pointer, starts_bytes))
         case dict():
-            return {name: _moved(each, starts_bytes) for name, each in value.items()}
+            return {name: _moved(member, starts_bytes) for name, member in value.items()}
         case list() | tuple():
-            return [_moved(each, starts_bytes) for each in value]
+            return [_moved(entry, starts_bytes) for entry in value]
     return value
 
 
@@ -61,7 +61,7 @@ class Winograd(Solver[Conv]):
         if problem.groups > 1:
             return refuse("needs one group, as the points take the groups' place")
         _, middle, largest = sorted((tile_count(problem), problem.c, problem.k))
-        if POINTS * middle * largest > MOST_ELEMENTS:
+        if POINTS * middle * largest > MAX_ELEMENTS:
             return refuse("counts a transformed operand's elements in 32 bits")
         solver, gemms = self._gemms(problem)
         return solver.is_applicable(gemms, device)

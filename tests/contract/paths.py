@@ -28,7 +28,7 @@ PATHS = {
     ),
     "a stem's stacked lines": (
         "fwd-fp16-NCHW-n2-c3-k24-g1-i21x22-f7x7-p3x3-s2x2-d1x1",
-        {"STACKS": 1, "MOST_VECTOR": 0},
+        {"STACKS": 1, "MAX_VECTOR": 0},
     ),
     "a patch embedding's gradient": (
         "bwd-weights-bf16-NDHWC-n2-c3-k24-g1-i4x32x48-f2x16x16-p0x0x0-s2x16x16-d1x1x1",
@@ -88,7 +88,7 @@ PATHS = {
     ),
     "TF32 from shared memory, swapped": (
         f"fwd-fp32-NHWC-n2-c40-k72-g1-i9x10-{WINDOW}-bias-residual-relu-tf32",
-        {"A_IN_REGISTERS": 0, "SWAP_AB": 1},
+        {"A_IN_REGISTERS": 0, "SWAPPED": 1},
     ),
     "TF32 slabs from planes": (f"fwd-fp32-NCHW-n2-c40-k24-g1-i9x10-{WINDOW}-tf32", {"TRANSPOSED_PIXELS": 1}),
     "TF32 through registers": (

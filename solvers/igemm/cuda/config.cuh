@@ -15,10 +15,10 @@ constexpr bool EXACT_FP32 = CFG_EXACT_FP32;  // 3xTF32: each operand is split in
 // A passes through registers on its way to the tensor cores: in fp32 where it has to be split, rounded or transposed.
 // Hopper's TMA rounds to TF32 as it copies, so wgmma reads a K-major A from shared memory, as in 16 bits.
 constexpr bool A_IN_REGISTERS = CFG_A_IN_REGISTERS;
-// A tile's rows and columns, as the tensor cores see them. A gives the rows, or with SWAP_AB the columns.
+// A tile's rows and columns, as the tensor cores see them. A gives the rows, or with SWAPPED the columns.
 // Rows come in blocks of 64 and columns of 16, so swapping suits a layer with few pixels.
 constexpr int TILE_M = CFG_TILE_M, TILE_N = CFG_TILE_N;
-constexpr bool SWAP_AB = CFG_SWAP_AB;
+constexpr bool SWAPPED = CFG_SWAPPED;
 constexpr int TILE_K_BYTES = CFG_TILE_K_BYTES;        // how much of K one step of the main loop takes
 constexpr int TILE_WARPGROUPS = CFG_TILE_WARPGROUPS;  // that divide a tile's rows among them
 // The portable loop can put two such tiles side by side in a block. They share the operand that gives the rows.
@@ -28,7 +28,7 @@ constexpr int BLOCK_TILES = CFG_BLOCK_TILES;
 constexpr int A_ATOM_WIDTH = CFG_A_ATOM_WIDTH, B_ATOM_WIDTH = CFG_B_ATOM_WIDTH;
 // So many taps along the filter's width share one load of A, which has a halo of more pixels for them.
 // Each tap reads it TAP_DILATION pixels further on. They are 1 and 0 where every tap has a load of its own.
-// In WGRAD the taps are not summed, so they lie side by side as the tile's columns, which needs SWAP_AB.
+// In WGRAD the taps are not summed, so they lie side by side as the tile's columns, which needs SWAPPED.
 constexpr int SHARED_TAPS = CFG_SHARED_TAPS, TAP_DILATION = CFG_TAP_DILATION;
 // Merged groups make B's tile block-diagonal. Above 1, it has so many blocks, and the zeros between them are neither
 // loaded nor multiplied. A block is one group, or as many as fill an MMA's 16 along K. Only wgmma does this.
@@ -102,14 +102,14 @@ constexpr bool STACKS = CFG_STACKS;  // some job folds a stem, stacking several 
 constexpr bool ROW_TAPS = CFG_ROW_TAPS;  // some job packs w for DEPTH_TO_SPACE: each row looks up its filter tap
 // The elements in the widest load. Each goes to another packed row, of which a thread holds 16 bytes, so this
 // sets the registers. 0 if all jobs fold a stem, as those load single elements.
-constexpr int MOST_VECTOR = CFG_MOST_VECTOR;
+constexpr int MAX_VECTOR = CFG_MAX_VECTOR;
 #endif
 
 #ifdef CFG_CONTIGUOUS  // igemm_reduce.cu, where a thread finishes a few neighbours in the result.
 constexpr bool CONTIGUOUS = CFG_CONTIGUOUS;                  // they are neighbours in the partial sums too
 // Channels-first dw: a block reads some channels of every tap, and puts the taps innermost through shared memory.
 constexpr bool TRANSPOSES_TAPS = CFG_TRANSPOSES_TAPS;
-constexpr int MOST_UNROLL = CFG_MOST_UNROLL;                 // splits loaded at once: up to 4, or 2 to save registers
+constexpr int MAX_UNROLL = CFG_MAX_UNROLL;                 // splits loaded at once: up to 4, or 2 to save registers
 constexpr bool CHANNELS_ARE_INNER = CFG_CHANNELS_ARE_INNER;  // channels last with a bias or scale: each has its own
 #endif
 

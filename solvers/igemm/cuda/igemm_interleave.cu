@@ -21,11 +21,11 @@ struct Params {
   int vector;      // the pixels of dx in one store
   Divisor plane_vectors, channels;
   PhaseAxis axes[3];
-  int phase_offsets[72];  // MOST_PHASES on the host. Negative where a phase has no taps
+  int phase_offsets[72];  // MAX_PHASES on the host. Negative where a phase has no taps
 };
 
 constexpr int THREADS = 256, BATCH = 4;  // the planes whose loads are in flight together
-constexpr int MOST_PHASES = sizeof(Params::phase_offsets) / sizeof(int);
+constexpr int MAX_PHASES = sizeof(Params::phase_offsets) / sizeof(int);
 
 template <class T, int VECTOR>
 DEVICE void finish(const Params& p, Result* to, T (&values)[VECTOR], int plane) {
@@ -90,7 +90,7 @@ DEVICE void interleave(const Params& p, const int* phase_offsets) {
 extern "C" __global__ void __launch_bounds__(THREADS, 4) igemm_interleave(const __grid_constant__ Params p) {
   // Lanes index the table differently, which constant memory would serve one by one.
   int* const phase_offsets = reinterpret_cast<int*>(shared_memory());
-  if (threadIdx.x < MOST_PHASES) phase_offsets[threadIdx.x] = p.phase_offsets[threadIdx.x];
+  if (threadIdx.x < MAX_PHASES) phase_offsets[threadIdx.x] = p.phase_offsets[threadIdx.x];
   __syncthreads();
   with_width<(sizeof(Result) == 4 ? 4 : 8)>(p.vector, [&](auto vector) {
     interleave<decltype(vector)::VALUE>(p, phase_offsets);

@@ -220,7 +220,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, PERSISTENT_BLOCKS) igemm_m
 #pragma unroll 1
   do {
     Tile own_tile = tile;
-    (SWAP_AB ? own_tile.a_start : own_tile.b_start) += first_column;
+    (SWAPPED ? own_tile.a_start : own_tile.b_start) += first_column;
     const auto terms = epilogue.request_terms(own_tile);
     epilogue.prepare(own_tile);
     epilogue.keep_terms(terms);

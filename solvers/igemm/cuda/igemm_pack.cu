@@ -125,8 +125,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) igemm_pack(const __grid_co
   const int second_block = blockIdx.x - p.jobs[0].blocks;
   const Job& job = p.jobs[second_block >= 0];
   const int block = second_block < 0 ? blockIdx.x : second_block;
-  if (STACKS && (!MOST_VECTOR || job.stack.lines)) return pack<1, true>(job, block);
-  with_width<(MOST_VECTOR ? MOST_VECTOR : 1)>(job.vector, [&](auto vector) {
+  if (STACKS && (!MAX_VECTOR || job.stack.lines)) return pack<1, true>(job, block);
+  with_width<(MAX_VECTOR ? MAX_VECTOR : 1)>(job.vector, [&](auto vector) {
     pack<decltype(vector)::VALUE, false>(job, block);
   });
 }

@@ -19,7 +19,7 @@ struct Params {
   int taps;
 };
 
-constexpr int MOST_THREADS = 256, LINE_SUMS = 128 / sizeof(Sum);
+constexpr int MAX_THREADS = 256, LINE_SUMS = 128 / sizeof(Sum);
 
 template <int VECTOR, int SPLIT_UNROLL>
 DEVICE void reduce(const Params& p) {
@@ -74,9 +74,9 @@ DEVICE void reduce(const Params& p) {
   store_result<VECTOR, CHANNELS_ARE_INNER>(p.epilogue, p.result, element, take_digit(above, p.channels), sums);
 }
 
-extern "C" __global__ void __launch_bounds__(MOST_THREADS) igemm_reduce(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(MAX_THREADS) igemm_reduce(const __grid_constant__ Params p) {
   with_width<4>(p.vector, [&](auto vector) {
-    if (MOST_UNROLL > 2 && p.split_unroll > 2) reduce<decltype(vector)::VALUE, MOST_UNROLL>(p);
+    if (MAX_UNROLL > 2 && p.split_unroll > 2) reduce<decltype(vector)::VALUE, MAX_UNROLL>(p);
     else reduce<decltype(vector)::VALUE, 2>(p);
   });
 }

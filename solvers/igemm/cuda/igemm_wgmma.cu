@@ -28,8 +28,8 @@ DEVICE void pin_all(Accumulators& sums) {
 // `a` is the stage too, except with SLABS.
 template <class T>
 DEVICE void multiply_shared(Accumulators& sums, u32 a, u32 stage, int first_row) {
-  const u64 rows = descriptor<RowTile>((SWAP_AB ? stage : a) + RowTile::offset_bytes(first_row, 0));
-  const u64 columns = descriptor<ColumnTile>(SWAP_AB ? a : stage);
+  const u64 rows = descriptor<RowTile>((SWAPPED ? stage : a) + RowTile::offset_bytes(first_row, 0));
+  const u64 columns = descriptor<ColumnTile>(SWAPPED ? a : stage);
   begin_products();
 #pragma unroll
   for (int tap = 0; tap < STEP_TAPS; ++tap)
@@ -199,11 +199,11 @@ igemm_wgmma(const __grid_constant__ Params p) {
   const Pipeline pipeline = {{shared_address(shared_memory()), u32(p.stages)}};
   if (warp < 2 && elect_one()) {  // two warps share the barriers out, as small layers feel every microsecond
 #pragma unroll 1
-    for (Pipeline each = pipeline; each.stage < each.stages; ++each.stage) {
+    for (Pipeline at = pipeline; at.stage < at.stages; ++at.stage) {
       // The counts are of arrivals: a warpgroup has 4 warps, and 128 threads that copy words.
-      if (warp) init_barrier(each.full(), FULL_ARRIVALS);
-      else init_barrier(each.empty(), 4 * TILE_WARPGROUPS * ((LANES_RELEASE ? 32 : 1) + (multicast ? 1 : 0)));
-      if (COPIES_WORDS && warp) init_barrier(each.landed(), 128);
+      if (warp) init_barrier(at.full(), FULL_ARRIVALS);
+      else init_barrier(at.empty(), 4 * TILE_WARPGROUPS * ((LANES_RELEASE ? 32 : 1) + (multicast ? 1 : 0)));
+      if (COPIES_WORDS && warp) init_barrier(at.landed(), 128);
     }
     if (PINGPONG || ALTERNATES) init_barrier(pipeline.turn_barrier(warp), 4);
     publish_barriers();

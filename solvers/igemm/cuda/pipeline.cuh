@@ -23,7 +23,7 @@ struct Params {
 };
 
 // The mbarriers follow the stages: two that order the turns of PINGPONG or ALTERNATES, then three for each stage.
-constexpr int MOST_STAGES = 16, BARRIER_BYTES = 8 * (2 + 3 * MOST_STAGES);
+constexpr int MAX_STAGES = 16, BARRIER_BYTES = 8 * (2 + 3 * MAX_STAGES);
 
 struct Pipeline : Ring {
   DEVICE u32 tiles() const { return start + stage * STAGE_BYTES; }

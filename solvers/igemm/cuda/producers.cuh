@@ -48,13 +48,13 @@ struct TmaCopier {
 // stages in turn.
 template <class Box, int WARPS, bool MULTICAST>
 DEVICE void load_boxes(const Params& p, const TensorMap* parts, Pipeline pipeline, Tile tile, int first_box) {
-  constexpr int MOST_BOXES = WARPS > 1 ? (Box::COUNT + 1) / 2 : Box::COUNT;
+  constexpr int MAX_BOXES = WARPS > 1 ? (Box::COUNT + 1) / 2 : Box::COUNT;
   int number = blockIdx.x;
   do {
-    Box boxes[MOST_BOXES];
+    Box boxes[MAX_BOXES];
     int count = 0;
 #pragma unroll
-    for (int i = 0; i < MOST_BOXES; ++i) {
+    for (int i = 0; i < MAX_BOXES; ++i) {
       const int box = WARPS > 1 ? 2 * i + first_box : i;
       boxes[i] = Box::of(p.operands, p.schedule, tile, box);
       boxes[i].is_needed &= box < Box::COUNT && (WGRAD || is_same<Box, ABox> || number < p.b_loading_tiles);
@@ -66,7 +66,7 @@ DEVICE void load_boxes(const Params& p, const TensorMap* parts, Pipeline pipelin
       if (MULTICAST && pipeline.stage % 2 != blockIdx.x % 2) return;
       const TmaCopier<MULTICAST ? TO_BOTH_BLOCKS : TO_BLOCK> copier = {parts, pipeline.full()};
 #pragma unroll
-      for (int i = 0; i < MOST_BOXES; ++i)
+      for (int i = 0; i < MAX_BOXES; ++i)
         if (boxes[i].is_needed) boxes[i].load(copier, pipeline.tiles(), p.operands, step);
     });
   } while (next_tile(p, number, tile));

@@ -23,7 +23,7 @@ constexpr int WIDEST_STORE = (sizeof(Stored) == 1 && TILE_N == 16 || SPREADS ? 8
 constexpr bool SHUFFLES_BYTES = sizeof(Stored) == 1 && STORE_VECTOR == 16 && !RESIDUAL;
 template <int VECTOR> using Moved = Either<SHUFFLES_BYTES, Vector<u32, 4>, Vector<Stored, VECTOR>>;
 constexpr int TABLE_ENTRIES = WARPGROUP_ROWS + COLUMN_CHUNKS * CHUNK_COLUMNS;
-constexpr int BIAS_ENTRIES = SWAP_AB ? WARPGROUP_ROWS : TILE_N;
+constexpr int BIAS_ENTRIES = SWAPPED ? WARPGROUP_ROWS : TILE_N;
 static_assert(TABLE_BYTES == TABLE_ENTRIES * 8 + (EPILOGUE_SCALES ? 8 : BIAS * 4) * BIAS_ENTRIES, "as the host plans");
 static_assert(STAGING_BYTES % CHUNK_BYTES == 0 && CHUNKS % STAGED_CHUNKS == 0, "likewise");
 static_assert(!RESIDUAL || STAGED_CHUNKS == CHUNKS, "a residual waits there whole");
@@ -43,7 +43,7 @@ struct TileEpilogue {
 
   // Calls `load(staged, offset)` on this thread's vectors of a chunk, a batch at a time, and then
   // `store(staged, offset, loaded)` on that batch. So a batch's loads are in flight together.
-  template <int VECTOR, int MOST_IN_BATCH, class Load, class Store>
+  template <int VECTOR, int MAX_IN_BATCH, class Load, class Store>
   DEVICE void move_chunk(u32 number, Load load, Store store) const {
     using StoredVector = Moved<VECTOR>;
     // A thread keeps its place in a line and goes from line to line, or with STORES_ACROSS_LINES the other way round.
@@ -51,7 +51,7 @@ struct TileEpilogue {
     constexpr int TURNS = CHUNK_LINES * CHUNK_INNER / VECTOR / 128;
     constexpr int STEP = STORES_ACROSS_LINES ? LANES * VECTOR : 128 / LANES;
     constexpr int STEP_BYTES = STEP * (STORES_ACROSS_LINES ? sizeof(Stored) : PITCH_BYTES);
-    constexpr int BATCH = TURNS < MOST_IN_BATCH ? TURNS : MOST_IN_BATCH;
+    constexpr int BATCH = TURNS < MAX_IN_BATCH ? TURNS : MAX_IN_BATCH;
     const int row = number / COLUMN_CHUNKS * 64, column = WARPGROUP_ROWS + number % COLUMN_CHUNKS * CHUNK_COLUMNS;
     const int inner = threadIdx.x % LANES * VECTOR, line = threadIdx.x % 128 / LANES;
     const int inner_entry = (COLUMN_MAJOR ? row : column) + inner, line_entry = (COLUMN_MAJOR ? column : row) + line;
@@ -139,7 +139,7 @@ struct TileEpilogue {
   DEVICE void prepare(const Tile& tile, u32 stored_warps = 0xf) {
 #pragma unroll
     for (int i = 0; BIAS && 128 * i < BIAS_ENTRIES; ++i) {
-      const int index = tile.b_start + (SWAP_AB ? first_row : 0) + 128 * i + int(threadIdx.x % 128);
+      const int index = tile.b_start + (SWAPPED ? first_row : 0) + 128 * i + int(threadIdx.x % 128);
       own_biases[i] = output.epilogue.bias[result_channel(output, tile, index)];
     }
     synchronise();
@@ -151,7 +151,7 @@ struct TileEpilogue {
       const bool is_unused = is_row ? CLUSTER_SPLIT && !(stored_warps >> entry / 16 % 4 & 1) : index >= TILE_N;
       if (entry < TABLE_ENTRIES)
         table[entry] = is_unused           ? OUTSIDE
-                       : is_row != SWAP_AB ? a_offset(output, tile, tile.a_start + index)
+                       : is_row != SWAPPED ? a_offset(output, tile, tile.a_start + index)
                                            : b_offset(output, tile, tile.b_start + index);
     }
     if constexpr (RESIDUAL) {
@@ -173,7 +173,7 @@ struct TileEpilogue {
 
   DEVICE RequestedTerms request_terms(const Tile& tile) {
     RequestedTerms requested;
-    const int start = tile.b_start + (SWAP_AB ? first_row : 0);
+    const int start = tile.b_start + (SWAPPED ? first_row : 0);
     const int index = tile.gemm * output.b_channels + min(start, output.b_channels - 1);
     if (EPILOGUE_SCALES && index != terms_index) {
       requested.are_new = true, terms_index = index;
@@ -262,12 +262,12 @@ struct TileEpilogue {
     Vector<ChannelTerms, 2> pairs[2];
 
     DEVICE const ChannelTerms& of(int element) const {
-      return SWAP_AB ? pairs[0].values[element / 2 % 2] : pairs[element / 4].values[element % 2];
+      return SWAPPED ? pairs[0].values[element / 2 % 2] : pairs[element / 4].values[element % 2];
     }
   };
 
   DEVICE BlockTerms block_terms(int row_tile, int column) const {
-    if constexpr (SWAP_AB) return {{{terms()[64 * row_tile + row_of(0)], terms()[64 * row_tile + row_of(2)]}}};
+    if constexpr (SWAPPED) return {{{terms()[64 * row_tile + row_of(0)], terms()[64 * row_tile + row_of(2)]}}};
     const ChannelTerms* const first = terms() + column + column_of(0);
     return {{load_vector<ChannelTerms, 2>(first), load_vector<ChannelTerms, 2>(first + 8)}};
   }
@@ -283,11 +283,11 @@ struct TileEpilogue {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         values[i] = sums[row_tile][(first_column + column) / 2 + i];
-        if (BIAS) values[i] += biases()[SWAP_AB ? 64 * row_tile + row_of(i) : first_column + column + column_of(i)];
+        if (BIAS) values[i] += biases()[SWAPPED ? 64 * row_tile + row_of(i) : first_column + column + column_of(i)];
         if (EPILOGUE_SCALES) values[i] = scaling.of(i).applied_to(values[i]);
       }
       // The next block's are loaded here, since the compiler moves no load above this block's stores.
-      if (EPILOGUE_SCALES && !SWAP_AB && column + 16 < CHUNK_COLUMNS && first_column + column + 16 < TILE_N)
+      if (EPILOGUE_SCALES && !SWAPPED && column + 16 < CHUNK_COLUMNS && first_column + column + 16 < TILE_N)
         scaling = block_terms(row_tile, first_column + column + 16);
       if (RESIDUAL) add_block<Stored>(chunk, column, values);
       activate<8>(ACTIVATION, output.epilogue.negative_slope, values);

@@ -31,7 +31,7 @@ struct Schedule {
 };
 
 struct Phases {
-  Phase entries[72];  // MOST_PHASES on the host
+  Phase entries[72];  // MAX_PHASES on the host
 };
 
 struct Tile {

@@ -36,21 +36,21 @@ struct TileLayout {
 };
 
 constexpr int BLOCK_N = BLOCK_TILES * TILE_N;
-using ATile = TileLayout<SWAP_AB ? BLOCK_N : TILE_M, A_ATOM_WIDTH, (SHARED_TAPS - 1) * TAP_DILATION>;
+using ATile = TileLayout<SWAPPED ? BLOCK_N : TILE_M, A_ATOM_WIDTH, (SHARED_TAPS - 1) * TAP_DILATION>;
 // Diagonal blocks lie one below the other, which shortens the rows.
-using BTile = TileLayout<(SWAP_AB ? TILE_M : BLOCK_N) / (B_ATOM_WIDTH ? DIAGONAL_BLOCKS : 1), B_ATOM_WIDTH, 0,
+using BTile = TileLayout<(SWAPPED ? TILE_M : BLOCK_N) / (B_ATOM_WIDTH ? DIAGONAL_BLOCKS : 1), B_ATOM_WIDTH, 0,
                          TILE_K / (B_ATOM_WIDTH ? 1 : DIAGONAL_BLOCKS)>;
-using RowTile = Either<SWAP_AB, BTile, ATile>;
-using ColumnTile = Either<SWAP_AB, ATile, BTile>;
+using RowTile = Either<SWAPPED, BTile, ATile>;
+using ColumnTile = Either<SWAPPED, ATile, BTile>;
 constexpr int B_START_BYTES = SLABS ? 0 : ATile::BYTES;
 constexpr int TILES_BYTES = B_START_BYTES + STEP_TAPS * B_PARTS * BTile::BYTES;
-static_assert(!(SWAP_AB && A_IN_REGISTERS), "wgmma takes only the rows from registers");
+static_assert(!(SWAPPED && A_IN_REGISTERS), "wgmma takes only the rows from registers");
 
 // Where in a stage a tap's operands start.
 DEVICE u32 a_tile_start(int tap) { return tap * TAP_DILATION * ATile::ROW_BYTES; }
 DEVICE u32 b_tile_start(int tap, int part) { return B_START_BYTES + (tap * B_PARTS + part) * BTile::BYTES; }
-DEVICE u32 rows_start(int tap) { return SWAP_AB ? b_tile_start(tap, 0) : a_tile_start(tap); }
-DEVICE u32 columns_start(int tap, int part) { return SWAP_AB ? a_tile_start(tap) : b_tile_start(tap, part); }
+DEVICE u32 rows_start(int tap) { return SWAPPED ? b_tile_start(tap, 0) : a_tile_start(tap); }
+DEVICE u32 columns_start(int tap, int part) { return SWAPPED ? a_tile_start(tap) : b_tile_start(tap, part); }
 
 template <class T>
 DEVICE T* shared_pointer(u32 address) {

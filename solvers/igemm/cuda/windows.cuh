@@ -21,7 +21,7 @@ struct Windows {
 struct Place {
   u32 offset_bytes, edges;
 };
-constexpr int MOST_OVERHANG = 15;
+constexpr int MAX_OVERHANG = 15;
 constexpr u32 ABSENT = 1u << 30, PADDING_BITS = 3 * ABSENT | 0x21084210;
 
 DEVICE u32 edges_of(int axis, int before, int after) { return (max(before, 0) + 32 * max(after, 0)) << 10 * axis; }
@@ -47,7 +47,7 @@ DEVICE Place place_in_window(const Windows& x, int word) {
 #pragma unroll
   for (int axis = 0; axis < 3; ++axis) {
     if (axis < 2) place.offset_bytes += u32(at[axis]) * x.stride_bytes[axis];
-    place.edges += edges_of(axis, MOST_OVERHANG - at[axis], MOST_OVERHANG - (x.reach[axis] - at[axis]));
+    place.edges += edges_of(axis, MAX_OVERHANG - at[axis], MAX_OVERHANG - (x.reach[axis] - at[axis]));
   }
   if (word >= x.words) place.edges = ABSENT;
   return place;

@@ -42,7 +42,7 @@ def test_they_widen_past_2_to_the_32_elements(name):
 @needs_compiler
 @pytest.mark.parametrize("name", LAYERS)
 def test_wide_ones_in_the_emulator(name, monkeypatch):
-    monkeypatch.setattr(mma, "MOST_NARROW_SPAN", 0)
+    monkeypatch.setattr(mma, "MAX_NARROW_SPAN", 0)
     case = portable_case(Problem.parse(LAYERS[name].replace("1024", "16").replace("n1", "n2")), A100)
     assert has_wide_offsets(case, A100)
     check(case.solver, case.problem, A100, case.config)

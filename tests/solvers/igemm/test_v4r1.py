@@ -60,7 +60,7 @@ def test_a_padded_1x1_filter_is_accepted_and_right(solver):
 )
 def test_dy_is_read_in_vectors_where_it_is_unpadded_and_aligned(key, in_place):
     problem = Problem.parse(key)
-    a = lower(problem, 128).a
+    a = lower(problem, {"depth_bytes": 128, "shares_taps": 0, "interleave": 0}).a
     assert (a.planar and a.pointer.buffer == "y") == in_place
     for solver in V4R1:
         check(solver, problem, H100)
