@@ -57,7 +57,10 @@ class Problem(ABC):
         description = describe(only_command(text))
         problems = [OPERATIONS[description.operation](**fields) for fields in description.directions]
         if len(problems) != 1:
-            raise ValueError(f"this line names {len(problems)} directions: choose one with -F 1, 2 or 4")
+            raise ValueError(
+                f"this line names {len(problems)} directions: choose one with -F 1, 2 or 4,"
+                " or with a test's --disable flags"
+            )
         return problems[0]
 
     @classmethod

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from solvers.buffers import DIRECTIONS
 from solvers.commands import layers
-from solvers.commands.layers import LAYOUT_FLAGS, Description, flag_integer, is_flag
+from solvers.commands.flags import flag_integer, is_flag
+from solvers.commands.layers import LAYOUT_FLAGS, Description
 
 _TEST_TYPES = {"--float": "fp32", "--half": "fp16", "--bfloat16": "bf16", "--int8": "int8"}
 _DISABLE_FLAGS = ("--disable-forward", "--disable-backward-data", "--disable-backward-weights")

@@ -1,6 +1,5 @@
 """What the ways to describe a layer have in common: layouts, pad modes and transposition."""
 
-import re
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -21,16 +20,6 @@ class Description(NamedTuple):
     directions: list[dict[str, Any]]
     notes: Sequence[str]
     operation: str = "conv"
-
-
-def is_flag(word: str) -> bool:
-    return word[0] == "-" and not word[1:2].isdigit()
-
-
-def flag_integer(flag: str, word: str) -> int:
-    if not re.fullmatch(r"[-+]?[0-9]{1,12}", word):
-        raise ValueError(f"{flag} needs an integer of at most 12 digits, not {word!r:.40}")
-    return int(word)
 
 
 def all_directions(dtype: str) -> Sequence[str]:
@@ -65,7 +54,9 @@ def total_padding(x_size: int, y_size: int, taps: int, stride: int, dilation: in
 @lru_cache(maxsize=64)
 def settle_layout(*layouts: str) -> tuple[bool, tuple[str, ...]]:
     """Whether the first of these layouts is channels-last, and a note if the others differ."""
-    names = [layout.upper() or "NCHW" for layout in layouts]
+    # rocMLIR numbers the spatial axes, and shows the groups' axis: N01GC is NHWC.
+    numbered = (layout.upper().replace("G", "") or "NCHW" for layout in layouts)
+    names = [name.replace("012", "DHW").replace("01", "HW") for name in numbered]
     if names[0] not in _CHANNELS_LAST:
         raise ValueError(f"the layout must be one of {', '.join(_CHANNELS_LAST)}, not {layouts[0]!r:.40}")
     channels_last = _CHANNELS_LAST[names[0]]

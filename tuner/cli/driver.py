@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 import tuner
+from solvers.ops.conv import Conv
 from solvers.registry import all_solvers
 from tuner.cli.common import DbOption, DeviceOption, JsonOption, Tf32Option
 from tuner.cli.output import fail, print_json, print_table, say
@@ -34,7 +35,7 @@ def driver(
     problems, notes, *_ = read_one(as_typed(" ".join(arguments)).strip())
     for note in notes:
         say(f"note: {note}")
-    problems = [replace(problem, tf32=True) if tf32 else problem for problem in problems]
+    problems = [replace(p, tf32=True) if tf32 and isinstance(p, Conv) else p for p in problems]
     ordinal, rows = ordinals_named(device)[0], []
     choices = [tuner.find(problem, device_at(ordinal))[0] for problem in problems]
     trials = measure([(best.problem, all_solvers()[best.solver], best.config) for best in choices], ordinal)

@@ -6,7 +6,7 @@ import re
 
 from tuner.workloads.rows import json_items
 from tuner.workloads.text import read_json_item, read_text
-from tuner.workloads.traces import read_trace, without_other_events
+from tuner.workloads.traces import is_event, read_trace, without_other_events
 from tuner.workloads.workload import Workload
 
 # Before a value may stand what a paste from a chat or an edit by hand leaves.
@@ -28,6 +28,8 @@ def read_document(workload: Workload, name: str, text: str) -> None:
             value, end = decoder.raw_decode(text, start.end())
         except (ValueError, RecursionError) as error:
             raise ValueError(f"not valid JSON: {error}") from None
+        if isinstance(value, list) and any(map(is_event, value)):
+            value = {"traceEvents": value}  # the profiler once wrote a bare array
         if isinstance(value, dict) and "traceEvents" in value:
             read_trace(workload, name, value)
             continue

@@ -1,5 +1,7 @@
 """Problems as named fields: the rows of `problems --json`, and of a CSV file."""
 
+import dataclasses
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
@@ -9,17 +11,25 @@ from solvers.buffers import DIRECTIONS
 from solvers.commands import only_command, starts_command
 from solvers.commands.layers import Axes, convolution_fields, settle_layout
 from solvers.ops.conv import ACTIVATIONS, Conv
+from solvers.ops.norm import KINDS, Norm
 from solvers.problem import Problem, operation_of
 from tuner.workloads.workload import Reading, read_command, read_key
 
-KEY = re.compile(rf"(?i:\b(?<!-)(?:{'|'.join(DIRECTIONS)})-)(?=[-\w]{{0,40}}-[nN]\d|fp\d|bf\d|int8)[-\w]*")
+KEY = re.compile(
+    rf"(?i:\b(?<!-)(?:{'|'.join(DIRECTIONS)}|norm-[a-z]+)-)(?=[-\w]{{0,40}}-[nN]\d|fp\d|bf\d|int8)[-\w]*"
+)
 _SCALARS = ("direction", "dtype", "layout", "n", "c", "k", "groups")
 _AXES = ("input", "filter", "pad", "stride", "dilation", "output")
 _SWITCHES = ("bias", "residual", "scale", "tf32", "deterministic")
 _EXTRAS = (*_SWITCHES, "activation", "out_dtype", "alignment_bytes")
-_LABELS = ("", "name", "layer", "model", "note", "notes", "comment")
+_NORM_SWITCHES = ("training", "weight", "running", "parameter_gradients")
+# Beside a convolution, these names are the user's own. They only count in a table that has `pixels`.
+_NORM_ONLY = ("kind", "pixels", *_NORM_SWITCHES, "parameter_dtype", "statistics_dtype")
+_NORM_FIELDS = tuple(field.name for field in dataclasses.fields(Norm) if field.name != "channels_last")
+_LABELS = ("", "operation", "name", "layer", "model", "note", "notes", "comment")
 _NUMBERS = ("n", "c", "k", "groups", "alignment_bytes")
-_REQUIRED = ("n", "c", "k", "input", "filter")
+_REQUIRED = {"n", "c", "k", "input", "filter"}
+_NORM_REQUIRED = {"n", "c", "pixels"}
 _AXIS_DEFAULTS = {"input": None, "filter": None, "pad": 0, "stride": 1, "dilation": 1, "output_pad": 0}
 
 # Names are compared without case, spaces or punctuation. A per-axis name also comes with _d, _h or _w.
@@ -49,7 +59,7 @@ _FIELD_NAMES = {
     "stride_h": "u",
     "stride_w": "v",
     "transposed": "transpose mode",
-    **dict.fromkeys(_EXTRAS, ""),
+    **dict.fromkeys((*_EXTRAS, *_NORM_ONLY), ""),
 }
 _FIELDS = {
     name.replace("_", "") + suffix: field + (f"_{suffix[0]}" if suffix else "")
@@ -57,7 +67,8 @@ _FIELDS = {
     for name in (field, *names.split())
     for suffix in (("", "d", "h", "w", "depth", "height", "width") if field in _AXIS_DEFAULTS else ("",))
 }
-_SHAPE_FIELDS = {name: stem for name, field in _FIELDS.items() if (stem := field.split("_")[0]) in _REQUIRED}
+_STEMS = {name: field.split("_")[0] for name, field in _FIELDS.items()}
+_SHAPE_FIELDS = {name: stem for name, stem in _STEMS.items() if stem in _REQUIRED | _NORM_REQUIRED}
 # What these letters mean differs between MIOpen, cuDNN and papers.
 _AMBIGUOUS = {
     "p": "pad or pad_h", "q": "pad_w", "s": "stride or filter_w", "d": "dilation or input_d",
@@ -73,22 +84,27 @@ _WORDS: dict[str, dict[Any, str]] = {
         "fwd": "forward fprop f",
         "bwd-data": "backwarddata dgrad b",
         "bwd-weights": "backwardweights bwdweight wgrad wrw w",
+        "bwd": "backward",
     },
-    "dtype": _TYPES,
-    "out_dtype": _TYPES,
+    **dict.fromkeys(("dtype", "out_dtype", "parameter_dtype", "statistics_dtype"), _TYPES),
+    "kind": dict.fromkeys((*KINDS, "instance"), ""),
     "activation": dict.fromkeys((None, *ACTIVATIONS), ""),
-    **{name: {True: "1 yes y trans", False: "0 no n conv"} for name in (*_SWITCHES, "transposed")},
+    **{
+        name: {True: "1 yes y trans", False: "0 no n conv"}
+        for name in (*_SWITCHES, *_NORM_SWITCHES, "transposed")
+    },
 }
 
 
-def problem_row(problem: Any, count: int) -> dict[str, Any]:
-    return {
-        "key": problem.key,
-        "count": count,
-        **{name: getattr(problem, name) for name in _SCALARS},
-        **{name: list(getattr(problem, name)[-problem.rank :]) for name in _AXES},
-        **{name: getattr(problem, name) for name in _EXTRAS},
-    }
+def problem_row(problem: Problem, count: int) -> dict[str, Any]:
+    row = {"key": problem.key, "count": count, "operation": problem.operation}
+    if isinstance(problem, Norm):
+        return row | {name: getattr(problem, name) for name in ("layout", *_NORM_FIELDS)}
+    if isinstance(problem, Conv):
+        row |= {name: getattr(problem, name) for name in _SCALARS}
+        row |= {name: list(getattr(problem, name)[-problem.rank :]) for name in _AXES}
+        row |= {name: getattr(problem, name) for name in _EXTRAS}
+    return row
 
 
 @lru_cache(maxsize=1024)
@@ -107,12 +123,12 @@ def _shape_fields(names: Iterable[str]) -> list[str]:
 
 def describes_shape(names: Iterable[str]) -> bool:
     """Whether three of these names are fields of a shape. A batch and an image's size could be anything's."""
-    return len(fields := _shape_fields(names)) >= 3 and not {"n", "input"}.issuperset(fields)
+    return len(fields := _shape_fields(names)) >= 3 and not {"n", "input", "pixels"}.issuperset(fields)
 
 
 def describes_layer(names: Iterable[str]) -> bool:
     """Whether these names leave no doubt, as they give every field that is required."""
-    return set(_shape_fields(names)).issuperset(_REQUIRED)
+    return (fields := set(_shape_fields(names))) >= _REQUIRED or fields >= _NORM_REQUIRED
 
 
 def holds_problem(text: str) -> bool:
@@ -143,7 +159,8 @@ def unused_note(kind: str, names: Sequence[str]) -> list[str]:
 def field_names(names: tuple[str, ...]) -> tuple[str | None, ...]:
     """The field that each column holds, if any."""
     plain = list(map(_plain, names))
-    fields = tuple("filter_w" if word == "s" and "r" in plain else _FIELDS.get(word) for word in plain)
+    known = {word: field for word, field in _FIELDS.items() if field not in _NORM_ONLY or "pixels" in plain}
+    fields = tuple("filter_w" if word == "s" and "r" in plain else known.get(word) for word in plain)
     for name, word, field in zip(names, plain, fields, strict=True):
         if field is None and word in _AMBIGUOUS:
             raise ValueError(f"the column {name!r} is ambiguous: call it {_AMBIGUOUS[word]}, or remove it")
@@ -183,20 +200,28 @@ def _agrees(row: Mapping[str, Any], problem: Problem) -> bool:
 
 
 def _described(row: Mapping[str, Any]) -> Reading:
-    if missing := [name for name in ("n", "c", "k") if name not in row]:
+    is_norm = "pixels" in row and "k" not in row
+    if missing := [name for name in ("n", "c", "pixels" if is_norm else "k") if name not in row]:
         raise ValueError(f"{missing[0]} is missing")
     layout = str(row.get("layout", "NCHW"))
-    axes = _axes(row, volume="D" in layout.upper())
-    words = {name: _word(name, row[name]) for name in row.keys() & _WORDS.keys()}
-    (fields,) = convolution_fields(
-        [words.pop("direction", "fwd")],
-        channels_last=settle_layout("NHWC" if "channelslast" in _plain(layout) else layout)[0],
-        **{name: _number(name, row[name]) for name in row.keys() & _NUMBERS},
-        **words,
-        **axes,
-    )
+    given = row.keys() & _NORM_FIELDS if is_norm else row.keys() - _NORM_ONLY
+    fields = {name: _word(name, row[name]) for name in given & _WORDS.keys()}
+    fields |= {name: _number(name, row[name]) for name in given & {*_NUMBERS}}
+    fields["channels_last"] = settle_layout("NHWC" if "channelslast" in _plain(layout) else layout)[0]
+    if not is_norm:
+        return _convolution(fields, _axes(row, volume="D" in layout.upper()))
+    if fields.get("kind") == "instance":
+        fields |= {"kind": "group", "groups": fields["c"]}
+    elif fields.get("kind") == "group" and "groups" not in fields:
+        raise ValueError("groups is missing")
+    sizes = _sizes("pixels", row["pixels"])
+    return Reading([Norm(pixels=sizes if isinstance(sizes, int) else math.prod(sizes), **fields)])
+
+
+def _convolution(given: dict[str, Any], axes: Axes) -> Reading:
+    (fields,) = convolution_fields([given.pop("direction", "fwd")], **given, **axes)
     problem, output = Conv(**fields), axes.get("output")
-    if output and words.get("transposed") and output != (produced := fields["input"]):
+    if output and given.get("transposed") and output != (produced := fields["input"]):
         raise ValueError(f"output is {output}, but the other fields give {produced}: set output_padding")
     note = "output differs from what the padding gives, so it sets the end's padding"
     return Reading([problem], [note] if output and problem.is_padded_unevenly else [])

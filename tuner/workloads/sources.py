@@ -17,13 +17,13 @@ from typing import Any
 from solvers.commands import starts_command
 from solvers.problem import Problem, operation_of
 from tuner.workloads.documents import read_document, starts_document
-from tuner.workloads.find_db import FIND_DB_KEY
+from tuner.workloads.miopen_dbs import MIOPEN_KEY, read_sqlite
 from tuner.workloads.text import as_typed, read_text
 from tuner.workloads.workload import LimitError, Workload
 
-MAX_WHOLE_FILE_SIZE = 2**31  # of a model or a JSON document, which are not read line by line
+MAX_WHOLE_FILE_SIZE = 2**31  # of what is not read line by line
 _SUITES = Path(__file__).with_name("suites")
-_FORMATS = "driver lines, find-db records, keys, JSON, CSV with named columns, a profiler trace or ONNX"
+_FORMATS = "driver lines, MIOpen's databases, keys, JSON, CSV with named columns, a profiler trace or ONNX"
 _HEAD_BYTES = 4096
 _DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 _ONNX_START = re.compile(rb"\x08[\x03-\x1f][\x12\x1a\x22\x28\x32\x3a]")  # the IR's version, and another field
@@ -70,9 +70,9 @@ def read_workload(
     if batch and not (model_inputs or workload.errors):
         workload.add("--batch", [], ["it only applies to ONNX models, so it changes nothing"])
     if empty and workload.counts:
-        workload.add(", ".join(empty), [], ["no convolutions found"])
+        workload.add(", ".join(empty), [], ["no convolutions or norms found"])
     elif empty:
-        workload.reject(", ".join(empty)[:200], f"no convolutions found: expected {_FORMATS}")
+        workload.reject(", ".join(empty)[:200], f"no convolutions or norms found: expected {_FORMATS}")
     return workload
 
 
@@ -86,7 +86,7 @@ def _read_source(workload: Workload, source: str, name: str) -> bytes | None:
     if is_suite or os.path.lexists(source):
         with open(_SUITES / f"{source}.txt" if is_suite else source, "rb") as file:
             return _read_file(workload, name, file)
-    if starts_command(text := as_typed(source).strip()) or FIND_DB_KEY.match(text) or text.startswith("{"):
+    if starts_command(text := as_typed(source).strip()) or MIOPEN_KEY.match(text) or text.startswith("{"):
         read_text(workload, "<argument>", io.StringIO(text, newline=None))
     elif operation_of(text) and "." not in text:
         workload.add(name, [Problem.from_key(text)])
@@ -103,6 +103,9 @@ def _read_file(workload: Workload, name: str, file: Any) -> bytes | None:
         raise ValueError("this is a Git LFS pointer: fetch the file with `git lfs pull`")
     if re.search(r"(?i)\.onnx(\.(gz|bz2|xz))?$", name) or _ONNX_START.match(head):
         return _read_whole(stream, name)
+    if head.startswith(b"SQLite format 3"):
+        read_sqlite(workload, name, _read_whole(stream, name))
+        return None
     with io.TextIOWrapper(stream, json.detect_encoding(head)) as text:  # PowerShell writes UTF-16
         if starts_document(head.decode(text.encoding, "ignore")):  # the head may end inside a character
             read_document(workload, name, _read_whole(text, name))
@@ -122,7 +125,7 @@ def _read_whole(stream: Any, name: str) -> Any:
 
 
 def _hint(source: str) -> str:
-    if source.startswith(("conv", "test_conv")) or "MIOpenDriver" in source:
+    if source.startswith(("conv", "bnorm", "test_conv")) or "MIOpenDriver" in source:
         return " (put a whole driver line in quotes)"
     close = difflib.get_close_matches(source, suite_names())
     return f" (did you mean {' or '.join(close)}?)" if close else f" (suites: {', '.join(suite_names())})"

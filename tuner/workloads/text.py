@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import TextIO
 
 from solvers.commands import find_commands, resembles_command, starts_command, tail_flags
-from tuner.workloads.find_db import FIND_DB_KEY, read_find_db_key
+from tuner.workloads.miopen_dbs import MIOPEN_KEY, read_miopen_key
 from tuner.workloads.rows import KEY, describes_layer, describes_shape, holds_problem, json_items, read_object
 from tuner.workloads.tables import Table, find_header
 from tuner.workloads.workload import LimitError, Reading, Workload, read_command, read_key
@@ -21,7 +21,7 @@ _PLAIN = str.maketrans(dict.fromkeys(_DASHES, "-") | dict.fromkeys("\u2018\u2019
 _LONG_FLAG_DASH = re.compile(rf"(?<!\S)[{_DASHES}](?=[a-z]\w)")  # a word processor makes one dash of two
 _INVISIBLE = re.compile(r"\x1b[\[(][\d;?]*[A-Za-z]|[\ufeff\u200b-\u200f\u202a-\u202e\u2060\0]")
 _CONTINUED = ("\\", " ^", " `")  # in a POSIX shell, cmd and PowerShell
-_GARBLED_KEY = re.compile(r"(?i)n\d+[-_]c\d+[-_]k\d+[-_]g\d+[-_]i\d")
+_GARBLED_KEY = re.compile(r"(?i)n\d+[-_]c\d+(?:[-_][kg]\d+)*[-_]i\d")
 _QUOTED_NAME = re.compile(r"""["'](\w+)["']\s*:""")
 _STRAY_JSON = "JSON among other lines must hold one object a line, and nothing else: give it its own file"
 
@@ -42,7 +42,7 @@ def _joined_lines(stream: TextIO, name: str, start: int) -> Iterator[tuple[int, 
         is_open = held.rstrip().endswith(_CONTINUED) and starts_command(held) and held[0] != "#"
         if is_open and line.strip() and not (starts_command(line) and any(find_commands(held))):
             held = f"{held.rstrip()[:-1]} {line.removeprefix('>')}"
-        elif (flags := tail_flags(line)) and flags.isdisjoint(held.split()) and starts_command(held):
+        elif (flags := tail_flags(line, held)) and flags.isdisjoint(held.split()) and starts_command(held):
             held = f"{held}\n{line}"
         elif line.strip():
             yield start, held
@@ -83,21 +83,21 @@ def read_line(line: str) -> list[Reading]:
     if line.startswith(("{", "[{", "[[")) and (readings := _read_json_line(line)):
         return readings
     if commands := list(find_commands(line)):
-        if "\n" in line and commands[-1].is_convolution:
-            raise ValueError("the command goes on in the next line: end this one with a backslash")
+        if "\n" in line and commands[-1].is_layer:
+            raise ValueError("the command goes on in the next line: join the two")
         return list(map(read_command, commands))
     if keys := KEY.findall(line):
         if line.startswith('"key":'):
             raise ValueError(_STRAY_JSON)
         return [Reading(list(map(read_key, keys)))]
-    if match := FIND_DB_KEY.search(line):
-        return [read_find_db_key(match[0])]
+    if match := MIOPEN_KEY.search(line):
+        return [read_miopen_key(match[0])]
     if len(tail_flags(line)) > 2:
         raise ValueError("these flags have no command before them, such as 'MIOpenDriver conv'")
     if resembles_command(line):
         raise ValueError("these look like a layer's flags, but not in the form 'conv -n 8 -c 16 ...'")
     if _GARBLED_KEY.search(line):
-        raise ValueError("this looks like a key, but not in the form fwd-fp16-NHWC-n8-c16-...")
+        raise ValueError("this looks like a key, but does not start like fwd-fp16-NHWC- or norm-fwd-fp16-")
     return []
 
 

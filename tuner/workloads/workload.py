@@ -30,7 +30,7 @@ class Reading(NamedTuple):
 
 @lru_cache(maxsize=2**16)  # logs repeat themselves
 def read_command(command: Command) -> Reading:
-    if not command.is_convolution:
+    if not command.is_layer:
         return Reading(skipped=command.operation[:40])
     directions, notes, operation = describe(command)
     return Reading([OPERATIONS[operation](**fields) for fields in directions], notes)
@@ -79,7 +79,7 @@ class Workload:
         self._replace(tf32=True)
 
     def fuse(self, epilogue: str) -> None:
-        """Keep the forward problems, and give them an epilogue such as "bias,residual,relu"."""
+        """Keep the forward convolutions, and give them an epilogue such as "bias,residual,relu"."""
         parts = [part.strip().lower() for part in epilogue.split(",")]
         activations = [part for part in parts if part not in OPTIONAL_OPERANDS]
         if len(activations) > 1 or not set(activations) <= set(ACTIVATIONS):
@@ -88,13 +88,13 @@ class Workload:
             )
         fields: dict[str, Any] = {name: name in parts for name in OPTIONAL_OPERANDS}
         fields["activation"] = next(iter(activations), None)
-        backward = [problem for problem in self.counts if problem.direction != "fwd"]
-        if len(backward) == len(self.counts):
-            raise ValueError("--fused needs forward problems, and there are none")
-        for problem in backward:
+        others = [p for p in self.counts if (p.operation, p.direction) != ("conv", "fwd")]
+        if len(others) == len(self.counts):
+            raise ValueError("--fused needs forward convolutions, and there are none")
+        for problem in others:
             del self.counts[problem]
-        if backward:
-            self.notes[f"left out {len(backward)} backward problem(s)"] = "--fused"
+        if others:
+            self.notes[f"left out {len(others)} backward problem(s) or norm(s)"] = "--fused"
         self._replace(**fields)
 
     def _replace(self, **fields: Any) -> None:

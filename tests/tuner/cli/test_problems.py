@@ -67,11 +67,11 @@ def test_bad_lines_give_status_2_after_the_others_have_run(convtune, tmp_path):
         (["problems", "."], "Is a directory"),
         (["problems", "conv"], "in quotes"),
         (["tune", *LINE.split()], "in quotes"),
-        (["problems", "/dev/null"], "no convolutions found"),
+        (["problems", "/dev/null"], "no convolutions or norms"),
         (["problems", "/dev/zero"], "longer than"),
         (["problems", KEY[:-1]], "not a problem key"),
         (["problems", KEY, "--fused", "relu,gelu"], "--fused takes"),
-        (["problems", f"{LINE} -F 2", "--fused", "bias"], "needs forward problems"),
+        (["problems", f"{LINE} -F 2", "--fused", "bias"], "needs forward convolutions"),
         (["problems", KEY, "--unheard-of"], "--unheard-of"),
         (["solvers", KEY, "--device", "tpu"], "unknown device 'tpu'"),
         (["solvers", KEY, "--device", "99"], "no GPU 99"),
@@ -129,7 +129,7 @@ def test_stdin_is_read_and_a_closed_pipe_is_quiet(pytestconfig):
     ("command", "status", "complaint"),
     [
         ("problems demo >&-", 0, ""),
-        ("problems - <&-", 2, "no convolutions found"),
+        ("problems - <&-", 2, "no convolutions or norms"),
         ("problems x 2>&-", 2, ""),
     ],
 )

@@ -12,7 +12,7 @@ LOG = f"""\
 Loading, café 50%|###| - step -1 2026-01-02-03
 {{"level": "info", "command": "train.py", "key": 3}}
 MIOpen(HIP): Command [LogCmdConvolution] ./bin/{LINE} -t 1
-MIOpen(HIP): Command [LogCmdBNorm] ./bin/MIOpenDriver bnorm -n 8 -c 16 -H 14 -W 14
+MIOpen(HIP): Command [Pooling_logging_cmd] ./bin/MIOpenDriver pool -n 8 -c 16 -H 14 -W 14
 $ MIOPEN_LOG_LEVEL=6 \\
 > {HEAD} \\
 > {TAIL}
@@ -41,7 +41,7 @@ Saved to C:\\runs\\
 def test_a_log_reads_the_same_however_it_is_saved(read, content):
     counts, workload = read(content)
     assert (counts, workload.errors) == ({KEY: 4}, [])
-    assert workload.skipped == {"bnorm": 1, "commented out": 1}
+    assert workload.skipped == {"pool": 1, "commented out": 1}
 
 
 @pytest.mark.parametrize(

@@ -55,3 +55,51 @@ def test_what_a_trace_does_not_give_is_named(read, trace):
     assert "not valid JSON" in read(trace(lambda: torch.conv2d(x, w))[:-200])[1].errors[0]
     other = trace(lambda: torch.conv_tbc(x[0], torch.ones(1, 4, 4), torch.ones(4)))
     assert read(other)[1].skipped == {"aten::conv_tbc": 1}
+
+
+def test_norms_are_read_in_both_directions(read, trace):
+    model = nn.Sequential(
+        nn.BatchNorm2d(4), nn.GroupNorm(2, 4), nn.InstanceNorm2d(4), nn.BatchNorm2d(4).eval()
+    )
+    model[1].bfloat16()
+    model[0].requires_grad_(False)
+    x = torch.ones(2, 4, 5, 6, dtype=torch.bfloat16).to(memory_format=torch.channels_last).requires_grad_()
+    counts, workload = read(trace(lambda: model(x).sum().backward()))
+    assert set(counts) == {
+        "norm-fwd-bf16-NHWC-batch-n2-c4-i30-weight-bias-running",
+        "norm-bwd-bf16-NHWC-batch-n2-c4-i30-weight",
+        "norm-fwd-bf16-NHWC-group-n2-c4-g2-i30-weight-bias-parambf16-statbf16",
+        "norm-bwd-bf16-NHWC-group-n2-c4-g2-i30-weight-gradients-parambf16-statbf16",
+        "norm-fwd-bf16-NCHW-batch-n1-c8-i30",
+        "norm-bwd-bf16-NCHW-batch-n1-c8-i30",
+        "norm-fwd-bf16-NCHW-batch-n2-c4-i30-eval-weight-bias-running",
+        "norm-bwd-bf16-NCHW-batch-n2-c4-i30-eval-weight-running-gradients",
+    }
+    assert (set(counts.values()), workload.errors, workload.skipped) == ({1}, [], {})
+
+
+def event(name, **fields):
+    return {"ph": "X", "name": name, "pid": 1, "tid": 1, "ts": 5, "dur": 2, **fields}
+
+
+def test_cudnns_backward_norm_takes_x_first(read):
+    arguments = {
+        "Input Dims": [[2, 4, 5, 6]] * 2 + [[4]] * 5 + [[], [0]],
+        "Input type": ["c10::Half"] * 2 + ["float"] * 5 + ["Scalar", "unsigned char"],
+        "Concrete Inputs": [""] * 7 + ["1e-05", ""],
+        "Input Strides": [[120, 1, 24, 4], [120, 30, 6, 1]] + [[1]] * 5 + [[], [1]],
+    }
+    events = [event("aten::cudnn_batch_norm_backward", cat="cpu_op", args=arguments)]
+    events.append(event("cudnn::conv_kernel", cat="kernel", tid=7))
+    counts, workload = read(json.dumps({"traceEvents": events}))
+    assert (counts, workload.skipped) == ({"norm-bwd-fp16-NHWC-batch-n2-c4-i30-weight-gradients": 1}, {})
+
+
+@pytest.mark.parametrize(
+    "old",
+    [{"traceEvents": [event("aten::convolution", cat="Operator", args={})]}, [event("aten::convolution")]],
+    ids=["1.9", "1.7"],
+)
+def test_an_old_pytorchs_trace_is_known_for_what_it_is(read, old):
+    (error,) = read(json.dumps(old))[1].errors
+    assert "aten::convolution" in error and "2.1 or later" in error
