@@ -54,7 +54,10 @@ def test_spellings_of_one_problem(text):
     [
         ("conv -k 32 -F 1", "fwd-fp32-NCHW-n100-c3-k32-g1-i32x32-f3x3-p0x0-s1x1-d1x1"),
         (f"conv {SHAPE} -F 1 -M 0 -I NHWC", "fwd-fp32-NHWC-n8-c16-k32-g1-i14x12-f3x1-p0x0-s1x1-d1x1-tf32"),
-        (f"convfp8_fp8 {SHAPE} -f GN01C -I N01GC", "fwd-fp8-NHWC-n8-c16-k32-g1-i14x12-f3x1-p0x0-s1x1-d1x1-outfp32"),
+        (
+            f"convfp8_fp8 {SHAPE} -f GN01C -I N01GC",
+            "fwd-fp8-NHWC-n8-c16-k32-g1-i14x12-f3x1-p0x0-s1x1-d1x1-outfp32",
+        ),
         (f"convint8 {SHAPE} -p 4 -z valid", "fwd-int8-NCHW-n8-c16-k32-g1-i14x12-f3x1-p0x0-s1x1-d1x1"),
         (f"conv {SHAPE} -x 5 -u 2 -z same -F 1", "fwd-fp32-NCHW-n8-c16-k32-g1-i14x12-f3x5-p0x2-s2x1-d1x1"),
         (f"conv {SHAPE} -l 2 -z same -F 1", "fwd-fp32-NCHW-n8-c16-k32-g1-i14x12-f3x1-p0x0-s1x1-d2x1"),

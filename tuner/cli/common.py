@@ -60,7 +60,7 @@ def _parsed_shapes(texts: Sequence[str]) -> dict[str, list[int]]:
         words = re.split("[xX\u00d7,]", sizes.strip("[]() "))
         if not name or not all(re.fullmatch(r"[1-9][0-9]{0,8}", word.strip()) for word in words):
             raise ValueError(
-                f"--shape must be an input's name and sizes, as in input=1x3x224x224, not {text!r}"
+                f"--shape must be a tensor's name and sizes, as in input=1x3x224x224, not {text!r}"
             )
         if shapes.setdefault(name, shape := list(map(int, words))) != shape:
             raise ValueError(f"--shape gives {name!r} two shapes")
@@ -113,7 +113,7 @@ def _load_workload(
     shapes: Annotated[
         list[str] | None,
         typer.Option(
-            "--shape", metavar="NAME=1x3x224x224", help="An ONNX input's sizes; once for each input."
+            "--shape", metavar="NAME=1x3x224x224", help="The sizes of an ONNX input or inner tensor."
         ),
     ] = None,
     db: DbOption = None,

@@ -1,7 +1,9 @@
 """The convolutions of an ONNX model."""
 
 import re
-from collections.abc import Mapping, Sequence
+import shlex
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
 from operator import add
 
@@ -11,7 +13,7 @@ from google.protobuf.message import DecodeError
 
 from solvers.commands.layers import total_padding
 from solvers.ops.conv import Conv
-from tuner.workloads.onnx_shapes import ShapeWalk, Tensor, Tensors, declared
+from tuner.workloads.onnx_shapes import Shapes, ShapeWalk, Tensor, Tensors, declared
 from tuner.workloads.workload import Reading, Workload
 
 # Each operator's inputs that hold the weights and the bias.
@@ -25,10 +27,8 @@ _SUBGRAPH_NOTE = "a layer in a branch or a loop counts once, with its first size
 _UINT8_NOTE = "uint8 is taken as int8"
 
 
-def read_model(
-    workload: Workload, name: str, data: bytes, batch: int | None, shapes: Mapping[str, Sequence[int]]
-) -> list[str]:
-    """Returns the names of the model's inputs."""
+def read_model(workload: Workload, name: str, data: bytes, batch: int | None, shapes: Shapes) -> Tensors:
+    """Returns the model's tensors."""
     try:
         model = onnx.load_model_from_string(data)
         if model.functions:
@@ -40,11 +40,17 @@ def read_model(
     tensors, symbols, used_batch = _sized_inputs(inputs, batch, shapes)
     if batch and not used_batch:
         workload.add(name, [], ["the model or --shape fixes the batch, so --batch changes nothing"])
-    for number, (node, graph) in enumerate(ShapeWalk(model, symbols).nodes(model.graph, tensors), 1):
+    unsized: Counter[str] = Counter()  # the layers that each tensor of unknown size holds up
+    walk = ShapeWalk(model, symbols, shapes)
+    for number, (node, graph) in enumerate(walk.nodes(model.graph, tensors), 1):
         place = f"{name}: node {node.name or number!r:.100}"
         try:
             if node.op_type in _OPERATORS and node.domain in ("", "ai.onnx"):
-                workload.take(place, _quantised(_read_node(node, tensors), node, graph, tensors))
+                x, w = (_input(node, index, tensors) for index in (0, _OPERATORS[node.op_type][0]))
+                if lost_at := next((given.lost_at for given in (x, w) if given.shape is None), None):
+                    unsized[lost_at] += 1
+                    continue
+                workload.take(place, _quantised(_read_node(node, x, w, tensors), node, graph, tensors))
                 workload.add(place, [], [] if graph is model.graph else [_SUBGRAPH_NOTE])
             elif re.search("(?i)conv(?!ert)", operator := _operator_name(node)):
                 raise ValueError(f"the operator {node.domain or 'ai.onnx'}.{operator} is not supported")
@@ -52,7 +58,17 @@ def read_model(
             workload.reject(place, error)
         except TypeError:  # protobuf gives bytes for a name that is not UTF-8
             workload.reject(place, "the node is damaged")
-    return list(inputs)
+    for lost_at, count in unsized.items():
+        workload.reject(name, f"{count} layer(s) {_size_advice(lost_at, tensors[lost_at])}")
+    return tensors
+
+
+def _size_advice(name: str, tensor: Tensor) -> str:
+    source = f"the result of a {tensor.operator} node" if tensor.operator else "an input"
+    sizes = "x".join(str(size) if isinstance(size, int) else "N" for size in tensor.sizes or ()) or "SIZES"
+    cause = f" ({tensor.error:.300})" if tensor.error else ""
+    option = shlex.quote(f"{name}={sizes}")
+    return f"depend on the unknown size of {name!r}, {source}{cause}: give it with --shape {option}"
 
 
 def _operator_name(node: onnx.NodeProto) -> str:
@@ -62,41 +78,27 @@ def _operator_name(node: onnx.NodeProto) -> str:
 
 
 def _sized_inputs(
-    inputs: Mapping[str, onnx.TypeProto], batch: int | None, shapes: Mapping[str, Sequence[int]]
+    inputs: Mapping[str, onnx.TypeProto], batch: int | None, shapes: Shapes
 ) -> tuple[Tensors, dict[str, int], bool]:
     """The inputs under --shape and --batch, the values of their symbols, and whether --batch was needed."""
     tensors, symbols, used_batch = {}, dict[str, int](), False
     for name in sorted(inputs, key=lambda name: name not in shapes):  # a shape may settle others' symbols
-        tensor = declared(inputs[name], symbols)
-        sizes: Sequence[int | str] | None = tensor.sizes
+        tensor = own = declared(inputs[name], symbols)
         if name in shapes:
-            sizes = shapes[name]
-            own = sizes if tensor.sizes is None else tensor.sizes
-            differ = (isinstance(a, int) and a != b for a, b in zip(own, sizes, strict=True))
-            if len(own) != len(sizes) or any(differ):
-                raise ValueError(f"--shape gives {name!r} {list(sizes)}, but the model has {list(own)}")
-        elif sizes and isinstance(sizes[0], str):
+            tensor = own.sized(name, shapes[name])
+        elif own.sizes and isinstance(own.sizes[0], str):
             if not batch:
-                raise ValueError(f"the input {name!r} is {list(sizes)}: size it with --batch or --shape")
-            sizes, used_batch = (batch, *sizes[1:]), True
-        for symbol, size in zip(tensor.sizes or (), sizes or (), strict=False):
+                raise ValueError(f"the input {name!r} is {list(own.sizes)}: size it with --batch or --shape")
+            tensor, used_batch = replace(own, sizes=(batch, *own.sizes[1:])), True
+        for symbol, size in zip(own.sizes or (), tensor.sizes or (), strict=False):
             if isinstance(symbol, str) and symbol != "?" and isinstance(size, int):
                 symbols[symbol] = size
-        tensors[name] = replace(tensor, sizes=None if sizes is None else tuple(sizes))
+        tensors[name] = replace(tensor, lost_at=name if tensor.shape is None else "")
     return tensors, symbols, used_batch
 
 
 def _input(node: onnx.NodeProto, index: int, tensors: Tensors) -> Tensor:
     return tensors.get("".join(node.input[index : index + 1]), Tensor())
-
-
-def _operand(node: onnx.NodeProto, index: int, tensors: Tensors) -> tuple[int, tuple[int, ...]]:
-    tensor = _input(node, index, tensors)
-    if tensor.shape and len(tensor.shape) >= 3:
-        return tensor.element_type, tensor.shape
-    name, producer = "".join(node.input[index : index + 1]), tensor.lost_at
-    advice = f"it depends on a {producer.op_type} node" if producer else "give the input's with --shape"
-    raise ValueError(f"the shape of {name!r:.100} is {list(tensor.sizes or ()) or 'unknown'}: {advice}")
 
 
 def _quantised(problem: Conv, node: onnx.NodeProto, graph: onnx.GraphProto, tensors: Tensors) -> Reading:
@@ -126,11 +128,12 @@ def _only_user(node: onnx.NodeProto, graph: onnx.GraphProto) -> onnx.NodeProto |
     return users[0] if len(users) == 1 and all(output.name != result for output in graph.output) else None
 
 
-def _read_node(node: onnx.NodeProto, tensors: Tensors) -> Conv:
+def _read_node(node: onnx.NodeProto, data: Tensor, weights: Tensor, tensors: Tensors) -> Conv:
     """ONNX's inference has checked the attributes, and given the output's size."""
-    weights_index, bias_index = _OPERATORS[node.op_type]
-    element_type, (n, channels, *x) = _operand(node, 0, tensors)
-    _, (outer, inner, *taps) = _operand(node, weights_index, tensors)
+    if len(data.shape or ()) < 3 or len(weights.shape or ()) < 3:
+        raise ValueError(f"x and w need at least three axes, but are {data.shape} and {weights.shape}")
+    (n, channels, *x), (outer, inner, *taps) = data.shape or (), weights.shape or ()
+    element_type, bias_index = data.element_type, _OPERATORS[node.op_type][1]
     if element_type not in _DTYPES:
         raise ValueError(f"the type {_TYPES.DataType.Name(element_type)} is not supported")
     result = tensors.get("".join(node.output[:1]), Tensor())

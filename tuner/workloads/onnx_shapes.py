@@ -10,7 +10,6 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, repeat
-from typing import Any
 
 import numpy as np
 import onnx
@@ -47,7 +46,8 @@ class Tensor:
     sizes: tuple[Size, ...] | None = None
     value: np.ndarray | None = None
     dequantised_from: int = onnx.TensorProto.UNDEFINED  # the type that its values were stored in
-    lost_at: onnx.NodeProto | None = None  # the first node on the way here with a result of unknown size
+    lost_at: str = ""  # the first tensor of unknown size that it depends on
+    operator: str = ""  # of the node that gives it
     error: str = ""  # why its node's inference failed
 
     @property
@@ -60,12 +60,21 @@ class Tensor:
     def is_small(self) -> bool:
         return self.shape is not None and math.prod(self.shape) <= MAX_EVALUATED_ELEMENTS
 
+    def sized(self, name: str, shape: Sequence[int]) -> "Tensor":
+        """With the sizes that --shape gives it."""
+        own = shape if self.sizes is None else self.sizes
+        differ = (isinstance(a, int) and a != b for a, b in zip(own, shape, strict=True))
+        if len(own) != len(shape) or any(differ):
+            raise ValueError(f"--shape gives {name!r} {list(shape)}, but the model has {list(own)}")
+        return replace(self, sizes=tuple(shape))
+
     def holding(self, value: ArrayLike) -> "Tensor":
         dtype = helper.tensor_dtype_to_np_dtype(self.element_type)
         return replace(self, value=np.asarray(value, dtype).reshape(self.shape))
 
 
 Tensors = dict[str, Tensor]
+Shapes = Mapping[str, Sequence[int]]
 
 
 def declared(kind: onnx.TypeProto, symbols: Mapping[str, int]) -> Tensor:
@@ -81,11 +90,12 @@ def declared(kind: onnx.TypeProto, symbols: Mapping[str, int]) -> Tensor:
 
 
 class ShapeWalk:
-    """`symbols` gives values to the open sizes that the model names."""
+    """`symbols` gives values to the open sizes that the model names, and `shapes` to tensors' sizes."""
 
-    def __init__(self, model: onnx.ModelProto, symbols: Mapping[str, int]) -> None:
+    def __init__(self, model: onnx.ModelProto, symbols: Mapping[str, int], shapes: Shapes) -> None:
         versions = {opset.domain.removeprefix("ai.onnx"): opset.version for opset in model.opset_import}
         self._opset, self._symbols = versions.get("", onnx.defs.onnx_opset_version()), symbols
+        self._shapes = shapes
         self._sequences: dict[str, onnx.TypeProto] = {}  # the types of values that are not tensors
 
     def nodes(
@@ -104,15 +114,32 @@ class ShapeWalk:
             for body in _bodies(node, inputs):
                 passed = [replace(given, value=None) for given in inputs] if node.op_type == "Loop" else []
                 for value, given in zip(body.input, chain(passed, repeat(Tensor())), strict=False):
-                    tensors[value.name] = _filled(given, declared(value.type, self._symbols))
+                    tensor = _filled(given, declared(value.type, self._symbols))
+                    tensors[value.name] = self._result(value.name, tensor, node, [])
                 yield from self.nodes(body, tensors)
                 results.append([tensors.get(value.name, Tensor()) for value in body.output])
             outputs = _from_bodies(node, inputs, results) if results else self._outputs(node, inputs)
-            origin = _origin(node, inputs)
             for name, output in zip(node.output, chain(outputs, repeat(Tensor())), strict=False):
                 if name:
-                    tensors[name] = replace(_filled(output, hints.get(name, Tensor())), **origin)
+                    tensors[name] = self._result(
+                        name, _filled(output, hints.get(name, Tensor())), node, inputs
+                    )
             yield node, graph
+
+    def _result(self, name: str, tensor: Tensor, node: onnx.NodeProto, inputs: list[Tensor]) -> Tensor:
+        """Adds what --shape gives, and where the tensor comes from."""
+        first = inputs[0] if inputs else Tensor()
+        if name in self._shapes:  # an unknown operator is taken to keep its input's type
+            tensor = _filled(tensor.sized(name, self._shapes[name]), Tensor(first.element_type))
+        stored = first.dequantised_from if node.op_type in _KEEP_VALUES else 0
+        if node.op_type == "DequantizeLinear":
+            stored = first.element_type
+        lost_at = next((given.lost_at for given in inputs if given.lost_at), "")
+        if tensor.shape is None:
+            lost_at = lost_at or name
+        elif tensor.value is not None or tensor.element_type != onnx.TensorProto.INT64:  # it holds no sizes
+            lost_at = ""
+        return replace(tensor, dequantised_from=stored, lost_at=lost_at, operator=node.op_type)
 
     def _outputs(self, node: onnx.NodeProto, inputs: list[Tensor]) -> list[Tensor]:
         """No sizes, for a node that is unknown or broken. The layers that depend on it are reported."""
@@ -188,15 +215,6 @@ def _filled(tensor: Tensor, hint: Tensor) -> Tensor:
     if sizes and hint.sizes and len(sizes) == len(hint.sizes):
         sizes = tuple(a if isinstance(a, int) else b for a, b in zip(sizes, hint.sizes, strict=True))
     return replace(tensor, element_type=tensor.element_type or hint.element_type, sizes=sizes)
-
-
-def _origin(node: onnx.NodeProto, inputs: list[Tensor]) -> dict[str, Any]:
-    """`lost_at` and `dequantised_from` for a node's results."""
-    unsized = [given for name, given in zip(node.input, inputs, strict=True) if name and given.shape is None]
-    stored = inputs[0].dequantised_from if inputs and node.op_type in _KEEP_VALUES else 0
-    if inputs and node.op_type == "DequantizeLinear":
-        stored = inputs[0].element_type
-    return {"lost_at": unsized[0].lost_at if unsized else node, "dequantised_from": stored}
 
 
 def _bodies(node: onnx.NodeProto, inputs: list[Tensor]) -> list[onnx.GraphProto]:

@@ -42,9 +42,9 @@ def read_workload(
 ) -> Workload:
     """Read files, "-", suites' names, keys and driver lines. What cannot be read goes into `errors`.
 
-    `batch` and `shapes` size the inputs of ONNX models. Raises LimitError for input past a limit.
+    `batch` and `shapes` size the tensors of ONNX models. Raises LimitError for input past a limit.
     """
-    workload, empty, model_inputs = Workload(), [], list[str]()
+    workload, empty, tensor_names = Workload(), [], list[str]()
     for source in sources:
         name = "<stdin>" if source == "-" else source
         found, errors = workload.counts.total(), len(workload.errors)
@@ -52,7 +52,7 @@ def read_workload(
             if (model := _read_source(workload, source, name)) is not None:
                 from tuner.workloads.models import read_model
 
-                model_inputs += read_model(workload, name, model, batch, shapes or {})
+                tensor_names += read_model(workload, name, model, batch, shapes or {})
         except OSError as error:
             workload.reject(name, error.strerror or error)
         except (EOFError, zlib.error, lzma.LZMAError) as error:
@@ -65,9 +65,10 @@ def read_workload(
             workload.reject(name[:200], error)
         if (found, errors) == (workload.counts.total(), len(workload.errors)):
             empty.append(name)
-    if (unknown := (shapes or {}).keys() - model_inputs) and (model_inputs or not workload.errors):
-        workload.reject("--shape", f"no ONNX input is {min(unknown)!r}: there are {model_inputs or 'none'}")
-    if batch and not (model_inputs or workload.errors):
+    if (unknown := (shapes or {}).keys() - tensor_names) and (tensor_names or not workload.errors):
+        close = difflib.get_close_matches(min(unknown), tensor_names) or tensor_names[:3]
+        workload.reject("--shape", f"no ONNX tensor is called {min(unknown)!r}: there are {close or 'none'}")
+    if batch and not (tensor_names or workload.errors):
         workload.add("--batch", [], ["it only applies to ONNX models, so it changes nothing"])
     if empty and workload.counts:
         workload.add(", ".join(empty), [], ["no convolutions or norms found"])

@@ -114,7 +114,7 @@ def one_node(x_shape=(1, 4, 8, 8), operator="Conv", **attributes):
         (network("N"), "--batch"),
         (network(1)[:-40], "not a readable ONNX model"),
         (b"", "no convolutions"),
-        (one_node([1, 4, "height", 8]), "node 'first': the shape of 'x' is [1, 4, 'height', 8]"),
+        (one_node([1, 4, "height", 8]), "size of 'x', an input: give it with --shape x=1x4xNx8"),
         (one_node([1, 5, 8, 8]), "do not fit"),
         (one_node([1, 4, 2, 2]), "larger than the padded input"),
         (one_node(strides=[0, 1]), "strides"),
@@ -271,10 +271,20 @@ def test_sizes_pass_into_and_out_of_subgraphs(read, control, sizes):
     assert found == [f"fwd-fp32-i{size}" for size in sizes]
 
 
-def test_the_node_that_loses_the_sizes_is_named(read):
-    nodes = [node("Mystery", "x", "a", domain="own"), node("Relu", "a", "b"), node("Conv", "b w", "y")]
-    _, workload = read(model(nodes, [1, 4, 8, 8], w=ones(4, 4, 1, 1)).SerializeToString(), "net.onnx")
-    assert "depends on a Mystery node" in workload.errors[0]
+@pytest.mark.parametrize(
+    ("first", "advice"),
+    [
+        (node("Mystery", "x", "a", domain="own"), "a=SIZES"),
+        (node("Compress", "x keep", "a", axis=2), "a=1x4xNx8"),
+    ],
+)
+def test_shape_gives_an_inner_tensor_the_size_that_was_lost(read, first, advice):
+    nodes = [first, node("Relu", "a", "b"), node("Conv", "b w", "c"), node("Conv", "c w", "y")]
+    content = model(nodes, [1, 4, 8, 8], w=ones(4, 4, 1, 1), keep=ones(8, dtype=bool)).SerializeToString()
+    (error,) = read(content, "net.onnx")[1].errors
+    assert re.search(f"2 layer.* 'a', .* {first.op_type} node: .* --shape {advice}$", error)
+    counts, workload = read(content, "net.onnx", shapes={"a": [1, 4, 5, 8]})
+    assert (counts, workload.errors) == ({"fwd-fp32-NCHW-n1-c4-k4-g1-i5x8-f1x1-p0x0-s1x1-d1x1": 2}, [])
 
 
 def test_operators_that_an_older_opset_defines_only_as_functions_pass_their_sizes_on(read):

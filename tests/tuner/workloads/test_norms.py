@@ -46,7 +46,7 @@ def test_forms(read, content, key):
         (f"{LINE} -H -2 -W -2", "-H must be at least 1"),
         (f"{LINE} -L CHWN", "layout"),
         (f"{LINE} --forw 0\n-b 1 -r 1", "goes on in the next line"),
-        (LINE.replace("-", "?"), "a layer's flags"),
+        (LINE[19:].replace("-", "?"), "a layer's flags"),
         (KEY.replace("fp32", "int8"), "not a norm's key"),
         (KEY.replace("fwd", "forward"), "not a norm's key"),
         (KEY.replace("-", "_"), "looks like a key"),
