@@ -50,7 +50,7 @@ def decoders() -> Iterator[Problem]:
 
 
 def wide_fp32() -> Iterator[Problem]:
-    """Where Winograd wins. If it lost on every stored neighbour, a prediction would pass it over."""
+    """Wide 3x3 layers in exact fp32, where Winograd wins."""
     shapes = (16, 256, 48), (32, 384, 24), (64, 640, 12)
     for (n, channels, side), direction, is_last in itertools.product(shapes, DIRECTIONS, (False, True)):
         kind = {"dtype": "fp32", "direction": direction, "channels_last": is_last}

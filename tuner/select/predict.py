@@ -51,7 +51,11 @@ def _is_close(neighbours: Neighbours, distance: float) -> bool:
 
 
 def _beaten(neighbours: Neighbours, applies: Callable[[str], bool]) -> set[str]:
-    """The solvers that lost clearly wherever they were measured, to one that applies here."""
+    """The solvers that lost clearly wherever they were measured, to one that applies here.
+
+    They are not scored. With each shipped layer left out in turn, scoring them, even with a handicap, chose
+    worse more often than better: the cost models err by more than near problems differ.
+    """
     measured, close = set[str](), set[str]()
     for _, neighbour in neighbours if _is_close(neighbours, CLOSE_DISTANCE) else ():
         times_us = {name: found[0].time_us for name, found in neighbour.records.items()}

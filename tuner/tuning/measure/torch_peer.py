@@ -95,14 +95,13 @@ def _norm_call(problem: Norm, device: str) -> Call:
     has_bias = problem.bias or (is_backward and has_weight)
     weight = operand("weight", has_weight, problem.parameter_gradients)
     bias = operand("bias", has_bias, problem.parameter_gradients)
-    running = [
-        operand(name, True).abs_() if problem.running else None
-        for name in ("running_mean", "running_variance")
-    ]
+    mean, variance = operand("running_mean", problem.running), operand("running_variance", problem.running)
+    if problem.running:
+        variance.abs_()
 
     def forward() -> torch.Tensor:
         if problem.kind == "batch":
-            y = torch.batch_norm(x, weight, bias, *running, problem.training, 0.1, 1e-5, True)
+            y = torch.batch_norm(x, weight, bias, mean, variance, problem.training, 0.1, 1e-5, True)
         elif problem.kind == "pixel":  # models write this one out, with a pass for each step
             per_channel = (-1, *[1] * (x.ndim - 2))
             y = functional.normalize(x, dim=1) * math.sqrt(problem.c)
