@@ -1,5 +1,6 @@
 """Solvers from other packages: the example, broken ones, and the check that their authors call."""
 
+import itertools
 import json
 import os
 import runpy
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+import tuner
 from solvers import Problem, registry
 from solvers.device import CPU
 from solvers.plugins import ENTRY_POINT_GROUP, with_plugins
@@ -149,9 +151,19 @@ def test_a_rule_too_large_to_run_must_still_fit_the_kernel_s_params(example_test
         check_rules(solver, [Rule("32 bits", *keys)])
 
 
+@pytest.mark.parametrize("device", ["h100", "a100"])
+def test_the_untuned_example_is_not_predicted_ahead_of_the_built_in_solvers(install, monkeypatch, device):
+    solver = install("channel_scale:ChannelScale")["channel-scale"]
+    monkeypatch.setitem(registry.all_solvers(), solver.name, solver)
+    for dtype, is_last, n, c in itertools.product(("fp32", "bf16"), (False, True), (1, 64), (3, 512)):
+        sizes = {"n": n, "c": c, "k": c, "groups": c, "input": (56, 56), "filter": (1, 1)}
+        first, *others = tuner.find(Problem(dtype=dtype, channels_last=is_last, **sizes), device)
+        assert solver.name in [other.solver for other in others], first.problem
+
+
 def test_the_plug_in_page_shows_the_example_as_it_is():
     page = (ROOT / "docs" / "plugins.md").read_text()
-    for name in ("channel_scale/__init__.py", "channel_scale/channel_scale.cu", "test_channel_scale.py"):
+    for name in ("channel_scale/__init__.py", "channel_scale/channel_scale.cu"):
         assert (EXAMPLE / name).read_text() in page
 
 

@@ -11,13 +11,13 @@ from solvers import (
     APPLICABLE,
     Applicability,
     Config,
+    Conv,
     Device,
     HostCall,
     Kernel,
     Launch,
     Plan,
     Pointer,
-    Problem,
     Solver,
     element_constants,
     refuse,
@@ -34,7 +34,7 @@ class ChannelScale(Solver):
     name = "channel-scale"
     parameters: ClassVar[Mapping[str, tuple[int, ...]]] = {"threads": (128, 256, 512)}
 
-    def is_applicable(self, problem: Problem, device: Device) -> Applicability:
+    def is_applicable(self, problem: Conv, device: Device) -> Applicability:
         if problem.direction != "fwd" or problem.dtype == "int8" or problem.has_epilogue:
             return refuse("computes plain floating-point forward convolutions")
         if not problem.c == problem.k == problem.groups or problem.taps > 1:
@@ -45,13 +45,13 @@ class ChannelScale(Solver):
             return refuse("indexes in 32 bits")
         return APPLICABLE
 
-    def is_valid(self, problem: Problem, device: Device, config: Config) -> bool:
+    def is_valid(self, problem: Conv, device: Device, config: Config) -> bool:
         return device.is_gpu or config["threads"] == 128  # the CPU has nothing to tune
 
-    def cost_us(self, problem: Problem, device: Device, config: Config) -> float:
-        return 3 + problem.total_bytes / device.bytes_per_us
+    def cost_us(self, problem: Conv, device: Device, config: Config) -> float:
+        return 5 * problem.floor_us(device)  # cautious, so that it only runs once tuning has seen it win
 
-    def plan(self, problem: Problem, device: Device, config: Config) -> Plan:
+    def plan(self, problem: Conv, device: Device, config: Config) -> Plan:
         if not device.is_gpu:
             return Plan((HostCall(scale_on_cpu),))
         params = {
