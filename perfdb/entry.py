@@ -230,8 +230,9 @@ class Entry:
             trials=tuple(sorted(trials, key=lambda trial: (trial.ordinal, trial.identity))),
         )
 
-    def __bool__(self) -> bool:
-        return bool(self.records or self.searches or self.trials or self.job_records)
+    def __len__(self) -> int:
+        """Its rows in all tables."""
+        return len(self.records) + len(self.searches) + len(self.trials) + len(self.job_records)
 
     @property
     def complete(self) -> bool:

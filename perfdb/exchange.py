@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from perfdb.connection import DatabaseError
 from perfdb.database import Database
-from perfdb.entry import ROW_TYPES, Entry, best_records
+from perfdb.entry import Entry, best_records
+from perfdb.runtime import ShippedRecords
 from perfdb.text import HEADER, entry_lines, parse_entries, text_lines
 
 # A merge lets go of the write lock this often, so that jobs and sweeps using the file carry on.
@@ -36,7 +37,9 @@ def naming_failures(place: object) -> Iterator[None]:
         raise
 
 
-def export_lines(database: Database, device: str | None = None, records_only: bool = False) -> Iterator[str]:
+def export_lines(
+    database: Database | ShippedRecords, device: str | None = None, records_only: bool = False
+) -> Iterator[str]:
     yield HEADER
     for entry in database.entries(device, trials=not records_only):
         yield from entry_lines(replace(entry, records=best_records(entry.records)) if records_only else entry)
@@ -63,7 +66,7 @@ def _batches(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
     batch, rows = [], 0
     for entry in entries:
         batch.append(entry)
-        rows += sum(len(getattr(entry, table)) for table in ROW_TYPES)
+        rows += len(entry)
         if rows >= ROWS_PER_TRANSACTION:
             yield batch
             batch, rows = [], 0

@@ -9,7 +9,8 @@ import sqlite3
 import threading
 import time
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -236,6 +237,14 @@ class ShippedRecords:
         except (ValueError, LookupError):
             return []  # `lookup` warns of it
         return sorted(timings, key=lambda timing: timing.time_us)
+
+    def entries(self, device: str | None = None, trials: bool = True) -> Iterator[Entry]:
+        """As a `Database` gives them."""
+        for name in sorted(self.devices(), key=to_json) if device is None else [device]:
+            yield from (self.lookup(name, key) for key in self.keys(name))
+
+    def outcomes(self, device: str) -> Counter[str]:
+        return Counter()  # trials do not ship
 
     def _lines_starting(self, device: str, start: str) -> bytes:
         if not (text := self._files().get(device)):

@@ -1,4 +1,4 @@
-"""Check, prune and summarise a database."""
+"""Check, prune and summarise a database, and forget a problem."""
 
 import sqlite3
 from collections import Counter
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from perfdb.connection import DatabaseError, connected
 from perfdb.database import Database
 from perfdb.entry import ROW_TYPES, Entry, Record, Search, Trial
+from perfdb.runtime import ShippedRecords
 from perfdb.snapshot import COLUMNS, Snapshot, parse_row
 
 # What this program can never use again, and what another installation may still need.
@@ -129,7 +130,16 @@ def prune(database: Database, installed: Installed, foreign: bool = False) -> Co
     return dropped
 
 
-def stats(database: Database, device: str, versions: Mapping[str, int]) -> dict[str, Any]:
+def forget(database: Database, device: str, key: str, solver: str | None = None) -> int:
+    """Drop a problem's rows, or those of one solver. Returns how many went."""
+    with database.writing() as transaction:
+        stored = transaction.entry(device, key)
+        kept = Entry(device, key) if solver is None else stored.without(lambda name, _: name == solver)
+        transaction.put(kept)
+    return len(stored) - len(kept)
+
+
+def stats(database: Database | ShippedRecords, device: str, versions: Mapping[str, int]) -> dict[str, Any]:
     """`outcomes` counts the device's trials, and `wins` its problems by their best current solver."""
     counts, wins = dict.fromkeys(("problems", "complete", "records", "outdated_records"), 0), Counter[str]()
     for entry in database.entries(device, trials=False):

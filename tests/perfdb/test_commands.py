@@ -12,6 +12,7 @@ from functools import partial
 import pytest
 
 from perfdb import Database, exchange
+from perfdb.runtime import SHIPPED_FOLDER
 from solvers.device import CPU
 from solvers.problem import Problem
 from solvers.registry import all_solvers
@@ -193,7 +194,7 @@ def test_stats_count_by_device_and_an_outdated_record_wins_nothing(convtune, tun
 
 @pytest.mark.parametrize("command", ["stats", "check", "prune", "export"])
 def test_a_missing_database_is_bad_input_and_is_not_created(convtune, user_db, command):
-    outcome = convtune("db", command)
+    outcome = convtune("db", command, "--db", user_db)
     assert (outcome.status, user_db.exists()) == (2, False) and str(user_db) in outcome.err
 
 
@@ -265,3 +266,31 @@ def test_a_compressed_file_or_an_array_is_named_for_what_it_is(convtune, tmp_pat
     (path := tmp_path / "rows").write_bytes(content)
     for result in (convtune("db", "merge", path), convtune("compare", path, path)):
         assert (result.status, words in result.err) == (2, True)
+
+
+def test_forget_removes_one_solvers_rows_or_a_problems(convtune, tuned):
+    stored(tuned, searched(real("direct", 3), key=KEY + "-bias"))
+    assert convtune("db", "forget", KEY, "--solver", "dirct").status == 2
+    forgotten = convtune("db", "forget", KEY, "--solver", "direct", "--device", "cpu", "--json")
+    assert forgotten.rows == [{"device": "cpu", "key": KEY, "rows": 2}]
+    entry = Database(tuned).read("cpu", KEY)
+    assert [row.solver for row in entry.trials] == ["im2col-gemm"] and not (entry.records or entry.complete)
+    assert [row["device"] for row in convtune("db", "forget", KEY, "--json").rows] == ["cpu", "cpu 2"]
+    assert [entry.key for entry in Database(tuned).entries()] == [KEY + "-bias"]
+    assert convtune("db", "check").status == 0
+
+
+def test_find_can_rank_every_solution(convtune, user_db):
+    stored(user_db, searched(real("direct", 9), real("im2col-gemm", 5)))
+    rows = convtune("find", KEY, "--all", "--device", "cpu", "--json").rows
+    assert [(row["solver"], row["time_us"]) for row in rows] == [("im2col-gemm", 5), ("direct", 9)]
+    assert convtune("find", KEY, "--device", "cpu", "--json").rows == rows[:1]
+
+
+def test_the_shipped_records_are_shown_without_a_database(convtune, user_db):
+    text = (SHIPPED_FOLDER / "h100.jsonl").read_text()
+    assert convtune("db", "export", "--shipped", "--device", "h100").out.splitlines() == text.splitlines()
+    assert "--shipped" in convtune("db", "export").err
+    shown = convtune("db", "stats", "--json")
+    assert shown.rows[0]["records"] == text.count('"record"') and "shipped" in shown.err
+    assert not user_db.exists()

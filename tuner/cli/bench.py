@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
-from tuner.cli.common import DeviceOption, JsonOption, takes_workload
+from tuner.cli.common import DeviceOption, JsonOption, TorchOption, takes_workload
 from tuner.cli.output import fail, print_json, print_table, say
 from tuner.devices import ordinals_named
 from tuner.reports.benchmark import run_benchmark
-from tuner.reports.rows import BenchRow, peer_name
+from tuner.reports.rows import BenchRow, total_of
 from tuner.reports.tables import figure
 from tuner.workloads import Workload
 
@@ -22,39 +22,41 @@ def bench(
         int,
         typer.Option(min=1, max=1000, metavar="N", help="Passes over the workload, which show the noise."),
     ] = 5,
-    torch: Annotated[
-        bool | None,
-        typer.Option("--torch/--no-torch", help="Time PyTorch too. Default: on a GPU, if it is installed."),
-    ] = None,
+    torch: TorchOption = None,
     device: DeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Check and time the current choices, beside cuDNN where PyTorch has it."""
+    """Check and time the current choices, beside PyTorch."""
     if torch and not find_spec("torch"):
         raise ValueError("--torch needs PyTorch: install convtune[torch]")
     ordinal, rows = ordinals_named(device)[0], []
     with_torch = ordinal is not None if torch is None else torch
-    for fields in run_benchmark(workload.problems, ordinal, repeats, with_torch):
+    counted = workload.counted
+    measured = run_benchmark([problem for problem, _ in counted], ordinal, repeats, with_torch)
+    for fields, (_, count) in zip(measured, counted, strict=True):
+        fields["count"] = count
         rows.append(row := BenchRow.of(fields))
         if row.failure:
             fail(f"{row.name}: {row.failure}")
         if as_json:
             print_json(fields)
-    if rows and not as_json:
-        _print_summary(rows)
+    if rows:
+        _print_summary(rows, as_json)
 
 
-def _print_summary(rows: list[BenchRow]) -> None:
-    peer, speedups = peer_name(rows[0].device), [row.speedup for row in rows if row.speedup]
+def _print_summary(rows: list[BenchRow], as_json: bool) -> None:
+    speedups = [row.speedup for row in rows if row.speedup]
 
     def cells(row: BenchRow) -> dict[str, object]:
-        named = {"problem": row.name, "solver": row.solver, "check": "failed" if row.failure else "passed"}
+        check = "failed" if row.failure else "passed"
+        named = {"problem": row.name, "count": row.count, "solver": row.solver, "check": check}
         timed = {"time (us)": figure(row.time_us), "noise": figure(row.noise, "{:.1%}"), "rate": row.rate}
-        beside = {f"{peer} (us)": figure(row.torch_us), "speed-up": figure(row.speedup, "{:.2f}x")}
+        beside = {"PyTorch (us)": figure(row.torch_us), "speed-up": figure(row.speedup, "{:.2f}x")}
         return {**named, **timed, **(beside if speedups else {})}
 
-    print_table(list(map(cells, rows)))
+    if not as_json:
+        print_table(list(map(cells, rows)))
     closing = f"{rows[0].device}: {len(rows)} problem(s), {sum(bool(row.failure) for row in rows)} failed"
     if speedups:
-        closing += f"; over {peer}, geomean {geometric_mean(speedups):.2f}x, worst {min(speedups):.2f}x"
-    say(closing)
+        closing += f"; over PyTorch, geomean {geometric_mean(speedups):.2f}x, worst {min(speedups):.2f}x"
+    say(f"{closing}\ntotal, weighted by the counts: {total_of(rows)}")

@@ -13,7 +13,7 @@ import typer
 
 from solvers.cuda.driver import gpu_count, probe_device
 from solvers.device import CPU, NAMED_DEVICES, Device, named_device
-from solvers.problem import Problem
+from solvers.problem import OPERATIONS, Problem
 from tuner import settings
 from tuner.cli.output import EXIT_BAD_INPUT, fail, say
 from tuner.devices import device_at, ordinals_named
@@ -44,6 +44,13 @@ DeviceOption = Annotated[
 ]
 StoredDeviceOption = Annotated[
     str | None, typer.Option("--device", metavar="DEVICE", help="Only this device's rows.")
+]
+ShippedOption = Annotated[
+    bool, typer.Option("--shipped", help="Show the records that ship with convtune, and not the database.")
+]
+TorchOption = Annotated[
+    bool | None,
+    typer.Option("--torch/--no-torch", help="Time PyTorch too. Default: on a GPU, if it is installed."),
 ]
 Tf32Option = Annotated[bool, typer.Option("--tf32", help="Let fp32 problems use TF32.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON Lines, and nothing else, on stdout.")]
@@ -102,6 +109,9 @@ def _load_workload(
     missed: Annotated[
         bool, typer.Option("--misses", help="Add the problems that this device's calls found no record for.")
     ] = False,
+    operation: Annotated[
+        str | None, typer.Option(metavar="NAME", help=f"Keep only one operation: {' or '.join(OPERATIONS)}.")
+    ] = None,
     tf32: Tf32Option = False,
     fused: Annotated[
         str | None,
@@ -122,9 +132,14 @@ def _load_workload(
         raise ValueError(
             f"give a WORKLOAD: a file, a key, a driver line or one of {', '.join(suite_names())}"
         )
+    if operation not in (None, *OPERATIONS):
+        raise ValueError(f"--operation must be {' or '.join(OPERATIONS)}, not {operation!r}")
     workload = read_workload(sources or [], batch=batch, shapes=_parsed_shapes(shapes or []))
     if missed:
         _add_misses(workload, own_options)
+    for problem in [problem for problem in workload.counts if operation not in (None, problem.operation)]:
+        workload.skipped[problem.operation] += 1
+        del workload.counts[problem]
     for error in workload.errors:
         fail(error, EXIT_BAD_INPUT)
     if workload.skipped:

@@ -9,7 +9,7 @@ from tuner.cli.common import JsonOption
 from tuner.cli.output import EXIT_FAILED, print_lines, print_table, say
 from tuner.reports import tables
 from tuner.reports.rows import read_rows
-from tuner.reports.verdicts import Judgement, closing_line, judge
+from tuner.reports.verdicts import Judgement, closing_line, judge, total_lines
 
 
 def compare(
@@ -31,27 +31,22 @@ def compare(
     if before and after and before != after:
         say(f"note: the files come from different devices: {before} and {after}")
     judgements = judge(*files, threshold / 100)
-    rows, closing = list(map(_fields if as_json else _cells, judgements)), closing_line(judgements)
+    rows = list(map(_fields if as_json else _cells, judgements))
+    total, closing = total_lines(judgements), closing_line(judgements)
     if as_json:
         print_table(rows, as_json)
-        say(closing)
+        say("\n".join([*total, closing]))
+    elif markdown:
+        print_lines([*tables.markdown(rows), "", *total, f"**{closing}**"])
     else:
-        print_lines(
-            [*tables.markdown(rows), "", f"**{closing}**"] if markdown else [*tables.aligned(rows), closing]
-        )
+        print_lines([*tables.aligned(rows), *total, closing])
     if any(judged.blocks for judged in judgements):
         raise typer.Exit(EXIT_FAILED)
 
 
 def _fields(judged: Judgement) -> dict[str, object]:
     times = {"old_us": judged.old and judged.old.time_us, "new_us": judged.new and judged.new.time_us}
-    return {
-        "name": judged.name,
-        "change": judged.change,
-        "verdict": judged.verdict,
-        **times,
-        "note": judged.note,
-    }
+    return {name: getattr(judged, name) for name in ("name", "change", "verdict", "note", "count")} | times
 
 
 def _cells(judged: Judgement) -> dict[str, object]:

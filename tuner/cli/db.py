@@ -2,16 +2,16 @@
 
 from collections import Counter
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from perfdb import Database, Entry, Record, exchange, upkeep
+from perfdb import Database, Entry, Record, ShippedRecords, exchange, upkeep
 from solvers.device import named_device
 from solvers.problem import Problem
 from solvers.registry import all_solvers
 from tuner import settings
-from tuner.cli.common import DbOption, JsonOption, StoredDeviceOption
+from tuner.cli.common import DbOption, JsonOption, ShippedOption, StoredDeviceOption, takes_workload
 from tuner.cli.output import (
     EXIT_BAD_INPUT,
     check_name,
@@ -19,12 +19,17 @@ from tuner.cli.output import (
     print_json,
     print_lines,
     print_table,
+    say,
     write_whole,
 )
 from tuner.reports.tables import aligned
 from tuner.select.defaults import completed
+from tuner.select.records import SHIPPED
+from tuner.workloads import Workload
 
-db = typer.Typer(help="Summarise, check, merge, export or prune the database.", rich_markup_mode=None)
+db = typer.Typer(
+    help="Summarise, check, merge, export or prune the database, or forget rows.", rich_markup_mode=None
+)
 
 _ADVICE = {
     "corrupt": "the file is left as it is: restore a copy, or tune into a new one",
@@ -36,18 +41,26 @@ _ADVICE = {
 }
 
 
-def existing_database() -> Database:
+def existing_database(advice: str = "") -> Database:
     database = Database(settings.current().db)
     if not database.path.exists():
-        raise FileNotFoundError(f"there is no database at {database.path}: `convtune tune` makes one")
+        raise FileNotFoundError(f"there is no database at {database.path}: `convtune tune` makes one{advice}")
     return database
+
+
+def shown_records(given_db: Path | None, shipped: bool) -> Database | ShippedRecords:
+    """Someone who has no database yet is shown what ships, and told so."""
+    if not (shipped or given_db or settings.current().db.exists()):
+        say(f"note: there is no database at {settings.current().db} yet, so these are the shipped records")
+        return SHIPPED
+    return SHIPPED if shipped else existing_database()
 
 
 def solver_versions() -> dict[str, int]:
     return {name: solver.version for name, solver in all_solvers().items()}
 
 
-def stored_device_name(database: Database, name: str) -> str:
+def stored_device_name(database: Database | ShippedRecords, name: str) -> str:
     """The name that a device's records are stored under, given that or a short name."""
     stored = database.devices()
     try:
@@ -87,11 +100,12 @@ def _print_findings(findings: Counter[upkeep.Finding], as_json: bool) -> None:
 
 
 @db.command()
-def stats(db: DbOption = None, as_json: JsonOption = False) -> None:
+def stats(db: DbOption = None, shipped: ShippedOption = False, as_json: JsonOption = False) -> None:
     """Count each device's problems, records, trials and wins."""
-    database = existing_database()
+    database = shown_records(db, shipped)
     if not as_json:
-        print_lines([f"{database.path}: {database.path.stat().st_size >> 10:,} KiB"])
+        size = f"{database.path.stat().st_size >> 10:,} KiB"
+        print_lines([f"{database.path}: {'the shipped records' if database is SHIPPED else size}"])
     for device in database.devices():
         counts = upkeep.stats(database, device, solver_versions())
         if as_json:
@@ -131,6 +145,31 @@ def prune(
 
 
 @db.command()
+@takes_workload
+def forget(
+    workload: Workload,
+    solver: Annotated[str | None, typer.Option(metavar="NAME", help="Only this solver's rows.")] = None,
+    device: StoredDeviceOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Remove the rows of these problems from the database, for every device unless one is named."""
+    database = existing_database()
+    rows: list[dict[str, Any]] = []
+    for name in [stored_device_name(database, device)] if device else database.devices():
+        with database.reading() as snapshot:
+            stored = set(snapshot.keys(name))
+        for key in (problem.key for problem in workload.problems if problem.key in stored):
+            if count := upkeep.forget(database, name, key, solver):
+                rows.append({"device": name, "key": key, "rows": count})
+    print_table(rows, as_json)
+    if solver is not None and solver not in all_solvers() and not rows:
+        raise ValueError(f"no solver is called {solver!r}: choose from {', '.join(all_solvers())}")
+    say(f"forgot {sum(row['rows'] for row in rows):,} row(s)")
+    if shipped := sum(bool(SHIPPED.lookup(row["device"], row["key"])) for row in rows):
+        say(f"note: {shipped:,} of these problems also have shipped records, which still serve")
+
+
+@db.command()
 def merge(
     sources: Annotated[
         list[Path],
@@ -166,13 +205,15 @@ def export(
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write here, and not to stdout.")
     ] = None,
     device: StoredDeviceOption = None,
+    shipped: ShippedOption = False,
     records_only: Annotated[
         bool, typer.Option("--records-only", help="Only what a call needs, without the trials.")
     ] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Write sorted JSON Lines, with or without --json, that diff well and that `merge` reads back."""
-    database = existing_database()
+    # Never unasked, or a backup could hold the shipped records in place of the user's.
+    database = SHIPPED if shipped else existing_database(", and --shipped exports the shipped records")
     lines = exchange.export_lines(database, device and stored_device_name(database, device), records_only)
     if output is None or str(output) == "-":
         print_lines(lines)

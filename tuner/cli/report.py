@@ -6,11 +6,12 @@ from typing import Annotated
 import typer
 
 from tuner import settings
-from tuner.cli.common import DbOption, JsonOption, StoredDeviceOption
-from tuner.cli.db import existing_database, solver_versions, stored_device_name
+from tuner.cli.common import DbOption, JsonOption, ShippedOption, StoredDeviceOption
+from tuner.cli.db import shown_records, solver_versions, stored_device_name
 from tuner.cli.output import check_name, print_json, print_lines, write_whole
 from tuner.reports.digest import digest_entries, digest_rows
 from tuner.reports.rows import read_rows
+from tuner.select.records import SHIPPED
 
 
 def report(
@@ -21,6 +22,7 @@ def report(
         Path, typer.Option("--output", "-o", metavar="FILE", help="The page, or a .svg of its first plot.")
     ] = Path("convtune-report.html"),
     db: DbOption = None,
+    shipped: ShippedOption = False,
     device: StoredDeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -31,11 +33,10 @@ def report(
     if bench and output.resolve() == bench.resolve():
         raise ValueError(f"{output} is the benchmark file: choose another name for the output")
     digests = digest_rows(read_rows(bench)) if bench else []
-    if db or not bench or settings.current().db.exists():
-        database = existing_database()
-        digests += digest_entries(
-            database.entries(device and stored_device_name(database, device)), solver_versions()
-        )
+    if db or shipped or not bench or settings.current().db.exists():
+        database = shown_records(db, shipped)
+        entries = database.entries(device and stored_device_name(database, device))
+        digests += digest_entries(entries, solver_versions(), "Shipped" if database is SHIPPED else "Tuning")
         if not digests:
             raise ValueError(f"{database.path} is empty: run `convtune tune` first")
     if output.suffix.lower() == ".svg":

@@ -7,10 +7,10 @@ from typing import Annotated, Any
 
 import typer
 
-from tuner.cli.common import JsonOption, takes_workload, tally
+from tuner.cli.common import JsonOption, TorchOption, takes_workload, tally
 from tuner.cli.output import fail, print_json, print_table, say
 from tuner.devices import ordinals_named
-from tuner.reports.rows import rate_text
+from tuner.reports.rows import rate_text, total_text
 from tuner.reports.tables import figure
 from tuner.tuning.measure.job import HANG_TIMEOUT_S
 from tuner.tuning.search.job import DEFAULT_TRIALS
@@ -19,6 +19,8 @@ from tuner.tuning.sweep import sweep
 from tuner.tuning.sweep.cluster import DaskWorkers
 from tuner.tuning.sweep.local import LocalWorkers
 from tuner.workloads import Workload
+
+_RIVALS = {"what calls ran before": "before_us", "PyTorch": "torch_us"}
 
 
 def _seconds(help_text: str) -> Any:
@@ -34,7 +36,7 @@ def tune(
     time_limit: Annotated[float | None, _seconds("The most time for one problem.")] = None,
     hang_timeout: Annotated[float, _seconds("When a candidate counts as hung.")] = HANG_TIMEOUT_S,
     retune: Annotated[bool, typer.Option("--retune", help="Start without the stored trials.")] = False,
-    torch: Annotated[bool, typer.Option("--torch", help="Also time PyTorch's own kernel.")] = False,
+    torch: TorchOption = None,
     sampler: Annotated[str, typer.Option(metavar="NAME", help="default, tpe or random.")] = "default",
     scheduler: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Tune on the workers of this Dask scheduler.")
@@ -66,7 +68,7 @@ def tune(
     finally:
         if not as_json:
             places = {problem: place for place, problem in enumerate(problems)}
-            _print_summary(sorted(done, key=lambda tuning: places[tuning.problem]))
+            _print_summary(sorted(done, key=lambda tuning: places[tuning.problem]), workload)
 
 
 def _progress_bar(is_hidden: bool) -> Any:
@@ -78,22 +80,30 @@ def _progress_bar(is_hidden: bool) -> Any:
     return Progress(*columns, console=console, transient=True, disable=is_hidden, refresh_per_second=2)
 
 
-def _print_summary(done: list[Tuning]) -> None:
+def _print_summary(done: list[Tuning], workload: Workload) -> None:
     for model in dict.fromkeys(tuning.device for tuning in done):
         tunings = [tuning for tuning in done if tuning.device == model]
         print_table(list(map(_cells, tunings)))
         failures = sum((Counter(tuning.failed_trials) for tuning in tunings), Counter[str]())
         rejected = f"; rejected candidates: {tally(failures)}" if failures else ""
         say(f"{model}: {tally(Counter(tuning.status for tuning in tunings))}{rejected}")
+        for rival, field in _RIVALS.items():
+            timed = [(workload.counts[row.problem], row.time_us, getattr(row, field)) for row in tunings]
+            if any(rival_us for *_, rival_us in timed):
+                say(f"total, weighted by the counts: {total_text(timed, rival)}")
 
 
 def _cells(tuning: Tuning) -> dict[str, object]:
+    def gain(rival_us: float | None) -> str | None:
+        return f"{rival_us / tuning.time_us:.2f}x" if rival_us and tuning.time_us else None
+
     return {
         "problem": tuning.problem,
         "status": tuning.status,
         "solver": tuning.solver,
         "time (us)": figure(tuning.time_us),
         "rate": tuning.time_us and rate_text(tuning.problem, tuning.time_us),
-        "gain": tuning.time_us and tuning.default_us and f"{tuning.default_us / tuning.time_us:.2f}x",
+        "over before": gain(tuning.before_us),
+        "over PyTorch": gain(tuning.torch_us),
         "trials": tuning.trials,
     }

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from perfdb import Entry
 from solvers.problem import Problem
-from tuner.reports.rows import BenchRow, peer_name, problem_named
+from tuner.reports.rows import BenchRow, problem_named, total_of
 
 MAX_LISTED_FAILURES = 200
 DEFAULT = "the untuned choice"
@@ -32,6 +32,7 @@ class Digest:
     layers: list[Layer] = field(default_factory=list)
     # For each search: the best time after each trial, over the best of them all.
     progress: list[list[float]] = field(default_factory=list)
+    total: str | None = None  # the time of a workload with counts
     trials: int = 0
     rejected: Counter[tuple[str, str]] = field(default_factory=Counter)  # trials by solver and outcome
     rejected_examples: list[dict[str, str]] = field(default_factory=list)
@@ -59,22 +60,24 @@ class Digest:
         best_us = list(itertools.accumulate(times_us, min))
         if best_us and best_us[-1] < math.inf:
             self.progress.append([time_us / best_us[-1] for time_us in best_us])
-        if records := entry.current_records(versions):
-            best, problem = records[0], problem_named(entry.key)
-            rivals_us = {peer_name(entry.device): entry.torch_us, DEFAULT: entry.default_us}
+        if best := entry.winner(versions):
+            problem, torch_us = problem_named(entry.key), getattr(best, "torch_us", None) or entry.torch_us
+            rivals_us = {"PyTorch": torch_us, DEFAULT: entry.default_us}
             speedups = {name: time_us / best.time_us for name, time_us in rivals_us.items() if time_us}
             self.layers.append(Layer(entry.key, problem, best.solver, best.time_us, speedups))
-        elif entry.records:
+        elif entry.ranked_records:
             self.unserved.append((entry.key, "its records are outdated, or from unknown solvers"))
         elif entry.trials:
             self.unserved.append((entry.key, "no candidate passed"))
 
 
-def digest_entries(entries: Iterable[Entry], versions: Mapping[str, int]) -> list[Digest]:
+def digest_entries(
+    entries: Iterable[Entry], versions: Mapping[str, int], source: str = "Tuning"
+) -> list[Digest]:
     """One for each device, the one with the most layers first."""
     digests: dict[str, Digest] = {}
     for entry in entries:
-        digests.setdefault(entry.device, Digest("Tuning", entry.device)).add(entry, versions)
+        digests.setdefault(entry.device, Digest(source, entry.device)).add(entry, versions)
     return sorted(digests.values(), key=lambda digest: -len(digest.layers))
 
 
@@ -86,6 +89,8 @@ def digest_rows(rows: Sequence[BenchRow]) -> list[Digest]:
         if row.failure:
             digest.unserved.append((row.name, row.failure))
         elif row.time_us:
-            speedups = {peer_name(row.device): row.speedup} if row.speedup else {}
+            speedups = {"PyTorch": row.speedup} if row.speedup else {}
             digest.layers.append(Layer(row.name, problem_named(row.name), row.solver, row.time_us, speedups))
+    for device in {row.device for row in rows if row.count}:
+        digests[device].total = total_of(row for row in rows if row.device == device)
     return list(digests.values())

@@ -66,6 +66,8 @@ def _section(digest: Digest) -> Iterator[str]:
     yield '<div class="figures">'
     yield from (f"<p><b>{value}</b>{escape(meaning)}</p>" for value, meaning in _figures(digest))
     yield "</div>"
+    if digest.total:
+        yield f"<p>Total, weighted by the counts: {digest.total}.</p>"
     yield from (plots.speedups(digest, baseline) for baseline in digest.baselines)
     yield f'<div class="pair">{plots.roofline(digest) or ""}{plots.wins(digest) or ""}</div>'
     yield plots.progress(digest) or ""

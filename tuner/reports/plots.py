@@ -20,7 +20,14 @@ from solvers.device import NAMED_DEVICES
 from tuner.reports.digest import Digest, Layer
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
-COLOURS = {"fwd": "#0072b2", "bwd-data": "#e69f00", "bwd-weights": "#009e73", "other": "#777777"}
+COLOURS = {
+    "fwd": "#0072b2",
+    "bwd-data": "#e69f00",
+    "bwd-weights": "#009e73",
+    "norm-fwd": "#56b4e9",
+    "norm-bwd": "#cc79a7",
+    "other": "#777777",
+}
 INK = "#333333"
 MAX_BARS = 600
 MAX_LABELLED_BARS = 20
@@ -65,7 +72,7 @@ def _log_ticks(axis: Axis, steps: Sequence[float], label: str) -> None:
 
 
 def _kind(layer: Layer) -> str:
-    return layer.problem.direction if layer.problem else "other"
+    return next((kind for kind in COLOURS if layer.problem and layer.name.startswith(f"{kind}-")), "other")
 
 
 def _legend(layers: Sequence[Layer]) -> list[Patch]:
@@ -98,12 +105,12 @@ def speedups(digest: Digest, baseline: str) -> str:
         _log_ticks(axes.yaxis, steps, "{x:g}x")
         axes.tick_params(which="minor", left=False)
         axes.grid(axis="y")
-        axes.legend(handles=[*_legend(layers), mean], loc="upper left", ncols=5)
+        axes.legend(handles=[*_legend(layers), mean], loc="upper left", ncols=7)
         return _svg(axes, [f"{layers[rank].name}: {ratios[rank]:.2f}x" for rank in ranks])
 
 
 def roofline(digest: Digest) -> str | None:
-    known = [(layer, layer.problem) for layer in digest.layers if layer.problem]
+    known = [(layer, layer.problem) for layer in digest.layers if layer.problem and layer.problem.flops]
     if not known:
         return None
     flops_per_byte = np.array([problem.flops / problem.total_bytes for _, problem in known])

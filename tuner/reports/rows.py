@@ -1,29 +1,23 @@
 """The rows of a benchmark file: what `bench --json` writes, and `compare` and `report` read."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from perfdb.text import parse_objects, text_lines
-from solvers.device import CPU
 from solvers.problem import Problem
-from tuner.reports.tables import printable
+from tuner.reports.tables import duration, printable
 
 MAX_FILE_BYTES = 2**28
 COMPUTE_BOUND_FLOPS_PER_BYTE = 50
 _NUMBER, _TEXT, _TRUTH = ("a number", int, float), ("text", str), ("true or false", bool)
 _FIELDS = {
-    **dict.fromkeys(("time_us", "noise", "torch_us", "images_per_s"), _NUMBER),
+    **dict.fromkeys(("time_us", "noise", "torch_us", "images_per_s", "count"), _NUMBER),
     **dict.fromkeys(("name", "solver", "device", "detail"), _TEXT),
     "correct": _TRUTH,
 }
-
-
-def peer_name(device: str | None) -> str:
-    """Whose kernel PyTorch runs."""
-    return "PyTorch" if device in (None, CPU.name) else "cuDNN"
 
 
 def problem_named(name: str) -> Problem | None:
@@ -40,6 +34,18 @@ def rate_text(problem: Problem, time_us: float) -> str:
     return f"{problem.total_bytes / time_us / 1e3:.4g} GB/s"
 
 
+def total_text(timed: Iterable[tuple[float, float | None, float | None]], rival: str) -> str:
+    """A workload's time, from each row's count, time and rival's time. Only rows with both are compared."""
+    weighted_us = [(count * ours, count * (theirs or 0)) for count, ours, theirs in timed if ours]
+    text = duration(sum(ours for ours, _ in weighted_us))
+    if pairs := [pair for pair in weighted_us if pair[1]]:
+        ours_us, theirs_us = map(sum, zip(*pairs, strict=True))
+        text += f", {theirs_us / ours_us:.2f}x over {rival}"
+        if len(pairs) < len(weighted_us):
+            text += f" on the {len(pairs):,} of {len(weighted_us):,} rows that have both times"
+    return text
+
+
 @dataclass(frozen=True)
 class BenchRow:
     """One layer, named by its key, or anything else that was timed, such as a whole model."""
@@ -50,6 +56,7 @@ class BenchRow:
     noise: float | None = None  # how far the repeats lay from `time_us`, as a share of it
     torch_us: float | None = None
     images_per_s: float | None = None
+    count: float | None = None  # how often the workload has it
     solver: str | None = None
     device: str | None = None
     detail: str | None = None
@@ -86,6 +93,11 @@ class BenchRow:
             return f"{self.images_per_s:,.1f} images/s"
         problem = problem_named(self.name)
         return rate_text(problem, self.time_us) if problem else f"{1e6 / self.time_us:,.1f} calls/s"
+
+
+def total_of(rows: Iterable[BenchRow]) -> str:
+    timed = ((row.count or 1, row.time_us, row.torch_us) for row in rows if not row.failure)
+    return total_text(timed, "PyTorch")
 
 
 def read_rows(path: Path) -> list[BenchRow]:

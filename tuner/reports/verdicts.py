@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tuner.reports.rows import BenchRow
+from tuner.reports.tables import duration
 
 VERDICTS = ("failed", "slower", "faster", "ok")
 _ROUNDING = 1e-9  # so that a change of exactly the threshold is not beyond it
@@ -18,6 +19,11 @@ class Judgement:
     new: BenchRow | None
     change: float | None = None  # in rate, as a share of the old rate: above zero is faster
     note: str | None = None
+
+    @property
+    def count(self) -> float | None:
+        """One weight for both files, so that another count is no change in speed."""
+        return next((row.count for row in (self.new, self.old) if row and row.count), None)
 
     @property
     def blocks(self) -> bool:
@@ -44,6 +50,19 @@ def judge(old: Iterable[BenchRow], new: Iterable[BenchRow], threshold: float) ->
     """One judgement for each name in either file, in the old file's order."""
     before, after = ({row.name: row for row in rows} for rows in (old, new))
     return [_judge(name, before.get(name), after.get(name), threshold) for name in before | after]
+
+
+def total_lines(judgements: Sequence[Judgement]) -> list[str]:
+    """Of the rows that both files timed, unless they have no counts, as when their rows are whole models."""
+    old_us = new_us = 0.0
+    for judged in judgements:
+        if judged.change is not None and judged.new and judged.new.time_us:
+            new_us += (weighted_us := (judged.count or 1) * judged.new.time_us)
+            old_us += weighted_us * (1 + judged.change)
+    if not (new_us and any(judged.count for judged in judgements)):
+        return []
+    change = f"{duration(old_us)} -> {duration(new_us)}, {old_us / new_us - 1:+.1%} in rate"
+    return [f"Total, weighted by the counts: {change}."]
 
 
 def closing_line(judgements: Sequence[Judgement]) -> str:

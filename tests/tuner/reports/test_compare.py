@@ -113,3 +113,9 @@ def test_a_bad_file_is_named_with_its_line(compare, new, cause):
 
 def test_files_from_different_devices_get_a_note(compare):
     assert "different devices: A and B" in compare([row(device="A")], [row(device="B")]).err
+
+
+def test_the_total_weighs_both_files_by_the_new_counts(compare):
+    old = [row(200, "a", count=1), row(100, "b"), row(1, "lost", count=5)]
+    outcome = compare(old, [row(50, "a", count=9), row(150, "b"), row(7, "added", count=2)])
+    assert "Total, weighted by the counts: 1.90 ms -> 600.00 us, +216.7% in rate." in outcome.out

@@ -72,7 +72,7 @@ def test_an_svg_name_gives_the_headline_plot_even_without_a_database(convtune, b
 
 def test_bad_input_writes_nothing(convtune, user_db, bench, tmp_path):
     before = bench.read_text()
-    assert "no database" in convtune("report", "-o", tmp_path / "page.html").err
+    assert "no database" in convtune("report", "--db", user_db, "-o", tmp_path / "page.html").err
     Database(user_db).prepare()
     assert "is empty" in convtune("report", "-o", tmp_path / "page.html").err
     assert convtune("report", "--bench", bench, "-o", bench).status == 2
@@ -89,5 +89,18 @@ def test_wrong_and_outdated_trials_are_neither_progress_nor_wins():
     entries = [searched(*trials, outdated, default_us=8, torch_us=2, device="gpu"), searched(outdated)]
     gpu, cpu = digest_entries(entries, {"gemm": 1})
     assert gpu.progress == [[math.inf, 2, 2, 1]]
-    assert gpu.layers[0].speedups == {"cuDNN": 0.5, DEFAULT: 2}
+    assert gpu.layers[0].speedups == {"PyTorch": 0.5, DEFAULT: 2}
     assert not cpu.layers and "outdated" in cpu.unserved[0][1]
+
+
+def test_the_total_is_weighted_by_the_counts(convtune, tmp_path):
+    rows = [{"name": "a", "time_us": 10, "torch_us": 30, "count": 100}, {"name": "b", "time_us": 500}]
+    (tmp_path / "bench.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    convtune("report", "--bench", tmp_path / "bench.jsonl", "-o", tmp_path / "page.html")
+    total = "1.50 ms, 3.00x over PyTorch on the 1 of 2 rows that have both times"
+    assert f"Total, weighted by the counts: {total}." in Page(tmp_path / "page.html").texts
+
+
+def test_the_shipped_records_can_be_shown_in_place_of_the_database(convtune, tuned, tmp_path):
+    assert convtune("report", "--shipped", "-o", tmp_path / "plot.svg").status == 0
+    assert "Speed-up over PyTorch on NVIDIA H100" in (tmp_path / "plot.svg").read_text()

@@ -15,6 +15,7 @@ from solvers.device import Device
 from solvers.problem import Problem
 from solvers.solver import Config, Solver
 from tuner.select import records
+from tuner.select.choice import fastest_first
 from tuner.select.defaults import completed, with_defaults
 from tuner.select.neighbours import Store
 from tuner.select.predict import neighbour_configs, predict
@@ -83,6 +84,7 @@ class Tuning:
     config: Config | None = None
     time_us: float | None = None
     default_us: float | None = None  # of the best-ranked config
+    before_us: float | None = None  # of what calls ran before, if this search timed it
     torch_us: float | None = None
     trials: int = 0  # run this time
     failed_trials: dict[str, int] = field(default_factory=dict)  # of those, by outcome
@@ -157,8 +159,21 @@ class Request:
             for search in self._like_searches(entry)
         )
 
-    def job(self, stored: Entry, store: Store, *, one_per_solver: bool = False) -> SearchJob:
-        """A search that goes on from the stored trials. With `one_per_solver`, what passed is timed again."""
+    def _running(self, store: Store) -> list[Candidate]:
+        """What calls have run so far, if anything can."""
+        place = self.problem, self.device, self.settings
+        known = records.known(*place)
+        recorded = () if known.has_lost_its_winner else fastest_first(known.solutions)
+        solutions = recorded or predict(*place, known.unsafe, (store, records.SHIPPED))
+        return [Candidate(self.solvers[best.solver], best.config) for best in islice(solutions, 1)]
+
+    def job(
+        self, stored: Entry, store: Store, earlier_store: Store | None = None, *, one_per_solver: bool = False
+    ) -> SearchJob:
+        """A search that goes on from the stored trials. With `one_per_solver`, what passed is timed again.
+
+        The first hint is what calls ran with `earlier_store`, so that tuning can only improve on it.
+        """
         if self.effort.retune:
             stored = Entry(stored.device, stored.key)
         trials = [completed(trial) for trial in stored.trials if not one_per_solver or trial.outcome != "ok"]
@@ -166,19 +181,16 @@ class Request:
         spent = sum(trial.identity[:2] in self._versions.items() for trial in trials) if is_continued else 0
         known = self.usable(stored) + self.usable(records.SHIPPED.lookup(self.device.name, self.problem.key))
         hints = [Candidate(self.solvers[record.solver], record.config) for record in known]
-        stores = store, records.SHIPPED
-        if not known:  # what calls have run so far is tried early, so that tuning can only improve on it
-            predicted = islice(predict(self.problem, self.device, self.settings, stores=stores), 1)
-            hints = [Candidate(self.solvers[solution.solver], solution.config) for solution in predicted]
+        hints = self._running(earlier_store or store) + hints[: None if one_per_solver else NEIGHBOUR_HINTS]
         with using(self.settings):
-            near = neighbour_configs(self.problem, self.device, NEIGHBOUR_HINTS, stores)
+            near = neighbour_configs(self.problem, self.device, NEIGHBOUR_HINTS, (store, records.SHIPPED))
         return SearchJob(
             problem=self.problem,
             hang_timeout_s=self.effort.hang_timeout_s,
             time_limit_s=self.effort.time_limit_s,
             trials={trial.identity: trial for trial in trials},
             solvers=list(self.solvers.values()),
-            hints=hints[: None if one_per_solver else NEIGHBOUR_HINTS] + [Candidate(*pair) for pair in near],
+            hints=hints + [Candidate(*pair) for pair in near],
             trial_budget=self.effort.trials,
             allowance=self.effort.trials - spent,
             is_filtered=len(self.solvers) < len(registry.applicable(self.problem, self.device)),
@@ -214,6 +226,8 @@ class Request:
             reason = self.refusal or (job and job.failure) or f"no candidate passed{example}"
             return replace(tuning, reason=reason)
         search = job.result.search if job else self._like_searches(entry)[0]
+        before = job.hints[0] if job and job.hints else usable[0]
+        timed = (row for row in (*usable, *entry.trials) if row.identity == before.identity)
         return replace(
             tuning,
             status="tuned" if new_trials else "cached",
@@ -221,5 +235,6 @@ class Request:
             config=usable[0].config,
             time_us=usable[0].time_us,
             default_us=search.default_us,
+            before_us=next((row.time_us for row in timed), None),
             torch_us=entry.torch_us,
         )

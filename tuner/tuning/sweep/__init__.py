@@ -17,6 +17,17 @@ from tuner.tuning.search.request import Effort, Request, Tuning
 Work = tuple[Request, SearchJob]
 
 
+class _EarlierRecords(UserRecords):
+    """The database without the problems that a sweep adds, which calls had not had as neighbours."""
+
+    def __init__(self, database: Database) -> None:
+        super().__init__(database.path, read_wait_s=database.lock_wait_s)
+        self.added: set[tuple[str, str]] = set()
+
+    def keys(self, device: str, prefix: str = "", limit: int | None = None) -> list[str]:
+        return [key for key in super().keys(device, prefix, limit) if (device, key) not in self.added]
+
+
 class Backlog:
     """The problems that each model of device has still to do. Any thread may take from it."""
 
@@ -24,6 +35,7 @@ class Backlog:
         self._problems, self._effort = list(dict.fromkeys(problems)), effort
         self.settings = settings.current()
         self.database = Database(self.settings.db)
+        self._earlier = _EarlierRecords(self.database)
         self.settled: deque[Tuning] = deque()  # what needed no worker
         self._queues: dict[str, Iterator[Request]] = {}
         self._lock = threading.Lock()
@@ -35,7 +47,9 @@ class Backlog:
             if not (request.refusal or request.is_met_by(stored)):
                 # A new reader sees the neighbours that this sweep has tuned since the last job.
                 neighbours = UserRecords(self.settings.db, read_wait_s=self.database.lock_wait_s)
-                return request, request.job(stored, neighbours)
+                if not stored:
+                    self._earlier.added.add((stored.device, stored.key))
+                return request, request.job(stored, neighbours, self._earlier)
             self.settled.append(request.outcome(stored))
         return None
 

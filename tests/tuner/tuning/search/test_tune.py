@@ -36,7 +36,7 @@ def test_a_sweep_outlives_planted_configs_and_none_of_them_wins(device, convtune
     assert outcomes == {"idle": "wrong", "fault": "fault", "hang": "hang", "right": "ok"}
     assert [record.config for record in entry.records] == [config("right")]
     assert convtune(*command, "--trials", 500).rows == [
-        row | {"status": "cached", "trials": 0, "failed_trials": {}}
+        row | {"before_us": row["time_us"], "status": "cached", "trials": 0, "failed_trials": {}}
     ]
 
 
@@ -133,11 +133,26 @@ def test_tune_checks_the_database_before_it_times_anything(convtune, user_db, mo
     assert (result.status, result.out, str(user_db) in result.err) == (1, "", True)
 
 
+def test_the_gain_is_over_what_calls_ran_before_the_sweep(user_db, monkeypatch):
+    plant(monkeypatch, Planted("slow", "right"))
+    problems = [SMALL, dataclasses.replace(SMALL, n=SMALL.n + 1)]
+    ran = [tuner.find(problem, "cpu")[0].config for problem in problems]
+    assert ran == [config("slow")] * 2
+    for tuning in tuner.tune(problems, device="cpu"):
+        (slow,) = (
+            trial for trial in stored(user_db, tuning.problem).trials if trial.config == config("slow")
+        )
+        assert (tuning.config, tuning.before_us) == (config("right"), slow.time_us)
+    (again,) = tuner.tune([SMALL], device="cpu", retune=True)
+    assert again.before_us == again.time_us
+
+
 def test_the_table_and_pytorchs_time(convtune, user_db):
     pytest.importorskip("torch")
     result = convtune("tune", SMALL, *CPU, "--torch")
     header, row = result.out.splitlines()
-    assert header.split() == ["problem", "status", "solver", "time", "(us)", "rate", "gain", "trials"]
+    assert " ".join(header.split()) == "problem status solver time (us) rate over before over PyTorch trials"
+    assert "x over what calls ran before" in result.err and "x over PyTorch" in result.err
     assert row.split()[:2] == [SMALL.key, "tuned"] and "GB/s" in row
     assert stored(user_db).torch_us > 0
 
