@@ -79,10 +79,8 @@ class UserRecords:
     while it rose must not be remembered.
     """
 
-    def __init__(
-        self, path: str | os.PathLike[str], warn_if_missing: bool = True, read_wait_s: float = READ_WAIT_S
-    ) -> None:
-        self.path, self._warn_if_missing = Path(path), warn_if_missing
+    def __init__(self, path: str | os.PathLike[str], read_wait_s: float = READ_WAIT_S) -> None:
+        self.path = Path(path)
         self._wait_after_s = self._write_after_s = 0.0
         self._read_wait_s, self._is_prepared, self.unanswered = read_wait_s, False, 0
         self._held_up: list[Entry] = []
@@ -158,12 +156,12 @@ class UserRecords:
             with holding_off_forks():
                 return not _probe(self.path, *owner, file.st_ino, file.st_ctime_ns).has(device, key)
         except FileNotFoundError:
-            return not self._warn_if_missing
+            return True
         except (OSError, sqlite3.Error, UnicodeDecodeError):
             return False
 
     def _ask(self, question: Callable[[Snapshot], Answer], otherwise: Answer) -> Answer:
-        if not (self._warn_if_missing or os.path.exists(self.path)):
+        if not os.path.exists(self.path):  # as on a first run
             return otherwise
         wait_s = self._read_wait_s if time.monotonic() >= self._wait_after_s else 0
         try:

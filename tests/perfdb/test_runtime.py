@@ -69,11 +69,10 @@ def test_no_damage_to_the_bytes_makes_a_lookup_raise(path):
     assert survived == {False, True}
 
 
-@pytest.mark.parametrize("warn", [False, True])
-def test_a_missing_file_is_not_created_and_is_used_once_it_exists(tmp_path, caplog, warn):
-    records = UserRecords(tmp_path / "later.db", warn_if_missing=warn)
+def test_a_missing_file_is_not_created_and_is_used_once_it_exists(tmp_path, caplog):
+    records = UserRecords(tmp_path / "later.db")
     assert (bool(records.lookup("cpu", KEY)), records.devices()) == (False, [])
-    assert (list(tmp_path.iterdir()), len(caplog.messages)) == ([], warn)
+    assert (list(tmp_path.iterdir()), caplog.messages) == ([], [])
     assert records.store(searched(trial()))
     assert times(records.lookup("cpu", KEY)) == [10]
 

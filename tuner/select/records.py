@@ -26,7 +26,7 @@ _user_records = lru_cache(maxsize=16)(UserRecords)
 def user_records(settings: Settings) -> UserRecords:
     # db-only has no prediction to go on with, so it waits for a lock as long as tuning does.
     wait_s = LOCK_WAIT_S if settings.find_mode == "db-only" else READ_WAIT_S
-    return _user_records(settings.db, warn_if_missing=False, read_wait_s=wait_s)
+    return _user_records(settings.db, read_wait_s=wait_s)
 
 
 @cache

@@ -54,7 +54,7 @@ def best(problem=SMALL, device="cpu"):
 def ship(monkeypatch, tmp_path):
     """Stands in for the shipped records, which start empty."""
     path = tmp_path / "shipped.db"
-    monkeypatch.setattr(records, "SHIPPED", records.UserRecords(path, warn_if_missing=False))
+    monkeypatch.setattr(records, "SHIPPED", records.UserRecords(path))
     return Database(path).store
 
 
