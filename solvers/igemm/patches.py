@@ -63,8 +63,9 @@ def patch_refusal(problem: Conv) -> str | None:
     products = patch.pixels * math.prod(patch.taps)
     if products > MAX_ZERO_FACTOR * problem.taps:
         return f"depth-to-space would pad the filter with zeros to over {MAX_ZERO_FACTOR} times its size"
-    axes = zip(problem.filter, problem.dilation, problem.stride, strict=True)
-    if products > problem.taps and all([(taps - 1) * step < stride for taps, step, stride in axes]):
+    axes = list(zip(problem.filter, problem.dilation, problem.stride, problem.output, strict=True))
+    overlaps = any([size > 1 and (taps - 1) * step >= stride for taps, step, stride, size in axes])
+    if not overlaps and any([stride > 1 and (taps % stride or step > 1) for taps, step, stride, _ in axes]):
         return "windows do not overlap, and depth-to-space would spread a NaN to the pixels between them"
     if max(products * problem.c, *map(math.prod, zip(patch.taps, patch.steps, strict=True))) > MAX_COUNT:
         return "depth-to-space counts the weights' rows and the filter's span in 32 bits"

@@ -23,7 +23,7 @@ LAYERS = {
         False,
     ),
     "patches that start with dx": ("fp16-NCHW-n2-c24-k16-g1-i7x16-f3x5-p1x3-s2x2-d1x1-bias", False),
-    "dx within one patch": ("fp16-NCHW-n1-c2-k16-g1-i1x30-f1x100-p0x90-s1x200-d1x1", False),
+    "dx within one patch": ("fp16-NCHW-n1-c2-k16-g1-i1x30-f1x200-p0x90-s1x200-d1x1", False),
 }
 
 

@@ -58,7 +58,8 @@ RULES = {
     "igemm-v4r1-bwd-data": [
         Rule("computes bwd-data", f"bwd-data-{SMALL}", f"fwd-{SMALL}"),
         Rule("72 phases", f"{BWD}-i1x200-f1x3-p0x0-s1x70-d1x1", f"{BWD}-i1x200-f1x3-p0x0-s1x71-d1x1"),
-        Rule("over 8 times", f"{BWD}-i1x200-f1x10-p0x0-s1x80-d1x1", f"{BWD}-i1x200-f1x10-p0x0-s1x81-d1x1"),
+        Rule("over 8 times", f"{BWD}-i1x200-f1x20-p0x0-s1x80-d1x5", f"{BWD}-i1x200-f1x20-p0x0-s1x81-d1x5"),
+        Rule("spread a NaN", f"{BWD}-i1x200-f1x80-p0x0-s1x80-d1x1", f"{BWD}-i1x200-f1x79-p0x0-s1x80-d1x1"),
         Rule(
             "the weights' rows",
             f"{BWD}-i1x67108864-f1x33554432-p0x0-s1x1024-d1x1",
