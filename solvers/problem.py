@@ -32,6 +32,7 @@ class Problem(ABC):
     # Each of the operation's keys starts with one of these, and no other operation's does.
     key_prefixes: ClassVar[tuple[str, ...]]
     # A run is given one address for each, in this order: at most 16, and "workspace" among them.
+    # That one is 256-byte aligned, and holds anything at the start.
     buffers: ClassVar[tuple[str, ...]]
     # The numbers that a call may give, with their defaults. They never change which kernel is best.
     scalars: ClassVar[Mapping[str, float]] = {}
@@ -46,6 +47,22 @@ class Problem(ABC):
 
     def __new__(cls, **_fields: Any) -> Self:
         return cast(Self, object.__new__(OPERATIONS["conv"] if cls is Problem else cls))
+
+    def _set(self, **fields: Any) -> None:
+        """For `__post_init__`, which brings the fields into their one canonical form."""
+        self.__dict__.update(fields)
+
+    def _check_fields(self, **choices: tuple[str | None, ...]) -> None:
+        """That each of these fields holds one of its choices, and that the alignment suits the type."""
+        for name, allowed in choices.items():
+            if getattr(self, name) not in allowed:
+                raise ValueError(f"{name} must be one of {allowed}, not {getattr(self, name)!r}")
+        self._set(alignment_bytes=whole_number("alignment_bytes", self.alignment_bytes, 1))
+        if self.alignment_bytes not in (1, 2, 4, 8, 16) or self.alignment_bytes < self.element_bytes:
+            raise ValueError(
+                f"alignment_bytes must be a power of two from {self.element_bytes} to 16 for {self.dtype},"
+                f" not {self.alignment_bytes!r}"
+            )
 
     @staticmethod
     def parse(text: str) -> "Problem":

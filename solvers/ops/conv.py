@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Self
 
-from solvers.buffers import BUFFERS, DIRECTIONS, OPERANDS, OPTIONAL_OPERANDS, RESULTS, SCALARS, Operand
+from solvers.buffers import BUFFERS, DIRECTIONS, OPERANDS, OPTIONAL_OPERANDS, RESULTS, SCALARS
 from solvers.caching import cached_property
 from solvers.device import Device
 from solvers.dtypes import DTYPES, TYPES
@@ -55,13 +55,6 @@ def _window_text(rank: int, *fields: tuple[int, ...]) -> str:
     return "-".join(letter + _joined(sizes[-rank:]) for letter, sizes in zip("fpsd", fields, strict=True))
 
 
-def _row(operand: str) -> Operand:
-    try:
-        return OPERANDS[operand]
-    except KeyError:
-        raise ValueError(f"there is no operand called {operand!r}") from None
-
-
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Conv(Problem):
     """A convolution, in one of its three directions.
@@ -104,7 +97,9 @@ class Conv(Problem):
     alignment_bytes: int = FULL_ALIGNMENT_BYTES
 
     def __post_init__(self) -> None:
-        self._check_kind()
+        self._check_fields(direction=DIRECTIONS, dtype=DTYPES, activation=(None, *ACTIVATIONS))
+        if self.is_quantised and self.direction != "fwd":
+            raise ValueError(f"{self.dtype} is forward only, and this is {self.direction}")
         self._settle_epilogue()
         self._settle_channels()
         self._settle_axes()
@@ -124,23 +119,6 @@ class Conv(Problem):
             tf32=bool(self.tf32) and self.dtype == "fp32",
             deterministic=bool(self.deterministic) and not TYPES[self.dtype].is_integer,
         )
-
-    def _set(self, **fields: Any) -> None:
-        self.__dict__.update(fields)
-
-    def _check_kind(self) -> None:
-        choices = {"direction": DIRECTIONS, "dtype": DTYPES, "activation": (None, *ACTIVATIONS)}
-        for name, allowed in choices.items():
-            if getattr(self, name) not in allowed:
-                raise ValueError(f"{name} must be one of {allowed}, not {getattr(self, name)!r}")
-        if self.is_quantised and self.direction != "fwd":
-            raise ValueError(f"{self.dtype} is forward only, and this is {self.direction}")
-        self._set(alignment_bytes=whole_number("alignment_bytes", self.alignment_bytes, 1))
-        if self.alignment_bytes not in (1, 2, 4, 8, 16) or self.alignment_bytes < self.element_bytes:
-            raise ValueError(
-                f"alignment_bytes must be a power of two from {self.element_bytes} to 16 for {self.dtype},"
-                f" not {self.alignment_bytes!r}"
-            )
 
     def _settle_epilogue(self) -> None:
         if self.direction == "bwd-weights":
@@ -260,7 +238,7 @@ class Conv(Problem):
 
     @cached_property
     def inputs(self) -> tuple[str, ...]:
-        present = (name for name, row in OPERANDS.items() if not row.is_optional or getattr(self, name))
+        present = (name for name in OPERANDS if name not in OPTIONAL_OPERANDS or getattr(self, name))
         return tuple(name for name in present if name != self.result)
 
     @property
@@ -275,14 +253,6 @@ class Conv(Problem):
     def result_dtype(self) -> str:
         """The type of the result and the residual."""
         return self.out_dtype or (TYPES[self.dtype].sum_dtype if self.is_quantised else self.dtype)
-
-    @property
-    def bias_dtype(self) -> str:
-        return "fp32" if self.out_dtype else self.result_dtype
-
-    @property
-    def scale_dtype(self) -> str:
-        return "fp32"
 
     @property
     def taps(self) -> int:
@@ -304,20 +274,21 @@ class Conv(Problem):
 
     def shape(self, operand: str) -> tuple[int, ...]:
         """The logical shape: five axes, or one for a value to each channel."""
-        match _row(operand).shape:
+        match operand:
             case "x":
                 return (self.n, self.c, *self.input)
             case "w":
                 return (self.k, self.c // self.groups, *self.filter)
             case "y":
                 return (self.n, self.k, *self.output)
-            case "result":
+            case "residual":
                 return self.shape(self.result)
-            case "channels":
+            case "bias" | "scale":
                 return (self.shape(self.result)[1],)
+        raise ValueError(f"there is no operand called {operand!r}")
 
     def strides(self, operand: str) -> tuple[int, ...]:
-        if _row(operand).shape == "channels":
+        if operand in ("bias", "scale"):
             return (1,)
         _, channels, depth, height, width = self.shape(operand)
         pixels = depth * height * width
@@ -326,7 +297,9 @@ class Conv(Problem):
         return (pixels * channels, pixels, height * width, width, 1)
 
     def operand_dtype(self, operand: str) -> str:
-        return getattr(self, _row(operand).dtype_field)
+        if operand == "scale" or (operand == "bias" and self.out_dtype):
+            return "fp32"
+        return self.dtype if operand in ("x", "w") else self.result_dtype
 
     @cached_property
     def features(self) -> set[str]:

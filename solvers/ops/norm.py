@@ -88,29 +88,17 @@ class Norm(Problem):
         self._settle_sizes()
         self._settle_operands()
 
-    def _set(self, **fields: Any) -> None:
-        self.__dict__.update(fields)
-
     def _check_choices(self) -> None:
         beside_x = tuple(dict.fromkeys(("fp32", self.dtype)))
-        choices = {
-            "direction": DIRECTIONS,
-            "kind": KINDS,
-            "dtype": DTYPES,
-            "activation": (None, *ACTIVATIONS),
-            "parameter_dtype": beside_x,
-            "statistics_dtype": beside_x,
-            "out_dtype": (None, *(DTYPES if self.dtype == "fp32" else beside_x)),
-        }
-        for name, allowed in choices.items():
-            if getattr(self, name) not in allowed:
-                raise ValueError(f"a norm's {name} must be one of {allowed}, not {getattr(self, name)!r}")
-        self._set(alignment_bytes=whole_number("alignment_bytes", self.alignment_bytes, 1))
-        if self.alignment_bytes not in (2, 4, 8, 16) or self.alignment_bytes < self.element_bytes:
-            raise ValueError(
-                f"alignment_bytes must be a power of two from {self.element_bytes} to 16 for {self.dtype},"
-                f" not {self.alignment_bytes}"
-            )
+        self._check_fields(
+            direction=DIRECTIONS,
+            kind=KINDS,
+            dtype=DTYPES,
+            activation=(None, *ACTIVATIONS),
+            parameter_dtype=beside_x,
+            statistics_dtype=beside_x,
+            out_dtype=(None, *(DTYPES if self.dtype == "fp32" else beside_x)),
+        )
         if self.kind != "batch" and (self.running or not self.training):
             raise ValueError(f"a {self.kind} norm has no running statistics, and so no eval mode")
         if self.kind == "pixel" and (self.direction != "fwd" or self.residual):

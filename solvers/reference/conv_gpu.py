@@ -74,7 +74,7 @@ def reference_plan(problem: Conv) -> Plan:
         "tap_step": tap_step,
         "transposed": problem.direction == "bwd-data",
         "activation": activation_code(problem),
-        "bias_dtype": TYPES[problem.bias_dtype].code,
+        "bias_dtype": TYPES[problem.operand_dtype("bias")].code,
         "result_dtype": TYPES[problem.result_dtype].code,
         "negative_slope": Scalar("negative_slope"),
         "result_range": TYPES[problem.result_dtype].saturates_at or (-math.inf, math.inf),

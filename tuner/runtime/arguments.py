@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from solvers.buffers import OPERANDS, OPTIONAL_OPERANDS, RESULTS, SCALARS
+from solvers.buffers import OPTIONAL_OPERANDS, RESULTS, SCALARS
 from solvers.dtypes import DTYPES, TYPES, short_name
 from solvers.norm import NORM_BUFFERS, with_norm
 from solvers.problem import FULL_ALIGNMENT_BYTES, Problem, whole_number
@@ -180,7 +180,6 @@ def _check_operands(
     for buffer, operand in operands.items():
         role = problem.result if buffer == "out" else buffer
         dtypes = _allowed_dtypes(problem, role, operands)
-        kind = OPERANDS[role].shape if role in OPERANDS else "channels"
         if operand.dtype not in dtypes:
             raise TypeError(
                 f"{operand.name} has dtype {operand.dtype}, but must be {dtypes[0]} when {first.name}"
@@ -188,7 +187,7 @@ def _check_operands(
             )
         if operand.ordinal != first.ordinal:
             raise ValueError(f"{operand.name} is on {operand.place}, but {first.name} is on {first.place}")
-        shape = result_shape[1:2] if kind == "channels" else shapes.get(kind, result_shape)
+        shape = shapes.get(role, result_shape if role == "residual" else result_shape[1:2])
         if operand.shape != shape:
             raise ValueError(f"{operand.name} must have shape {shape}, not {operand.shape}")
     if "out" in operands and not operands["out"].is_writable:

@@ -2,8 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable
-from typing import Any, Protocol, TypeVar
+from collections.abc import Hashable, Iterable
+from functools import lru_cache
+from typing import Protocol
 
 import numpy as np
 
@@ -13,10 +14,8 @@ from solvers.device import CPU, Device
 from solvers.problem import Problem
 from solvers.registry import all_solvers
 from solvers.solver import Solver
-from tuner.memo import Memo
 
 SIBLING_DISTANCE = 1.0
-Value = TypeVar("Value")
 
 
 class Store(Protocol):
@@ -69,8 +68,9 @@ class Neighbour:
 Neighbours = list[tuple[float, Neighbour]]  # with their distances, nearest first
 
 
+@lru_cache(maxsize=64)
 def _index(
-    store: Store, device: Device, kind: type[Problem], prefixes: tuple[str, ...]
+    store: Store, _epoch: Hashable, device: Device, kind: type[Problem], prefixes: tuple[str, ...]
 ) -> tuple[list[tuple[str, str]], np.ndarray]:
     """(device name, key) pairs, and a column with each one's position. The last row marks another GPU."""
     names, positions = [], []
@@ -86,31 +86,19 @@ def _index(
     return names, np.array(positions, dtype=np.float32).T.copy()
 
 
-def _neighbour(store: Store, device: Device, device_name: str, key: str) -> Neighbour:
+@lru_cache(maxsize=1024)
+def _neighbour(store: Store, _epoch: Hashable, device: Device, device_name: str, key: str) -> Neighbour:
     return Neighbour(key, store.timings(device_name, key), device)
 
 
-_memos: dict[object, Memo[Any]] = {_index: Memo(64), _neighbour: Memo(1024)}
-
-
-def _cached(read: Callable[..., Value], epoch: object, store: Store, *arguments: Any) -> Value:
-    """What a locked store gave is not kept."""
-    key, unanswered = (epoch, store, *arguments), store.unanswered
-    if (value := _memos[read].get(key)) is None:
-        value = read(store, *arguments)
-        if store.unanswered == unanswered:
-            _memos[read].remember(key, value)
-    return value
-
-
 def nearest(
-    problem: Problem, device: Device, stores: Iterable[Store], count: int, epoch: object
+    problem: Problem, device: Device, stores: Iterable[Store], count: int, epoch: Hashable
 ) -> Neighbours:
-    """A new `epoch` reads the stores again."""
+    """A new `epoch` reads the stores again. So does a store whose last read went unanswered, for a lock."""
     here = np.array([*problem.position(problem.key), 0], dtype=np.float32)[:, None]
     found: dict[tuple[str, str], tuple[float, Store]] = {}
     for store, (prefixes, added_distance) in itertools.product(stores, problem.neighbour_prefixes().items()):
-        names, positions = _cached(_index, epoch, store, device, type(problem), prefixes)
+        names, positions = _index(store, (epoch, store.unanswered), device, type(problem), prefixes)
         if names:
             distances = np.abs(positions - here).sum(axis=0) + added_distance
             last = min(count, len(names)) - 1
@@ -118,5 +106,6 @@ def nearest(
                 found.setdefault(names[row], (float(distances[row]), store))
     closest = sorted(found.items(), key=lambda item: item[1][0])[:count]
     return [
-        (distance, _cached(_neighbour, epoch, store, device, *name)) for name, (distance, store) in closest
+        (distance, _neighbour(store, (epoch, store.unanswered), device, *name))
+        for name, (distance, store) in closest
     ]
