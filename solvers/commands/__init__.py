@@ -26,7 +26,7 @@ _QUOTED_WORD = re.compile(r"(?<!\S)([\"'])(\S+?)\1|\\(?=[!#$&])")
 _END_OF_COMMAND = re.compile(r"(?:\s\d)?>|[\"'`|;<]|(?<!-)[&#]|\\[n\"]")
 _NEXT_COLUMN = re.compile(r"( \w+)\t\s*+[^-].*")  # in a tuning table, what follows the last flag's value
 # Before its first flag, a tail may have the last flag's values, and a log's time stamp.
-_TAIL = re.compile(r"\s*(?:>\s*)?(?:(?:\w+,?|(?=\S*\d)[^-\s]\S*)\s+){0,9}+-[-A-Za-z!@$#^%_]")
+_TAIL = re.compile(r"(?=.*-\D)\s*(?:>\s*)?(?:(?:\w+,?|(?=\S*\d)[^-\s]\S*)\s+){0,9}+-[-A-Za-z!@$#^%_]")
 # A shape flag and its number, whatever has become of the dash and the space.
 _SHAPE_FLAG = re.compile(r"(?:- |[^\s0-9A-Za-z])([ncHWkyx])(?:[\s,'\"]|&nbsp;)+\d")
 _TEST_SHAPE = re.compile(r"input(?:\W+\d+){4,5}\W+weights(?:\W+\d+){4}")

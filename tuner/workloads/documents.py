@@ -37,5 +37,5 @@ def read_document(workload: Workload, name: str, text: str) -> None:
             try:
                 workload.take(name, *read_json_item(item))
             except ValueError as error:
-                workload.reject(f"{name}: {item!s:.80}", error)
+                workload.reject(f"{name}: {item!s:.80}...", error)
     read_text(workload, name, io.StringIO(text[end:]), first_line=text.count("\n", 0, end) + 1)

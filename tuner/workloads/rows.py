@@ -210,12 +210,14 @@ def _described(row: Mapping[str, Any]) -> Reading:
     fields["channels_last"] = settle_layout("NHWC" if "channelslast" in _plain(layout) else layout)[0]
     if not is_norm:
         return _convolution(fields, _axes(row, volume="D" in layout.upper()))
-    if fields.get("kind") == "instance":
-        fields |= {"kind": "group", "groups": fields["c"]}
-    elif fields.get("kind") == "group" and "groups" not in fields:
+    kind = fields.setdefault("kind", "group" if "groups" in fields else "batch")
+    if kind == "group" and "groups" not in fields:
         raise ValueError("groups is missing")
-    sizes = _sizes("pixels", row["pixels"])
-    return Reading([Norm(pixels=sizes if isinstance(sizes, int) else math.prod(sizes), **fields)])
+    if kind != "group" and fields.setdefault("groups", fields["c"]) != fields["c"]:
+        raise ValueError(f"groups is given, but the kind is {kind}")
+    sizes = re.split(r"\s*[xX\u00d7*]\s*", str(row["pixels"]))
+    fields["pixels"] = math.prod(_number("pixels", size) for size in sizes)
+    return Reading([Norm(**fields | {"kind": "group" if kind == "instance" else kind})])
 
 
 def _convolution(given: dict[str, Any], axes: Axes) -> Reading:

@@ -4,7 +4,7 @@ import csv
 import re
 from collections.abc import Iterable
 from functools import cache
-from itertools import chain
+from itertools import chain, compress
 
 from tuner.workloads import rows
 from tuner.workloads.workload import Reading
@@ -29,7 +29,8 @@ class Table:
 
     def __init__(self, delimiter: str, names: list[str]) -> None:
         self.delimiter, self.fields = delimiter, rows.field_names(tuple(names))
-        self.is_certain, notes = rows.describes_layer(names), rows.unused_note("columns", names)
+        notes, known = rows.unused_note("columns", names), set(filter(None, self.fields))
+        self.is_certain = rows.describes_layer(names) or known > {"key"}
         self._read = cache(lambda cells: rows.read_row(filter(None, self.fields), cells, notes))
 
     def read_row(self, line: str, following: Iterable[str]) -> Reading | None:
@@ -37,17 +38,17 @@ class Table:
         lines = chain([_SPACE_AFTER_QUOTE.sub('"', line)], following if self.is_certain else ())
         # Strict, because an unclosed quote would otherwise swallow the rows below it.
         reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True, strict=self.is_certain)
-        cells = [cell.strip() for cell in next(reader)]
-        named = {field: cell for field, cell in zip(self.fields, cells, strict=False) if field}
-        is_whole = not any(self.fields[len(cells) :])
-        has_sizes = len([cell for cell in named.values() if cell[:1].isdigit()]) >= 3
-        if not has_sizes and not (is_whole and rows.holds_problem(named.get("key", ""))):
-            is_other = line.startswith("#") or rows.holds_problem(line) or find_header(line, is_in_log=False)
-            if is_other or not self.is_certain or not "".join(named.values()).strip("-:"):
+        cells = list(map(str.strip, next(reader)))
+        used, is_whole = tuple(compress(cells, self.fields)), not any(self.fields[len(cells) :])
+        has_sizes = sum(map(str.isdigit, used)) >= 3
+        if not has_sizes and not (is_whole and "key" in self.fields and any(map(rows.holds_problem, used))):
+            is_comment = line.startswith("#") and not is_whole  # a layer may be called #3
+            is_other = is_comment or rows.holds_problem(line) or find_header(line, is_in_log=False)
+            if is_other or not self.is_certain or not "".join(used).strip("-:`"):
                 return None
         if line.startswith("# "):
             return Reading(skipped="commented out")
         if not is_whole or any(cells[len(self.fields) :]):
             raise ValueError(f"the row has {len(cells)} cells, and the header {len(self.fields)}")
         self.is_certain = True
-        return self._read(tuple(named.values()))
+        return self._read(used)

@@ -58,7 +58,7 @@ def read_text(workload: Workload, name: str, stream: TextIO, first_line: int = 1
     for number, line in lines:
         place, is_log = f"{name}:{number}", is_log or number > MAX_TITLE_LINES
         try:
-            if table and (row := table.read_row(line, (following for _, following in lines))):
+            if table and (row := table.read_row(line, ("\n" + following for _, following in lines))):
                 workload.take(place, row)
             elif readings := read_line(line.strip()):
                 is_log = True

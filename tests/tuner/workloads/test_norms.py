@@ -26,6 +26,7 @@ CONV = "fwd-fp32-NCHW-n8-c16-k32-g1-i14x14-f3x3-p0x0-s1x1-d1x1"
         (f"[12:00] slowest: {KEY}, again", KEY),
         ("kind,n,c,pixels,weight,bias\nbatch,8,16,14x12,yes,yes", KEY),
         ("kind,n,c,pixels,direction\ninstance,8,16,168,backward", "norm-bwd-fp32-NCHW-group-n8-c16-g16-i168"),
+        ('n,c,groups,pixels\n8,16,4,"3,136"', "norm-fwd-fp32-NCHW-group-n8-c16-g4-i3136"),
         ("kind,n,c,k,input,filter,weight\ndense,8,16,32,14,3,0.4", CONV),
     ],
 )
@@ -52,6 +53,7 @@ def test_forms(read, content, key):
         (KEY.replace("-", "_"), "looks like a key"),
         (json.dumps({"key": KEY, "pixels": 9}), "disagree"),
         (json.dumps({"kind": "group", "n": 8, "c": 16, "pixels": 9}), "groups is missing"),
+        (json.dumps({"kind": "batch", "n": 8, "c": 16, "groups": 4, "pixels": 9}), "groups is given"),
         (json.dumps({"kind": "layer", "n": 8, "c": 16, "pixels": 9}), "kind must be one of"),
     ],
 )

@@ -27,8 +27,10 @@ SMALL = "fwd-fp32-NCHW-n2-c4-k8-g1-i9x9-f3x3-p0x0-s1x1-d1x1"
         .replace("bwd-weights", "WGRAD"),
         TABLE.replace("stem", '"MIOpenDriver conv -n 1\nagain"') + TABLE.splitlines()[0] + "\n# the end\n",
         TABLE.replace(",", "|").replace("count\n", "count\n---|---|:--:\n"),
+        TABLE.replace("stem,64,3,64,224,200,7,2,3,", "#1,64.0,3.0,64.0,224.0,200.0,7x7,2x2,3x3,"),
+        f"```csv\n{TABLE}```\n",
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_a_table_reads_the_same_however_it_is_saved(read, content):
     counts, workload = read(content)
@@ -91,6 +93,11 @@ def test_an_ambiguous_header_is_refused(read, column, words):
     counts, workload = read(f"n,c,k,input,filter,{column}\n2,4,8,9,3,1\n")
     assert not counts
     assert words in workload.errors[0]
+
+
+def test_a_bad_first_key_is_reported(read):
+    counts, workload = read(f"key,count\nstem,2\n{SMALL},3\n")
+    assert (counts, workload.errors[0][:6]) == ({SMALL: 3}, "in:2: ")
 
 
 def test_unused_columns_are_named(read):

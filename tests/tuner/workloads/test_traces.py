@@ -3,6 +3,8 @@ import json
 
 import pytest
 
+import tuner
+
 torch = pytest.importorskip("torch")
 nn = torch.nn
 
@@ -103,3 +105,20 @@ def test_cudnns_backward_norm_takes_x_first(read):
 def test_an_old_pytorchs_trace_is_known_for_what_it_is(read, old):
     (error,) = read(json.dumps(old))[1].errors
     assert "aten::convolution" in error and "2.1 or later" in error
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype"), [("cpu", torch.float32), pytest.param("cuda", torch.bfloat16, marks=pytest.mark.gpu)]
+)
+def test_a_traces_norms_are_those_that_calls_look_up(read, trace, device, dtype):
+    norms = nn.BatchNorm2d(6), nn.GroupNorm(2, 6, dtype=dtype), nn.InstanceNorm2d(6, affine=True, dtype=dtype)
+    model = nn.Sequential(*norms).to(device)
+    x = torch.randn(3, 6, 7, 4, device=device, dtype=dtype).to(memory_format=torch.channels_last)
+    counts, _ = read(trace(lambda: model(x.requires_grad_()).sum().backward()))
+    tuner.torch.enable(force=True)
+    try:
+        model(x).sum().backward()
+    finally:
+        tuner.torch.disable()
+    assert len(counts) == 6
+    assert counts.keys() <= {row.problem.key for row in tuner.torch.usage()}
