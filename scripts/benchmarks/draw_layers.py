@@ -22,7 +22,7 @@ from tuner.workloads import read_workload
 from tuner.workloads.rows import problem_row
 
 SEED, LAYERS = 0, 150
-MOST_FLOOR_US = 1000  # longer layers would only make the benchmark slow
+MAX_FLOOR_US = 1000  # longer layers would only make the benchmark slow
 
 
 def as_line(problem: Problem) -> str:
@@ -34,9 +34,10 @@ def drawn(workloads: list[str], count: int, seed: int) -> list[Problem]:
     pool = [
         problem
         for problem in sorted(read_workload(workloads).problems, key=lambda problem: problem.key)
-        if problem.dtype in DTYPES
+        if problem.operation == "conv"
+        and problem.dtype in DTYPES
         and not problem.has_epilogue
-        and floor_us(parse(as_line(problem))) < MOST_FLOOR_US
+        and floor_us(parse(as_line(problem))) < MAX_FLOOR_US
     ]
     # Shuffling comes first, so that a new record only replaces its own layer in the draw.
     Random(seed).shuffle(pool)

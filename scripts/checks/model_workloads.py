@@ -138,7 +138,10 @@ def check(name: str, folder: Path) -> bool:
     for file in ("torchscript.onnx", "dynamo.onnx", "open.onnx", "trace.json"):
         is_onnx = file.endswith(".onnx")
         workload = read_workload([str(folder / file)], shapes={"x": SHAPE} if file == "open.onnx" else None)
-        found, wanted = Counter({each.key: count for each, count in workload.counts.items()}), training
+        convolutions = {
+            problem.key: count for problem, count in workload.counted if problem.operation == "conv"
+        }
+        found, wanted = Counter(convolutions), training
         if is_onnx:
             found, wanted = (as_exported(each, file == "dynamo.onnx") for each in (found, inference))
         faults = {"missing": list(wanted - found), "extra": list(found - wanted), "errors": workload.errors}

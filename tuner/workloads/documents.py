@@ -27,7 +27,9 @@ def read_document(workload: Workload, name: str, text: str) -> None:
         try:
             value, end = decoder.raw_decode(text, start.end())
         except (ValueError, RecursionError) as error:
-            raise ValueError(f"not valid JSON: {error}") from None
+            workload.reject(name, f"not valid JSON: {error}")
+            end = len(text) if '"traceEvents"' in text else end  # a trace's lines hold no layers
+            break
         if isinstance(value, list) and any(map(is_event, value)):
             value = {"traceEvents": value}  # the profiler once wrote a bare array
         if isinstance(value, dict) and "traceEvents" in value:

@@ -217,7 +217,8 @@ def _described(row: Mapping[str, Any]) -> Reading:
         raise ValueError(f"groups is given, but the kind is {kind}")
     sizes = re.split(r"\s*[xX\u00d7*]\s*", str(row["pixels"]))
     fields["pixels"] = math.prod(_number("pixels", size) for size in sizes)
-    return Reading([Norm(**fields | {"kind": "group" if kind == "instance" else kind})])
+    fields["kind"] = "group" if kind == "instance" else kind
+    return Reading([Norm(**fields)])
 
 
 def _convolution(given: dict[str, Any], axes: Axes) -> Reading:

@@ -9,13 +9,13 @@ from itertools import chain, compress
 from tuner.workloads import rows
 from tuner.workloads.workload import Reading
 
-_FOUR_NAMES = re.compile(r"(?:[^,;\t|\d]*+[,;\t|]){4}")
+_TWO_NAMES = re.compile(r"(?:[^,;\t|\d]*+[,;\t|]){2}")  # a quick test, which most of a log fails
 _SPACE_AFTER_QUOTE = re.compile(r'" +(?=[,;\t|]|$)')
 
 
 def find_header(line: str, is_in_log: bool) -> tuple[str, list[str]] | None:
     """The delimiter and the names. A log has lines such as `n, c, h, w = x.shape`, so more is asked there."""
-    if line.startswith("# ") or (is_in_log and not _FOUR_NAMES.match(line)):
+    if line.startswith("# ") or (is_in_log and not _TWO_NAMES.match(line)):
         return None
     for delimiter in filter(line.count, ",;\t|"):
         names = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True))
@@ -25,7 +25,7 @@ def find_header(line: str, is_in_log: bool) -> tuple[str, list[str]] | None:
 
 
 class Table:
-    """Prose can look like a header. Until one names a whole layer or has had a row, other lines are noise."""
+    """Prose can look like a header. Until a table is certain, lines that do not fit it are noise."""
 
     def __init__(self, delimiter: str, names: list[str]) -> None:
         self.delimiter, self.fields = delimiter, rows.field_names(tuple(names))

@@ -156,6 +156,8 @@ def _read_norm(operator: str, shapes: list, types: list, values: list, strides: 
         parameter_gradients=any(scalars.get("wanted", [True] * 3)[1:]),
         parameter_dtype=_dtype(min(parameters.values())) if parameters else dtype,
         statistics_dtype=dtype if is_grouped else "fp32",
-        **{name: name in parameters for name in _PARAMETERS},
+        weight="weight" in parameters,
+        bias="bias" in parameters,
+        running="running" in parameters,
     )
     return [problem]

@@ -27,6 +27,7 @@ CONV = "fwd-fp32-NCHW-n8-c16-k32-g1-i14x14-f3x3-p0x0-s1x1-d1x1"
         ("kind,n,c,pixels,weight,bias\nbatch,8,16,14x12,yes,yes", KEY),
         ("kind,n,c,pixels,direction\ninstance,8,16,168,backward", "norm-bwd-fp32-NCHW-group-n8-c16-g16-i168"),
         ('n,c,groups,pixels\n8,16,4,"3,136"', "norm-fwd-fp32-NCHW-group-n8-c16-g4-i3136"),
+        ("# pooling only\nMIOpenDriver pool -n 1\nn,c,pixels\n8,16,168", f"norm-fwd-fp32-NCHW-{SHAPE}"),
         ("kind,n,c,k,input,filter,weight\ndense,8,16,32,14,3,0.4", CONV),
     ],
 )

@@ -84,6 +84,11 @@ def test_the_size_limit_holds_after_decompression(read, monkeypatch, name, start
         read(gzip.compress(start + b"a" * 10_001), name)
 
 
+def test_json_lines_below_a_broken_first_one_are_read(read):
+    counts, workload = read("\n".join([json.dumps(RECORDS[0])[:-9], *map(json.dumps, RECORDS)]))
+    assert (list(counts), "not valid JSON" in workload.errors[0]) == (KEYS, True)
+
+
 def zipped():
     with zipfile.ZipFile(file := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("layers.txt", TEXT)
