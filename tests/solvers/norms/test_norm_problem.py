@@ -114,7 +114,10 @@ def test_bad_fields_are_named(changes, cause):
             f"bnorm {SHAPE} -D 3 -m 1 --forw 2 -b 0 -s 1",
             "fwd-fp32-NCHW-batch-n8-c16-i147-eval-weight-bias-running",
         ),
-        (f"bnorm {SHAPE} -b 1 -t 1", "fwd-fp32-NCHW-batch-n8-c784-i1-weight-bias"),  # the driver's defaults
+        (
+            f"bnorm {SHAPE} -b 1 -t 1",
+            "bwd-fp32-NCHW-batch-n8-c784-i1-weight-gradients",
+        ),  # the driver's defaults
     ],
 )
 def test_driver_lines(line, key):
@@ -128,7 +131,7 @@ def test_driver_lines(line, key):
         (f"bnorm {SHAPE} -k 4", "unknown flag '-k'"),
         (f"bnorm {SHAPE} 4", "stray word '4'"),
         (f"bnorm {SHAPE} -m", "-m has no value"),
-        (f"bnorm {SHAPE} --forw 3", "--forw must be one of"),
+        (f"bnorm {SHAPE} --forw 3", "--forw 3 is not supported"),
         (f"bnorm {SHAPE} -H -7 -W -7", "must be at least 1"),
         (f"bnorm {SHAPE} -L CHWN", "layout must be one of"),
         ("bnorm -m 1", "no shape flag"),
