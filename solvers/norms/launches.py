@@ -17,6 +17,11 @@ _MERGE_THREADS = 256
 _PREFETCHED_STEPS = 4
 
 
+def needs_sums(problem: Norm) -> bool:
+    """The first pass also writes dresidual."""
+    return problem.training or problem.parameter_gradients or "dresidual" in problem.results
+
+
 def pointer_to(problem: Norm, *names: str) -> Pointer | None:
     """To the first of these operands that the problem has."""
     return next((Pointer(name) for name in names if name in problem.operands), None)

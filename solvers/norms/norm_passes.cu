@@ -11,8 +11,8 @@
 #include "tiling.cuh"
 
 using Statistic = DType<STATISTICS_DTYPE>::Held;
-using Elements = Vector<Element, VECTOR>;
-using Results = Vector<Result, VECTOR>;
+using Elements = Packed<Element, VECTOR>;
+using Results = Packed<Result, VECTOR>;
 
 constexpr int MAX_THREADS = BY_ROWS ? 512 : 1024;  // each slot takes registers of its own
 
@@ -98,13 +98,13 @@ DEVICE void first_pass(const Params& p, const Place& place, const ChannelFactors
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {  // the last step is loaded again in place of those beyond it, which saves a branch
       const i64 offset = place.offset(p.tiling, max(place.steps - 1 - done - i, 0));
-      x[i] = *vector_at<VECTOR>(p.x + offset);
-      if constexpr (BACKWARD) dy[i] = RESIDUAL ? load_last_time(vector_at<VECTOR>(p.dy + offset)) : *vector_at<VECTOR>(p.dy + offset);
-      if constexpr (BACKWARD && RESIDUAL) residual[i] = load_last_time(vector_at<VECTOR>(p.residual + offset));
+      x[i] = *Elements::at(p.x + offset);
+      if constexpr (BACKWARD) dy[i] = *Results::at(p.dy + offset);
+      if constexpr (BACKWARD && RESIDUAL) residual[i] = *Results::at(p.residual + offset);
     }
 #pragma unroll
     for (int slot = 0; slot < SLOTS; ++slot)
-      if (done == 0) pivots[slot] = widen(x[0].values[slot]);
+      if (done == 0) pivots[slot] = x[0][slot];
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
       const bool is_new = done + i < place.steps;
@@ -113,8 +113,8 @@ DEVICE void first_pass(const Params& p, const Place& place, const ChannelFactors
 #pragma unroll
       for (int k = 0; k < VECTOR; ++k) {
         const int slot = k % SLOTS;
-        const float value = widen(x[i].values[k]), centred = value - (BACKWARD ? factors[slot].mean : pivots[slot]);
-        dz[k] = BACKWARD ? dz_of(p, factors[slot], value, widen(dy[i].values[k]), RESIDUAL ? widen(residual[i].values[k]) : 0) : centred;
+        const float value = x[i][k], centred = value - (BACKWARD ? factors[slot].mean : pivots[slot]);
+        dz[k] = BACKWARD ? dz_of(p, factors[slot], value, dy[i][k], RESIDUAL ? residual[i][k] : 0) : centred;
         const SumPair before = BY_ROWS ? sums[slot] : k ? step_sums[0] : SumPair{};
         step_sums[slot] = {before.first + dz[k], fmaf(dz[k], centred, before.second)};
       }
@@ -228,10 +228,10 @@ DEVICE void second_pass(const Params& p, const Place& place, ChannelFactors (&fa
       const int step = min(done + i, place.steps - 1), from_end = place.steps - 1 - step;
       const i64 offset = place.offset(p.tiling, step);
       const bool is_held = from_end < p.held_steps;
-      x[i] = load_last_time(is_held ? held<Elements>(p.held_x_at, from_end) : vector_at<VECTOR>(p.x + offset));
+      x[i] = *(is_held ? held<Elements>(p.held_x_at, from_end) : Elements::at(p.x + offset));
       if constexpr (BACKWARD)
-        other[i] = load_last_time(is_held ? held<Results>(p.held_dy_at, from_end) : vector_at<VECTOR>((RESIDUAL ? p.y : p.dy) + offset));
-      else if constexpr (RESIDUAL) other[i] = load_last_time(vector_at<VECTOR>(p.residual + offset));
+        other[i] = *(is_held ? held<Results>(p.held_dy_at, from_end) : Results::at((RESIDUAL ? p.y : p.dy) + offset));
+      else if constexpr (RESIDUAL) other[i] = *Results::at(p.residual + offset);
     }
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
@@ -239,7 +239,7 @@ DEVICE void second_pass(const Params& p, const Place& place, ChannelFactors (&fa
 #pragma unroll
       for (int k = 0; k < VECTOR; ++k) {
         const ChannelFactors& own = factors[k % SLOTS];
-        const float value = widen(x[i].values[k]), given = BACKWARD || RESIDUAL ? widen(other[i].values[k]) : 0;
+        const float value = x[i][k], given = BACKWARD || RESIDUAL ? other[i][k] : 0;
         if constexpr (BACKWARD) {
           const float of_statistics = fmaf(value - own.mean, terms[k % SLOTS].second, terms[k % SLOTS].first);
           results[k] = fmaf(RESIDUAL ? given : dz_of(p, own, value, given, 0), own.scale(), p.training ? of_statistics : 0);
@@ -275,11 +275,12 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) norm_passes(const _
   prefetch_start(p, place);
   await_predecessor();
   ChannelFactors factors[SLOTS];
-  load_factors(p, place, factors);
+  SumPair sums[SLOTS] = {};
+  if (BACKWARD) load_factors(p, place, factors);
+  if (p.runs_first_pass) first_pass(p, place, factors, sums);
+  if (!BACKWARD && p.runs_second_pass) load_factors(p, place, factors);  // the merges hide these loads
   Partials partials = p.partials;
   if (p.runs_first_pass) {
-    SumPair sums[SLOTS] = {};
-    first_pass(p, place, factors, sums);
     sum_channels(p, place, sums);
     if (!p.runs_second_pass) return;
     partials.sums = shared<SumPair>(p.channel_sums_at) - place.first_channel, partials.image_stride = 0;

@@ -13,7 +13,7 @@ from solvers.plan import Kernel, Launch, Plan, Scalar, ceil_div, round_up
 from solvers.solver import APPLICABLE, Applicability, Config, Solver, refuse
 
 _SOURCE = Path(__file__).with_name("norm_pixels.cu")
-_HELD = 8  # vectors in a thread
+_MAX_HELD = 8
 _MAX_THREADS = 512
 
 
@@ -26,15 +26,15 @@ class _Patch(NamedTuple):
     pixels: int
 
     @classmethod
-    def of(cls, problem: Norm) -> "_Patch":
+    def of(cls, problem: Norm, held: int) -> "_Patch":
         channels_last = problem.channels_last or problem.pixels == 1
         vector = math.gcd(aligned_elements(problem), problem.c if channels_last else problem.pixels)
-        return cls(channels_last, vector, *((vector, _HELD) if channels_last else (_HELD, vector)))
+        return cls(channels_last, vector, *((vector, held) if channels_last else (held, vector)))
 
 
 def _tile(problem: Norm, config: Config) -> tuple[int, int]:
     """How many threads of a block lie along the channels, and how many along the pixels."""
-    patch = _Patch.of(problem)
+    patch = _Patch.of(problem, config["held"])
     lanes = ceil_div(problem.c, patch.channels)
     columns = config["threads"] // lanes
     if not patch.channels_last and columns > 8:  # so that a block takes whole lines of 128 bytes
@@ -43,11 +43,14 @@ def _tile(problem: Norm, config: Config) -> tuple[int, int]:
 
 
 class PixelNorm(Solver[Norm]):
-    """A block of at most `threads` threads holds all channels of some pixels in its registers."""
+    """A block of at most `threads` threads holds all channels of some pixels, `held` vectors in a thread."""
 
     name = "norm-pixels"
     operation = "norm"
-    parameters: ClassVar[Mapping[str, tuple[int, ...]]] = {"threads": (64, 128, 256, _MAX_THREADS)}
+    parameters: ClassVar[Mapping[str, tuple[int, ...]]] = {
+        "threads": (64, 128, 256, _MAX_THREADS),
+        "held": (4, _MAX_HELD),
+    }
 
     def is_applicable(self, problem: Norm, device: Device) -> Applicability:
         if not device.is_gpu:
@@ -56,7 +59,7 @@ class PixelNorm(Solver[Norm]):
             return refuse("the norm is not over each pixel's channels")
         if problem.n * problem.pixels > MAX_ROWS:
             return refuse("there are more than 2^30 pixels")
-        if problem.c > (max_channels := _MAX_THREADS * _Patch.of(problem).channels):
+        if problem.c > (max_channels := _MAX_THREADS * _Patch.of(problem, _MAX_HELD).channels):
             return refuse(f"a block holds at most {max_channels} channels")
         return APPLICABLE
 
@@ -65,14 +68,16 @@ class PixelNorm(Solver[Norm]):
 
     def cost_us(self, problem: Norm, device: Device, config: Config) -> float:
         """Short runs and idle threads waste bandwidth. Small blocks hide one another's barriers."""
-        patch, (lanes, columns) = _Patch.of(problem), _tile(problem, config)
+        patch, (lanes, columns) = _Patch.of(problem, config["held"]), _tile(problem, config)
         run_bytes = patch.vector * problem.element_bytes * columns * (lanes if patch.channels_last else 1)
         idle_share = 1 - lanes * columns / config["threads"]
-        waste = 16 / run_bytes + 0.2 * idle_share + 0.1 * config["threads"] / _MAX_THREADS
+        waste = (
+            16 / run_bytes + 0.2 * idle_share + 0.1 * config["threads"] / _MAX_THREADS + 0.2 / config["held"]
+        )
         return 2 + problem.total_bytes / device.bytes_per_us * (1 + waste)
 
     def plan(self, problem: Norm, device: Device, config: Config) -> Plan:
-        patch, (lanes, columns) = _Patch.of(problem), _tile(problem, config)
+        patch, (lanes, columns) = _Patch.of(problem, config["held"]), _tile(problem, config)
         plane_places = problem.pixels // (1 if patch.channels_last else patch.vector)
         params = {
             **{name: pointer_to(problem, name) for name in ("x", "y", "weight", "bias")},
@@ -84,7 +89,11 @@ class PixelNorm(Solver[Norm]):
             "places": problem.n * plane_places,
         }
         kernel = Kernel.of(
-            _SOURCE, **elementwise_macros(problem), channels_last=patch.channels_last, vector=patch.vector
+            _SOURCE,
+            **elementwise_macros(problem),
+            channels_last=patch.channels_last,
+            vector=patch.vector,
+            held=config["held"],
         )
         tile_pixels = columns * patch.pixels
         grid = (ceil_div(problem.n * problem.pixels, tile_pixels), 1, 1)

@@ -1,7 +1,8 @@
 """The GPU solvers of batch and group norms. They differ in whether one block sees all of a sum."""
 
+import itertools
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import lru_cache
 from typing import ClassVar
@@ -11,6 +12,7 @@ from solvers.norms import cost
 from solvers.norms.launches import (
     held_step_bytes,
     merge_launch,
+    needs_sums,
     partials_bytes,
     partials_params,
     passes_launch,
@@ -25,6 +27,10 @@ from solvers.solver import APPLICABLE, Applicability, Config, Solver, refuse
 MAX_STEPS = 2048
 # An on-chip block reads again from L2 what its shared memory does not hold. Beyond this, L2 has lost it too.
 MAX_ON_CHIP_BYTES = 2**21
+# A merging launch costs the host time too, which only a large x hides. On a small one it is only worth trying
+# where a tile has more partial sums than a block adds up in a few microseconds.
+_MIN_MERGED_X_BYTES = 2**25
+_MAX_UNMERGED_PARTIALS = 2**14
 
 _TILE_PARAMETERS = {
     "by_rows": (0, 1),
@@ -33,11 +39,6 @@ _TILE_PARAMETERS = {
 }
 
 _view = lru_cache(maxsize=64)(View)
-
-
-def needs_sums(problem: Norm) -> bool:
-    """The first pass also writes dresidual."""
-    return problem.training or problem.parameter_gradients or "dresidual" in problem.results
 
 
 class _TiledSolver(Solver[Norm]):
@@ -66,6 +67,19 @@ class _TiledSolver(Solver[Norm]):
         least_columns = view.columns(view.least_channels(self.whole_groups))
         return view.is_possible and least_columns <= columns <= config["threads"] <= view.max_threads
 
+    def _tiles(self, problem: Norm) -> Iterator[dict[str, int]]:
+        """The narrowest tiles that are worth trying. Wider ones leave more partial sums or fewer blocks."""
+        for by_rows, threads in itertools.product(_TILE_PARAMETERS["by_rows"], _TILE_PARAMETERS["threads"]):
+            view = _view(problem, bool(by_rows))
+            if not view.is_possible or threads > view.max_threads:
+                continue
+            # Each lane should get two rows, and a row's run should fill a sector.
+            wanted = min(max(2 * threads // view.rows, 2 * by_rows), view.columns(problem.c), threads)
+            least = max(wanted, view.columns(view.least_channels(self.whole_groups)))
+            widths = [columns for columns in _TILE_PARAMETERS["columns"] if least <= columns <= threads]
+            for columns in widths[: 5 if by_rows else 2]:
+                yield {"by_rows": by_rows, "columns": columns, "threads": threads}
+
     def tiling(self, problem: Norm, device: Device, config: Config) -> Tiling:
         view = _view(problem, bool(config["by_rows"]))
         return Tiling.of(view, config["columns"], config["threads"], self.whole_groups)
@@ -74,7 +88,7 @@ class _TiledSolver(Solver[Norm]):
 class SplitNorm(_TiledSolver):
     """One launch leaves partial sums, and the next adds them up and writes the result.
 
-    The rows are split until the GPU is filled `fill` times. With `merges`, a launch in between adds the
+    The rows are split until each SM gets `sm_threads` threads. With `merges`, a launch in between adds the
     splits once, so that the blocks of the second pass need not each do it.
     """
 
@@ -82,7 +96,7 @@ class SplitNorm(_TiledSolver):
     whole_groups = False
     parameters: ClassVar[Mapping[str, tuple[int, ...]]] = {
         **_TILE_PARAMETERS,
-        "fill": (1, 2, 4, 8),
+        "sm_threads": (128, 256, 512, 1024, 2048, 4096, 8192),
         "merges": (0, 1),
     }
 
@@ -90,11 +104,28 @@ class SplitNorm(_TiledSolver):
         return None
 
     def is_valid(self, problem: Norm, device: Device, config: Config) -> bool:
-        return super().is_valid(problem, device, config) and (needs_sums(problem) or not config["merges"])
+        has_something_to_merge = needs_sums(problem) or not config["merges"]
+        fills_an_sm = config["sm_threads"] >= config["threads"]
+        return super().is_valid(problem, device, config) and has_something_to_merge and fills_an_sm
+
+    def configs(self, problem: Norm, device: Device) -> list[Config]:
+        distinct: dict[object, Config] = {}
+        is_large = problem.size_bytes("x") >= _MIN_MERGED_X_BYTES
+        for tile in self._tiles(problem):
+            resident = _view(problem, bool(tile["by_rows"])).max_threads
+            for sm_threads in (resident // 4, resident // 2, resident, 4 * resident):
+                config = {**tile, "sm_threads": max(sm_threads, tile["threads"]), "merges": 0}
+                tiling = self.tiling(problem, device, config)
+                distinct.setdefault(tiling, config)
+                partials = max(tiling.tile_channels, tiling.view.group_channels) * tiling.splits
+                could_pay = is_large or partials > _MAX_UNMERGED_PARTIALS
+                if could_pay and tiling.splits > 1 and needs_sums(problem):
+                    distinct.setdefault((tiling, "merged"), config | {"merges": 1})
+        return list(distinct.values())
 
     def tiling(self, problem: Norm, device: Device, config: Config) -> Tiling:
         tile = super().tiling(problem, device, config)
-        blocks = config["fill"] * device.sm_count * (tile.view.max_threads // tile.threads)
+        blocks = device.sm_count * (config["sm_threads"] // config["threads"])
         splits = min(blocks // tile.blocks, ceil_div(tile.steps, 2))
         return replace(tile, splits=max(splits, ceil_div(tile.steps, MAX_STEPS)))
 
@@ -138,12 +169,18 @@ class OnChipNorm(_TiledSolver):
             and self.tiling(problem, device, config).steps <= MAX_STEPS
         )
 
+    def configs(self, problem: Norm, device: Device) -> list[Config]:
+        valid = (config for config in self._tiles(problem) if self.is_valid(problem, device, config))
+        return list({self.tiling(problem, device, config): config for config in valid}.values())
+
     def held_steps(self, tiling: Tiling, device: Device) -> int:
         """As many as fit beside the other blocks that the SM has registers for, and gets."""
         blocks = min(tiling.view.max_threads // tiling.threads, ceil_div(tiling.blocks, device.sm_count))
         share_bytes = (device.shared_bytes + RESERVED_SHARED_BYTES) // blocks - RESERVED_SHARED_BYTES
         room_bytes = share_bytes - shared_layout(tiling)[1] - 256  # the two arrays are padded to 128 bytes
-        return max(0, min(tiling.steps, room_bytes // sum(held_step_bytes(tiling))))
+        steps = max(0, min(tiling.steps, room_bytes // sum(held_step_bytes(tiling))))
+        # Shared memory is taken from L1, which the backward pass needs for its twice as many loads in flight.
+        return steps if steps == tiling.steps or tiling.view.problem.direction == "fwd" else 0
 
     def cost_us(self, problem: Norm, device: Device, config: Config) -> float:
         tiling = self.tiling(problem, device, config)

@@ -44,6 +44,10 @@ class View:
         """In a block, and in an SM: the kernel's registers are limited to fit so many."""
         return 512 if self.by_rows else 1024
 
+    @cached_property
+    def elements(self) -> int:
+        return self.problem.elements("x")
+
     @property
     def images(self) -> int:
         """Those that have statistics of their own."""

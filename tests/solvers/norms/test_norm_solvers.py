@@ -62,6 +62,8 @@ def runs(runner, problem, operands):
         kinds = {}
         for config in solver.ranked(problem, device, solver.configs(problem, device)):
             kinds.setdefault((config.get("by_rows"), config.get("merges")), config)
+            if "merges" in config and solver.is_valid(problem, device, config | {"merges": 1}):
+                kinds.setdefault((config["by_rows"], 1), config | {"merges": 1})
         for config in kinds.values():
             yield (
                 f"{solver.name} {config}",

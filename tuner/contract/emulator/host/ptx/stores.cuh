@@ -3,7 +3,4 @@
 #include "types.cuh"
 
 template <class T>
-DEVICE T load_last_time(const T* from) { return *from; }
-
-template <class T>
 DEVICE void store_whole(T* to, const T& value) { *to = value; }
