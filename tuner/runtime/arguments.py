@@ -239,4 +239,4 @@ def describe_convolution(
     results = {problem.result: Dense(shapes[problem.result], channels_last, problem.result_dtype)}
     dtypes = {name: operand.dtype for name, operand in operands.items() if name in NORM_BUFFERS}
     adapt = partial(with_norm, problem=problem, dtypes=dtypes) if has_norm else None
-    return Call(problem, library, operands, results, copied, scalars, adapt)
+    return Call(problem, library, operands, results, copied, scalars, adapt, problem.deterministic)

@@ -65,6 +65,7 @@ class Call:
     copied: Mapping[str, Dense]  # the operands that kernels cannot use in place
     scalars: Mapping[str, float] = field(default_factory=dict)
     adapt: Callable[[Plan], Plan] | None = None  # for operands that the problem does not know of
+    is_deterministic: bool = False  # whether the caller has asked for the same bits from every call
 
     def __post_init__(self) -> None:
         self.ordinal = next(iter(self.operands.values())).ordinal

@@ -115,6 +115,7 @@ def _new_entry(invocation: Invocation, settings: Settings, **known: Any) -> Entr
                 invocation.is_forced,
                 invocation.is_cudnn_enabled,
                 part.is_capturing(),
+                part.is_deterministic,
                 compiled=part.compiled_kernels(settings),
                 other_sizes=sizes.chosen.get(layer, ()),
                 can_search=True,

@@ -39,6 +39,7 @@ class Facts(NamedTuple):
     is_forced: bool = False
     is_cudnn_enabled: bool = True
     is_capturing: bool = False  # a CUDA graph will repeat whatever runs now
+    is_deterministic: bool = False
     is_hot: bool = False
     is_short_of_memory: bool = False  # a workspace did not fit, and `settings` has a lower limit for it
     compiled: Container[Kernel] | None = None  # None where the caller can wait for the compiler
@@ -79,9 +80,9 @@ def _has_choice(facts: Facts) -> bool:
     return facts.has_fallback and not facts.is_forced
 
 
-def _may_switch(problem: Problem, facts: Facts) -> bool:
+def _may_switch(facts: Facts) -> bool:
     """Whether something else may run until the best is compiled. A switch changes the rounding."""
-    must_wait = facts.is_forced or facts.is_capturing or problem.deterministic or facts.compiled is None
+    must_wait = facts.is_forced or facts.is_capturing or facts.is_deterministic or facts.compiled is None
     return facts.settings.find_mode == "fast" and not must_wait
 
 
@@ -98,7 +99,7 @@ def _ready(problem: Problem, device: Device, facts: Facts, max_ratio: float) -> 
 
 
 def _from_near_size(problem: Problem, device: Device, facts: Facts) -> Decision | None:
-    if facts.is_hot or not _may_switch(problem, facts):
+    if facts.is_hot or not _may_switch(facts):
         return None
     near = next(_ready(problem, device, facts, NEAR_RATIO), None)
     if not near or facts.stored.has_record:
@@ -140,7 +141,7 @@ def _from_ranking(problem: Problem, device: Device, facts: Facts) -> Decision:
         return Decision(None, reason)
     if reason := _why_pytorch_is_faster(best, facts):
         decision = Decision(None, reason)
-    elif _may_switch(problem, facts):
+    elif _may_switch(facts):
         decision = _without_waiting(best, facts)
     else:
         decision = Decision(best, best.source)

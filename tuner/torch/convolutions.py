@@ -63,17 +63,22 @@ def _is_channels_last(x: Tensor, w: Tensor, transposed: bool, options: Options, 
     return torch._C._conv_determine_backend_memory_format(x, w, backend) != torch.contiguous_format
 
 
-def _is_gradient_channels_last(x: Tensor, dy: Tensor, other: Tensor) -> bool:
-    """For a channels-last layer on cuDNN. It makes x and w dense, and dy as x then reads. The gradient of
-    either follows dy and the other. But a tensor with one channel or pixel is dense as it is."""
+def _is_gradient_channels_last(x: Tensor, transposed: bool, dy: Tensor, other: Tensor) -> bool:
+    """For a channels-last layer on cuDNN, where a gradient is channels last if dy or the other operand is.
 
-    def reads_last(tensor: Tensor, is_made_last: bool) -> bool:
+    PyTorch first lays x and w out channels last, and dy as x then reads. But a tensor with one channel or
+    pixel is dense already, and keeps its strides: always so but for an ordinary layer's dy.
+    """
+
+    def reads_last(tensor: Tensor, is_made_last: bool, may_keep: bool = True) -> bool:
         last = torch.channels_last if tensor.dim() == 4 else torch.channels_last_3d
-        is_kept = tensor.is_contiguous(memory_format=last if is_made_last else torch.contiguous_format)
-        strides = tensor.stride() if is_kept else dense_strides(tensor.shape, is_made_last)
+        is_dense = tensor.is_contiguous(memory_format=last if is_made_last else torch.contiguous_format)
+        strides = tensor.stride() if may_keep and is_dense else dense_strides(tensor.shape, is_made_last)
         return suggests_channels_last(tensor.shape, strides)
 
-    return reads_last(other, True) or (dy.dim() == x.dim() and reads_last(dy, reads_last(x, True)))
+    return reads_last(other, True) or (
+        dy.dim() == x.dim() and reads_last(dy, reads_last(x, True), transposed)
+    )
 
 
 def describe(
@@ -91,7 +96,7 @@ def describe(
         raise TypeError(f"PyTorch's convolutions do not take {dtype}")
     channels_last = _is_channels_last(x, w, transposed, options, is_cudnns)
     if channels_last and gradient_from and x.is_cuda:
-        channels_last = _is_gradient_channels_last(x, *gradient_from)
+        channels_last = _is_gradient_channels_last(x, transposed, *gradient_from)
     # Depthwise layers and filter banks have no products for tensor cores, so PyTorch's are exact.
     if w.shape[1] == 1 or (transposed and len(w) == options.groups):
         options = options._replace(tf32=False)

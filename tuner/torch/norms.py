@@ -19,6 +19,7 @@ from tuner.runtime.call import Arrays, Call, Dense
 from tuner.runtime.layout import Operand, suggests_channels_last
 from tuner.runtime.libraries import describe as describe_arrays
 from tuner.torch import native
+from tuner.torch.convolutions import switches
 from tuner.torch.direct import FusedCall
 from tuner.torch.kernels import Operator, Part
 
@@ -92,9 +93,8 @@ def describe(options: NormOptions, arrays: Arrays) -> Call:
             raise ValueError(f"the norm's {name} is not contiguous")
         operands[name] = operand
     results = {name: dense(name) for name in problem.results}
-    return Call(
-        problem, library, operands, results, {name: dense(name) for name in copied & {*operands}}, scalars
-    )
+    copies = {name: dense(name) for name in copied & operands.keys()}
+    return Call(problem, library, operands, results, copies, scalars, is_deterministic=switches()[1])
 
 
 def fused(options: NormOptions, names: Sequence[str]) -> FusedCall:
@@ -161,7 +161,7 @@ def _batch_backward_parts(dy: Tensor, x: Tensor, weight: Any, *others: Any) -> l
     *_, mean, _, training, epsilon, wanted = others
     dtype = short_name(mean.dtype) if training and mean is not None else "fp32"
     options = NormOptions("bwd", "batch", epsilon, training=training, statistics_dtype=dtype)
-    if not training and dy.stride() != x.stride():  # PyTorch's dx is then laid out as dy is
+    if not training and x.is_cuda and not x.is_contiguous():  # PyTorch's dx is then channels first
         return [None]
     return _backward_part(options, ("dy", "x", "weight", *_SAVED), weight, wanted)
 

@@ -10,7 +10,9 @@ CPU = "--device", "cpu"
 def test_a_workload_can_keep_to_one_operation(convtune):
     for operation, key in (("conv", CONV), ("norm", NORM)):
         result = convtune("problems", CONV, NORM, "--operation", operation)
-        assert [line.split()[-1] for line in result.out.splitlines()[1:]] == [key] and "skipped 1" in result.err
+        assert [line.split()[-1] for line in result.out.splitlines()[1:]] == [
+            key
+        ] and "skipped 1" in result.err
     assert convtune("problems", CONV, "--operation", "pool").status == 2
 
 

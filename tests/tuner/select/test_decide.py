@@ -73,7 +73,7 @@ CASES = {
     "compiling, captured": (dict(compiled=set(), is_capturing=True), WGMMA, "predicted", FOREVER),
     "compiling, no fallback": (dict(compiled=set(), has_fallback=False), WGMMA, "predicted", FOREVER),
     "compiling, deterministic": (
-        dict(compiled=set(), problem=replace(LAYER, deterministic=True)),
+        dict(compiled=set(), is_deterministic=True),
         *(WGMMA, "predicted", FOREVER),
     ),
     "a near size": (dict(other_sizes=[NEAR], predictions=[SECOND]), WGMMA, "predicted", HOT_CALLS),

@@ -128,7 +128,7 @@ def test_layers_with_axes_of_one_have_pytorchs_strides():
                 )
         if strides[0] != strides[1]:
             wrong.append((transposed, shapes, layouts, strides))
-    assert not wrong
+    assert not wrong, "\n".join(map(str, wrong))
 
 
 @torch.no_grad()

@@ -66,10 +66,12 @@ def steps(layer, x, dy, forward_is_ours, backward_is_ours):
 
 
 def assert_same(found, expected, dtype):
-    for ours, theirs in zip(found, expected, strict=True):
-        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-        strides = zip(ours.shape, ours.stride(), theirs.stride(), strict=True)
-        assert all(a == b for size, a, b in strides if size > 1)
+    for at, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
+        described = [
+            (t.shape, t.dtype, [step for size, step in zip(t.shape, t.stride(), strict=True) if size > 1])
+            for t in (ours, theirs)
+        ]
+        assert described[0] == described[1], f"result {at}"
         assert (ours.double() - theirs).norm() <= LIMITS[dtype] * theirs.double().norm()
 
 
