@@ -19,7 +19,7 @@ from solvers import registry
 from solvers.cuda.compiler import DEFAULT_LIMIT_BYTES, KernelCache
 from tuner.log import log, shown_warnings
 
-FIND_MODES = ("fast", "hybrid", "search", "normal", "db-only")
+FIND_MODES = ("adaptive", "fast", "hybrid", "search", "normal", "db-only")
 _LOG_LEVELS = ("debug", "info", "warning", "error")
 
 
@@ -126,7 +126,7 @@ def _defaults() -> dict[str, Any]:
     defaults = dict.fromkeys(_SOURCES) | {
         "db": default_db(),
         "cache_dir": platformdirs.user_cache_path("convtune"),
-        "find_mode": "fast",
+        "find_mode": "adaptive",
         "cache_limit": DEFAULT_LIMIT_BYTES,
     }
     for name, (variable, read) in _SOURCES.items():

@@ -73,15 +73,20 @@ class Context:
         self.functions: dict[Kernel, int] = {}
 
     @contextlib.contextmanager
+    def beside_captures(self) -> Iterator[None]:
+        """Lets this thread allocate and wait, which would otherwise break a graph capture in any thread."""
+        relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        previous = checked(driver.cuThreadExchangeStreamCaptureMode(relaxed))
+        try:
+            yield
+        finally:
+            driver.cuThreadExchangeStreamCaptureMode(previous)
+
+    @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
-        """Loading may allocate. That must not break a graph capture, nor tie memory to a passing context."""
-        with current_gpu(self.ordinal):
-            relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-            previous = checked(driver.cuThreadExchangeStreamCaptureMode(relaxed))
-            try:
-                yield
-            finally:
-                driver.cuThreadExchangeStreamCaptureMode(previous)
+        """Loading may allocate, which must not tie memory to a passing context."""
+        with current_gpu(self.ordinal), self.beside_captures():
+            yield
 
     def load(self, kernel: Kernel, cubin: bytes) -> int:
         with self.loading():

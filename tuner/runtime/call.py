@@ -159,7 +159,7 @@ class BoundCall:
         )
 
     def __call__(self, arrays: Arrays, momentum: float = 0.0) -> Arrays:
-        """Gives the results by name, among other arrays."""
+        """Gives the results by name, among other arrays. A result that is among `arrays` is written there."""
         call, library, main = self.call, self.call.library, self.call.problem.result
         with library.scope(call.ordinal, self.label):
             used = dict(arrays)
@@ -169,7 +169,7 @@ class BoundCall:
                 used[main] = arrays["out"]
             made: list[Any] = []
             for name, allocate in self._allocators.items():
-                if name != main or name not in used:
+                if name not in used or name in call.copied:
                     made.append(allocate())
                     if name in arrays:
                         library.copy(made[-1], arrays[name])

@@ -4,6 +4,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from solvers.cuda import pool
@@ -11,6 +12,7 @@ from solvers.cuda.driver import CudaError
 from solvers.problem import Problem
 from tuner.log import log
 from tuner.runtime import table
+from tuner.runtime.adaptive import scheduler
 from tuner.runtime.call import BoundCall, Call
 from tuner.runtime.find import decide_after_search
 from tuner.runtime.table import Binding, Entry, Use
@@ -33,6 +35,10 @@ class Invocation(ABC):
     @abstractmethod
     def run(self, bound: Sequence[BoundCall | None]) -> Any:
         """Compute each part with its bound call, or else with the fallback."""
+
+    def measure(self, index: int, call: Call, settings: Settings, configs: Sequence[Solution]) -> object:
+        """Check and time one part's configs beside the fallback, on this call's operands."""
+        return None
 
     def publish(self, entry: Entry) -> bool:
         """Fill in what the C library needs to repeat the call. False if the entry must not be cached."""
@@ -96,7 +102,13 @@ def _bind(call: Call, facts: Facts, layer: Hashable) -> Binding:
             continue
         if decision.lends:
             sizes.remember(layer, decision.lends)
-        return binding._replace(max_calls=decision.max_calls, builds=builds, call=call)
+        if (best := decision.best) and best.time_us:
+            table.times.remember(problem, (best.solver, best.time_us, best.pytorch_us))
+        if decision.may_measure:
+            scheduler.start()
+        return Binding(
+            *binding[:2], decision.max_calls, builds, call, best, settings if decision.may_measure else None
+        )
 
 
 def _new_entry(invocation: Invocation, settings: Settings, **known: Any) -> Entry:
@@ -135,6 +147,11 @@ def serve(invocation: Invocation, key: Hashable, settings: Settings, epoch: int)
     if cached and cached.is_usable():
         entry = cached
     else:
+        for index, binding in enumerate(cached.bindings if cached else ()):
+            if binding.call and binding.measure_under:
+                scheduler.measure(
+                    binding.call, settings, partial(invocation.measure, index, binding.call, settings)
+                )
         entry = _new_entry(invocation, settings, is_hot=bool(cached and cached.is_hot))
     while True:
         ours = [bound for bound in entry.bound if bound]

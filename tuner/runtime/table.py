@@ -14,7 +14,9 @@ from tuner.forks import fork_safe_lock
 from tuner.memo import Memo
 from tuner.runtime.call import BoundCall, Call
 from tuner.select import misses
+from tuner.select.choice import Solution
 from tuner.select.decide import FOREVER, HOT_CALLS
+from tuner.settings import Settings
 
 MAX_ENTRIES = 4096
 # Most sizes of a layer that varies never come back. Keeping them all would evict those that do, and give
@@ -39,6 +41,8 @@ class Binding(NamedTuple):
     max_calls: int = FOREVER  # it expires after so many calls,
     builds: Sequence[Future[None]] = ()  # or when these are done
     call: Call | None = None
+    best: Solution | None = None  # as in `Decision`
+    measure_under: Settings | None = None  # where the job may measure it
 
 
 class Entry:
@@ -48,7 +52,7 @@ class Entry:
         self.bindings, self.bound = bindings, [binding.bound for binding in bindings]
         self.max_calls = min(binding.max_calls for binding in bindings)
         self.data = structs.Entry(max_served=self.max_calls)
-        self.served_at_last_sweep, self.is_freed = 1, False
+        self.served_at_last_sweep, self.served_at_last_tick, self.is_freed = 1, 0, False
         # A graph capture must not record a choice that is about to be replaced.
         temporary = (each.call for each in bindings if each.max_calls < FOREVER or each.builds)
         self._temporary = next((call for call in temporary if call and call.context), None)
@@ -82,6 +86,7 @@ _on_probation: dict[Hashable, None] = {}  # the keys of sizes that are new, and 
 _seen: Memo[bool] = Memo(4 * MAX_ENTRIES)  # their hashes. A size that comes back skips probation
 _removed: list[Entry] = []  # a thread may still be running these in C
 _served: Counter[Use] = Counter()  # by entries that have been freed
+times: Memo[tuple[str, float, float | None]] = Memo(MAX_USES)  # by problem: a solver, its time, PyTorch's
 _lock = fork_safe_lock()
 epoch = 0  # read it before the settings, so that `add` keeps nothing that was chosen under outdated ones
 
@@ -158,6 +163,11 @@ def clear() -> None:
         for key in list(entries):
             _remove(key)
             _free_removed()
+
+
+def snapshot() -> list[Entry]:
+    with _lock:
+        return [*entries.values()]
 
 
 def usage() -> Counter[Use]:

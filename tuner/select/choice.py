@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
+from perfdb import Trial
 from solvers.caching import cached_property
 from solvers.device import Device
 from solvers.plan import LibraryCall, Plan
@@ -25,7 +26,7 @@ class NoSolverError(ValueError):
 
 @dataclass(frozen=True)
 class Solution:
-    """`source` is "user", "shipped" or "predicted". A prediction has no time."""
+    """`source` is "user", "shipped", "job" or "predicted". A prediction has no time."""
 
     solver: str
     config: Config
@@ -34,6 +35,7 @@ class Solution:
     problem: Problem = field(repr=False)
     device: Device = field(repr=False)
     pytorch_us: float | None = field(default=None, repr=False)  # where it was measured beside this
+    measured_at: float = field(default=0, repr=False)  # in seconds since 1970, if a job measured that
 
     @property
     def identity(self) -> Hashable:
@@ -58,6 +60,20 @@ class Solution:
 
     def is_compiled(self, settings: Settings) -> bool:
         return all(settings.kernels.contains(each, self.device.architecture) for each in self.plan.kernels)
+
+    def as_trial(self, time_us: float | None) -> Trial:
+        """Without a time, its result was wrong."""
+        outcome = (
+            {"outcome": "ok"} if time_us else {"outcome": "wrong", "detail": "it disagreed with PyTorch"}
+        )
+        return Trial(
+            solver=self.solver,
+            solver_version=all_solvers()[self.solver].version,
+            config=dict(self.config),
+            workspace_bytes=self.workspace_bytes,
+            time_us=time_us,
+            **outcome,
+        )
 
     @property
     def config_text(self) -> str:

@@ -18,6 +18,7 @@ from tuner.select.stored import Stored
 from tuner.settings import Settings
 
 SEARCHING_MODES = ("hybrid", "search", "normal")
+PREDICTING_MODES = ("adaptive", "fast")
 FOREVER = 2**62
 # A shape that has come this often is hot. It is then worth a kernel of its own, and borrows no longer.
 HOT_CALLS = 64
@@ -58,6 +59,8 @@ class Decision(NamedTuple):
     is_miss: bool = False  # the problem has no record
     is_borrowed: bool = False  # from a near size, with no look at this one
     lends: Solution | None = None  # what the layer's other sizes may borrow from now on
+    best: Solution | None = None  # of ours, also where something else runs
+    may_measure: bool = False  # the job may time configs beside PyTorch's kernel, and then decides again
     runners_up: Iterable[Solution] = ()  # worked out on demand
 
 
@@ -68,10 +71,13 @@ def decide(problem: Problem, device: Device, facts: Facts) -> Decision:
         return Decision(None, "cuDNN is switched off")
     if _has_choice(facts) and not device.is_gpu:
         return Decision(None, "PyTorch's CPU kernels are faster")
-    if _has_choice(facts) and mode == "fast" and not (stored.ships_for_architecture or stored.records):
-        decision = Decision(None, f"untuned, and no records are shipped for {device.name}", is_miss=True)
+    if _has_choice(facts) and mode in PREDICTING_MODES and not _is_checked(facts):
+        reason = "no kernel has been checked on" if mode == "adaptive" else "no records are shipped for"
+        decision = Decision(None, f"untuned, and {reason} {device.name}", is_miss=True, may_measure=True)
     else:
         decision = _from_near_size(problem, device, facts) or _from_ranking(problem, device, facts)
+    if mode != "adaptive" or facts.is_deterministic or not _has_choice(facts):
+        decision = decision._replace(may_measure=False)
     is_search_put_off = mode in SEARCHING_MODES and facts.searched is None and _wants_search(facts)
     return decision._replace(max_calls=0) if stored.is_locked or is_search_put_off else decision
 
@@ -80,10 +86,20 @@ def _has_choice(facts: Facts) -> bool:
     return facts.has_fallback and not facts.is_forced
 
 
+def _is_checked(facts: Facts) -> bool:
+    """Whether our kernels are known to be right here: on this architecture, or for this very problem."""
+    stored = facts.stored
+    if stored.ships_for_architecture:
+        return True
+    if facts.settings.find_mode == "fast":
+        return bool(stored.records)
+    return bool(_records(facts)) and stored.are_records_own
+
+
 def _may_switch(facts: Facts) -> bool:
     """Whether something else may run until the best is compiled. A switch changes the rounding."""
     must_wait = facts.is_forced or facts.is_capturing or facts.is_deterministic or facts.compiled is None
-    return facts.settings.find_mode == "fast" and not must_wait
+    return facts.settings.find_mode in PREDICTING_MODES and not must_wait
 
 
 def _is_compiled(solution: Solution, facts: Facts) -> bool:
@@ -113,8 +129,13 @@ def _records(facts: Facts) -> Sequence[Solution]:
     return () if is_outranked else facts.stored.records
 
 
+def _is_tuned(records: Sequence[Solution]) -> bool:
+    """A job measures only a few configs, so a search can still do better."""
+    return bool(records) and records[0].source != "job"
+
+
 def _wants_search(facts: Facts) -> bool:
-    return facts.settings.find_mode == "normal" or not _records(facts)
+    return facts.settings.find_mode == "normal" or not _is_tuned(_records(facts))
 
 
 def _from_ranking(problem: Problem, device: Device, facts: Facts) -> Decision:
@@ -145,7 +166,11 @@ def _from_ranking(problem: Problem, device: Device, facts: Facts) -> Decision:
         decision = _without_waiting(best, facts)
     else:
         decision = Decision(best, best.source)
-    return decision._replace(is_miss=not records, runners_up=ranking)
+    is_settled = _is_tuned(records) and best.pytorch_us and not best.measured_at
+    may_measure = not (is_settled or decision.awaited) and decision.max_calls == FOREVER
+    return decision._replace(
+        is_miss=not _is_tuned(records), best=best, may_measure=may_measure, runners_up=ranking
+    )
 
 
 def _why_pytorch_is_faster(best: Solution, facts: Facts) -> str | None:

@@ -1,6 +1,7 @@
 """What the databases say about one problem. Each answer is looked up when it is first asked for."""
 
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 
 from solvers.caching import cached_property
 from solvers.device import Device
@@ -38,12 +39,25 @@ class Stored:
 
     @cached_property
     def records(self) -> Sequence[Solution]:
-        return fastest_first(self._known.solutions)
+        solutions = self._known.solutions
+        # A job's times and a search's were taken in different ways, and are not compared.
+        alike = [
+            *takewhile(lambda other: (other.source == "job") == (solutions[0].source == "job"), solutions)
+        ]
+        return [*fastest_first(alike), *solutions[len(alike) :]]
 
     @property
     def has_lost_its_winner(self) -> bool:
         """Whether a far faster record than any of `records` is outdated, or cannot run this problem."""
         return self._known.has_lost_its_winner
+
+    @property
+    def are_records_own(self) -> bool:
+        """Or else `records` are those of a plainer problem."""
+        return self._known.is_own
+
+    def is_unsafe(self, solution: Solution) -> bool:
+        return solution.as_trial(None).identity in self._known.unsafe
 
     @property
     def predictions(self) -> Iterable[Solution]:

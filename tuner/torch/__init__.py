@@ -67,7 +67,14 @@ class Usage:
 
 def usage() -> list[Usage]:
     """What has run so far, the most called first. Each gradient counts as a call."""
-    return [Usage(use.problem, calls, use.solver, use.source) for use, calls in table.usage().most_common()]
+    rows = []
+    for use, calls in table.usage().most_common():
+        solver, convtune_us, pytorch_us = table.times.get(use.problem, (None, None, None))
+        is_timed = use.solver in (solver, "pytorch")
+        rows.append(
+            Usage(use.problem, calls, use.solver, use.source, pytorch_us, convtune_us if is_timed else None)
+        )
+    return rows
 
 
 def convert(model: Model, *, fuse: bool = False, force: bool = False) -> Model:

@@ -109,9 +109,9 @@ def _describe_fused(fixed: tuple[Function, Options], arrays: Arrays) -> Call:
     return describe(function, options, x, w, function is TRANSPOSE, arrays)
 
 
-def fused(function: Function, options: Options, names: Sequence[str]) -> FusedCall:
+def fused(function: Function, options: Options, names: Sequence[str], by_pytorch: Any) -> FusedCall:
     """A forward or transposed convolution with its epilogue, under PyTorch's switches at each call."""
-    return FusedCall(_describe_fused, (function, options), names, [RESULTS[function.direction]])
+    return FusedCall(_describe_fused, (function, options), names, [RESULTS[function.direction]], by_pytorch)
 
 
 def _forward_parts(x: Tensor, w: Tensor, bias: Tensor | None, *others: Any) -> list[Part | None]:

@@ -52,6 +52,11 @@ def without_gradient(compute: Callable[[], Tensor], arrays: Arrays) -> Tensor:
 
 
 class _FusedInvocation(kernels.TorchInvocation):
+    by_pytorch: Callable[[Sequence[Tensor]], Any]
+
+    def run_pytorch_for(self, part: kernels.Part, arguments: Sequence[Any]) -> Any:
+        return self.by_pytorch(arguments)
+
     def publish(self, entry: Entry) -> bool:
         if not entry.bound[0]:  # it comes back unfused, and is counted then
             entry.bindings = [entry.bindings[0]._replace(use=None)]
@@ -62,7 +67,7 @@ class FusedCall:
     """One fused layer, prepared once. Calling it gives its results, or None where PyTorch should run.
 
     `describe(options, arrays)` checks the tensors, which come in the order of `names`: x first, and then a
-    convolution's filter.
+    convolution's filter. `by_pytorch` takes the same tensors, for a job to measure against.
     """
 
     def __init__(
@@ -71,9 +76,11 @@ class FusedCall:
         options: Any,
         names: Sequence[str],
         results: Sequence[str],
+        by_pytorch: Callable[[Any], Any],
         replay: Any = native.REPLAY,
     ) -> None:
         self._part = kernels.Part(partial(describe, options), tuple(names), tuple(results))
+        self._by_pytorch = by_pytorch
         self._number = number_of((describe, repr(options), *names))
         self._replay, self._is_norm = replay._op, replay is not native.REPLAY
         self._is_backward = replay is native.REPLAY_NORM[True]
@@ -93,4 +100,6 @@ class FusedCall:
         else:
             policy = scope.policy(tensors[0], tensors[w], self._is_backward)
             key = kernels.python_key(self._number, policy, tensors)
-        return _FusedInvocation([self._part], tensors, w, momentum).serve(key, policy, epoch)
+        invocation = _FusedInvocation([self._part], tensors, w, momentum)
+        invocation.by_pytorch = self._by_pytorch
+        return invocation.serve(key, policy, epoch)

@@ -65,7 +65,9 @@ class Convolution:
         options = Options(
             stride, padding, dilation, groups, None, None, *epilogue, None, output_padding, padding_after
         )
-        self._call = convolutions.fused(function, options, (*function.names, *self.names[2:]))
+        self._call = convolutions.fused(
+            function, options, (*function.names, *self.names[2:]), self.by_pytorch
+        )
 
     def by_convtune(self, tensors: tuple[Tensor, ...]) -> Tensor | None:
         """None where no kernel is ready, or PyTorch's is faster."""

@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from solvers.cuda.program import raise_pending
-from tuner import settings
 from tuner.runtime import dispatch, table
 from tuner.runtime.call import Arrays, BoundCall, Call
 from tuner.runtime.libraries import library_of
 from tuner.runtime.table import Binding, Entry
-from tuner.torch import native, scope
+from tuner.select.choice import Solution
+from tuner.settings import Settings, numbered
+from tuner.torch import native, scope, timing
 
 _TENSORS: Any = library_of(Tensor)
 
@@ -28,6 +30,10 @@ class Part(NamedTuple):
     def arrays(self, given: Sequence[Any]) -> dict[str, Tensor]:
         pairs = zip(self.arguments, given, strict=False)
         return {name: tensor for name, tensor in pairs if name and isinstance(tensor, Tensor)}
+
+
+def _is_real(argument: Any) -> bool:
+    return isinstance(argument, Tensor) and argument.is_floating_point()
 
 
 def _all_or_nothing(pytorch: Callable[..., Any], arguments: Sequence[Any], ours: Sequence[Any]) -> Any:
@@ -75,7 +81,7 @@ class TorchInvocation(dispatch.Invocation):
             key, self.level = None, scope.level()
         self.key, self.is_forced = None if self.level == scope.SURVEY else key, self.level == scope.FORCED
         with torch._C.DisableTorchFunction():  # subclasses and modes have had their turn
-            return dispatch.serve(self, self.key, settings.numbered(options_number), epoch)
+            return dispatch.serve(self, self.key, numbered(options_number), epoch)
 
     def parts(self) -> Sequence[Call | Binding]:
         return [self._describe(part) if part and self.level else Binding() for part in self._parts]
@@ -105,6 +111,26 @@ class TorchInvocation(dispatch.Invocation):
     def run_pytorch(self, bound: Sequence[BoundCall | None]) -> Any:
         return None
 
+    def measure(self, index: int, call: Call, settings: Settings, configs: Sequence[Solution]) -> object:
+        part = self._parts[index]
+        assert part
+
+        def pytorch(arrays: Arrays) -> Arrays:
+            is_double = arrays[next(iter(call.operands))].dtype is torch.float64
+            arguments = [
+                arrays.get(name, given.double() if is_double and _is_real(given) else given)
+                for name, given in zip_longest(part.arguments, self.arguments)
+            ]
+            results = self.run_pytorch_for(part, arguments)
+            named = zip(part.results, [results] if isinstance(results, Tensor) else results, strict=False)
+            return {name: result for name, result in named if result is not None}
+
+        return timing.measure(call, part.arrays(self.arguments), self._momentum, pytorch, settings, configs)
+
+    def run_pytorch_for(self, part: Part, arguments: Sequence[Any]) -> Any:
+        """One part's results alone, by their positions."""
+        raise NotImplementedError
+
     def publish(self, entry: Entry) -> bool:
         return native.publish(self.key, entry, [part[1:] if part else ((), ()) for part in self._parts])
 
@@ -128,6 +154,11 @@ class _OperatorInvocation(TorchInvocation):
 
     def run_pytorch(self, bound: Sequence[BoundCall | None]) -> Any:
         return self._operator.fallback(partial(_pytorch, self._operator.name), self.arguments, bound)
+
+    def run_pytorch_for(self, part: Part, arguments: Sequence[Any]) -> Any:
+        if self._operator.is_shared:  # its last argument says which results are wanted
+            arguments = [*arguments[:-1], [bool(name) for name in part.results]]
+        return _pytorch(self._operator.name, *arguments)
 
 
 def python_key(name: Hashable, policy: int, arguments: Sequence[Any]) -> Hashable:

@@ -97,12 +97,12 @@ def describe(options: NormOptions, arrays: Arrays) -> Call:
     return Call(problem, library, operands, results, copies, scalars, is_deterministic=switches()[1])
 
 
-def fused(options: NormOptions, names: Sequence[str]) -> FusedCall:
+def fused(options: NormOptions, names: Sequence[str], by_pytorch: Any) -> FusedCall:
     """Its tensors come in the order of `names`, x first. Forward it gives y, mean and inverse_deviation, and
     backward dx, dweight, dbias and dresidual: always four values, with None for those that it lacks."""
     is_backward = options.direction == "bwd"
     results = (*_RESULTS[options.direction], "dresidual")
-    return FusedCall(describe, options, names, results, native.REPLAY_NORM[is_backward])
+    return FusedCall(describe, options, names, results, by_pytorch, native.REPLAY_NORM[is_backward])
 
 
 def _describe_operator(options: NormOptions, empty: dict[str, Dense], arrays: Arrays) -> Call:

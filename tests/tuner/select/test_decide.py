@@ -24,10 +24,12 @@ def solution(solver, time_us=None, pytorch_us=None, problem=LAYER):
 
 BEST, SECOND, NAIVE = map(solution, (WGMMA, MMA, "direct"))
 RECORD, BEATEN = solution(MMA, 50), solution(MMA, 50, pytorch_us=40)
+JOB = replace(solution(MMA, 50, pytorch_us=60), source="job", measured_at=1)
 NEAR, FAR = (solution(WGMMA, problem=replace(LAYER, n=n)) for n in (40, 128))
 EVERYTHING = {kernel for each in (BEST, SECOND, NAIVE, NEAR, FAR) for kernel in each.plan.kernels}
 FAILED = {BEST.identity: "it cannot be loaded"}
 STORED = dict(records=(), predictions=(BEST, SECOND), has_lost_its_winner=False, is_locked=False)
+STORED |= dict(are_records_own=True)
 
 
 def decided(problem=LAYER, device=H100, ships=True, **given):
@@ -89,6 +91,17 @@ CASES = {
     "no solver": (dict(predictions=[]), "pytorch", "nothing runs", FOREVER),
     "short of memory": (dict(find_mode="db-only", is_short_of_memory=True), "pytorch", "memory", FOREVER),
     "a norm in db-only": (dict(problem=Norm(n=2, c=4), find_mode="db-only"), "pytorch", "db-only", FOREVER),
+    "another architecture, adaptive": (
+        dict(ships=False, find_mode="adaptive"),
+        "pytorch",
+        "checked",
+        FOREVER,
+    ),
+    "the same, measured": (dict(ships=False, find_mode="adaptive", records=[JOB]), MMA, "job", FOREVER),
+    "the same, with a plainer problem's record": (
+        dict(ships=False, find_mode="adaptive", records=[RECORD], are_records_own=False),
+        *("pytorch", "checked", FOREVER),
+    ),
     "a locked database": (dict(is_locked=True), WGMMA, "predicted", 0),
     "a search that a capture puts off": (dict(find_mode="search", is_capturing=True), WGMMA, "predicted", 0),
     "a search that is done": (dict(find_mode="search", searched=[RECORD]), MMA, "user", FOREVER),
@@ -105,9 +118,36 @@ def test_what_runs_why_and_until_when(case):
     assert reason in decision.reason and decision.max_calls == max_calls and not decision.needs_search
 
 
-@pytest.mark.parametrize("facts", [dict(find_mode="hybrid"), dict(find_mode="normal", records=[RECORD])])
+@pytest.mark.parametrize(
+    "facts", [dict(find_mode="hybrid", records=[JOB]), dict(find_mode="normal", records=[RECORD])]
+)
 def test_some_modes_search_first(facts):
     assert decided(**facts).needs_search and not decided(**facts, can_search=False).needs_search
+
+
+@pytest.mark.parametrize(
+    ("facts", "may_measure"),
+    [
+        ({}, True),
+        (dict(ships=False), True),
+        (dict(predictions=[NAIVE]), True),
+        (dict(records=[RECORD]), True),
+        (dict(records=[JOB]), True),
+        (dict(records=[BEATEN]), False),
+        (dict(records=[solution(MMA, 50, pytorch_us=60)]), False),
+        (dict(other_sizes=[NEAR]), False),
+        (dict(compiled=set()), False),
+        (dict(is_deterministic=True), False),
+        (dict(ships=False, is_deterministic=True), False),
+        (dict(is_forced=True), False),
+        (dict(has_fallback=False), False),
+        (dict(find_mode="fast"), False),
+        (dict(find_mode="fast", ships=False), False),
+        (dict(find_mode="db-only", records=[RECORD]), False),
+    ],
+)
+def test_what_a_job_may_measure(facts, may_measure):
+    assert decided(**{"find_mode": "adaptive"} | facts).may_measure == may_measure
 
 
 def test_the_best_is_compiled_while_something_else_runs():

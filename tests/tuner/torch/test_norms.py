@@ -173,9 +173,9 @@ def test_a_fused_norm_and_its_backward_pass(device):
     y = (F.group_norm(x, 2, weight, bias) + residual).relu()
     expected = [y, *torch.autograd.grad(y, operands, dy)]
     options = norms.NormOptions("fwd", "group", 1e-5, groups=2, activation="relu")
-    forward = norms.fused(options, ["x", "weight", "bias", "residual"])
+    forward = norms.fused(options, ["x", "weight", "bias", "residual"], None)
     options = options._replace(direction="bwd", parameter_gradients=True)
-    backward = norms.fused(options, ["x", "dy", "y", "weight", "mean", "inverse_deviation"])
+    backward = norms.fused(options, ["x", "dy", "y", "weight", "mean", "inverse_deviation"], None)
     with served_by(True), torch.no_grad():
         for _ in range(2):
             y, *statistics, _ = forward(operands)

@@ -13,6 +13,7 @@ import tuner
 from solvers.cuda.driver import probe_device
 from tuner import settings
 from tuner.select import records
+from tuner.select.decide import PREDICTING_MODES
 from tuner.torch import scope
 from tuner.torch.inductor import rewrite
 from tuner.torch.inductor.operator import FUSED_CONVOLUTION, run
@@ -43,7 +44,9 @@ def _is_served(device: torch.device) -> bool:
     if device.type != "cuda" or level != scope.ON:
         return device.type in ("cuda", "cpu") and level == scope.FORCED
     try:
-        return settings.current().find_mode != "fast" or records.ships_records_for(probe_device(device.index))
+        return settings.current().find_mode not in PREDICTING_MODES or records.ships_records_for(
+            probe_device(device.index)
+        )
     except (RuntimeError, ImportError, OSError):  # the first call says so
         return False
 

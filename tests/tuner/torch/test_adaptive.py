@@ -1,0 +1,283 @@
+"""Measuring inside a job. CPU tensors stand in for an unknown GPU's, and planted solvers for its kernels."""
+
+import contextlib
+import itertools
+import time
+from types import SimpleNamespace
+from typing import ClassVar
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import tuner
+from perfdb import Database
+from solvers import APPLICABLE, HostCall, Plan, Solver, refuse
+from solvers.device import CPU, named_device
+from solvers.registry import all_solvers
+from tuner import settings
+from tuner.runtime import adaptive, call
+from tuner.runtime.adaptive import scheduler
+from tuner.select import records
+from tuner.torch import override, scope, timing
+
+A100 = named_device("a100")
+PYTORCH_US = 100.0
+clock = SimpleNamespace(us=0.0)  # the stand-in GPU's
+
+
+class Planted(Solver):
+    """A right kernel that takes `time_us` of the stand-in's clock, and is then spoilt."""
+
+    parameters: ClassVar = {"variant": (1, 2, 3, 4)}
+
+    def __init__(self, name, cost_us, times_us, spoil=None, operation="conv"):
+        self.name, self.cost, self.times_us, self.spoil, self.operation = (
+            name,
+            cost_us,
+            times_us,
+            spoil,
+            operation,
+        )
+
+    def is_applicable(self, problem, device):
+        return APPLICABLE if problem.operation == self.operation else refuse("another operation")
+
+    def cost_us(self, problem, device, config):
+        return self.cost + config["variant"] / 100
+
+    def plan(self, problem, device, config):
+        right = all_solvers()["im2col-gemm" if self.operation == "conv" else "norm-numpy"]
+        plan = right.plan(problem, CPU, right.default_config(problem, CPU))
+
+        def finish(arrays):
+            clock.us += self.times_us[config["variant"] % len(self.times_us) - 1]
+            if self.spoil:
+                self.spoil(arrays[problem.result])
+
+        return Plan(
+            (*plan.steps * (self.spoil is not writes_nothing), HostCall(finish)), plan.workspace_bytes
+        )
+
+
+def writes_nothing(result):
+    pass
+
+
+def spoils_one_value(result):
+    result[0, 0, ..., 0, 0] += np.abs(result).max() / 10
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    def plant(*solvers):
+        for solver in solvers:
+            monkeypatch.setitem(all_solvers(), solver.name, solver)
+        tuner.configure(only_solver=",".join(f"={solver.name}" for solver in solvers))
+
+    return plant
+
+
+@pytest.fixture
+def job(path, monkeypatch):
+    """Runs a step for so many seconds of the scheduler's time, 40 times a second."""
+
+    def sample_us(sides, runs):
+        def sample(run):
+            clock.us = 0
+            run()
+            return (clock.us or PYTORCH_US) * next(job.noise)
+
+        job.bursts += 1
+        return [[sample(run) for _ in range(3)] for run in sides]
+
+    def job(step, seconds=20):
+        for _ in range(2 * seconds):
+            for _ in range(20):
+                step()
+            scheduler.tick(next(ticks) / 2)
+
+    ticks, job.noise, job.bursts = itertools.count(), itertools.repeat(1), 0
+    monkeypatch.setattr(call, "CPU", A100)
+    monkeypatch.setattr(call.Call, "compiled_kernels", lambda *_: set())
+    monkeypatch.setattr(timing, "has_room", lambda _: True)
+    monkeypatch.setattr(timing, "idle_gpu", lambda _: contextlib.nullcontext())
+    monkeypatch.setattr(timing, "sample_us", sample_us)
+    monkeypatch.setattr(adaptive.Scheduler, "start", lambda _: None)
+    monkeypatch.setattr(adaptive, "SHARE", 1.0)  # the stand-in's kernels are slow on the real clock
+    scheduler.stop(), scheduler.__init__()
+    tuner.torch.enable()
+    override._register_for(scope.FORCED)
+    yield job
+    scheduler.__init__()
+
+
+X, W = torch.randn(2, 3, 6, 6), torch.randn(4, 3, 3, 3)
+Y = F.conv2d(X, W)
+
+
+def convolve():
+    torch.testing.assert_close(F.conv2d(X, W), Y, rtol=1e-4, atol=1e-4)
+
+
+def serving(step, served):
+    before = served()
+    step()
+    return set(served() - before) - {"ours"}
+
+
+def stored():
+    (problem,) = tuner.torch.problems(nn.Conv2d(3, 4, 3, bias=False).eval(), X)
+    return records.user_records(settings.current()).lookup(A100.name, problem.key, trials=True)
+
+
+@pytest.mark.parametrize("spoil", [spoils_one_value, writes_nothing, lambda result: result.fill(np.nan)])
+def test_a_wrong_kernel_never_reaches_the_caller(spoil, job, plant, served, caplog):
+    plant(Planted("right", 6, [50]), Planted("wrong", 5, [1], spoil))
+    job(convolve, 6)
+    assert serving(convolve, served) == {"right"} and not served()["wrong"]
+    assert sum("disagreed" in message for message in caplog.messages) == 1
+    assert [(trial.solver, trial.outcome) for trial in stored().trials] == [("wrong", "wrong")]
+
+
+def test_operands_that_could_hide_a_mistake_check_nothing(job, plant, served):
+    plant(Planted("wrong", 5, [1], lambda result: result.fill(0)))
+    job(lambda: F.conv2d(0 * X, W), 6)
+    assert not served()["ours"]
+
+
+@pytest.mark.parametrize(("times_us", "winner"), [((300, 50), "second"), ((300, 200), "pytorch")])
+def test_a_slow_kernel_loses(times_us, winner, job, plant, served):
+    plant(Planted("first", 5, times_us[:1]), Planted("second", 6, times_us[1:]))
+    job(convolve, 6)
+    assert serving(convolve, served) == {winner}
+    row = next(
+        row for row in tuner.torch.usage() if row.solver == winner and row.problem.c == 3 and row.convtune_us
+    )
+    assert (row.pytorch_us, row.convtune_us) == (PYTORCH_US, times_us[1])
+
+
+def test_a_long_job_tries_more_configs(job, plant):
+    plant(Planted("only", 5, [90, 80, 20, 70]))
+    job(convolve, 6)
+    assert stored().job_records[0].time_us == 90
+    job(convolve, 40)
+    assert stored().job_records[0].time_us == 20
+
+
+def test_the_next_process_starts_with_the_result_and_measures_nothing(job, plant, served):
+    plant(Planted("only", 5, [50]))
+    job(convolve, 6)
+    records._measured_here.clear(), scheduler.__init__(), settings.renew()
+    job.bursts = 0
+    assert serving(convolve, served) == {"only"}
+    job(convolve, 20)
+    assert not job.bursts
+
+
+def test_a_noisy_measurement_is_not_stored_and_is_taken_again(job, plant, served):
+    plant(Planted("only", 5, [50]))
+    job.noise = itertools.cycle([1, 1, 1, 3, 9, 5])
+    job(convolve, 6)
+    assert serving(convolve, served) == {"pytorch"} and not stored().job_records
+    job.noise = itertools.repeat(1)
+    job(convolve, 15)
+    assert serving(convolve, served) == {"only"} and stored().job_records
+
+
+def test_a_database_that_cannot_be_written_costs_nothing(job, plant, served, tmp_path, caplog):
+    (tmp_path / "file").touch()
+    tuner.configure(db=tmp_path / "file" / "user.db")
+    plant(Planted("only", 5, [50]))
+    job(convolve, 6)
+    assert serving(convolve, served) == {"only"} and not caplog.records
+
+
+def test_the_budget_holds_and_costly_problems_go_first(job, plant, monkeypatch):
+    plant(Planted("only", 5, [50]))
+    monkeypatch.setattr(adaptive, "SHARE", 0.025)
+    monkeypatch.setattr(adaptive, "HOST_S_PER_SIDE", 0.05)
+    monkeypatch.setattr(time, "thread_time", lambda: 0)
+    measured, measure = [], timing.measure
+
+    def measure_at_a_price(call, *arguments):
+        assert scheduler.spent_s + 0.1 <= 0.03 * scheduler.clock_s
+        measured.append(call.problem.n)
+        return measure(call, *arguments)
+
+    monkeypatch.setattr(timing, "measure", measure_at_a_price)
+    monkeypatch.setattr(scheduler, "charge", lambda *_: adaptive.Scheduler.charge(scheduler, 0.1))
+    job(lambda: [F.conv2d(torch.ones(n, 3, 3, 3), W) for n in (1, 2, 2, 2, 3, 3, 4)], 10)
+    assert measured == [2, 3]
+
+
+def test_idle_time_earns_no_budget(job):
+    for now_s in (0, 3600):
+        convolve(), scheduler.tick(now_s), scheduler.tick(now_s + 1000)
+    assert scheduler.clock_s == adaptive.MAX_PAUSE_S
+
+
+@pytest.mark.parametrize("why", ["determinism", "capture", "memory", "fast", "once"])
+def test_when_nothing_is_measured(why, job, plant, monkeypatch):
+    plant(Planted("only", 5, [50]))
+    widths = itertools.count(3)
+    monkeypatch.setattr(call.Call, "is_capturing", lambda _: why == "capture")
+    monkeypatch.setattr(timing, "has_room", lambda _: why != "memory")
+    tuner.configure(find_mode="fast" if why == "fast" else None)
+    with torch.backends.cudnn.flags(enabled=True, deterministic=why == "determinism"):
+        job(lambda: F.conv2d(torch.ones(1, 3, 3, next(widths) if why == "once" else 3), W), 6)
+    assert not job.bursts
+
+
+def test_training_sees_nothing_of_it(job, plant, served):
+    def train(run):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4, momentum=0.01), nn.GroupNorm(2, 4))
+        x = X.clone().requires_grad_()
+        run(lambda: model(x * torch.rand(())).backward(Y))
+        return [*model.buffers(), x.grad, model[0].weight.grad, model[2].weight.grad, torch.rand(())]
+
+    plant(Planted("conv", 5, [50]), Planted("norm", 5, [50], operation="norm"))
+    found = train(lambda step: job(step, 6))
+    assert served()["conv"] and served()["norm"] and job.bursts == 7
+    with scope.paused():
+        torch.testing.assert_close(
+            found, train(lambda step: [step() for _ in range(240)]), rtol=1e-3, atol=1e-2
+        )
+
+
+def test_a_fused_layer_is_measured_against_its_parts(job, plant, served):
+    plant(Planted("only", 5, [50]))
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU()).eval()
+    layer = tuner.torch.fused.Convolution(
+        ("x", "w", "mean", "variance"),
+        tuner.torch.fused.Geometry((1, 1), (0, 0), (1, 1), False, (0, 0), 1),
+        "relu",
+    )
+    with torch.no_grad():
+        job(lambda: layer(X, W, model[1].running_mean, model[1].running_var), 6)
+        assert layer.by_convtune((X, W, model[1].running_mean, model[1].running_var)) is not None
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_that_is_passed_off_as_unknown(path, monkeypatch, served, user_db, caplog):
+    monkeypatch.setattr(records, "ships_records_for", lambda device: False)
+    monkeypatch.setattr(records, "SHIPPED", records.UserRecords(user_db.with_name("none.db")))
+    monkeypatch.setattr(adaptive, "SHARE", 0.5)
+    scheduler.stop(), scheduler.__init__()
+    model = (
+        nn.Sequential(nn.Conv2d(32, 64, 3), nn.BatchNorm2d(64), nn.ReLU(), nn.GroupNorm(8, 64)).cuda().half()
+    )
+    x, deadline_s = torch.randn(8, 32, 40, 40).cuda().half().requires_grad_(), time.monotonic() + 60
+    dy = torch.randn_like(model(x))
+    tuner.torch.enable()
+    while (
+        sum(each.rounds > 0 for each in scheduler.candidates.values()) < 7 and time.monotonic() < deadline_s
+    ):
+        model(x).backward(dy)
+    model(x).backward(dy)
+    scheduler.stop(), scheduler.__init__()
+    assert served()["ours"] and not caplog.records
+    assert len(records._measured_here) >= 7 and list(Database(user_db).entries())
