@@ -85,7 +85,8 @@ def convolve(function: Function, arrays: dict[str, Any], options: Options, **opt
         if array is not None:
             arrays[name] = array
     epoch, given, kinds = table.epoch, [*arrays.values()], (*map(type, options),)
-    library: Any = library_of(type(given[0]))
+    array_types: list[Any] = [*map(type, given)]
+    library: Any = library_of(array_types[0])
     if library and library.needs_gradient(given):
         from tuner.torch.direct import without_gradient
 
@@ -93,7 +94,7 @@ def convolve(function: Function, arrays: dict[str, Any], options: Options, **opt
     # The types tell 1 from 1.0 and True. A list or an array has no hash, and goes by its text.
     key: Any = function, kinds, options if _IMMUTABLE.issuperset(kinds) else repr(options), *arrays
     try:
-        if path := "out" not in arrays and _torch_path(*map(type, given)):
+        if path := "out" not in arrays and _torch_path(*array_types):
             if (result := path.native.REPLAY._op(given, path.number_of(key))) is not None:
                 return result
             key, _ = path.native.missed(path.native.linked())

@@ -142,8 +142,8 @@ class Scheduler:
 
     def _watch(self, entries: Sequence[table.Entry]) -> None:
         earlier, self.candidates = self.candidates, {}
-        for candidate in earlier.values():
-            candidate.entries, candidate.calls, candidate.is_armed = [], 0, False
+        for known in earlier.values():
+            known.entries, known.calls, known.is_armed = [], 0, False
         for entry in entries:
             calls, entry.served_at_last_tick = (
                 entry.data.served - entry.served_at_last_tick,
@@ -239,9 +239,9 @@ def _likeliest(stored: Stored) -> list[Solution]:
     ranked: dict[str, Solution] = {}
     for solution in (*stored.records, *stored.predictions):
         ranked.setdefault(solution.solver, solution)
-    first, *others = [*ranked.values()] or [None]
-    if not first:
+    if not ranked:
         return []
+    first, *others = ranked.values()
     rivals = [
         other
         for other in others

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from solvers.buffers import OPTIONAL_OPERANDS, RESULTS, SCALARS
 from solvers.dtypes import DTYPES, TYPES, short_name
 from solvers.norm import NORM_BUFFERS, with_norm
-from solvers.problem import FULL_ALIGNMENT_BYTES, Problem, whole_number
+from solvers.ops.conv import Conv
+from solvers.problem import FULL_ALIGNMENT_BYTES, whole_number
 from tuner.runtime.call import Arrays, Call, Dense
 from tuner.runtime.layout import Operand, choose_channels_last
 from tuner.runtime.libraries import describe
@@ -167,14 +168,14 @@ def _is_usable(role: str, operand: Operand, channels_last: bool) -> bool:
     return is_aligned and operand.is_dense(channels_last)
 
 
-def _allowed_dtypes(problem: Problem, role: str, operands: Mapping[str, Operand]) -> list[str]:
+def _allowed_dtypes(problem: Conv, role: str, operands: Mapping[str, Operand]) -> list[str]:
     if "mean" in operands and role in NORM_BUFFERS:
         return [problem.dtype, "fp32"]
     return [problem.operand_dtype(role), *([problem.result_dtype] if role == "bias" else [])]
 
 
 def _check_operands(
-    problem: Problem, operands: Mapping[str, Operand], shapes: Mapping[str, tuple[int, ...]]
+    problem: Conv, operands: Mapping[str, Operand], shapes: Mapping[str, tuple[int, ...]]
 ) -> None:
     first, result_shape = next(iter(operands.values())), shapes[problem.result]
     for buffer, operand in operands.items():
@@ -220,7 +221,7 @@ def describe_convolution(
     optional: dict[str, Any] = {
         name: name in operands or (has_norm and name in ("scale", "bias")) for name in OPTIONAL_OPERANDS
     }
-    problem = Problem(
+    problem = Conv(
         direction=function.direction,
         dtype=first.dtype,
         channels_last=channels_last,

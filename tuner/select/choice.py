@@ -63,16 +63,14 @@ class Solution:
 
     def as_trial(self, time_us: float | None) -> Trial:
         """Without a time, its result was wrong."""
-        outcome = (
-            {"outcome": "ok"} if time_us else {"outcome": "wrong", "detail": "it disagreed with PyTorch"}
-        )
         return Trial(
             solver=self.solver,
             solver_version=all_solvers()[self.solver].version,
             config=dict(self.config),
             workspace_bytes=self.workspace_bytes,
             time_us=time_us,
-            **outcome,
+            outcome="ok" if time_us else "wrong",
+            detail="" if time_us else "it disagreed with PyTorch",
         )
 
     @property

@@ -160,8 +160,8 @@ def _from_ranking(problem: Problem, device: Device, facts: Facts) -> Decision:
         if not facts.has_fallback:
             raise NoSolverError(reason)
         return Decision(None, reason)
-    if reason := _why_pytorch_is_faster(best, facts):
-        decision = Decision(None, reason)
+    if why := _why_pytorch_is_faster(best, facts):
+        decision = Decision(None, why)
     elif _may_switch(facts):
         decision = _without_waiting(best, facts)
     else:

@@ -6,7 +6,7 @@ from typing import TypeVar
 from perfdb import Entry, Record, Trial
 from solvers.registry import all_solvers
 
-Row = TypeVar("Row", bound=Record | Trial)
+Row = TypeVar("Row", Record, Trial)
 
 
 def completed(row: Row) -> Row:

@@ -41,7 +41,7 @@ class _RefusesGradient(torch.autograd.Function):
     def backward(context: Any, *_: Any) -> Any:
         raise RuntimeError(_NO_GRADIENT)
 
-    jvp = backward
+    jvp: Any = backward
 
 
 def without_gradient(compute: Callable[[], Tensor], arrays: Arrays) -> Tensor:
@@ -86,6 +86,7 @@ class FusedCall:
         self._is_backward = replay is native.REPLAY_NORM[True]
 
     def __call__(self, tensors: Sequence[Tensor], momentum: float = 0.0) -> Any:
+        key: Hashable
         epoch, w = table.epoch, 0 if self._is_norm else 1
         if library := native.linked():
             if not self._is_norm:

@@ -145,13 +145,14 @@ def _batch_parts(is_cudnns: bool, x: Tensor, *others: Any) -> list[Any]:
     *parameters, training, _momentum, epsilon = others
     dtype = _statistics_dtype("batch", x, *parameters)
     options = NormOptions("fwd", "batch", epsilon, training=training, statistics_dtype=dtype)
-    results, empty = _RESULTS["fwd"], {}
+    results: tuple[str, ...] = _RESULTS["fwd"]
+    empty = {}
     if not training and (is_cudnns or x.is_cpu):
         results = ("y", "no_mean", "no_deviation")
         empty = dict.fromkeys(results[1:], Dense((0,), False, dtype))
     if is_cudnns:
         # cuDNN's backward pass could not follow our forward pass if it wanted something in its reserve.
-        if training and torch._C._get_cudnn_batch_norm_reserve_space_size(x, training):
+        if training and torch._C._get_cudnn_batch_norm_reserve_space_size(x, training):  # type: ignore[attr-defined]
             return [None]
         results, empty = (*results, "reserve"), empty | {"reserve": Dense((0,), False, "uint8")}
     return _part(options, _BATCH_ARGUMENTS, results, **empty)

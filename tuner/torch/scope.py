@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from tuner import settings
 from tuner.memo import Memo
+from tuner.runtime.libraries import library_of
 from tuner.torch import native
 
 # At FORCED, convtune's solvers run wherever they can. A SURVEY lists calls, and PyTorch computes them.
@@ -31,6 +31,7 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
+_TENSORS: Any = library_of(Tensor)
 _process_level = OFF
 _forward_policies: Memo[int] = Memo(2**15)
 
@@ -135,7 +136,7 @@ def policy(x: Tensor, w: Tensor, is_backward: bool) -> int:
         return OFF
     own, addresses = (
         thread.level | settings.options_number.get() << LEVEL_BITS,
-        (*map(torch._C._data_address, (x, w)),),
+        (_TENSORS.address(x), _TENSORS.address(w)),
     )
     if thread.level != SURVEY and is_backward:
         own = _forward_policies.get(addresses, own)
