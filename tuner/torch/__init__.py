@@ -1,5 +1,6 @@
 """convtune for PyTorch models."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -35,19 +36,23 @@ def _check(model: Any) -> None:
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
 
 
-def enable(force: bool = False) -> None:
+def enable(force: bool = False, fuse: bool = False) -> None:
     """Make every convolution in the process use convtune, whoever calls it.
 
     `force` uses convtune's kernels wherever they can run, on the CPU too, and waits for the compiler.
+    `fuse` fuses every model as it is first called, as `convert` does for one.
     """
     override.set_process_level(max(scope.process_level(), scope.FORCED if force else scope.ON))
     inductor.install()
+    if fuse:
+        fusion.fuse_every_model()
 
 
 def disable() -> None:
     """Undo `enable`. Converted models stay converted."""
     override.set_process_level(scope.OFF)
     inductor.uninstall()
+    fusion.stop_fusing_every_model()
 
 
 @dataclass(frozen=True)
@@ -80,7 +85,7 @@ def usage() -> list[Usage]:
 def convert(model: Model, *, fuse: bool = False, force: bool = False) -> Model:
     """Make this model's convolutions use convtune, in place, and return it.
 
-    `fuse` also fuses eval-mode norms, residuals and activations into them. `force` is as in `enable`.
+    `fuse` also fuses convolutions and norms with what surrounds them. `force` is as in `enable`.
     """
     _check(model)
     layers.convert(model, scope.FORCED if force else scope.ON)
@@ -121,12 +126,14 @@ def placements(model: nn.Module, /, *inputs: Any, fuse: bool = False, **named_in
     )
 
 
-def benchmark(model: nn.Module, /, *inputs: Any, **named_inputs: Any) -> "Benchmark":
-    """Time a step with and without convtune, and each of its problems. The result prints as a table.
+def benchmark(function: Callable[..., Any], /, *inputs: Any, **named_inputs: Any) -> "Benchmark":
+    """Time a step of a model, or of any function that calls models, with and without convtune.
 
+    The result has each problem too, and prints as a table.
     Call it under the autocast and gradient mode of the real run. The model is left as it was.
     """
     from tuner.torch import comparison  # which loads the whole of measuring
 
-    _check(model)
-    return comparison.compare(model, inputs, named_inputs)
+    if not callable(function):
+        raise TypeError(f"function must be a model or another callable, not {type(function).__name__}")
+    return comparison.compare(function, inputs, named_inputs)

@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -126,16 +127,16 @@ def _steps_ms(
     return [statistics.median(times) for times in samples]
 
 
-def _fused_parts(site: Call) -> tuple[str, ...]:
-    problem, has_norm = site.problem, "mean" in site.operands
-    parts = {
-        "padding": problem.is_padded_unevenly,
-        "scale": "scale" in site.operands,
-        "bias": "bias" in site.operands,
-        "norm": has_norm,
-        "residual": problem.residual,
-        problem.activation or "": problem.activation,
-    }
+def _fused_parts(call: Call) -> tuple[str, ...]:
+    problem: Any = call.problem
+    parts = {"residual": problem.residual, problem.activation: problem.activation}
+    if problem.operation == "conv":
+        words = {"scale": "scale", "bias": "bias", "mean": "norm"}
+        parts = (
+            {"padding": problem.is_padded_unevenly}
+            | {words[name]: name in call.operands for name in words}
+            | parts
+        )
     return tuple(name for name, is_there in parts.items() if is_there)
 
 
@@ -156,13 +157,49 @@ def _rows(calls: Sequence[survey.LayerCall], force: bool) -> tuple[Row, ...]:
     return tuple(sorted(rows, key=lambda row: -row.calls * (row.pytorch_us or row.convtune_us or 0)))
 
 
-def compare(model: nn.Module, inputs: Sequence[Any], named_inputs: Mapping[str, Any]) -> Benchmark:
-    force = scope.FORCED in (scope.process_level(), scope.level_of(model))
+class _Function(nn.Module):
+    """A callable as a model, whose parts are the modules that it calls."""
+
+    def __init__(self, function: Callable[..., Any], parts: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self.parts, self.forward = nn.ModuleList(parts), partial(function)
+        self.training = any(part.training for part in parts)
+
+    def _call_impl(self, *inputs: Any, **named_inputs: Any) -> Any:
+        """This keeps it from being fused as a whole, which the function would not be either."""
+        return super()._call_impl(*inputs, **named_inputs)
+
+
+def _as_model(function: Any, inputs: Sequence[Any], named_inputs: Mapping[str, Any]) -> nn.Module:
+    """Calls the function once to see which modules it uses, and leaves each as it was."""
+    parts: list[nn.Module] = []
+    members: set[int] = set()
+
+    def note(module: Any, _inputs: Any = None) -> None:
+        if isinstance(module, nn.Module) and type(module) is not _Function and id(module) not in members:
+            stack.enter_context(steps.stepping(module, (), {}))
+            parts.append(module)
+            members.update(map(id, module.modules()))
+
+    with contextlib.ExitStack() as stack, scope.paused():
+        step = stack.enter_context(steps.stepping(_Function(function, ()), inputs, named_inputs))
+        note(getattr(function, "__self__", None))
+        with nn.modules.module.register_module_forward_pre_hook(note):
+            step()
+    return _Function(function, parts)
+
+
+def compare(function: Any, inputs: Sequence[Any], named_inputs: Mapping[str, Any]) -> Benchmark:
+    model = function if isinstance(function, nn.Module) else _as_model(function, inputs, named_inputs)
+    force = scope.FORCED in (scope.process_level(), *map(scope.level_of, model.modules()))
     with _sides(model, scope.FORCED if force else scope.ON) as sides:
         calls = survey.calls(model, inputs, named_inputs, fuse=True)
         ordinals = {call.call.ordinal for call in calls if call.call.ordinal is not None}
         with steps.stepping(model, inputs, named_inputs) as step:
             pytorch_ms, convtune_ms = _steps_ms(step, sides, ordinals)
     if model.training and torch.is_grad_enabled():
-        calls = [call._replace(remark="a gradient is needed") for call in calls]
+        calls = [
+            call._replace(remark="a gradient is needed") if call.call.problem.operation == "conv" else call
+            for call in calls
+        ]
     return Benchmark(pytorch_ms, convtune_ms, _rows(calls, force))

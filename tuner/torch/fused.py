@@ -39,14 +39,6 @@ def activate(y: Tensor, activation: str | None, negative_slope: float, in_place:
     return getattr(functional, activation)(y, *slope, inplace=in_place) if activation else y
 
 
-def _laid_out_like(y: Tensor, first_operand: Tensor) -> Tensor:
-    """A sum has the strides of its first operand, unless that is broadcast."""
-    if y.stride() == first_operand.stride() or 0 in first_operand.stride()[1:]:
-        return y
-    like = torch.empty_like(first_operand)
-    return y if like.stride() == y.stride() else like.copy_(y)
-
-
 @dataclass
 class Convolution:
     """activation(norm(convolution(x, w) * scale + bias) + residual), with the strides that PyTorch gives."""
@@ -56,7 +48,6 @@ class Convolution:
     activation: str | None = None
     negative_slope: float = 0.01
     epsilon: float = 0.0
-    residual_is_first: bool = False
 
     def __post_init__(self) -> None:
         stride, padding, dilation, transposed, output_padding, groups, padding_after = self.geometry
@@ -73,10 +64,10 @@ class Convolution:
         """None where no kernel is ready, or PyTorch's is faster."""
         return self._call(tensors)
 
-    def by_pytorch(self, tensors: tuple[Tensor, ...], convolution: Any = torch.convolution) -> Tensor:
+    def by_pytorch(self, tensors: tuple[Tensor, ...]) -> Tensor:
         given = dict(zip(self.names, tensors, strict=True))
         x, geometry = padded_evenly(given["x"], self.geometry)
-        y = convolution(x, given["w"], None if "scale" in given else given.get("bias"), *geometry[:6])
+        y = torch.convolution(x, given["w"], None if "scale" in given else given.get("bias"), *geometry[:6])
         if "scale" in given:
             per_channel = (-1,) + (1,) * (y.dim() - 2)
             y *= given["scale"].view(per_channel)
@@ -86,11 +77,9 @@ class Convolution:
             affine = given.get("norm_weight"), given.get("norm_bias")
             y = functional.batch_norm(y, given["mean"], given["variance"], *affine, eps=self.epsilon)
         if (residual := given.get("residual")) is not None:
-            is_in_place = (y.shape, y.stride()) == (residual.shape, residual.stride())
-            y = y.add_(residual) if is_in_place else residual + y if self.residual_is_first else y + residual
+            y = y.add_(residual) if y.shape == residual.shape else y + residual
         return activate(y, self.activation, self.negative_slope, in_place=True)
 
     def __call__(self, *tensors: Tensor) -> Tensor:
-        if (y := self.by_convtune(tensors)) is None:
-            return self.by_pytorch(tensors)
-        return _laid_out_like(y, tensors[self.names.index("residual")]) if self.residual_is_first else y
+        y = self.by_convtune(tensors)
+        return self.by_pytorch(tensors) if y is None else y

@@ -33,7 +33,7 @@ class NormOptions(NamedTuple):
     direction: str
     kind: str
     epsilon: float
-    groups: int = 1
+    groups: int = 1  # or 0 for one to each channel
     training: bool = True
     activation: str | None = None
     negative_slope: float = 0.01
@@ -55,7 +55,7 @@ def describe(options: NormOptions, arrays: Arrays) -> Call:
     if len(x.shape) < 2 or 0 in x.shape:
         raise ValueError(f"x must be (N, C, *spatial) and not empty, but is {x.shape}")
     scalars = {name: float(fields.pop(name)) for name in ("epsilon", "negative_slope", "gain")}
-    channels_last = _is_channels_last(x)
+    channels_last, fields["groups"] = _is_channels_last(x), options.groups or x.shape[1]
     like_x = {name: given[name] for name in given.keys() & {"x", "y", "dy", "residual"}}
     copied = {
         name for name, operand in given.items() if not operand.is_dense(channels_last and name in like_x)
@@ -74,6 +74,8 @@ def describe(options: NormOptions, arrays: Arrays) -> Call:
         parameter_dtype=next((given[name].dtype for name in _PARAMETERS if name in given), "fp32"),
         alignment_bytes=min([like_x[name].alignment_bytes for name in like_x.keys() - copied], default=16),
     )
+    if problem.training and problem.kind != "pixel" and problem.count == 1:
+        raise ValueError("the norm has one value to each mean")  # which PyTorch mostly refuses
 
     def dense(name: str) -> Dense:
         shape = problem.shape(name)

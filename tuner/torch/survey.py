@@ -83,9 +83,8 @@ class _Listener:
             self._layers[w.data_ptr()] = self._owner(w) or self._running[-1]
         refused = [each for each in self._running if each in self.refusals]
         reason = f"{type(refused[-1]).__name__}: {self.refusals[refused[-1]]}" if refused else ""
-        self.calls.append(
-            LayerCall(self._layers[w.data_ptr()], call, reason if self._remark is None else self._remark)
-        )
+        remark = "" if self._remark == "" else "; ".join(filter(None, (self._remark, reason)))
+        self.calls.append(LayerCall(self._layers[w.data_ptr()], call, remark))
 
 
 def calls(

@@ -2,7 +2,9 @@
 
 import contextlib
 import sys
+import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,20 +16,33 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as every_module
 from torch.utils._device import DeviceContext
 
+from tuner import settings
 from tuner.torch import layers, scope
 from tuner.torch.fusion.guards import MISSING
-from tuner.torch.fusion.program import OWN_CODE, Program
+from tuner.torch.fusion.program import OWN_CODE, OtherSizes, Program
 from tuner.torch.fusion.recording import CALL_IMPL, has_users_hooks, level_inside, record
 
 MAX_RECORDINGS = 16  # that a module keeps, and that it may make in a row
 CALLS_PER_RECORDING = 256  # after that. A recording costs as much as some tens of calls
+# A module whose recordings serve one size each gets another for a size that has come so often. The first
+# figure holds while it has one such recording, and so on, so that sizes that seldom return cost nothing.
+CALLS_PER_SIZE = (2, 8, 32, 128)
+_MAX_COUNTED_SIZES = 1024
 
 _C: Any = torch._C
-_dynamo = _C._dynamo.eval_frame
+compiler = _C._dynamo.eval_frame.get_eval_frame_callback  # not None inside a compiled function
 # `nn.Module.__call__` runs this attribute if it is set. `Module.compile` sets it too, and so takes over.
-_SLOT = "_compiled_call_impl"
+SLOT = "_compiled_call_impl"
 _RECORDINGS = "_convtune_recordings"
-ATTRIBUTES = (_SLOT, _RECORDINGS)  # all that fusing adds to a module
+ATTRIBUTES = (SLOT, _RECORDINGS)  # all that fusing adds to a module
+_NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm)
+
+
+class _Thread(threading.local):
+    is_at_new_size = False  # a module is running its own code, because it has no recording for this size
+
+
+_thread = _Thread()
 
 
 class Recordings:
@@ -40,13 +55,16 @@ class Recordings:
     def __init__(self, module: nn.Module | None) -> None:
         self.kept: list[tuple[Any, Program]] = []  # replaced as a whole, since other threads read it
         self.allowance: float = MAX_RECORDINGS
+        self._calls_by_size: Counter[OtherSizes] = Counter()
         self._module: Any = weakref.ref(module) if module is not None else lambda: None
         if module is not None:
-            vars(module).setdefault(_SLOT, self)
+            vars(module).setdefault(SLOT, self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A class with a `__reduce__` of its own may not exist yet while its attributes are pickled.
         module: Any = self._module()
+        if module is not None and not is_converted(module):  # the saved model must not need convtune
+            return type(None), ()
+        # A class with a `__reduce__` of its own may not exist yet while its attributes are pickled.
         is_usual = all(
             getattr(type(module), name) is getattr(object, name) for name in ("__reduce__", "__reduce_ex__")
         )
@@ -68,9 +86,8 @@ class Recordings:
             return module._call_impl(*arguments, **named)
         module = sys._getframe(1).f_locals["self"]
         if (
-            (module.training and _C.is_grad_enabled())
-            or _dynamo.get_eval_frame_callback() is not None
-            or _is_watched()
+            compiler() is not None
+            or must_run_own_code()
             or type(module)._call_impl is not CALL_IMPL
             or "_call_impl" in module.__dict__
         ):
@@ -78,26 +95,46 @@ class Recordings:
         if has_users_hooks(module):
             watches_gradients = module._backward_hooks or module._backward_pre_hooks
             return CALL_IMPL(module if watches_gradients else _WithProgram(module, self), *arguments, **named)
-        result = self.run(module, arguments, named)
-        return module._call_impl(*arguments, **named) if result is OWN_CODE else result
+        return self.run(module, module._call_impl, arguments, named)
 
-    def run(self, module: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
-        level = level_inside(module)
-        state = level, *_modes()
-        for recorded_state, recording in self.kept:
-            if recorded_state == state and (result := recording(module, arguments, named)) is not MISSING:
-                return result
+    def run(self, module: nn.Module, own_code: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        state, near_misses = (level_inside(module), *_modes()), []
+        for recorded_state, program in self.kept:
+            if recorded_state == state and (result := program(module, arguments, named)) is not MISSING:
+                if type(result) is not OtherSizes:
+                    return own_code(*arguments, **named) if result is OWN_CODE else result
+                near_misses.append(result)
+        # Tuned problems are those of the whole module, and db-only accepts no others.
+        must_record = state[0] == scope.SURVEY or settings.current().find_mode == "db-only"
+        if must_record or not near_misses or self._is_hot(near_misses):
+            may_fix_sizes = must_record or bool(near_misses) or not _thread.is_at_new_size
+            recorded = self._record(state, must_record, module, arguments, named, Recordings, may_fix_sizes)
+            result = recorded(module, arguments, named) if recorded else OWN_CODE
+            if type(result) is not OtherSizes:
+                return own_code(*arguments, **named) if result is OWN_CODE or result is MISSING else result
+        was_at_new_size, _thread.is_at_new_size = _thread.is_at_new_size, True
+        try:
+            return own_code(*arguments, **named)
+        finally:
+            _thread.is_at_new_size = was_at_new_size
+
+    def _is_hot(self, near_misses: list[OtherSizes]) -> bool:
+        if len(self._calls_by_size) > _MAX_COUNTED_SIZES:
+            self._calls_by_size.clear()
+        self._calls_by_size[near_misses[0]] += 1
+        return self._calls_by_size[near_misses[0]] >= CALLS_PER_SIZE[: len(near_misses)][-1]
+
+    def _record(self, state: tuple[Any, ...], must_record: bool, *call: Any) -> Program | None:
         self.allowance = min(self.allowance + 1 / CALLS_PER_RECORDING, MAX_RECORDINGS)
         # During a capture, the recording's own operations would be captured too.
         is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-        if is_capturing or (self.allowance < 1 and level != scope.SURVEY):
-            return OWN_CODE
-        recording = record(module, arguments, named, Recordings)
-        if level != scope.SURVEY:  # a survey's program talks to that survey's listener
-            self.allowance -= 1
-            self.kept = [(state, recording), *self.kept[: MAX_RECORDINGS - 1]] if recording else self.kept
-        result = recording(module, arguments, named) if recording else OWN_CODE
-        return OWN_CODE if result is MISSING else result
+        if is_capturing or (self.allowance < 1 and not must_record):
+            return None
+        program = record(*call)
+        self.allowance -= not must_record
+        if program and state[0] != scope.SURVEY:  # a survey's program talks to that survey's listener
+            self.kept = [(state, program), *self.kept[: MAX_RECORDINGS - 1]]
+        return program
 
 
 def _trace_the_caller() -> bool:
@@ -119,15 +156,17 @@ def _modes() -> tuple[Any, ...]:
         torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cuda", "cpu")
     ]
     device = _C._len_torch_function_stack() and _C._get_function_stack_at(0).device
-    return _C.is_grad_enabled(), autocast, torch.get_default_dtype(), device
+    return _C.is_grad_enabled(), autocast, torch.get_default_dtype(), device, _C._get_cudnn_enabled()
 
 
-def _is_watched() -> bool:
+def must_run_own_code() -> bool:
     """Whether a tracer, a transform, a mode or a global hook must see the model's own operations."""
     return bool(
         _C._len_torch_dispatch_stack()
         or _C._are_functorch_transforms_active()
         or _C._is_tracing()
+        # A checkpoint runs the code again, perhaps under a mode, and needs it to save the same tensors then.
+        or (_C.is_grad_enabled() and _C._autograd._top_saved_tensors_default_hooks(False))
         or forward_ad._current_level >= 0
         or every_module._global_forward_hooks
         or every_module._global_forward_pre_hooks
@@ -168,28 +207,38 @@ class _WithProgram:
 
     def forward(self, /, *arguments: Any, **named: Any) -> Any:
         # A pre-hook may have entered a mode, or replaced `forward` too late for this call.
-        is_stopped = _is_watched() or self._module.forward != self._forward
-        result = OWN_CODE if is_stopped else self._recordings.run(self._module, arguments, named)
-        return self._forward(*arguments, **named) if result is OWN_CODE else result
+        if must_run_own_code() or self._module.forward != self._forward:
+            return self._forward(*arguments, **named)
+        return self._recordings.run(self._module, self._forward, arguments, named)
 
 
 # After a graph break Dynamo would compile this frame by itself, anew for each module.
 layers.never_compile_alone(Recordings.__call__, nor_its_calls=False)
 
 
+def can_fuse(module: nn.Module) -> bool:
+    """Each module that holds a convolution or a norm is recorded by itself, if its parent cannot be."""
+    is_single_layer = type(module).__module__.startswith("torch.nn.modules") and not module._modules
+    is_compiled = (
+        isinstance(module, torch.jit.ScriptModule) or vars(module).get(SLOT) or "_orig_mod" in module._modules
+    )
+    return not (is_single_layer or is_compiled) and any(
+        layers.may_convolve(member) or isinstance(member, _NORMS) for member in module.modules()
+    )
+
+
+def is_converted(module: nn.Module) -> bool:
+    return _RECORDINGS in vars(module)
+
+
 def fuse(model: nn.Module) -> None:
-    """Every module that holds a convolution can be recorded by itself, in case its parent cannot."""
     unfuse(model)
-    for module in model.modules():
-        is_single_layer = type(module).__module__ == nn.modules.conv.__name__
-        if is_single_layer or isinstance(module, torch.jit.ScriptModule) or vars(module).get(_SLOT):
-            continue
-        if any(map(layers.may_convolve, module.modules())):
-            vars(module)[_SLOT] = vars(module)[_RECORDINGS] = Recordings(module)
+    for module in filter(can_fuse, model.modules()):
+        vars(module)[SLOT] = vars(module)[_RECORDINGS] = Recordings(module)
 
 
 def unfuse(model: nn.Module) -> None:
     for module in model.modules():
         vars(module).pop(_RECORDINGS, None)
-        if type(vars(module).get(_SLOT)) is Recordings:
-            del vars(module)[_SLOT]
+        if type(vars(module).get(SLOT)) is Recordings:
+            del vars(module)[SLOT]

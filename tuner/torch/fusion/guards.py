@@ -1,6 +1,7 @@
 """The facts that a recording relied on, as Python source that checks them again."""
 
 import enum
+import re
 import types
 import weakref
 from typing import Any
@@ -11,6 +12,7 @@ MISSING: Any = object()
 
 CONSTANT_TYPES = (
     *(bool, int, float, complex, str, bytes, range, types.NoneType, types.EllipsisType),
+    types.NotImplementedType,
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size),
 )
 
@@ -103,3 +105,12 @@ class Guards:
             self.require(f"{expression} is {name}")
         else:
             self.require(f"(found := {expression}) is {name} or is_same(found, {name})")
+
+    def keep_ends(self, count: int) -> None:
+        """Drops all but so many lines at either end, and the variables that those use."""
+        kept, needed = [], set[str]()
+        for number, line in reversed(list(enumerate(self.lines))):
+            if not count <= number < len(self.lines) - count or line.partition(" = ")[0] in needed:
+                kept.append(line)
+                needed.update(re.findall(r"\bv\d+\b", line))
+        self.lines = kept[::-1]

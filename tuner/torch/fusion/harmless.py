@@ -2,11 +2,12 @@
 
 import dis
 import functools
+import inspect
 import itertools
 import math
 import operator
 import types
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -34,23 +35,36 @@ def is_setting_getter(function: Any) -> bool:
     return is_getter and getattr(torch._C, name, None) is function
 
 
-@functools.lru_cache(maxsize=4096)
-def inspect_code(code: types.CodeType, shared: tuple[str, ...]) -> tuple[str, bool]:
-    """Why the code cannot be recorded, if so, and whether it compares objects by identity.
+class Inspected(NamedTuple):
+    refusal: str = ""  # why the code cannot be recorded
+    compares_identities: bool = False
+    catches: bool = False  # it can go on after an exception
+    has_try: bool = False
 
-    These instructions are all that can get past a stand-in. `shared` names the variables of its closure.
-    """
-    instructions, compares = list(dis.get_instructions(code)), False
-    for before, each, after in zip(instructions, instructions[1:], instructions[2:], strict=False):
-        stores = each.opname.startswith(("STORE_", "DELETE_"))
-        if stores and (
-            each.opname.endswith("_GLOBAL") or (each.opname.endswith("_DEREF") and each.argval in shared)
-        ):
-            return f"{code.co_qualname} sets the variable {each.argval}", False
-        if each.opname == "PUSH_EXC_INFO" and after.opname != "WITH_EXCEPT_START":
-            return f"{code.co_qualname} has a try block", False
-        if each.opname in ("MATCH_CLASS", "MATCH_SEQUENCE", "MATCH_MAPPING"):  # they see the stand-in's type
-            return f"{code.co_qualname} matches a pattern", False
-        compares |= each.opname == "IS_OP" and before.opname != "LOAD_CONST"
-    inner = [inspect_code(each, shared) for each in code.co_consts if isinstance(each, types.CodeType)]
-    return next((reason for reason, _ in inner if reason), ""), compares or any(each for _, each in inner)
+
+@functools.lru_cache(maxsize=4096)
+def inspect_code(code: types.CodeType, shared: tuple[str, ...]) -> Inspected:
+    """These instructions are all that can get past a stand-in. `shared` names its closure's variables."""
+    instructions, compares, catches, has_try = list(dis.get_instructions(code)), False, 0, False
+    for before, this, after in zip(instructions, instructions[1:], instructions[2:], strict=False):
+        is_shared = this.opname.endswith("_GLOBAL") or (
+            this.opname.endswith("_DEREF") and this.argval in shared
+        )
+        if this.opname.startswith(("STORE_", "DELETE_")) and is_shared:
+            return Inspected(f"{code.co_qualname} sets the variable {this.argval}")
+        if this.opname in ("MATCH_CLASS", "MATCH_SEQUENCE", "MATCH_MAPPING"):  # they see the stand-in's type
+            return Inspected(f"{code.co_qualname} matches a pattern")
+        compares |= this.opname == "IS_OP" and before.opname != "LOAD_CONST"
+        has_try |= this.opname == "PUSH_EXC_INFO" and after.opname != "WITH_EXCEPT_START"
+        # A handler ends so. A `with` block has such an end too, and one after COPY only raises again.
+        catches += (this.opname == "POP_EXCEPT" and before.opname != "COPY") - (
+            this.opname == "WITH_EXCEPT_START"
+        )
+    if has_try and code.co_flags & inspect.CO_GENERATOR:
+        return Inspected(f"the generator {code.co_qualname} has a try block")
+    for inner in [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]:
+        found = inspect_code(inner, shared)
+        if found.refusal or found.has_try:
+            return Inspected(found.refusal or f"the local function {inner.co_qualname} has a try block")
+        compares |= found.compares_identities
+    return Inspected("", compares, catches > 0, has_try)

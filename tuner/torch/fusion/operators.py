@@ -8,13 +8,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils._pytree import tree_leaves
 
 _C: Any = torch._C
 _OWNERS = (_C._VariableFunctions, _C.TensorBase, _C._nn, _C._linalg, _C._special, _C._fft)
 _PYTHON_OWNERS = ("torch._tensor", "torch.functional")
 # Recording their bodies would read sizes that they only check, and tie the program to one input shape.
-_WHOLE_FUNCTIONALS = ("group_norm", "interpolate", "adaptive_avg_pool2d", "adaptive_avg_pool3d")
+WHOLE_FUNCTIONALS = (
+    *("batch_norm", "instance_norm", "group_norm", "normalize"),
+    *("interpolate", "adaptive_avg_pool2d", "adaptive_avg_pool3d"),
+)
+NORMS_WITH_STATE = {
+    "batch_norm": "training",
+    "instance_norm": "use_input_stats",
+}  # and what makes them move it
 
 _ARITHMETIC = {
     **{name: name for name in ("add", "sub", "mul", "pow", "matmul")},
@@ -29,12 +35,13 @@ SPECIAL_METHODS = {
     **{f"__{name}__": name for name in ("neg", "abs", "eq", "ne", "lt", "le", "gt", "ge")},
     **{"__invert__": "bitwise_not", "__getitem__": "alias", "__setitem__": "index_put_"},
 }
+CASTS = ("to", "float", "half", "bfloat16", "double", "long", "int", "bool", "type", "type_as")
 # The schemas of these are missing, or leave out that the result may be the argument itself.
 _MAY_RETURN_ARGUMENT = (
-    *("float", "half", "bfloat16", "double", "long", "int", "bool", "type", "type_as"),
+    *CASTS[1:],
     *("sum_to_size", "einsum"),  # where the axes that they sum have a size of one
 )
-# Whether these return the argument itself depends on its strides or its type, which may have no guard.
+# Whether these return the argument itself may depend on its sizes and strides.
 SOMETIMES_IDLE = ("contiguous", "to", *_MAY_RETURN_ARGUMENT)
 _DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 
@@ -56,6 +63,18 @@ PARAMETERS: dict[str, dict[str, Any]] = {
     **{name: {"input": None} for name in ("relu", "relu6", "silu", "hardswish")},
     "batch_norm": _NORM | dict.fromkeys(("training", "momentum", "eps", "cudnn_enabled")),
     "instance_norm": _NORM | dict.fromkeys(("use_input_stats", "momentum", "eps", "cudnn_enabled")),
+    "group_norm": {
+        "input": None,
+        "num_groups": 1,
+        "weight": None,
+        "bias": None,
+        "eps": 1e-5,
+        "cudnn_enabled": True,
+    },
+    "normalize": dict.fromkeys(("input", "p", "dim", "eps", "out")),
+    "interpolate": dict.fromkeys(
+        ("input", "size", "scale_factor", "mode", "align_corners", "recompute_scale_factor", "antialias")
+    ),
     "gelu": {"input": None, "approximate": "none"},
     "hardtanh": {"input": None, "min_val": -1, "max_val": 1},
     "leaky_relu": {"input": None, "negative_slope": 0.01},
@@ -72,17 +91,19 @@ class Operator:
     name: str  # ATen's, without the mark of the in-place form
     in_place: bool
     may_alias: bool  # the result may share memory with an argument
-    is_repeatable: bool  # it draws no random numbers, and changes at most its first argument's values
+    is_known: bool  # to change nothing but its first argument's values, and the random number generator
     tags: frozenset[torch.Tag] = frozenset()  # of any overload
 
 
 def is_tensor_operation(function: Any) -> bool:
     """A wrapper that someone has put in an operation's place is not one, whatever it calls itself."""
     name = getattr(function, "__name__", "")
+    if type(function) is torch._ops.OpOverload:  # as an exported module calls them
+        return function.namespace == "aten"
     if type(function) is types.FunctionType:
         owner = function.__globals__.get("__name__")
         if owner == "torch.nn.functional":
-            return name in _WHOLE_FUNCTIONALS
+            return name in WHOLE_FUNCTIONALS
         return owner in _PYTHON_OWNERS and operator_named(name) is not None
     return any(getattr(owner, name, None) is function for owner in _OWNERS)
 
@@ -90,10 +111,9 @@ def is_tensor_operation(function: Any) -> bool:
 @functools.cache
 def operator_named(name: str) -> Operator | None:
     name = name.partition(".")[0]  # Inductor's graphs call overloads, such as `add.Tensor`
-    if name in _MAY_RETURN_ARGUMENT:
-        return Operator(name, False, True, True)
-    # `interpolate` chooses among the upsampling operators.
-    name = "upsample_nearest2d" if name == "interpolate" else SPECIAL_METHODS.get(name, name)
+    if name in (*_MAY_RETURN_ARGUMENT, "interpolate", "normalize"):
+        return Operator(name, False, name in _MAY_RETURN_ARGUMENT, True)
+    name = SPECIAL_METHODS.get(name, name)
     packet = getattr(torch.ops.aten, name, None)
     if not isinstance(packet, torch._ops.OpOverloadPacket):
         return None
@@ -112,15 +132,15 @@ def operator_named(name: str) -> Operator | None:
         for schema in schemas
         for result in schema.returns
     )
-    is_repeatable = (
+    is_known = (
         written <= {0}
-        and not tags & {torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view}
+        and torch.Tag.inplace_view not in tags
         and (name == "_weight_norm" or not name.startswith("_"))
         and not ("batch_norm" in name or "fake_quant" in name)
         and name not in ("instance_norm", "backward", "requires_grad_", "record_stream")
     )
     may_alias &= "_norm" not in name
-    return Operator(name.removesuffix("_"), bool(written), may_alias, is_repeatable, frozenset(tags))
+    return Operator(name.removesuffix("_"), bool(written), may_alias, is_known, frozenset(tags))
 
 
 def by_name(name: str, arguments: tuple[Any, ...], named: Mapping[str, Any]) -> dict[str, Any]:
@@ -138,27 +158,32 @@ def call_of(node: fx.Node) -> tuple[str, dict[str, Any]]:
     return operator.name if operator and given else "", given
 
 
+def _is_off(switch: Any) -> bool:
+    return switch is None or (type(switch) in (bool, int, float) and not switch)
+
+
 def is_idle_dropout(operator: Operator, given: dict[str, Any]) -> bool:
-    return operator.name in _DROPOUTS and given.get("train") is False
+    return operator.name in _DROPOUTS and bool(given) and (_is_off(given["train"]) or _is_off(given["p"]))
 
 
-def is_repeatable(operator: Operator, given: dict[str, Any]) -> bool:
-    """Some operators draw random numbers or move statistics only when they are asked to."""
-    switches = {
-        "batch_norm": "training",
-        "instance_norm": "running_mean",
-        "scaled_dot_product_attention": "dropout_p",
-    }
-    if given and operator.name == "batch_norm" and given["running_mean"] is None:
-        return True  # as in weight standardisation
-    if given and operator.name in switches:
-        value = given[switches[operator.name]]
-        return value is None or (type(value) in (bool, int, float) and not value)
-    return operator.is_repeatable or is_idle_dropout(operator, given)
+def is_random(operator: Operator, given: dict[str, Any]) -> bool:
+    return torch.Tag.nondeterministic_seeded in operator.tags and not _is_off(given.get("dropout_p", 1))
+
+
+def moved_statistics(operator: Operator, given: dict[str, Any]) -> list[Any]:
+    if operator.name not in NORMS_WITH_STATE or _is_off(given[NORMS_WITH_STATE[operator.name]]):
+        return []
+    return [given[name] for name in ("running_mean", "running_var") if given[name] is not None]
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+    if isinstance(value, tuple | list | dict):
+        return [
+            leaf
+            for item in (value.values() if isinstance(value, dict) else value)
+            for leaf in tensors_in(item)
+        ]
+    return [value] if isinstance(value, Tensor) else []
 
 
 def takes_sizes_from_values(operator: Operator, arguments: tuple[Any, ...], named: Mapping[str, Any]) -> bool:

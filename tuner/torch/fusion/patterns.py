@@ -1,23 +1,26 @@
 """The patterns that are fused, for a recorded call and for Inductor alike.
 
-A chain starts at a convolution, and is offered the steps of its pattern in turn. Each step may take the one
-node that uses the chain's value. A node's `meta` has its result as "val", and in a recorded call also
-"is_dynamic", "memory" and "writes": see graph.py.
+A chain starts at a convolution or a norm, and is offered the steps of its pattern in turn. Each step may
+take the one node that uses the chain's value. graph.py describes what a node's `meta` holds. In Inductor's
+graphs it has only the result.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
 from tuner.torch.fused import Geometry
-from tuner.torch.fusion.operators import CONVOLUTIONS, call_of
+from tuner.torch.fusion.operators import CASTS, CONVOLUTIONS, call_of
+
+DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
 @dataclass
 class Chain:
-    """Nodes that become one call. Its operands and options have the names that fused.py gives them."""
+    """Nodes that become one call. Its operands and options have the names that the fused calls take."""
 
     head: fx.Node
     nodes: list[fx.Node]
@@ -29,6 +32,20 @@ class Chain:
 
 
 Step = Callable[[Chain, fx.Node], bool]
+Pattern = tuple[Callable[[fx.Node], Chain | None], Sequence[Step]]
+
+
+def value_of(node: Any) -> Any:
+    """A tensor with the sizes, strides and type of the node's result. Dynamo has another name for it."""
+    meta = getattr(node, "meta", {})
+    return meta.get("val", meta.get("example_value"))
+
+
+def like(node: fx.Node, other: fx.Node, value: Tensor) -> fx.Node:
+    """Describes a new node that is computed from `other`."""
+    node.meta.update({name: other.meta[name] for name in ("device", "needs_gradient") if name in other.meta})
+    node.meta["val" if "val" in other.meta else "example_value"] = value
+    return node
 
 
 def _per_axis(value: Any, axes: int) -> Any:
@@ -37,7 +54,7 @@ def _per_axis(value: Any, axes: int) -> Any:
     return values if len(values) == axes and all(type(size) is int for size in values) else None
 
 
-def geometry_of(given: Mapping[str, Any], filter_shape: Sequence[int]) -> Geometry | None:
+def _geometry(given: Mapping[str, Any], filter_shape: Sequence[int]) -> Geometry | None:
     """From a convolution's arguments by name. None stands for what is left to PyTorch."""
     axes, padding, groups = len(filter_shape) - 2, given["padding"], given["groups"]
     stride, dilation = _per_axis(given["stride"], axes), _per_axis(given["dilation"], axes)
@@ -59,16 +76,27 @@ def _position(members: Sequence[fx.Node]) -> fx.Node:
     return max([members[0], *(n for member in members for n in member.all_input_nodes if n not in members)])
 
 
-def _is_disturbed(members: Sequence[fx.Node]) -> bool:
-    """Whether running the members together would move a read past a write to the same memory."""
+def _memory_read(node: fx.Node, ignored: Sequence[fx.Node]) -> set[Any]:
+    operands = [operand for operand in node.all_input_nodes if operand not in ignored]
+    return {place for operand in operands for place in operand.meta.get("memory", ())}
+
+
+def _is_written_after(start: fx.Node, operand: fx.Node) -> bool:
+    return any(
+        start < node and operand.meta["memory"] & node.meta.get("writes", set()) for node in start.graph.nodes
+    )
+
+
+def is_disturbed(members: Sequence[fx.Node]) -> bool:
+    """Whether running the members together would move one past another use of memory that either writes."""
     position = _position(members)
     for member in members:
-        operands = [node for node in member.all_input_nodes if node not in members]
-        read = {place for node in operands for place in node.meta.get("memory", ())}
+        read, written = _memory_read(member, members), member.meta.get("writes", set())
         node, last = sorted((member, position))
         while node is not last:
             node = node.next
-            if node not in members and not read.isdisjoint(node.meta.get("writes", ())):
+            clashes = read & node.meta.get("writes", set()) or (written and written & _memory_read(node, ()))
+            if clashes and node not in members:
                 return True
     return False
 
@@ -86,7 +114,7 @@ def _take_padding(chain: Chain) -> None:
     widths = given["pad"]
     is_private = len(pad.users) == 1 and pad is not chain.operands["w"]
     fits = all(type(width) is int and width >= 0 for width in widths) and not any(widths[count:])
-    if is_private and fits and not geometry.transposed and not _is_disturbed([pad, chain.head]):
+    if is_private and fits and not geometry.transposed and not is_disturbed([pad, chain.head]):
         widths = (*widths, *(0,) * count)[:count]
         before = tuple(map(sum, zip(geometry.padding, widths[-2::-2], strict=True)))
         after = tuple(map(sum, zip(geometry.padding_after or geometry.padding, widths[::-2], strict=True)))
@@ -95,6 +123,84 @@ def _take_padding(chain: Chain) -> None:
         )
         chain.take(given, x="input")
         chain.nodes.insert(0, pad)
+
+
+def start_convolution(head: fx.Node) -> Chain | None:
+    name, given = call_of(head)
+    if name not in CONVOLUTIONS:
+        return None
+    x, w = value_of(given["input"]), value_of(given["weight"])
+    if (
+        x is None
+        or w is None
+        or x.dim() != w.dim()
+        or not (geometry := _geometry(given, w.shape))
+        or value_of(head).dtype not in DTYPES
+    ):
+        return None
+    chain = Chain(head, [head], options={"geometry": geometry})
+    chain.take(given, x="input", w="weight", bias="bias")
+    _take_padding(chain)
+    return chain
+
+
+def is_cast(node: fx.Node) -> bool:
+    """Between floating-point types, with no change of device or layout."""
+    if getattr(node.target, "__name__", node.target) not in CASTS or "memory_format" in node.kwargs:
+        return False
+    before, after = node.all_input_nodes[0], node
+    devices = {side.meta.get("device", value_of(side).device) for side in (before, after)}
+    return len(devices) == 1 and value_of(before).dtype in DTYPES and value_of(after).dtype in DTYPES
+
+
+def _start_norm(head: fx.Node, given: Mapping[str, Any], **options: Any) -> Chain | None:
+    """With a cast to fp32 before it, since the kernel computes in fp32 anyway."""
+    x, dtype = given["input"], value_of(head).dtype
+    numbers = [given["eps"], *(options[name] for name in ("momentum", "groups") if name in options)]
+    if (
+        value_of(x).dim() < 3
+        or dtype not in DTYPES
+        or any(type(n) not in (int, float) for n in numbers)
+        or given["eps"] <= 0
+    ):
+        return None
+    chain = Chain(head, [head], {"x": x}, {"epsilon": given["eps"], "dtype": dtype, **options})
+    if (
+        is_cast(x)
+        and len(x.users) == 1
+        and value_of(x).dtype is torch.float32
+        and not is_disturbed([x, head])
+    ):
+        chain.operands["x"] = x.all_input_nodes[0]
+        chain.nodes.insert(0, x)
+    # The backward pass reads x itself, where PyTorch's may read a copy.
+    return None if head.meta["needs_gradient"] and _is_written_after(head, chain.operands["x"]) else chain
+
+
+def start_norm(head: fx.Node) -> Chain | None:
+    name, given = call_of(head)
+    if name == "batch_norm" and type(given["training"]) is bool:
+        chain = _start_norm(head, given, kind="batch", training=given["training"], momentum=given["momentum"])
+    elif name == "group_norm":
+        chain = _start_norm(head, given, kind="group", groups=given["num_groups"])
+    elif name == "instance_norm" and given["use_input_stats"] is True and given["running_mean"] is None:
+        chain = _start_norm(head, given, kind="instance")
+    else:
+        return None
+    if chain:
+        chain.take(given, weight="weight", bias="bias")
+    if chain and name == "batch_norm":
+        chain.take(given, running_mean="running_mean", running_variance="running_var")
+    return chain
+
+
+def start_pixel_norm(head: fx.Node) -> Chain | None:
+    """Each pixel's channels are divided by their length, as in video decoders. It has no backward pass."""
+    name, given = call_of(head)
+    is_match = (
+        name == "normalize" and (given["p"], given["dim"]) == (2, 1) and not head.meta["needs_gradient"]
+    )
+    return _start_norm(head, given, kind="pixel") if is_match else None
 
 
 def _same(one: Any, other: Any) -> bool:
@@ -110,8 +216,14 @@ def _other_operand(chain: Chain, node: fx.Node, names: Sequence[str]) -> Any:
     if given["input"] is not last and (name in ("sub", "div") or node.meta.get("writes")):
         return None
     other = given["other" if given["input"] is last else "input"]
-    before, after, value = last.meta["val"], node.meta["val"], getattr(other, "meta", {}).get("val")
+    before, after, value = last.meta["val"], node.meta["val"], value_of(other)
     is_alike = isinstance(value, Tensor) and before.dtype is after.dtype is value.dtype
+    # A convolution's epilogue and a pixel norm have no backward pass.
+    is_alike &= not node.meta.get("needs_gradient") or chain.options.get("kind") in (
+        "batch",
+        "group",
+        "instance",
+    )
     return other if is_alike and _same(before.shape, after.shape) else None
 
 
@@ -126,7 +238,14 @@ def _per_channel_operand(chain: Chain, node: fx.Node, names: Sequence[str]) -> f
 
 def take_norm(chain: Chain, node: fx.Node) -> bool:
     name, given = call_of(node)
-    if name != "batch_norm" or given["training"] or given["input"] is not chain.head or not given["eps"] > 0:
+    if (
+        name != "batch_norm"
+        or given["training"]
+        or given["input"] is not chain.head
+        or node.meta["needs_gradient"]
+    ):
+        return False
+    if type(given["eps"]) is not float or given["eps"] <= 0:  # or else the scale could be infinite
         return False
     chain.take(given, mean="running_mean", variance="running_var", norm_weight="weight", norm_bias="bias")
     chain.options["epsilon"] = given["eps"]
@@ -166,7 +285,7 @@ def take_residual(chain: Chain, node: fx.Node) -> bool:
     sizes = chain.operands["x"].meta["val"].numel(), value.numel()
     if awaited > 1 and all(type(size) is int for size in sizes) and sizes[0] > sizes[1]:
         return False
-    chain.operands["residual"], chain.options["residual_is_first"] = other, node.args[:1] == (other,)
+    chain.operands["residual"] = other
     return True
 
 
@@ -194,30 +313,68 @@ def take_activation(chain: Chain, node: fx.Node) -> bool:
     return True
 
 
-EPILOGUE = (take_norm, take_scale, take_shift, take_residual, take_identity, take_activation)
+def take_differentiable_activation(chain: Chain, node: fx.Node) -> bool:
+    """After a residual, the backward pass of all but ReLU reads that residual, which PyTorch's does not."""
+    residual = chain.operands.get("residual")
+    is_saved = residual and node.meta.get("needs_gradient") and call_of(node)[0] != "relu"
+    if residual and is_saved and _is_written_after(chain.head, residual):
+        return False
+    return take_activation(chain, node)
+
+
+def take_cast(chain: Chain, node: fx.Node) -> bool:
+    """Back to the type of x. A residual must have the result's type, so it can only follow."""
+    dtype = value_of(chain.operands["x"]).dtype
+    is_operand = is_cast(node) and node.all_input_nodes[0] is chain.nodes[-1]
+    return is_operand and value_of(node).dtype is dtype and "residual" not in chain.operands
+
+
+def take_gain(chain: Chain, node: fx.Node) -> bool:
+    name, given = call_of(node)
+    if name == "mul" and type(given["other"]) in (int, float):
+        chain.options["gain"] = float(given["other"])
+    return "gain" in chain.options
+
+
+def take_weight(chain: Chain, node: fx.Node) -> bool:
+    if other := _per_channel_operand(chain, node, ("mul",)):
+        chain.operands["weight"] = other
+    return bool(other)
+
+
+def take_bias(chain: Chain, node: fx.Node) -> bool:
+    if other := _per_channel_operand(chain, node, ("add",)):
+        chain.operands["bias"] = other
+    name, given = call_of(node)
+    return bool(other) or (name == "add" and type(given["other"]) in (int, float) and given["other"] == 0)
+
+
+def _start_epilogue(head: fx.Node) -> Chain | None:
+    return None if head.meta.get("needs_gradient") else start_convolution(head)
+
+
+PATTERNS: tuple[Pattern, ...] = (
+    (_start_epilogue, (take_norm, take_scale, take_shift, take_residual, take_identity, take_activation)),
+    (start_norm, (take_cast, take_residual, take_identity, take_differentiable_activation, take_cast)),
+    (start_pixel_norm, (take_cast, take_gain, take_weight, take_bias, take_activation)),
+)
 
 
 def next_node(chain: Chain) -> fx.Node | None:
     """What could join the chain, since nothing else needs the chain's value as a tensor."""
     users = list(chain.nodes[-1].users)
-    return users[0] if len(users) == 1 and not _is_disturbed([*chain.nodes, *users]) else None
+    return users[0] if len(users) == 1 and not is_disturbed([*chain.nodes, *users]) else None
 
 
-def chains(graph: fx.Graph, steps: Sequence[Step]) -> Iterator[Chain]:
-    """One for each convolution, even where nothing joins it. Replace each before taking the next."""
+def chains(graph: fx.Graph, patterns: Sequence[Pattern]) -> Iterator[Chain]:
+    """Also those that nothing has joined. Replace each before taking the next."""
     for head in list(graph.nodes):
-        name, given = call_of(head)
-        if name not in CONVOLUTIONS or not (
-            geometry := geometry_of(given, given["weight"].meta["val"].shape)
-        ):
-            continue
-        chain = Chain(head, [head], options={"geometry": geometry})
-        chain.take(given, x="input", w="weight", bias="bias")
-        _take_padding(chain)
-        for step in steps:
-            if (node := next_node(chain)) and step(chain, node):
-                chain.nodes.append(node)
-        yield chain
+        for start, steps in patterns:
+            if not head._erased and (chain := start(head)):
+                for step in steps:
+                    if (node := next_node(chain)) and step(chain, node):
+                        chain.nodes.append(node)
+                yield chain
 
 
 def replace(chain: Chain, write: Callable[[], fx.Node], keep: int = 0) -> fx.Node:
@@ -225,6 +382,8 @@ def replace(chain: Chain, write: Callable[[], fx.Node], keep: int = 0) -> fx.Nod
     with chain.head.graph.inserting_before(_position(chain.nodes).next):
         node = write()
     node.meta.update(chain.nodes[-1].meta)
+    if "writes" in node.meta:  # only running statistics, since all else that the chain changed was its own
+        node.meta["writes"] = chain.head.meta["writes"]
     chain.nodes[-1].replace_all_uses_with(node)
     for member in reversed(chain.nodes[keep:]):
         node.graph.erase_node(member)

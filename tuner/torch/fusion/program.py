@@ -2,66 +2,28 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
-from tuner.torch import fused, scope
-from tuner.torch.fusion import patterns
-from tuner.torch.fusion.graph import CONTAINERS, Tracer, unlisted_convolution
+from tuner.torch import scope
+from tuner.torch.fusion import layouts, rewrite
+from tuner.torch.fusion.graph import Tracer
 from tuner.torch.fusion.guards import Guards, Unrecordable
-from tuner.torch.fusion.patterns import Chain
 
 OWN_CODE: Any = object()  # from a program whose guards say that recording would fail again
+# The module's own code is always right, so a refusal needs only the guards that are likely to be its cause:
+# the first, on the arguments, and the last.
+_REFUSAL_GUARDS = 100
 
 Program = Callable[[torch.nn.Module, tuple[Any, ...], dict[str, Any]], Any]
 
 
-def _as_scale(values: Tensor, divides: bool) -> Tensor:
-    scale = values.reshape(-1).float()
-    return scale.reciprocal() if divides else scale
+class OtherSizes(NamedTuple):
+    """From a program that serves one size, if all of its other guards hold."""
 
-
-def _as_bias(values: Tensor, subtracts: bool, bias: Tensor | None) -> Tensor:
-    shift = -values.reshape(-1) if subtracts else values.reshape(-1)
-    return shift if bias is None else bias + shift
-
-
-def _why_no_more(chain: Chain) -> str:
-    users = list(chain.nodes[-1].users)
-    if "activation" in chain.options:
-        return ""
-    if len(users) != 1:
-        return "the value is used more than once" if users else "the value is not used"
-    if users[0].op == "output" or getattr(users[0].target, "func", None) in CONTAINERS:
-        return "the module returns the value"
-    name = users[0].target.__name__.strip("_")  # type: ignore[union-attr]
-    return f"{name} follows" if patterns.next_node(chain) else "an operand changes in between"
-
-
-def _listed(call: fused.Convolution, module: Any, remark: str, *tensors: Tensor) -> Tensor:
-    """Tells the survey of the fused call, and not of the operations that compute its result."""
-    listener: Any = scope.thread.listener
-    with listener.inside(module, remark):
-        call.by_convtune(tensors)
-    return call.by_pytorch(tensors, unlisted_convolution)
-
-
-def _write_call(tracer: Tracer, chain: Chain, level: int) -> fx.Node:
-    operands, options, dtype = chain.operands, chain.options, chain.head.meta["val"].dtype
-    for name in ("x", "w", "bias"):  # as autocast has done
-        if name in operands and operands[name].meta["val"].dtype is not dtype:
-            operands[name] = tracer.add(Tensor.to, (operands[name], dtype), {})
-    if "scale" in operands:
-        operands["scale"] = tracer.add(_as_scale, (operands["scale"], options.pop("divides")), {})
-    if "shift" in operands:
-        arguments = operands.pop("shift"), options.pop("subtracts"), operands.get("bias")
-        operands["bias"] = tracer.add(_as_bias, arguments, {})
-    call: Any = fused.Convolution(tuple(operands), **options)
-    if level == scope.SURVEY:
-        call = partial(_listed, call, chain.head.meta["module"](), _why_no_more(chain))
-    return tracer.add(call, tuple(operands.values()), {}, "another_fused_layer")
+    sizes: tuple[Any, ...]
 
 
 class _AfterGuards(fx.CodeGen):
@@ -76,23 +38,37 @@ class _AfterGuards(fx.CodeGen):
             "def program(module, arguments, named):",
             "    try:",
             *[f"        {line}" for line in self._guards.lines],
-            "    except (LookupError, AttributeError, ValueError): return MISSING",
+            "    except (LookupError, AttributeError, ValueError, ArithmeticError): return MISSING",
         ]
         return "\n".join(lines)
 
 
-def _compile(title: str, tracer: Tracer, guards: Guards) -> Program:
-    # One call of C++ checks classes, types, devices, ranks, `requires_grad`, and that no two are the same.
+def _guard_tensors(tracer: Tracer, guards: Guards) -> None:
+    """One call of C++ checks classes, types, devices, ranks, `requires_grad`, and that all differ."""
     sizes, strides = [], []
-    for node, tensor in tracer.outside.items():
+    for node, tensor in tracer.tensors.items():
         sizes.append([None] * tensor.dim() if node.meta["is_dynamic"] else list(tensor.shape))
         strides.append([None] * tensor.dim() if node.meta["is_dynamic"] else list(tensor.stride()))
     check = torch._C._dynamo.guards.TensorGuards(
-        *tracer.outside.values(), dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
+        *tracer.tensors.values(), dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
     )
-    guards.require(f"{guards.name(check)}.check({', '.join(str(node.target) for node in tracer.outside)})")
-    tracer.graph.set_codegen(_AfterGuards(guards))
-    code = tracer.graph.python_code("")
+    guards.require(f"{guards.name(check)}.check({', '.join(str(node.target) for node in tracer.tensors)})")
+
+
+def _inputs(tracer: Tracer) -> dict[Any, Tensor]:
+    return {node.target: tensor for node, tensor in tracer.tensors.items() if node.meta["is_dynamic"]}
+
+
+def _guard_sizes(tracer: Tracer, guards: Guards, may_hold: bool) -> None:
+    inputs, result = _inputs(tracer), guards.name(OtherSizes)
+    found = guards.bind(f"({''.join(f'{variable}.shape, {variable}.stride(), ' for variable in inputs)})")
+    sizes = tuple(part for tensor in inputs.values() for part in (tensor.shape, tensor.stride()))
+    guards.lines.append(f"if {found} != {guards.name(sizes if may_hold else None)}: return {result}({found})")
+
+
+def _compile(title: str, graph: fx.Graph, guards: Guards) -> Program:
+    graph.set_codegen(_AfterGuards(guards))
+    code = graph.python_code("")
     exec(compile(code.src, f"<convtune: {title}>", "exec"), namespace := code.globals | guards.namespace)
     return namespace.pop("program")
 
@@ -102,23 +78,53 @@ def _at_level(level: int, program: Program, *call: Any) -> Any:
         return program(*call)
 
 
-def refusal(title: str, tracer: Tracer, guards: Guards) -> Program:
+def _or_own_code(program: Program, *call: Any) -> Any:
+    """The module's code has a handler for the error, and the program has changed nothing."""
+    try:
+        return program(*call)
+    except Exception:
+        return OWN_CODE
+
+
+def refusal(title: str, tracer: Tracer, needs_sizes: bool) -> Program:
+    """What tells, for less than a recording costs, that recording would end in the same way."""
+    tracer.tensors = {node: tensor for node, tensor in tracer.tensors.items() if node.meta["is_dynamic"]}
+    _guard_tensors(tracer, tracer.guards)
+    if needs_sizes:
+        _guard_sizes(tracer, tracer.guards, may_hold=False)
+    for condition in tracer.conditions:
+        tracer.guards.require(condition)
+    tracer.guards.keep_ends(_REFUSAL_GUARDS)
     tracer.graph = fx.Graph()
     tracer.graph.output(tracer.constant(OWN_CODE))
-    return _compile(title, tracer, guards)
+    return _compile(title, tracer.graph, tracer.guards)
 
 
-def write(title: str, tracer: Tracer, guards: Guards, level: int) -> Program:
-    graph, is_fused = tracer.graph, False
-    if level == scope.OFF or not (level >= scope.FORCED or any(t.is_cuda for t in tracer.outside.values())):
-        raise Unrecordable("convtune does not take its convolutions here")
-    if tracer.reads_sizes:
-        for node in graph.nodes:
-            node.meta["is_dynamic"] = False
-    for chain in patterns.chains(graph, patterns.EPILOGUE):
-        patterns.replace(chain, partial(_write_call, tracer, chain, level))
-        is_fused = True
-    if not is_fused:
-        raise Unrecordable("it runs no convolution")
-    program = _compile(title, tracer, guards)
+def _fix_sizes(tracer: Tracer) -> None:
+    """The patterns then see plain numbers."""
+    for node in tracer.graph.nodes:
+        node.meta["is_dynamic"] = False
+        if not tracer.sizes.keys().isdisjoint(node.all_input_nodes):
+            node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), lambda n: tracer.sizes.get(n, n))
+
+
+def write(title: str, tracer: Tracer, level: int, has_try: bool) -> Program:
+    guards, devices = tracer.guards, {tensor.device.type for tensor in tracer.tensors.values()}
+    if level == scope.OFF or not ("cuda" in devices or (level >= scope.FORCED and "cpu" in devices)):
+        raise Unrecordable("convtune does not take its layers here")
+    if not rewrite.has_layers(tracer.graph):
+        raise Unrecordable("it runs no convolution and no norm")
+    _guard_tensors(tracer, guards)
+    for variable, tensor in _inputs(tracer).items():
+        if tensor.dim() > 2:  # the layouts of all values follow from these
+            order = layouts.axis_order
+            guards.require(f"{guards.name(order)}({variable}) == {guards.name(order(tensor))}")
+    if tracer.has_fixed_sizes:
+        _guard_sizes(tracer, guards, may_hold=True)
+        _fix_sizes(tracer)
+    for condition in tracer.conditions:
+        guards.require(condition)
+    rewrite.fuse(tracer.graph, is_surveyed=level == scope.SURVEY)
+    program = _compile(title, tracer.graph, guards)
+    program = partial(_or_own_code, program) if has_try and not tracer.has_effects else program
     return program if level == scope.level() else partial(_at_level, level, program)

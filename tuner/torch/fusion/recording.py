@@ -1,18 +1,19 @@
 """Records one call of a module, with the modules that it calls in turn."""
 
 import weakref
+from functools import partial
 from typing import Any
 
 from torch import nn
+from torch.autograd.graph import saved_tensors_hooks
 
 from tuner.torch import layers, scope
 from tuner.torch.fusion import program
-from tuner.torch.fusion.graph import OperationFailed
+from tuner.torch.fusion.graph import NeedsSizes, OperationFailed
 from tuner.torch.fusion.guards import Unrecordable
 from tuner.torch.fusion.sandbox import Sandbox, pytorchs_own
 from tuner.torch.fusion.stand_ins import StandIn, target_of
 
-_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 CALL_IMPL = pytorchs_own("_call_impl")
 
 
@@ -27,28 +28,38 @@ def has_users_hooks(module: nn.Module) -> bool:
     return bool(module._backward_hooks or module._backward_pre_hooks) or not all(map(_is_convtunes, hooks))
 
 
+def _additions(own_slot: type, attributes: dict[str, Any]) -> Any:
+    """What a module's call runs besides `forward`: its hooks, or None if the call has been taken over."""
+    slot = attributes.get("_compiled_call_impl")
+    if "_call_impl" in attributes or not (slot is None or type(slot) is own_slot):
+        return None
+    if attributes["_backward_hooks"] or attributes["_backward_pre_hooks"]:
+        return None
+    before, after = attributes["_forward_pre_hooks"], attributes["_forward_hooks"]
+    return (*before.values(), *after.values()) if before or after else ()
+
+
 class _Recorder:
-    def __init__(self, own_slot: type) -> None:
-        self.sandbox, self._own_slot = Sandbox(self._call_module), own_slot
+    def __init__(self, own_slot: type, may_fix_sizes: bool) -> None:
+        self.sandbox, self._additions = (
+            Sandbox(self._call_module, may_fix_sizes),
+            partial(_additions, own_slot),
+        )
         self.level = scope.level()  # the highest that a hook of convtune's would set
 
     def _call_module(self, stand_in: StandIn, /, *arguments: Any, **named: Any) -> Any:
         """`nn.Module.__call__`."""
         sandbox, guards, module = self.sandbox, self.sandbox.guards, target_of(stand_in).value
         attributes, path = sandbox.instance_dictionary(stand_in)
-        slot = type(attributes.get("_compiled_call_impl"))
-        guards.require(f"type({path}.get('_compiled_call_impl')) is {guards.name(slot)}")
-        if slot not in (type(None), self._own_slot):
-            raise Unrecordable(f"its {type(module).__name__} is compiled")
-        guards.require_constant(f"('_call_impl' in {path})", "_call_impl" in attributes)
-        if sandbox.member(type(module), "_call_impl") is not CALL_IMPL or "_call_impl" in attributes:
+        if sandbox.member(type(module), "_call_impl") is not CALL_IMPL:
             raise Unrecordable(f"its {type(module).__name__} is called in a way of its own")
         if has_users_hooks(module):
             guards.require(f"{guards.name(has_users_hooks)}({target_of(stand_in).path})")
             raise Unrecordable(f"its {type(module).__name__} has a hook")
-        for table in _HOOK_TABLES:
-            hooks, text = list(attributes[table].values()), f"{path}[{table!r}]"
-            guards.require(f"[*{text}.values()] == {guards.name(hooks)}" if hooks else f"not {text}")
+        found = self._additions(attributes)
+        guards.require(f"{guards.name(self._additions)}({path}) == {guards.name(found)}")
+        if found is None:
+            raise Unrecordable(f"its {type(module).__name__} is compiled, or is called in a way of its own")
         return self.forward(stand_in, arguments, named)
 
     def forward(self, stand_in: Any, arguments: Any, named: Any) -> Any:
@@ -67,23 +78,27 @@ def level_inside(module: nn.Module) -> int:
 
 
 def record(
-    module: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any], own_slot: type
+    module: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any], own_slot: type, may_fix_sizes: bool
 ) -> program.Program | None:
     """None if PyTorch refuses these arguments. The module's own hooks are left to the caller."""
-    recorder = _Recorder(own_slot)
+    recorder = _Recorder(own_slot, may_fix_sizes)
     sandbox, title = recorder.sandbox, type(module).__name__
     try:
         try:
+            sandbox.is_wrapping_arguments = True
             inputs = sandbox.wrap(arguments, "arguments"), sandbox.wrap(named, "named")
-            sandbox.finish(recorder.forward(sandbox.wrap(module, "module"), *inputs))
+            sandbox.is_wrapping_arguments = False
+            # No kernel is compiled for these operations, and nothing is saved for their backward pass.
+            with scope.paused(), saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing):
+                sandbox.finish(recorder.forward(sandbox.wrap(module, "module"), *inputs))
+            return program.write(title, sandbox.tracer, recorder.level, sandbox.has_try)
         except Exception as error:  # the model's own, or from what a stand-in cannot do
             raise Unrecordable(f"recording it raised {type(error).__name__}: {error}") from None
-        return program.write(title, sandbox.tracer, sandbox.guards, recorder.level)
     except OperationFailed:
         return None
     except Unrecordable as refusal:
         if listener := scope.thread.listener:
-            listener.refusals[module] = str(refusal)  # type: ignore[attr-defined]
-        return program.refusal(title, sandbox.tracer, sandbox.guards)
+            listener.refusals[module] = str(refusal)
+        return program.refusal(title, sandbox.tracer, needs_sizes=type(refusal) is NeedsSizes)
     finally:
         sandbox.close()

@@ -7,11 +7,15 @@ while they hold, the code would take the same path and ask for the same tensor o
 
 import abc
 import builtins
+import dataclasses
 import functools
+import importlib.util
+import inspect
 import sys
 import types
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -21,14 +25,26 @@ from tuner.torch.fusion import graph, operators
 from tuner.torch.fusion.graph import CONTAINERS, Symbol, Tracer, state_of
 from tuner.torch.fusion.guards import MISSING, Guards, Unrecordable, class_member, is_constant, is_plain_enum
 from tuner.torch.fusion.harmless import HARMLESS_FUNCTIONS, HARMLESS_TYPES, inspect_code, is_setting_getter
-from tuner.torch.fusion.stand_ins import Method, StandIn, Super, Target, required, target_of
+from tuner.torch.fusion.results import Results
+from tuner.torch.fusion.sizes import Shape, Size
+from tuner.torch.fusion.stand_ins import Made, Method, StandIn, Super, Target, required, target_of
+from tuner.torch.fusion.substitutes import Substitutes
 
 MAX_ITEMS = 1024  # of a list or a dictionary, each of which gets a guard
 
-_IDENTIFIED = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type)
+_IDENTIFIED = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type, torch._ops.OpOverload)
 _SLOT_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType)
 # Their attributes are found as `object`'s are. Those of a `threading.local` or a weak proxy are not.
-_USUAL_LOOKUPS = (*HARMLESS_TYPES, object, defaultdict, types.SimpleNamespace, functools.partial)
+_USUAL_LOOKUPS = (
+    *HARMLESS_TYPES,
+    object,
+    defaultdict,
+    types.SimpleNamespace,
+    functools.partial,
+    types.CodeType,
+    ContextVar,
+    torch.finfo,
+)
 # Other metaclasses look at the instance, as those of `torch.FloatTensor`, `nn.Buffer` and protocols do.
 _INSTANCE_CHECKS = [vars(each)["__instancecheck__"] for each in (type, abc.ABCMeta, type(nn.Parameter))]
 
@@ -45,7 +61,8 @@ class _Globals(dict[str, Any]):
         self._sandbox, self._real = sandbox, real
 
     def _import(self, name: str, _globals: Any, _locals: Any, members: Any, level: int) -> Any:
-        if level or name not in sys.modules:  # loading it would run its code
+        name = importlib.util.resolve_name("." * level + name, self._real.get("__package__"))
+        if name not in sys.modules:  # loading it would run its code
             raise Unrecordable(f"it imports {name}")
         name = name if members else name.partition(".")[0]
         return self._sandbox.wrap(sys.modules[name], f"{self._sandbox.guards.name(sys.modules)}[{name!r}]")
@@ -59,14 +76,16 @@ class _Globals(dict[str, Any]):
 
 
 class Sandbox:
-    def __init__(self, call_module: Callable[..., Any]) -> None:
+    def __init__(self, call_module: Callable[..., Any], may_fix_sizes: bool) -> None:
         self.guards = Guards()
-        self.tracer = Tracer(self.guards, self._read_tensor)
+        self.tracer = Tracer(self.guards, self._read_tensor, may_fix_sizes)
+        self._results, self._substitutes = Results(self.tracer), Substitutes(self)
+        self.is_wrapping_arguments = False
+        self.has_try = self.catches = False  # around a tensor operation, as in `inspect_code`
         self._compares_identities = self._hashes_identities = False
         self._by_expression: dict[str, Any] = {}
         self._by_identity: dict[int, tuple[Any, Any, str]] = {}
         self._targets: list[Target] = []
-        self._copies: list[tuple[Any, list[Any]]] = []
         self._functions: dict[Any, Callable[..., Any]] = {}
         self._models: dict[int, Any] = {
             id(real): model
@@ -81,11 +100,7 @@ class Sandbox:
                 (object.__eq__, self._is_identical),
                 (object.__ne__, object.__ne__),  # which asks the stand-in's `__eq__`
                 (object.__hash__, self._hash),
-                (torch._C._log_api_usage_once, lambda name: None),
-                # A program runs under no mode, and on no subclass.
-                (torch._C._has_torch_function, lambda *_: False),
-                (torch._C._has_torch_function_unary, lambda *_: False),
-                (torch._C._has_torch_function_variadic, lambda *_: False),
+                *self._substitutes.table(),
             ]
         }
 
@@ -128,9 +143,9 @@ class Sandbox:
                 self.wrap(value.__func__, f"{path}.__func__"),
                 self.wrap(value.__self__, f"{path}.__self__"),
             )
-            return self._internal(Method(*parts))
+            return self.internal(Method(*parts))
         if kind in (Tensor, nn.Parameter):
-            wrapped = self.tracer.placeholder(value, path, is_state)
+            wrapped = self.tracer.outside(value, path, is_state)
         elif issubclass(kind, Tensor):
             raise Unrecordable(f"it uses a {kind.__name__}")
         elif kind in CONTAINERS:
@@ -149,7 +164,7 @@ class Sandbox:
             self._by_expression[name] = self._stand_in(value, name)
         return self._by_expression[name]
 
-    def _internal(self, value: Any) -> StandIn:
+    def internal(self, value: Any) -> StandIn:
         return self._stand_in(value, "")
 
     def _copy(self, container: Any, path: str) -> Any:
@@ -172,36 +187,21 @@ class Sandbox:
             self.guards.require(f"len({path}) == {len(container)}")
             items = [self.wrap(each, f"{path}[{index}]") for index, each in enumerate(container)]
         copy = type(container)(items)
-        self._copies.append((copy, _contents(copy)))
+        self._results.watch(copy, path, self.is_wrapping_arguments)
         return copy
-
-    def _result(self, value: Any, made: dict[int, Any]) -> Any:
-        """What makes the returned value again. A container that is returned twice is made once."""
-        kind = type(value)
-        if is_constant(value):
-            return self.tracer.constant(value)
-        if kind in CONTAINERS and id(value) not in made:
-            if getattr(value, "__dict__", None):
-                raise Unrecordable("it returns a dictionary that has attributes")
-            if kind is not tuple and any(value is copy for copy, _ in self._copies):
-                raise Unrecordable("it returns a list or a dictionary that it did not make")
-            items = [*value.items()] if kind in (dict, OrderedDict) else value
-            made[id(value)] = (
-                self.tracer.add(kind, ([self._result(item, made) for item in items],), {}),
-                items,
-            )
-        return made[id(value)][0] if kind in CONTAINERS else self.tracer.argument(value)
 
     def finish(self, result: Any) -> None:
         """Ends the graph, and checks what could not be seen at the time."""
-        self.tracer.graph.output(self._result(result, {}))
-        for copy, contents in self._copies:
-            if list(map(id, contents)) != list(map(id, _contents(copy))) or getattr(copy, "__dict__", None):
-                raise Unrecordable("it changes a list or a dictionary")
+        self._results.finish(result)
+        self._substitutes.finish()
+        if self.catches and self.tracer.has_effects:
+            raise Unrecordable(
+                "it catches errors, and changes state that a second attempt would change again"
+            )
         if self._compares_identities and self.tracer.may_have_returned_argument:
             raise Unrecordable("it may compare tensors by identity")
-        if self._compares_identities or self._hashes_identities:
-            paths = [path for _, _, path in self._by_identity.values()]
+        if self._compares_identities or self._hashes_identities or self._results.has_written:
+            paths = [path for _, wrapped, path in self._by_identity.values() if type(wrapped) is not Symbol]
             self.guards.require(f"len({{*map(id, [{', '.join(paths)}])}}) == {len(paths)}")
 
     # Attributes.
@@ -227,11 +227,11 @@ class Sandbox:
         """What a class's attribute gives on an instance."""
         kind, text = type(found), self.guards.name(found)
         if kind is types.FunctionType or kind in _SLOT_METHODS:
-            return self._internal(Method(self._fixed(found), owner))
+            return self.internal(Method(self._fixed(found), owner))
         if kind is staticmethod:
             return self.wrap(found.__func__, f"{text}.__func__")
         if kind is classmethod:
-            return self._internal(Method(self.wrap(found.__func__, f"{text}.__func__"), self._type(owner)))
+            return self.internal(Method(self.wrap(found.__func__, f"{text}.__func__"), self._type(owner)))
         if kind is property:
             return self.wrap(found.fget, f"{text}.fget")(owner)
         if kind in (types.MemberDescriptorType, types.GetSetDescriptorType) and type(owner) is StandIn:
@@ -248,12 +248,16 @@ class Sandbox:
 
     def special(self, stand_in: StandIn, name: str) -> Any:
         """A method that Python looks up in the class alone."""
+        if type(target_of(stand_in).value) is Made:
+            self.read(stand_in, name)
         found = self.member(self._type_of(stand_in), name)
         return found if found is MISSING else self._described(found, stand_in, name)
 
     def read(self, stand_in: StandIn, name: str) -> Any:
         target = target_of(stand_in)
         value = target.value
+        if type(value) is Made:
+            raise Unrecordable(f"it reads {name} of a {value.kind.__name__} that it has made")
         if type(value) is Super:
             found = self.member(self._type_of(value.owner), name, value.after)
             if found is MISSING:
@@ -304,7 +308,7 @@ class Sandbox:
         if name in graph.QUERIES and type(found) is types.GetSetDescriptorType:
             return self.tracer.query(symbol, name)
         if name in graph.QUERIES and (name == "__len__" or operators.is_tensor_operation(found)):
-            return self._internal(Method(functools.partial(self.tracer.query, symbol), name))
+            return self.internal(Method(functools.partial(self.tracer.query, symbol), name))
         if name == "__class__":
             return self._type(symbol)
         if type(found) is types.FunctionType or type(found) in _SLOT_METHODS:
@@ -317,7 +321,15 @@ class Sandbox:
         if type(value) is Symbol:
             return type(state_of(value).example)
         if type(value) is not StandIn:
-            return type(value)
+            return (
+                torch.Size
+                if type(value) is Shape
+                else value.__class__
+                if type(value) is Size
+                else type(value)
+            )
+        if type(made := target_of(value).value) is Made:
+            return made.kind
         if not target_of(value).path:
             raise Unrecordable("it inspects a method")
         return type(target_of(value).value)
@@ -351,7 +363,7 @@ class Sandbox:
             while type(frame.f_globals) is not _Globals:
                 frame = frame.f_back
             arguments = frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]]
-        return self._internal(Super(_real(arguments[0]), arguments[1]))
+        return self.internal(Super(_real(arguments[0]), arguments[1]))
 
     # Calls.
 
@@ -376,40 +388,77 @@ class Sandbox:
                 value(*arguments), f"{target.path}({', '.join(map(self.guards.name, arguments))})"
             )
         if operators.is_tensor_operation(value):
-            return self.tracer.apply(value, arguments, named)
+            return self._operation(value, arguments, named)
+        if kind is types.FunctionType and value.__code__.co_qualname.startswith(
+            "wrap_dunder_call_ctx_manager."
+        ):
+            wrapper = inspect.getclosurevars(value).nonlocals
+            if (
+                type(wrapper["self"]).__name__ == "DynamoConfigPatchProxy"
+            ):  # around an exported module's checks
+                return self._fixed(wrapper["func"])(*arguments, **named)
         if kind is types.FunctionType:
-            return self._confined(value, target.path)(*arguments, **named)
+            return self.confined(value)(*arguments, **named)
+        if isinstance(value, type) and (dataclasses.is_dataclass(value) or hasattr(value, "_fields")):
+            return self.internal(self._results.make(value, arguments, named))
         raise Unrecordable(f"it calls {getattr(value, '__qualname__', value.__name__)}")
 
-    def _confined(self, function: types.FunctionType, path: str) -> Callable[..., Any]:
+    def _operation(self, function: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        if (
+            type(function) is types.FunctionType
+            and (name := function.__name__) in operators.WHOLE_FUNCTIONALS
+        ):
+            inner = hasattr(torch, name) and _real(getattr(self._fixed(torch), name))
+            if inner and not operators.is_tensor_operation(inner):
+                return self.confined(function)(*arguments, **named)
+            # By name, since the functional and the operator under it order their arguments differently.
+            (bound := _signature(function).bind(*arguments, **named)).apply_defaults()
+            arguments, named = (), bound.arguments
+        if self._results.has_made:
+            raise Unrecordable("it goes on after making an object")
+        self._results.note_writes()
+        return self.tracer.apply(function, arguments, named)
+
+    def confined(self, function: Any) -> Callable[..., Any]:
         """The same code, with stand-ins for all that it can reach."""
         if function in self._functions:
             return self._functions[function]
-        code = function.__code__
+        code, path = function.__code__, self.guards.name(function)
         self.guards.require(f"{path}.__code__ is {self.guards.name(code)}")
-        reason, compares = inspect_code(code, code.co_freevars)
-        if reason:
-            raise Unrecordable(reason)
+        inspected = inspect_code(code, code.co_freevars)
+        if inspected.refusal:
+            raise Unrecordable(inspected.refusal)
         # PyTorch's own code compares only types and sentinels so, which have guards of their own.
         is_pytorchs = function.__globals__.get("__name__", "").split(".")[0] == "torch"
-        self._compares_identities |= compares and not is_pytorchs
+        self._compares_identities |= inspected.compares_identities and not is_pytorchs
         closure = tuple(
             types.CellType(self.wrap(cell.cell_contents, f"{path}.__closure__[{index}].cell_contents"))
             for index, cell in enumerate(function.__closure__ or ())
         )
         defaults = self.wrap(function.__defaults__, f"{path}.__defaults__")
+        # A handler could take a stand-in's failure for the model's own, so the code runs without any.
+        code = code.replace(co_exceptiontable=b"") if inspected.has_try else code
         confined = types.FunctionType(code, _Globals(self, function.__globals__), None, defaults, closure)
         if code.co_kwonlyargcount:
             confined.__kwdefaults__ = self.wrap(function.__kwdefaults__, f"{path}.__kwdefaults__")
-        self._functions[function] = confined
-        return confined
+        tried = functools.partial(self._without_raising, confined, inspected.catches)
+        return self._functions.setdefault(function, tried if inspected.has_try else confined)
+
+    def _without_raising(self, function: Any, catches: bool, /, *arguments: Any, **named: Any) -> Any:
+        nodes = len(self.tracer.graph.nodes)
+        try:
+            result = function(*arguments, **named)
+        except Exception as error:
+            raise Unrecordable(f"{function.__qualname__} has a try block, and raises {error!r}") from None
+        if len(self.tracer.graph.nodes) > nodes:
+            self.has_try, self.catches = True, self.catches or catches
+        return result
+
+
+_signature = functools.cache(inspect.signature)
 
 
 def _real(classes: Any) -> Any:
     if type(classes) is tuple:
         return tuple(map(_real, classes))
     return target_of(classes).value if type(classes) is StandIn else classes
-
-
-def _contents(container: Any) -> list[Any]:
-    return [*container, *container.values()] if isinstance(container, dict) else list(container)

@@ -37,6 +37,9 @@ class StandIn:
         return map(required(self, "__getitem__"), reversed(range(required(self, "__len__")())))
 
     def __repr__(self) -> str:
+        target = target_of(self)
+        if isinstance(target.value, type) and type(target.value).__repr__ is type.__repr__:
+            return target.sandbox.wrap(repr(target.value), f"repr({target.path})")
         raise Unrecordable("it turns an object into text")
 
 
@@ -57,6 +60,14 @@ class Method:
 class Super:
     after: type
     owner: StandIn
+
+
+@dataclass
+class Made:
+    """An instance of a dataclass or a named tuple, which the code may only return."""
+
+    kind: type
+    node: Any
 
 
 def target_of(stand_in: Any) -> Target:

@@ -1,4 +1,4 @@
-"""The pass as Inductor sees it: its place in the config, its part of the cache key, and the op's lowering."""
+"""The passes as Inductor sees them: their settings, their part of the cache key, and the op's lowering."""
 
 import hashlib
 from functools import cache, partial
@@ -44,9 +44,8 @@ def _is_served(device: torch.device) -> bool:
     if device.type != "cuda" or level != scope.ON:
         return device.type in ("cuda", "cpu") and level == scope.FORCED
     try:
-        return settings.current().find_mode not in PREDICTING_MODES or records.ships_records_for(
-            probe_device(device.index)
-        )
+        is_tuned_here = settings.current().find_mode not in PREDICTING_MODES
+        return is_tuned_here or records.ships_records_for(probe_device(device.index))
     except (RuntimeError, ImportError, OSError):  # the first call says so
         return False
 
@@ -64,37 +63,54 @@ def _source_digest() -> str:
     return hashlib.sha256(b"".join(each.read_bytes() for each in sources)).hexdigest()
 
 
-class EpiloguePass(custom_graph_pass.CustomGraphPass):
+def _is_for_another_process() -> bool:
+    """Code that is saved whole may be loaded where convtune is missing, and C++ cannot call our op at all."""
+    is_precompiled = torch._functorch.config.bundled_autograd_cache or config.triton.autotune_at_compile_time
+    return bool(is_precompiled or config.cpp_wrapper or V.aot_compilation is True)
+
+
+class _Pass(custom_graph_pass.CustomGraphPass):
     """Runs the user's own passes first, so that they see the graph that they were written for."""
 
     def __init__(self, earlier: Any) -> None:
         self.earlier = earlier
         self._passes = list(earlier) if isinstance(earlier, list | tuple) else [earlier] if earlier else []
 
-    def __call__(self, graph: Any) -> None:
-        is_inference = _is_inference()
-        aware = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", ())
-        for each in self._passes:
-            each(graph, **({"is_inference": is_inference} if isinstance(each, aware) else {}))
-        # Compiled C++ cannot call an op that is written in Python.
-        if not is_inference or config.cpp_wrapper or V.aot_compilation is True:
-            return
-        convolutions = graph.find_nodes(op="call_function", target=torch.ops.aten.convolution.default)
-        if devices := set(filter(_is_served, {each.meta["val"].device for each in convolutions})):
-            rewrite.fuse_epilogues(graph, devices)
-
     def uuid(self) -> Any:
         """None, and so no caching, if a pass of the user's has no identity."""
-        theirs = [each.uuid() if hasattr(each, "uuid") else None for each in self._passes]
-        state = scope.process_level(), settings.current().find_mode
+        theirs = [other.uuid() if hasattr(other, "uuid") else None for other in self._passes]
+        state = scope.process_level(), settings.current().find_mode, _is_for_another_process()
         return (tuner.__version__, _source_digest(), *state, *theirs) if all(theirs) else None
 
 
+class UpsamplingPass(_Pass):
+    def __call__(self, graph: Any) -> None:
+        for other in self._passes:
+            other(graph)
+        if not _is_for_another_process():
+            rewrite.fold_upsampling(graph, _is_served)
+
+
+class EpiloguePass(_Pass):
+    def __call__(self, graph: Any) -> None:
+        is_inference = _is_inference()
+        aware = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", ())
+        for other in self._passes:
+            other(graph, **({"is_inference": is_inference} if isinstance(other, aware) else {}))
+        if is_inference and not _is_for_another_process():
+            rewrite.fuse_epilogues(graph, cache(_is_served))
+
+
+_PASSES = {"pre_grad_custom_pass": UpsamplingPass, "post_grad_custom_post_pass": EpiloguePass}
+
+
 def add() -> None:
-    if not isinstance(config.post_grad_custom_post_pass, EpiloguePass):
-        config.post_grad_custom_post_pass = EpiloguePass(config.post_grad_custom_post_pass)
+    for setting, kind in _PASSES.items():
+        if not isinstance(earlier := getattr(config, setting), kind):
+            setattr(config, setting, kind(earlier))
 
 
 def remove() -> None:
-    if isinstance(ours := config.post_grad_custom_post_pass, EpiloguePass):
-        config.post_grad_custom_post_pass = ours.earlier
+    for setting, kind in _PASSES.items():
+        if isinstance(ours := getattr(config, setting), kind):
+            setattr(config, setting, ours.earlier)

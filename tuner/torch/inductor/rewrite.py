@@ -1,15 +1,18 @@
-"""Fuses the patterns in Inductor's inference graph, where that saves a pass over memory.
+"""Fuses the patterns in Inductor's graphs, where that saves a pass over memory.
 
 Inductor merges elementwise work into the next reduction or elementwise kernel at no cost. It needs a kernel
 of its own only for a value that goes straight to a library call or out of the graph.
 """
 
+import itertools
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import fx
 
-from tuner.torch.fusion import patterns
+from tuner.torch.fusion import patterns, upsampling
 from tuner.torch.fusion.patterns import Chain
 from tuner.torch.inductor import activations
 from tuner.torch.inductor.operator import FUSED_CONVOLUTION, OPERANDS, describe
@@ -19,7 +22,6 @@ aten = torch.ops.aten
 _CONVOLUTIONS = (aten.convolution.default, FUSED_CONVOLUTION)
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
 _VIEWS = (aten.permute.default, aten.reshape.default, aten.view.default, aten.constant_pad_nd.default)
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def _needs_memory(node: fx.Node) -> bool:
@@ -41,21 +43,23 @@ def _take_stored_residual(chain: Chain, node: fx.Node) -> bool:
     return is_stored and patterns.take_residual(chain, node)
 
 
+_PATTERNS = ((patterns.start_convolution, (_take_stored_residual, patterns.take_identity)),)
+
+
 def _write_call(chain: Chain) -> fx.Node:
-    chain.options.pop("residual_is_first", None)  # all operands have the one layout
     arguments = *map(chain.operands.get, OPERANDS), describe(**chain.options)
     return chain.head.graph.call_function(FUSED_CONVOLUTION, arguments)
 
 
-def fuse_epilogues(graph: fx.Graph, devices: set[torch.device]) -> None:
+def fuse_epilogues(graph: fx.Graph, is_served: Callable[[torch.device], bool]) -> None:
     """Each convolution that is replaced stays in the graph, unused, until Inductor's scheduler drops it.
 
     Inductor chooses one layout for all layers from the convolutions that it sees, and must choose as before.
     """
     for _ in range(2):  # a shortcut's bias pays only once its value is known to be a residual
-        for chain in patterns.chains(graph, (_take_stored_residual, patterns.take_identity)):
+        for chain in patterns.chains(graph, _PATTERNS):
             value, has_residual = chain.head.meta["val"], "residual" in chain.operands
-            if not chain.head.users or value.device not in devices or value.dtype not in _DTYPES:
+            if not chain.head.users or not is_served(value.device):
                 continue
             options, nodes = activations.after(chain.nodes[-1])
             # With a residual, whatever comes next reads one tensor in place of two.
@@ -67,3 +71,18 @@ def fuse_epilogues(graph: fx.Graph, devices: set[torch.device]) -> None:
             if has_residual or is_padded or is_bias_stored or "activation" in chain.options:
                 node = patterns.replace(chain, partial(_write_call, chain), keep=1 + is_padded)
                 node.meta.pop("eager_input_vals", None)
+
+
+def fold_upsampling(graph: fx.Graph, is_served: Callable[[torch.device], bool]) -> None:
+    """In Dynamo's graph, before autograd. What takes its place is PyTorch's own operations."""
+    tracer = fx.proxy.GraphAppendingTracer(graph)
+
+    def add(function: Any, *arguments: Any) -> fx.Node:
+        return function(*fx.map_arg(arguments, lambda node: fx.Proxy(node, tracer))).node
+
+    def is_wanted(chain: Chain) -> bool:
+        """Nothing says what the nodes of this graph write to, so none may come in between."""
+        is_unbroken = all(first.next is second for first, second in itertools.pairwise(chain.nodes))
+        return is_unbroken and is_served(patterns.value_of(chain.head).device)
+
+    upsampling.fold(graph, add, is_wanted)

@@ -1,12 +1,13 @@
 import pytest
 
-from tuner.torch import fused
+from tuner.torch import fused, fused_norm
+from tuner.torch.fusion import entry
 
 
 @pytest.fixture
 def epilogues(monkeypatch):
     """Gives, for each fused call that convtune has run since it was last asked, what was joined to it."""
-    by_convtune, seen = fused.Convolution.by_convtune, []
+    by_convtune, norm_by_convtune, seen = fused.Convolution.by_convtune, fused_norm.Norm.by_convtune, []
 
     def noting(call, tensors):
         result = by_convtune(call, tensors)
@@ -17,9 +18,25 @@ def epilogues(monkeypatch):
             seen.append(" ".join([*uneven, *parts, call.activation or ""]).strip())
         return result
 
+    def noting_norm(call, tensors):
+        results = norm_by_convtune(call, tensors)
+        if results is not None:
+            parts = [f"{call.kind}-norm", "residual" * ("residual" in call.names), call.activation]
+            seen.append(" ".join(filter(None, parts)))
+        return results
+
     def take():
         found, seen[:] = seen[:], []
         return found
 
     monkeypatch.setattr(fused.Convolution, "by_convtune", noting)
+    monkeypatch.setattr(fused_norm.Norm, "by_convtune", noting_norm)
     return take
+
+
+@pytest.fixture
+def recordings(monkeypatch):
+    """The modules that have been recorded."""
+    made, record = [], entry.record
+    monkeypatch.setattr(entry, "record", lambda module, *rest: made.append(module) or record(module, *rest))
+    return made

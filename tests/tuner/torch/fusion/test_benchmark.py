@@ -52,7 +52,7 @@ def test_a_training_step_leaves_no_trace():
     handle = model[0].register_forward_hook(lambda *_: None)
     before = copy.deepcopy(model.state_dict()), torch.get_rng_state()
     rows = benchmark(model, x).rows
-    assert {(row.problem.direction, row.not_fused) for row in rows} == {
+    assert {(row.problem.direction, row.not_fused) for row in rows if row.problem.operation == "conv"} == {
         ("fwd", "a gradient is needed"),
         ("bwd-weights", "a gradient is needed"),
     }
@@ -74,6 +74,22 @@ def test_a_failing_step_leaves_the_model_and_the_process_as_they_were():
         tuner.torch.disable()
 
 
-def test_it_wants_a_module():
-    with pytest.raises(TypeError, match="must be a torch"):
-        benchmark(torch.relu, torch.randn(SHAPE))
+def test_it_wants_a_callable():
+    with pytest.raises(TypeError, match="callable"):
+        benchmark(torch.randn(SHAPE))
+
+
+def test_it_takes_any_callable_and_leaves_its_models_as_they_were():
+    first, second = written(forward), nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.SiLU())
+    before = copy.deepcopy(second.state_dict())
+    rows = infer(benchmark, lambda x: second(first(x)), torch.randn(SHAPE)).rows
+    assert {row.fused for row in rows} == {("bias", "norm", "relu"), ("bias",), ("silu",)}
+    assert_close(second.state_dict(), before)
+    assert not is_fused(first) and not is_fused(second)
+
+
+def test_it_names_the_module_that_ends_a_chain():
+    model = written(lambda self, x: self.seen.append(1) or self.inner(x) + x)
+    model.inner = nn.Sequential(nn.Conv2d(4, 4, 1))
+    (row,) = infer(benchmark, model, torch.randn(SHAPE)).rows
+    assert row.not_fused.startswith("the module returns the value; Model: it changes the length of a list")

@@ -178,7 +178,7 @@ def loops(self, x):
 
 
 CASES = {
-    "used twice": (used_twice, ["bias"]),
+    "used twice": (used_twice, ["bias", "batch-norm residual"]),
     "returns an intermediate": (returns_an_intermediate, ["bias norm"]),
     "input changed": (input_changed_meanwhile, ["bias"]),
     "residual changed": (residual_changed_through_a_view, ["bias"]),
@@ -213,10 +213,11 @@ CASES = {
     "same": (lambda self, x: F.conv2d(x, self.conv.weight[..., :2], padding="same").relu(), ["uneven relu"]),
     "chunks": (lambda self, x: self.conv(torch.cat(x.chunk(2, 1)[::-1], 1)).relu(), ["bias relu"]),
     "branch on a type": (lambda self, x: self.conv(x).relu() if torch.is_tensor(x) else x, ["bias relu"]),
+    "noise": (lambda self, x: self.conv(x).relu() + torch.empty(6).normal_(), ["bias relu"]),
+    "dropout": (lambda self, x: F.dropout(self.conv(x).relu()), ["bias relu"]),
+    "compared with None": (lambda self, x: self.conv(x).relu() * (x != None), ["bias relu"]),  # noqa: E711
     # The module's own code runs.
     "branch on a value": (lambda self, x: self.conv(x).relu() if x.sum() > 0 else -x, []),
-    "noise": (lambda self, x: self.conv(x).relu() + torch.empty(6).normal_(), []),
-    "dropout": (lambda self, x: F.dropout(self.conv(x).relu()), []),
     "unbatched": (lambda self, x: self.conv(x[0]).relu(), []),
     "switches the device": (switches_the_device, []),
     "counts calls": (counts_calls, []),
@@ -372,3 +373,92 @@ def test_random_code(epilogues):
         plain = written(random_forward(seed))
         assert_same(plain, fused(plain))
     assert {"bias norm", "bias residual", "bias relu", "uneven bias"} <= set(epilogues())
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize("operation", [torch.mul, torch.div])
+def test_a_scale_of_zero_or_infinity(operation, has_bias):
+    plain = written(lambda self, x: operation(self.conv(x), self.channel) + self.channel.clamp(max=1))
+    plain.channel[:2, 0, 0] = torch.tensor([0, torch.inf])
+    plain.conv.bias = plain.conv.bias if has_bias else None
+    assert_same(plain, fused(plain))
+
+
+UPSAMPLINGS = {
+    "doubled": lambda self, x: self.conv(F.interpolate(x, scale_factor=2.0)),
+    "no padding": lambda self, x: self.unpadded(F.interpolate(x, scale_factor=(1, 4), mode="nearest-exact")),
+    "padded after": lambda self, x: self.unpadded(F.pad(F.interpolate(x, scale_factor=2), (2, 2, 1, 1))),
+    "to a size": lambda self, x: self.conv(F.interpolate(x, size=[2 * n for n in (x + 1).shape[2:]])),
+    "between casts": lambda self, x: self.conv(F.interpolate(x.float(), scale_factor=2).type_as(x)),
+    "volume": lambda self, x: F.conv3d(
+        F.interpolate(x[:, :, None], scale_factor=2), self.conv.weight[:, :, None]
+    ),
+    "signal": lambda self, x: F.conv1d(F.interpolate(x[:, :, 0], scale_factor=2), self.conv.weight[:, :, 0]),
+}
+OTHER_UPSAMPLINGS = {
+    "bilinear": lambda self, x: self.conv(F.interpolate(x, scale_factor=2, mode="bilinear")),
+    "by a fraction": lambda self, x: self.conv(F.interpolate(x, scale_factor=1.5)),
+    "to a size that may not be a multiple": lambda self, x: self.conv(F.interpolate(x, size=(12, 12))),
+    "wide padding": lambda self, x: F.conv2d(F.interpolate(x, scale_factor=2), self.conv.weight, padding=3),
+    "strided": lambda self, x: F.conv2d(F.interpolate(x, scale_factor=2), self.conv.weight, stride=2),
+    "rounded": lambda self, x: self.conv(F.interpolate(x.half(), scale_factor=2).float()),
+    "used twice": lambda self, x: self.conv(y := F.interpolate(x, scale_factor=2)) * y,
+}
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("name", [*UPSAMPLINGS, *OTHER_UPSAMPLINGS])
+def test_nearest_upsampling_becomes_a_transposed_convolution(name, layout):
+    plain = written((UPSAMPLINGS | OTHER_UPSAMPLINGS)[name])
+    ours = fused(plain)
+    for shape in (SHAPE, (3, 4, 5, 7)):
+        x = torch.randn(shape).to(memory_format=layout)
+        found, expected = infer(ours, x), infer(plain, x)
+        assert_close(found, expected)
+        assert found.stride() == expected.stride()
+    (problem,) = infer(tuner.torch.problems, ours, x)
+    assert (problem.direction == "bwd-data") == (name in UPSAMPLINGS)
+    gradients = [
+        torch.autograd.grad(model(x).sin().sum(), [*model.parameters()], allow_unused=True)
+        for model in (ours, plain)
+    ]
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
+
+
+def video_norm(self, x):
+    y = F.normalize(x.float(), dim=1).to(x.dtype) * 2.0 * self.channel + 0.0
+    return F.silu(y).permute(0, 2, 1, 3).view(-1) if self.count else self.conv(F.silu(y))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("is_viewed", [False, True])
+def test_a_norm_over_each_pixel(is_viewed, dtype, epilogues):
+    plain, x = written(video_norm).to(dtype), torch.randn(2, 6, 4, 6, dtype=dtype).transpose(1, 2)
+    plain.count, tolerance = is_viewed, 1e-4 if dtype is torch.float32 else 0.03
+    torch.testing.assert_close(infer(fused(plain), x), infer(plain, x), rtol=tolerance, atol=tolerance)
+    assert epilogues()[0] == "pixel-norm silu"
+
+
+def changed_after_a_view(self, x):
+    y = F.instance_norm(x).relu()
+    flat = y.view(-1)
+    y += 1
+    return flat, self.conv(y)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        changed_after_a_view,
+        lambda self, x: F.instance_norm(x).relu(),
+        lambda self, x: (self.conv(F.instance_norm(x).relu()) * 2).view(-1),
+        lambda self, x: F.dropout(F.group_norm(x, 2).relu()),
+    ],
+)
+def test_nobody_sees_a_layout_that_differs_from_pytorchs(forward, epilogues):
+    plain, x, results = written(forward), torch.randn(SHAPE).to(memory_format=torch.channels_last), []
+    for model in (fused(plain), plain):
+        torch.manual_seed(0)
+        results.append(infer(model, x))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4, check_stride=True)
+    assert epilogues()[0].endswith("-norm relu")

@@ -28,14 +28,6 @@ from tuner.torch import convert, placements, problems, revert
 from tuner.torch.fusion import entry
 
 
-@pytest.fixture
-def recordings(monkeypatch):
-    """The modules that have been recorded."""
-    made, record = [], entry.record
-    monkeypatch.setattr(entry, "record", lambda module, *rest: made.append(module) or record(module, *rest))
-    return made
-
-
 def test_one_recording_serves_all_sizes_and_weights(recordings):
     plain = Block().eval()
     ours = fused(plain)
@@ -82,17 +74,6 @@ def test_a_wrong_input_raises_pytorchs_error_and_does_no_harm(warm, epilogues):
     epilogues()
     assert_same(plain, ours)
     assert len(epilogues()) == 6
-
-
-@pytest.mark.parametrize("training", [False, True])
-def test_nothing_is_fused_where_a_gradient_is_needed(training, epilogues):
-    plain = Block().train(training)
-    ours, x = fused(plain), torch.randn(SHAPE)
-    infer(ours.eval(), x), epilogues()
-    both = ours.train(training), plain
-    gradients = [torch.autograd.grad(each(x).sin().sum(), list(each.parameters())) for each in both]
-    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
-    assert not epilogues()
 
 
 def test_a_frozen_model_is_fused_until_something_needs_a_gradient(epilogues):
@@ -188,6 +169,25 @@ def test_nothing_is_kept_alive_even_without_the_garbage_collector():
         assert not [each() for each in references if each() is not None]
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize(
+    "callback",
+    [lambda skip: lambda y: y + skip, lambda skip: lambda y, skip=skip: y + skip, lambda skip: skip.add],
+)
+def test_a_callbacks_tensors_are_freed(callback):
+    ours, skip = fused(written(lambda self, x, after: after(self.conv(x).relu()))), torch.ones(SHAPE)
+    infer(ours, torch.randn(SHAPE), callback(skip))
+    reference, skip = weakref.ref(skip), None
+    gc.collect()
+    assert reference() is None
+
+
+def test_a_first_call_on_a_tile_does_not_allocate_the_whole_image():
+    ours, image = fused(written(lambda self, x: self.conv(x.relu_()).relu())), torch.zeros(1, 4, 500, 500)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        infer(ours, image[..., :8, :8])
+    assert max(event.self_cpu_memory_usage for event in profile.events()) < image.nbytes / 10
 
 
 def test_revert_leaves_nothing(epilogues):

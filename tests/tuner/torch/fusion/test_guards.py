@@ -193,7 +193,7 @@ def test_fusion_returns_when_a_hook_goes(epilogues):
     with ours[0].conv1.register_forward_hook(lambda _, x, y: kept.append(y)):
         assert_same(plain, ours, x := torch.randn(SHAPE))
     assert_close(kept, [infer(plain[0].conv1, x)])
-    assert epilogues() == ["norm", "uneven bias"]  # the parts that are modules of their own
+    assert epilogues() == ["norm", "bias", "batch-norm silu"]  # the parts that are modules of their own
     assert_same(plain, ours)
     assert len(epilogues()) == 6
 
@@ -246,3 +246,22 @@ def test_a_closure_is_followed():
     assert_same(plain, ours)
     gain = 2.0
     assert_same(plain, ours)
+
+
+def test_a_type_that_is_read_from_a_parameter():
+    plain = models.written(lambda self, x: self.conv(x.type_as(self.conv.weight)).relu())
+    ours, x = fused(plain), torch.randn(SHAPE)
+    with torch.autocast("cpu"):
+        infer(ours, x)
+        assert_close(infer(ours.double(), x), infer(plain.double(), x))
+
+
+def test_the_default_type(monkeypatch):
+    plain = models.written(lambda self, x: self.conv(x).relu() * (1 + (torch.ones(1).dtype is torch.float64)))
+    assert_same(plain, ours := fused(plain))
+    x = torch.randn(SHAPE)
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert_same(plain, ours, x)
+    finally:
+        torch.set_default_dtype(torch.float32)

@@ -1,5 +1,6 @@
 """The Inductor pass."""
 
+import re
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import torch._inductor.compile_fx
 from torch import nn
 from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.utils import get_code
 from torch.nn import functional as F
 
 import tuner
@@ -76,6 +78,7 @@ CASES = {
         ["relu"],
     ),
     "used twice": (lambda self, x: ((y := self.conv(x)).relu(), y), ["bias"]),
+    "padded signal as its own filter": (lambda self, x: F.conv2d(y := F.pad(x, (1, 1)), y).relu(), ["relu"]),
     "into a reduction": (lambda self, x: self.conv(x).relu().mean(), []),
     "computed residual": (lambda self, x: self.conv(x) + x.sin(), []),
     "broadcast": (lambda self, x: self.conv(x) + self.channel, []),
@@ -112,6 +115,61 @@ def test_frozen_norms_and_layout_through_inductor(device, epilogues):
         assert epilogues()[:3] == ["bias relu", "bias", "bias residual relu"]
         tuner.torch.disable()
         assert_close(infer(compiled, x), expected)
+
+
+def generated_code(model, x):
+    torch.compiler.reset()
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        return infer(get_code, torch.compile(model), x)[0]
+
+
+def test_fused_layers_read_each_others_results_with_no_copy():
+    model = nn.Sequential(*[layer for _ in range(3) for layer in (nn.Conv2d(4, 4, 3, padding=1), nn.ReLU())])
+    with config.patch(force_layout_optimization=True):
+        code = generated_code(model, torch.randn(SHAPE))
+    assert (
+        code.count("= torch.ops.convtune.fused_convolution") == 3 and "extern_kernels.convolution" not in code
+    )
+    assert len(re.findall(r"empty_strided_cpu\(\(2, 4, 6, 6\)", code)) <= 2  # the input's and the result's
+
+
+def test_layers_that_are_left_alone_keep_their_layout():
+    pointwise, grouped = torch.randn(256, 256, 1, 1), torch.randn(256, 8, 3, 3)
+
+    def block(x):
+        x = F.conv2d(F.conv2d(x, pointwise).relu(), pointwise).relu()
+        return F.conv2d(x, grouped, padding=1, groups=32).mean((2, 3))
+
+    def strides():
+        code = generated_code(block, torch.randn(2, 256, 8, 8))
+        return re.search(r"groups=32.*\n.*?\(2, 256, 8, 8\), (\([\d, ]+\))", code)[1]
+
+    with_convtune = strides()
+    tuner.torch.disable()
+    assert with_convtune == strides()
+
+
+def test_precompiled_code_does_not_need_convtune():
+    with torch._functorch.config.patch(bundled_autograd_cache=True):
+        key = graph_pass.EpiloguePass(None).uuid()
+    with config.patch({"triton.autotune_at_compile_time": True}):
+        assert "convtune" not in generated_code(written(pair), torch.randn(SHAPE))
+    assert key != graph_pass.EpiloguePass(None).uuid()
+
+
+@pytest.mark.parametrize("needs_gradient", [False, True])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_upsampling_is_folded(dynamic, needs_gradient, looked_up):
+    model = written(lambda self, x: self.conv(F.interpolate(x, scale_factor=2.0)).relu())
+    x = torch.randn(SHAPE)
+    if dynamic:
+        torch._dynamo.mark_dynamic(x, 3)
+    with torch.set_grad_enabled(needs_gradient):
+        found = rewritten(model, x)
+        assert [key[:8] for key in looked_up()] == ["bwd-data"]
+        assert_close(found, expected := model(x))
+    if needs_gradient:
+        assert_close(*[torch.autograd.grad(y.sin().mean(), model.conv.weight) for y in (found, expected)])
 
 
 class Noting(CustomGraphPass):

@@ -21,6 +21,10 @@ class Stage(enum.Enum):
         return 1
 
 
+class Plain(enum.Enum):
+    ONE = 1
+
+
 class Options(enum.Enum):
     USUAL = [1]  # noqa: RUF012
 
@@ -80,6 +84,8 @@ FACTORS = {
     "own inequality": (Unequal(), lambda self, x: 1 + (self.value != 0)),
     "own reversal": (Backwards(), lambda self, x: next(reversed(self.value))),
     "proxy's class": (Disguised(), lambda self, x: 1 + isinstance(self.value, Backwards)),
+    "enum's class": (Plain.ONE, lambda self, x: 1 + (self.value.__class__ is Plain)),
+    "constant's class": (b"", lambda self, x: 1 + (self.value.__class__ is bytes)),
     "reversed tensor": (None, lambda self, x: 1 + torch.is_tensor(reversed(x))),
     "dictionary's attribute": (with_gain(OrderedDict()), lambda self, x: getattr(self.value, "gain", 1)),
 }
@@ -173,3 +179,15 @@ def test_a_plain_enum_and_inequality_of_modules_are_fused(epilogues):
     plain = scaled_by(lambda self, x: self.value.value + (self.bn != self.conv), kinds.TWO)
     assert_same(plain, fused(plain))
     assert epilogues() == ["bias relu"]
+
+
+def with_an_attribute(self, x):
+    results = OrderedDict(y=self.conv(x).relu())
+    results.gain = 2
+    return results
+
+
+def test_what_a_returned_container_holds_besides_its_items():
+    assert infer(fused(written(with_an_attribute)), torch.randn(SHAPE)).gain == 2
+    first, second = infer(fused(written(lambda self, x: 2 * ([self.conv(x).relu()],))), torch.randn(SHAPE))
+    assert first is second

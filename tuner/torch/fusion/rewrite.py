@@ -1,0 +1,151 @@
+"""Puts a fused call in the place of each chain in a recorded graph."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from tuner.torch import scope
+from tuner.torch.fused import Convolution
+from tuner.torch.fused_norm import Norm
+from tuner.torch.fusion import layouts, patterns, upsampling
+from tuner.torch.fusion.graph import add_call
+from tuner.torch.fusion.operators import CONVOLUTIONS, call_of
+from tuner.torch.fusion.patterns import Chain, value_of
+
+_LAYERS = (*CONVOLUTIONS, "batch_norm", "instance_norm", "group_norm", "normalize")
+
+
+def has_layers(graph: fx.Graph) -> bool:
+    return any(call_of(node)[0] in _LAYERS for node in graph.nodes)
+
+
+def _why_no_more(chain: Chain) -> str:
+    users = list(chain.nodes[-1].users)
+    if "activation" in chain.options:
+        return ""
+    if len(users) != 1:
+        return "the value is used more than once" if users else "the value is not used"
+    if (name := getattr(users[0].target, "__name__", "result").strip("_")) == "result":
+        return "the module returns the value"
+    return f"{name} follows" if patterns.next_node(chain) else "an operand changes in between"
+
+
+def _surveyed(call: Any, module: Any, remark: str, *tensors: Tensor) -> Tensor:
+    """The survey hears of the fused call, and not of the operations that then compute its result."""
+    with scope.thread.listener.inside(module, remark):
+        if type(call) is Norm:
+            return call.surveyed(tensors)
+        call.by_convtune(tensors)
+    with scope.paused():
+        return call.by_pytorch(tensors)
+
+
+def _as_scale(values: Tensor, divides: bool) -> Tensor:
+    scale = values.reshape(-1).float()
+    return scale.reciprocal() if divides else scale
+
+
+def _as_bias(values: Tensor, subtracts: bool, bias: Tensor | None) -> Tensor:
+    shift = -values.reshape(-1) if subtracts else values.reshape(-1)
+    return shift if bias is None else bias + shift
+
+
+def _convolution(chain: Chain) -> Convolution:
+    operands, options, dtype = chain.operands, chain.options, value_of(chain.head).dtype
+    add = partial(add_call, chain.head.graph)
+    for name in ("x", "w", "bias"):  # as autocast has done
+        if name in operands and value_of(operands[name]).dtype is not dtype:
+            cast = add(Tensor.to, operands[name], dtype, name=layouts.FUSED)
+            operands[name] = patterns.like(cast, operands[name], value_of(operands[name]).to(dtype))
+    if "scale" in operands:
+        operands["scale"] = add(_as_scale, operands["scale"], options.pop("divides"))
+    if "shift" in operands:
+        operands["bias"] = add(
+            _as_bias, operands.pop("shift"), options.pop("subtracts"), operands.get("bias")
+        )
+    return Convolution(tuple(operands), **options)
+
+
+def _dtype_needed(chain: Chain) -> torch.dtype:
+    """Autocast runs a group norm in fp32, and then casts its result back for each convolution."""
+    last, dtype = chain.nodes[-1], value_of(chain.operands["x"]).dtype
+    is_cast_back = all(
+        call_of(user)[0] in CONVOLUTIONS
+        and call_of(user)[1]["input"] is last
+        and value_of(user).dtype is dtype
+        for user in last.users
+    )
+    return dtype if is_cast_back and "residual" not in chain.operands else value_of(last).dtype
+
+
+def _norm(chain: Chain) -> Norm:
+    operands, last = chain.operands, chain.nodes[-1]
+    for name in ("weight", "bias") if chain.options["kind"] == "pixel" else ():
+        if name in operands:
+            operands[name] = add_call(last.graph, Tensor.flatten, operands[name])
+    x, value = value_of(operands["x"]), value_of(last).to(_dtype_needed(chain))
+    kept_layout = torch.empty_like(x, memory_format=torch._prims_common.suggest_memory_format(x))
+    last.meta.update(val=value, is_reordered=layouts.axis_order(value) != layouts.axis_order(kept_layout))
+    gradients = tuple(name for name, node in operands.items() if node.meta.get("needs_gradient"))
+    return Norm(tuple(operands), out_dtype=value.dtype, needs_gradients=gradients, **chain.options)
+
+
+def _write_call(chain: Chain, is_surveyed: bool) -> fx.Node:
+    call: Any = _convolution(chain) if "geometry" in chain.options else _norm(chain)
+    chain.nodes[-1].meta["is_reordered"] = any(node.meta.get("is_reordered") for node in chain.nodes)
+    if is_surveyed:
+        call = partial(_surveyed, call, chain.head.meta["module"](), _why_no_more(chain))
+    return add_call(chain.head.graph, call.__call__, *chain.operands.values(), name=layouts.FUSED)
+
+
+def _saves_nothing(chain: Chain) -> bool:
+    """A norm by itself is served under the dispatcher, for less of the host's time."""
+    x, result = value_of(chain.operands["x"]), value_of(chain.head)
+    is_converted = x.dtype is not result.dtype or layouts.axis_order(x) != layouts.axis_order(result)
+    return (
+        len(chain.nodes) == 1
+        and chain.options.get("kind") in ("batch", "group", "instance")
+        and not is_converted
+    )
+
+
+def _drop_identities(graph: fx.Graph) -> None:
+    """Those that no chain has taken. A sum saves nothing for its gradient, so its result may be passed on."""
+    for node in list(graph.nodes):
+        source = node.args[0] if patterns.is_identity(node) and node.args else None
+        if not isinstance(source, fx.Node) or call_of(source)[0] != "add" or source.meta["writes"]:
+            continue
+        if len(source.users) == 1 and value_of(source).dtype is value_of(node).dtype:
+            source.meta["memory"] |= node.meta["memory"]
+            node.replace_all_uses_with(source)
+            graph.erase_node(node)
+
+
+def _count_together(graph: fx.Graph) -> None:
+    """Each batch norm in training adds one to its `num_batches_tracked`. One launch does that for all."""
+    counts = [
+        node
+        for node in graph.nodes
+        if call_of(node)[0] == "add" and node.meta["writes"] and not node.users and node.args[1:] == (1,)
+        if (counter := node.args[0]).op == "placeholder"
+        and len(counter.users) == 1
+        and None not in counter.meta["memory"]
+        if value_of(counter).dtype is torch.int64
+    ]
+    if len(counts) > 1:
+        with graph.inserting_before(counts[0]):
+            add_call(graph, torch._foreach_add_, [node.args[0] for node in counts], 1)
+        for node in counts:
+            graph.erase_node(node)
+
+
+def fuse(graph: fx.Graph, is_surveyed: bool) -> None:
+    upsampling.fold(graph, partial(add_call, graph), lambda chain: not patterns.is_disturbed(chain.nodes))
+    for chain in patterns.chains(graph, patterns.PATTERNS):
+        if not _saves_nothing(chain):
+            patterns.replace(chain, partial(_write_call, chain, is_surveyed))
+    _drop_identities(graph)
+    _count_together(graph)
+    layouts.restore(graph)
