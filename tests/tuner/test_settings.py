@@ -27,7 +27,7 @@ def test_options_stay_in_their_thread():
     with tuner.options(find_mode="search"):
         entered.set()
         thread.join()
-    assert seen == ["fast"]
+    assert seen == ["adaptive"]
 
 
 def test_equal_options_keep_calls_warm():
@@ -51,7 +51,7 @@ def test_equal_options_keep_calls_warm():
 def test_a_bad_setting_is_named_and_changes_nothing(name, value, error):
     with pytest.raises(error, match=name):
         tuner.configure(**{"find_mode": "search", name: value})
-    assert settings.current().find_mode == "fast"
+    assert settings.current().find_mode == "adaptive"
 
 
 @pytest.mark.parametrize("variable", ["FIND_MODE", "FIND_ONLY_SOLVER", "WORKSPACE_LIMIT", "LOG_LEVEL"])
