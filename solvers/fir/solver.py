@@ -91,8 +91,8 @@ class Fir(Solver[Conv]):
         busy_share = 1 / (correlation.across[0].divisor * correlation.across[1].divisor)
 
         def access_clocks(step: int) -> float:
-            """A warp's access takes a turn of the SM's one L1 for each of its sectors."""
-            return max(8, _SCHEDULERS * min(32, abs(step) * problem.element_bytes) * 0.5)
+            """A warp's access takes turns of the SM's one L1: up to one for each lane."""
+            return max(8, _SCHEDULERS * min(32, abs(step) * problem.element_bytes / 2))
 
         batches = division.staged_terms / 32
         staging = (strip + batches) * access_clocks(along.result_step * along.term_step * along.source_stride)

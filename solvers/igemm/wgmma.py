@@ -53,12 +53,12 @@ def _check_words(gemm: Gemm, tile: Tile, config: Config) -> None:
 
 def _max_accumulators(gemm: Gemm, tile: Tile, pingpong: bool) -> int:
     """A consumer has 224 registers in a block of three warpgroups, else 200. Addresses take 32 to 40.
-    A in registers takes more, and exact fp32 a second set of accumulators."""
+    fp32 stores and an A in registers take more, and exact fp32 a second set of accumulators."""
     if gemm.transposes_a:  # the producer keeps its share, which leaves 168
         return 64 // tile.b_parts if tile.a_in_registers else 128
     if tile.a_in_registers:
         return 128 // tile.b_parts
-    return 192 if _warpgroups(gemm, tile, pingpong) == 3 else 160
+    return 192 if _warpgroups(gemm, tile, pingpong) == 3 and gemm.problem.dtype != "fp32" else 160
 
 
 def _pieces(gemm: Gemm, tile: Tile, pingpong: bool) -> tuple[int, int]:
