@@ -61,7 +61,7 @@ def _parse_row(fields: dict[str, Any]) -> tuple[tuple[str, str], str, Any] | Non
     """The problem, the table and the row, or None for a header."""
     if "convtune" in fields:
         if fields["convtune"] != FORMAT_VERSION:
-            raise ValueError(f"format {fields['convtune']!r:.20} needs a newer convtune")
+            raise ValueError(f"format {fields['convtune']!r:.20} is not 1: it may need a newer convtune")
         return None
     tables = [table for table in ("records", "searches", "trials") if _LABELS[table] in fields]
     if len(tables) != 1 or not isinstance(values := fields[_LABELS[tables[0]]], dict):

@@ -1,5 +1,7 @@
+import io
 import json
 import math
+import sys
 
 import pytest
 
@@ -119,3 +121,10 @@ def test_the_total_weighs_both_files_by_the_new_counts(compare):
     old = [row(200, "a", count=1), row(100, "b"), row(1, "lost", count=5)]
     outcome = compare(old, [row(50, "a", count=9), row(150, "b"), row(7, "added", count=2)])
     assert "Total, weighted by the counts: 1.90 ms -> 600.00 us, +216.7% in rate." in outcome.out
+
+
+def test_a_name_is_escaped_where_the_locale_lacks_its_letters(compare, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", stdout := io.TextIOWrapper(io.BytesIO(), "ascii"))
+        assert compare([row(name="é")], [row(name="é")]).status == 0
+    assert rb"\xe9" in stdout.buffer.getvalue()
