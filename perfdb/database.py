@@ -91,9 +91,9 @@ class Database:
             return snapshot.devices()
 
     def outcomes(self, device: str) -> Counter[str]:
-        sql = "SELECT outcome FROM trials JOIN problems ON id = problem_id WHERE device = ?"
+        sql = "SELECT outcome, count(*) FROM trials, problems WHERE id = problem_id AND device = ? GROUP BY 1"
         with self.reading() as snapshot:
-            return Counter(str(outcome) for (outcome,) in snapshot.select(sql, device))
+            return Counter({str(outcome): count for outcome, count in snapshot.select(sql, device)})
 
     def entries(self, device: str | None = None, trials: bool = True) -> Iterator[Entry]:
         """Every problem, sorted as in a text file. No lock is held between two of them."""

@@ -50,26 +50,32 @@ def _warn_once(error: DatabaseError) -> None:
 _nothing = lru_cache(maxsize=16)(Entry)  # one miss asks about its key several times
 
 
-class _Probe:
-    """A connection that stays open, since opening one costs ten times as much as asking it about a key."""
+class _Reader:
+    """A connection that stays open, since opening one and parsing the schema costs most of a lookup."""
 
     def __init__(self, path: Path, *_owner_and_file_state: int) -> None:
-        self._connection = connect(path, lock_wait_s=0, check_same_thread=False)
+        self._path, self._connection = path, connect(path, lock_wait_s=0, check_same_thread=False)
         # In WAL mode an idle connection holds a lock, which would keep a writer from ending that mode.
         is_wal = self._connection.execute("PRAGMA journal_mode").fetchone() == ("wal",)
         if is_wal or not stored_version(self._connection, path):
             raise DatabaseError(path, "cannot be kept open")
 
-    def has(self, device: str, key: str) -> bool:
+    def ask(
+        self, question: Callable[[Snapshot], Answer], problem: tuple[str, ...], otherwise: Answer
+    ) -> Answer:
         sql = "SELECT 1 FROM problems WHERE device = ? AND key = ?"
-        return bool(self._connection.execute(sql, (device, key)).fetchall())
+        if problem and not self._connection.execute(sql, problem).fetchall():  # the quick way to a miss
+            return otherwise
+        with self._connection:  # which ends the transaction
+            self._connection.execute("BEGIN")
+            return question(Snapshot(self._connection, self._path))
 
     def __del__(self) -> None:
         if connection := vars(self).get("_connection"):
             connection.close()
 
 
-_probe = lru_cache(maxsize=8)(_Probe)
+_reader = lru_cache(maxsize=8)(_Reader)
 
 
 class UserRecords:
@@ -94,15 +100,13 @@ class UserRecords:
 
     def lookup(self, device: str, key: str, trials: bool = False) -> Entry:
         """A problem's records and searches. The entry is empty on a miss."""
-        if self._surely_lacks(device, key):
-            return _nothing(device, key)
-        return self._ask(lambda snapshot: snapshot.entry(device, key, trials), _nothing(device, key))
+        entry = self._ask(lambda snapshot: snapshot.entry(device, key, trials), None, device, key)
+        return entry or _nothing(device, key)
 
     def has_records(self, device: str, key: str) -> bool:
         """Unlike `lookup`, it builds no entry for a miss."""
-        if self._surely_lacks(device, key):
-            return False
-        return self._ask(lambda snapshot: bool(snapshot.entry(device, key, False).ranked_records), False)
+        entry = self._ask(lambda snapshot: snapshot.entry(device, key, False), None, device, key)
+        return bool(entry and entry.ranked_records)
 
     def timings(self, device: str, key: str) -> list[Timing]:
         """A problem's records, fastest first."""
@@ -148,21 +152,17 @@ class UserRecords:
             return False
         return True
 
-    def _surely_lacks(self, device: str, key: str) -> bool:
-        """The quick way to a miss. Any trouble is left for `_ask` to wait out or report."""
+    def _ask(self, question: Callable[[Snapshot], Answer], otherwise: Answer, *problem: str) -> Answer:
+        """`problem` is the device and the key that the question is about, if it is about one."""
         try:
             file = os.stat(self.path)
-            owner = os.getpid(), threading.get_ident()
             with holding_off_forks():
-                return not _probe(self.path, *owner, file.st_ino, file.st_ctime_ns).has(device, key)
-        except FileNotFoundError:
-            return True
-        except (OSError, sqlite3.Error, UnicodeDecodeError):
-            return False
-
-    def _ask(self, question: Callable[[Snapshot], Answer], otherwise: Answer) -> Answer:
-        if not os.path.exists(self.path):  # as on a first run
+                reader = _reader(self.path, os.getpid(), threading.get_ident(), file.st_ino, file.st_ctime_ns)
+                return reader.ask(question, problem, otherwise)
+        except FileNotFoundError:  # as on a first run
             return otherwise
+        except (OSError, sqlite3.Error, UnicodeDecodeError):
+            pass  # a connection of its own waits the trouble out, or reports it
         wait_s = self._read_wait_s if time.monotonic() >= self._wait_after_s else 0
         try:
             with reading(self.path, wait_s) as snapshot:

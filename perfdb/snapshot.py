@@ -36,7 +36,8 @@ class Snapshot:
         self.tables = ROW_TABLES[stored_version(connection, path)]
 
     def select(self, sql: str, *parameters: Any) -> Iterator[tuple[Any, ...]]:
-        return self.connection.execute(sql, parameters) if self.tables else iter(())
+        """All rows are fetched at once, since a cursor that an error leaves open would keep its lock."""
+        return iter(self.connection.execute(sql, parameters).fetchall() if self.tables else ())
 
     def devices(self) -> list[str]:
         rows = self.select("SELECT DISTINCT device FROM problems ORDER BY device")

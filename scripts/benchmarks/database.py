@@ -58,7 +58,7 @@ def fill(path: Path, trials: int) -> None:
 
 
 def cold_lookup_us(path: Path, number: int) -> float:
-    """A new reader and a new connection, for a problem that has not been asked for before."""
+    """For a problem that has not been asked for before."""
     start = time.perf_counter()
     entry = UserRecords(path).lookup(DEVICE, key(number))
     elapsed_us = (time.perf_counter() - start) * 1e6

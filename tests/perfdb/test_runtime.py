@@ -93,8 +93,17 @@ def test_a_locked_file_is_waited_for_once_and_used_as_soon_as_it_is_free(path, c
         holder.execute("BEGIN EXCLUSIVE")
         assert not records.lookup("cpu", KEY) and not records.lookup("cpu", KEY)
     assert times(records.lookup("cpu", KEY)) == [10]
-    assert (waits_s, records.unanswered) == ([runtime.READ_WAIT_S, 0, 0], 2)
+    assert (waits_s, records.unanswered) == ([runtime.READ_WAIT_S, 0], 2)
     assert len(caplog.messages) == 1 and "locked" in caplog.text
+
+
+def test_a_lookup_leaves_no_lock_even_after_a_damaged_row(path):
+    records = UserRecords(path)
+    for spoil in (lambda path: None, SPOILERS["damaged row"]):
+        spoil(path)
+        records.lookup("cpu", KEY, trials=True), records.keys("cpu")
+        with closing(sqlite3.connect(path, timeout=0)) as writer:
+            writer.execute("BEGIN EXCLUSIVE")
 
 
 def test_a_miss_does_not_outlive_a_write_or_a_replaced_file(path, tmp_path):
