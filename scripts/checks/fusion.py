@@ -1,7 +1,8 @@
 """Checks `convert(fuse=True)` on other people's models, with random weights and small inputs, on the CPU.
 
 It needs timm, torchvision, diffusers and transformers. The exit status is 1 if a model disagrees with
-PyTorch, or if under 90% of the eval-mode batch norms that directly follow a convolution are fused.
+PyTorch, in inference or in training, or if under 90% of the eval-mode batch norms that directly follow a
+convolution are fused.
 """
 
 import argparse
@@ -20,10 +21,12 @@ from torch.utils._pytree import tree_leaves
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
 import tuner
-from tuner.torch import fused
+from tuner.torch import fused, fused_norm
 
-LEAST_SHARE = 0.9
+MIN_SHARE = 0.9
 TOLERANCE = 1e-4  # relative L2 distance, in fp32
+TRAINING_TOLERANCE = 1e-2  # or three times PyTorch's own distance
+BATCH = 3  # in training
 IMAGE = (1, 3, 64, 64)
 
 TIMM = """resnet50 resnetv2_50 resnext26ts seresnet18 resnest14d res2net50_26w_4s tf_efficientnet_b0
@@ -129,6 +132,37 @@ def distance(ours, theirs):
     return max(float((a - b).norm() / b.norm()) for a, b in pairs if isinstance(b, torch.Tensor))
 
 
+def training_step(model, inputs):
+    """The outputs, all gradients as one vector, and all running statistics as another."""
+    torch.manual_seed(1)
+    with torch.enable_grad():
+        outputs = [leaf for leaf in tree_leaves(model.train()(*inputs)) if isinstance(leaf, torch.Tensor)]
+        weights = torch.Generator().manual_seed(2)
+        sum((y * torch.randn(y.shape, generator=weights)).sum() for y in outputs).backward()
+    gradients = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
+    vectors = gradients, [torch.ones(1), *model.buffers()]
+    return outputs, *(torch.cat([tensor.flatten().double() for tensor in tensors]) for tensors in vectors)
+
+
+def check_training(plain, ours, inputs):
+    """Our distance from PyTorch, its own when the inputs' last bits change, and how many norms ran fused.
+
+    Batch statistics of small inputs magnify rounding errors, and a ReLU that flips changes a gradient.
+    """
+    by_convtune, count = fused_norm.Norm.by_convtune, 0
+
+    def counting(call, tensors):
+        nonlocal count
+        count += 1
+        return by_convtune(call, tensors)
+
+    nudged = [x * (1 + 1e-6 * torch.randn_like(x)) if isinstance(x, torch.Tensor) else x for x in inputs]
+    rounded, expected = training_step(copy.deepcopy(plain), nudged), training_step(plain, inputs)
+    with mock.patch.object(fused_norm.Norm, "by_convtune", counting):
+        found = training_step(ours, inputs)
+    return distance(found, expected), distance(rounded, expected), count
+
+
 @torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
@@ -142,15 +176,23 @@ def main():
             torch.manual_seed(0)
             plain = with_statistics(build())
             ours = tuner.torch.convert(copy.deepcopy(plain), fuse=True, force=True)
-            inputs = [torch.randn(each) if isinstance(each, tuple) else each for each in given]
-            expected, norms = run_plain(plain, inputs)
+            inputs = [torch.randn(value) if isinstance(value, tuple) else value for value in given]
+            expected, norms = run_plain(copy.deepcopy(plain), inputs)
             found, fused_norms = run_fused(ours, inputs)
             error = distance(found, expected)
-            print(f"{name:34} error {error:7.1e}  fused {fused_norms:3} of {norms:3} norms", flush=True)
-            models, wrong = models + 1, wrong + (not error <= TOLERANCE)
+            batch = [torch.randn(BATCH, *value[1:]) if isinstance(value, tuple) else value for value in given]
+            training_error, pytorchs_error, trained_norms = check_training(plain, ours, batch)
+            is_right = error <= TOLERANCE and training_error <= max(TRAINING_TOLERANCE, 3 * pytorchs_error)
+            print(
+                f"{name:34} error {error:7.1e}, fused {fused_norms:3} of {norms:3} norms; in training"
+                f" {training_error:7.1e} (PyTorch {pytorchs_error:7.1e}), fused {trained_norms:3}"
+                f"{'' if is_right else ', WRONG'}",
+                flush=True,
+            )
+            models, wrong = models + 1, wrong + (not is_right)
             all_norms, all_fused = all_norms + norms, all_fused + fused_norms
     print(f"{models} models, {wrong} wrong, {all_fused} of {all_norms} norms fused")
-    return int(not models or wrong > 0 or all_fused < LEAST_SHARE * all_norms)
+    return int(not models or wrong > 0 or all_fused < MIN_SHARE * all_norms)
 
 
 if __name__ == "__main__":

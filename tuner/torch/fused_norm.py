@@ -1,6 +1,7 @@
 """A norm with its residual and activation, as one operator with a backward pass of its own."""
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,7 +36,7 @@ class Norm:
 
     def __post_init__(self) -> None:
         self._forward = self._call("fwd", self.names)
-        self._has_asked_for_backward = False
+        self._has_asked_for_backward = self._is_asking = False
         given, has_residual = set(self.names), "residual" in self.names and self.activation is not None
         # What the backward kernel reads besides x and dy. A ReLU after a residual takes its mask from y.
         statistics = ("mean", "inverse_deviation") if self.training else ("running_mean", "running_variance")
@@ -62,7 +63,9 @@ class Norm:
             parameter_gradients="weight" in self.needs_gradients or "bias" in self.needs_gradients,
             out_dtype=short_name(self.out_dtype),
         )
-        return norms.fused(options, names)
+        return norms.fused(
+            options, names, self.by_pytorch if direction == "fwd" else self._backward_by_pytorch
+        )
 
     def by_convtune(self, tensors: tuple[Tensor, ...]) -> Any:
         """y and the statistics, or None where no kernel is ready, or PyTorch's is faster."""
@@ -70,14 +73,14 @@ class Norm:
 
     def _normalise(self, given: dict[str, Tensor]) -> Tensor:
         x, weight, bias = given["x"], given.get("weight"), given.get("bias")
-        if x.dtype is not self.dtype:
+        if x.dtype not in (self.dtype, torch.float64):  # a job checks kernels against fp64
             x = x.to(self.dtype)
         if self.kind == "pixel":
             y = functional.normalize(x, dim=1, eps=self.epsilon).to(self.out_dtype) * self.gain
             per_channel = (-1,) + (1,) * (y.dim() - 2)
             y = y if weight is None else y.mul_(weight.view(per_channel))
             return y if bias is None else y.add_(bias.view(per_channel))
-        if self.dtype is torch.float32:
+        if x.dtype is torch.float32:
             weight, bias = (None if vector is None else vector.float() for vector in (weight, bias))
         if self.kind == "group":
             return functional.group_norm(x, self.groups, weight, bias, self.epsilon)
@@ -123,9 +126,19 @@ class Norm:
 
     def _ask_for_backward(self, tensors: tuple[Tensor, ...], y: Tensor) -> None:
         """So that its kernel is compiled beside the forward pass's. No result is used."""
-        self._has_asked_for_backward = True
+        self._has_asked_for_backward = self._is_asking = True
         available = (*tensors, y, *self._unit_statistics(y))
-        self._backward([*[available[at] for at in self._saved_at], y])
+        try:
+            self._backward([*[available[at] for at in self._saved_at], y])
+        finally:
+            self._is_asking = False
+
+    def _backward_by_pytorch(self, tensors: Sequence[Tensor]) -> list[Tensor | None]:
+        """For a job to measure against: the kernel's four results, as far as they are needed."""
+        if self._is_asking:
+            raise RuntimeError("its statistics are made up")
+        found = self._gradients_by_pytorch(dict(zip(self._saved, tensors, strict=False)), tensors[-1])
+        return list(map(dict(zip(self.needs_gradients, found, strict=True)).get, _DIFFERENTIABLE))
 
     def gradients(self, saved: tuple[Tensor, ...], dy: Tensor) -> list[Tensor]:
         # Gradients are on in a backward pass that is to be differentiated in its turn.
@@ -141,8 +154,11 @@ class Norm:
         if "y" in given:
             dy = torch.ops.aten.threshold_backward(dy, given["y"], 0)
         with torch.enable_grad(), scope.paused():
-            # Views, so that a gradient is of this use alone, and no hook on a parameter runs twice.
-            given |= {name: given[name].view_as(given[name]) for name in _DIFFERENTIABLE if name in given}
+            # New tensors, so that a gradient is of this use alone, and no hook on a parameter runs twice.
+            for name in given.keys() & self.needs_gradients:
+                given[name] = (
+                    given[name].view_as(given[name]) if is_recorded else given[name].detach().requires_grad_()
+                )
             # The CPU's group norm has no batched backward pass for channels last.
             y = self._normalise(given | {"x": given["x"].contiguous()} if self.kind == "group" else given)
             if "y" not in given:

@@ -1,10 +1,11 @@
 """Lets values that nobody else sees have another layout than PyTorch would give them.
 
-A node whose "is_reordered" is set may have its axes in any order in memory. That passes on to the operations
-that take any layout. All others, such as a view or the module's caller, get the recorded order back.
+A reordered value may have its axes in any order in memory. That passes on to the operations that take any
+layout. All others, such as a view or the module's caller, get the recorded order back.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -13,6 +14,11 @@ from tuner.torch.fusion import operators
 from tuner.torch.fusion.graph import add_call
 
 FUSED = "another_fused_layer"  # the name of each chain's call
+# Convolutions are faster channels last. But each then copies its filter, which only a large result pays for,
+# and their results must be so many times larger than the copies into that layout and out of it.
+_MIN_MEAN_ELEMENTS, _MIN_RESULTS_PER_COPY = 2**20, 4
+_DEVICES = ("cuda",)
+_TRAINING_RANKS = (5,)  # only volumes gain more than the copies of the filters' gradients cost
 _TAKE_ANY_LAYOUT = {
     *operators.CONVOLUTIONS,
     *("batch_norm", "instance_norm", "group_norm", "pad", "cat", "concat", "interpolate", "clone", "mean"),
@@ -37,8 +43,6 @@ def _takes_any_layout(node: fx.Node) -> bool:
     name = getattr(node.target, "__name__", "")
     if name == FUSED or not (operator := operators.operator_named(name)) or "val" not in node.meta:
         return name == FUSED
-    if operator.in_place:  # its result is its first operand, whose layout stays
-        return False
     if name == "__getitem__":  # a view could show that its base was replaced by a copy
         return [getattr(user.target, "__name__", "") for user in node.users] == ["clone"]
     is_elementwise = (
@@ -47,18 +51,65 @@ def _takes_any_layout(node: fx.Node) -> bool:
     return is_elementwise or operator.name in _TAKE_ANY_LAYOUT
 
 
-def restore(graph: fx.Graph) -> None:
+def _channels_last(tensor: Tensor) -> Tensor:
+    return tensor.contiguous(
+        memory_format=torch.channels_last if tensor.dim() == 4 else torch.channels_last_3d
+    )
+
+
+def _prefers_channels_last(node: fx.Node) -> bool:
+    if not (node.meta.get("is_convolution") or operators.call_of(node)[0] in operators.CONVOLUTIONS):
+        return False
+    result, ranks = node.meta["val"], _TRAINING_RANKS if node.meta["needs_gradient"] else (4, 5)
+    operands: Any = node.args[:2]
+    is_batched = len(operands) == 2 and operands[1].meta["val"].dim() == result.dim()
+    return (
+        node.meta["device"].type in _DEVICES
+        and is_batched
+        and result.dim() in ranks
+        and result.stride(1) != 1
+    )
+
+
+def _plan(graph: fx.Graph, convolutions: set[fx.Node]) -> tuple[list[fx.Node], dict[fx.Node, list[fx.Node]]]:
+    """Which of these convolutions need their input converted, and which users need each value restored."""
     written = {place for node in graph.nodes for place in node.meta.get("writes", ())}
-    for node in list(graph.nodes):
-        if not node.meta.get("is_reordered"):
-            continue
-        # A write must reach all who read the value later, so they share one tensor.
-        is_shared = not written.isdisjoint(node.meta["memory"])
-        strict = [user for user in node.users if is_shared or not _takes_any_layout(user)]
-        for user in node.users.keys() - strict:
-            user.meta["is_reordered"] = True
-        if strict:
-            with graph.inserting_before(min(strict)):
-                restored = add_call(graph, _in_order, node, axis_order(node.meta["val"]))
-            for user in strict:
-                user.replace_input_with(node, restored)
+    reordered, converted, restored = set(), [], {}
+    for node in graph.nodes:
+        if node in convolutions and node.args[0] not in reordered:
+            converted.append(node)
+        if node in convolutions or node in reordered or node.meta.get("is_reordered"):
+            # A write must reach all who read the value later, so they share one tensor.
+            is_shared = not written.isdisjoint(node.meta["memory"])
+            if strict := [user for user in node.users if is_shared or not _takes_any_layout(user)]:
+                restored[node] = strict
+            if not is_shared:
+                reordered.add(node)
+            # What is written in place keeps the layout that it had.
+            reordered.update(user for user in node.users if user not in strict and not _is_in_place(user))
+    return converted, restored
+
+
+def _is_in_place(node: fx.Node) -> bool:
+    operator = operators.operator_named(getattr(node.target, "__name__", ""))
+    return operator is not None and operator.in_place
+
+
+def choose(graph: fx.Graph) -> None:
+    """Nodes with "is_reordered" are so already. Convolutions join them if that pays as a whole."""
+    convolutions = set(filter(_prefers_channels_last, graph.nodes))
+    converted, restored = _plan(graph, convolutions)
+    results = sum(node.meta["val"].numel() for node in convolutions)
+    copied = (*restored, *(node.all_input_nodes[0] for node in converted))
+    copies = sum(node.meta["val"].numel() for node in copied)
+    if results < max(_MIN_RESULTS_PER_COPY * copies, _MIN_MEAN_ELEMENTS * len(convolutions)):
+        convolutions = set()
+        _, restored = _plan(graph, convolutions)
+    for node, users in restored.items():
+        with graph.inserting_before(min(users)):
+            copy = add_call(graph, _in_order, node, axis_order(node.meta["val"]))
+        for user in users:
+            user.replace_input_with(node, copy)
+    for node in sorted(convolutions):  # all of them, since a sum may have taken its other operand's layout
+        with graph.inserting_before(node):
+            node.update_arg(0, add_call(graph, _channels_last, node.args[0]))

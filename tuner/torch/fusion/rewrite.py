@@ -94,7 +94,8 @@ def _norm(chain: Chain) -> Norm:
 
 def _write_call(chain: Chain, is_surveyed: bool) -> fx.Node:
     call: Any = _convolution(chain) if "geometry" in chain.options else _norm(chain)
-    chain.nodes[-1].meta["is_reordered"] = any(node.meta.get("is_reordered") for node in chain.nodes)
+    is_reordered = any(node.meta.get("is_reordered") for node in chain.nodes)
+    chain.nodes[-1].meta.update(is_reordered=is_reordered, is_convolution=type(call) is Convolution)
     if is_surveyed:
         call = partial(_surveyed, call, chain.head.meta["module"](), _why_no_more(chain))
     return add_call(chain.head.graph, call.__call__, *chain.operands.values(), name=layouts.FUSED)
@@ -123,17 +124,18 @@ def _drop_identities(graph: fx.Graph) -> None:
             graph.erase_node(node)
 
 
+def _is_count(node: fx.Node) -> bool:
+    """It adds one to an integer buffer that nothing else in the graph uses."""
+    if call_of(node)[0] != "add" or not node.meta["writes"] or node.users or node.args[1:] != (1,):
+        return False
+    (counter,) = node.all_input_nodes
+    is_buffer = counter.op == "placeholder" and None not in counter.meta["memory"]
+    return is_buffer and len(counter.users) == 1 and value_of(counter).dtype is torch.int64
+
+
 def _count_together(graph: fx.Graph) -> None:
     """Each batch norm in training adds one to its `num_batches_tracked`. One launch does that for all."""
-    counts = [
-        node
-        for node in graph.nodes
-        if call_of(node)[0] == "add" and node.meta["writes"] and not node.users and node.args[1:] == (1,)
-        if (counter := node.args[0]).op == "placeholder"
-        and len(counter.users) == 1
-        and None not in counter.meta["memory"]
-        if value_of(counter).dtype is torch.int64
-    ]
+    counts = list(filter(_is_count, graph.nodes))
     if len(counts) > 1:
         with graph.inserting_before(counts[0]):
             add_call(graph, torch._foreach_add_, [node.args[0] for node in counts], 1)
@@ -148,4 +150,4 @@ def fuse(graph: fx.Graph, is_surveyed: bool) -> None:
             patterns.replace(chain, partial(_write_call, chain, is_surveyed))
     _drop_identities(graph)
     _count_together(graph)
-    layouts.restore(graph)
+    layouts.choose(graph)

@@ -1,7 +1,7 @@
 import pytest
 
 from tuner.torch import fused, fused_norm
-from tuner.torch.fusion import entry
+from tuner.torch.fusion import entry, layouts
 
 
 @pytest.fixture
@@ -40,3 +40,11 @@ def recordings(monkeypatch):
     made, record = [], entry.record
     monkeypatch.setattr(entry, "record", lambda module, *rest: made.append(module) or record(module, *rest))
     return made
+
+
+@pytest.fixture
+def channels_last_inside(monkeypatch):
+    """Programs choose that layout for any convolutions, as they do on a GPU for large ones."""
+    monkeypatch.setattr(layouts, "_DEVICES", ("cpu", "cuda"))
+    monkeypatch.setattr(layouts, "_MIN_MEAN_ELEMENTS", 0)
+    monkeypatch.setattr(layouts, "_MIN_RESULTS_PER_COPY", 0)

@@ -425,6 +425,14 @@ def test_nearest_upsampling_becomes_a_transposed_convolution(name, layout):
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
 
 
+def test_random_code_with_channels_last_inside(channels_last_inside, looked_up):
+    for seed in range(60):
+        plain, x = written(random_forward(seed)), torch.randn(SHAPE)
+        found, expected = infer(fused(plain), x), infer(plain, x)
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4, check_stride=True)
+    assert {key.split("-")[2] for key in looked_up() if key.startswith("fwd")} == {"NHWC"}
+
+
 def video_norm(self, x):
     y = F.normalize(x.float(), dim=1).to(x.dtype) * 2.0 * self.channel + 0.0
     return F.silu(y).permute(0, 2, 1, 3).view(-1) if self.count else self.conv(F.silu(y))

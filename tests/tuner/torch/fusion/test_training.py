@@ -161,6 +161,29 @@ def test_either_kernel_may_be_missing(missing, activation, monkeypatch):
     assert len(hooked) == 2
 
 
+def test_volumes_train_channels_last_inside(channels_last_inside, looked_up):
+    layers = nn.Conv3d(2, 4, 3, bias=False), nn.InstanceNorm3d(4, affine=True), nn.SiLU(), nn.Conv3d(4, 3, 2)
+    plain, x = nn.Sequential(*layers), torch.randn(2, 2, 5, 5, 5)
+    found, expected = outcome(plain_step, fused(plain), x), outcome(plain_step, plain, x)
+    torch.testing.assert_close(found, expected, rtol=2e-3, atol=2e-4, check_stride=True)
+    assert all("HWC" in key for key in looked_up())
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU(), nn.SiLU()])
+def test_what_a_job_checks_the_backward_kernel_against(activation, monkeypatch):
+    def checked(norm, saved, dy):
+        pairs.append(
+            (norm._backward((*saved, dy)), norm._backward_by_pytorch([t.double() for t in (*saved, dy)]))
+        )
+        return gradients(norm, saved, dy)
+
+    pairs, gradients = [], fused_norm.Norm.gradients
+    monkeypatch.setattr(fused_norm.Norm, "gradients", checked)
+    plain_step(fused(Unit(NORMS["group"](), activation, adds=True)), torch.randn(SHAPE, requires_grad=True))
+    ((ours, theirs),) = pairs
+    assert_near(list(ours), [gradient.float() for gradient in theirs])
+
+
 def test_a_norm_that_runs_twice_moves_its_statistics_in_order():
     plain = written(lambda self, x: (self.bn(self.conv(x)) + self.bn(3 * x + 1)).relu()).train()
     assert_near(outcome(plain_step, fused(plain), x := torch.randn(SHAPE)), outcome(plain_step, plain, x))
