@@ -24,7 +24,7 @@ from solvers.cuda.driver import (
     primary_context,
     probe_device,
 )
-from solvers.cuda.native import structs
+from solvers.cuda.native import declarations, structs
 from solvers.plan import Kernel, Plan, TensorMap
 
 _DRIVER_FUNCTIONS = {
@@ -66,7 +66,7 @@ class Context:
         self.allows_early_launch = allows_early_launch(ordinal)
         addresses = {field: _address(name) for field, name in _DRIVER_FUNCTIONS.items()}
         self._handle = checked(driver.cuDeviceGet(ordinal))
-        self.driver = structs.with_functions(
+        self.driver = declarations.with_functions(
             structs.Driver, addresses, primary_context=int(primary_context(ordinal)), device=int(self._handle)
         )
         # Never unloaded, since a captured graph may still hold one. Configs bound their number, not shapes.
@@ -103,9 +103,8 @@ class Context:
         return [kernel for kernel in unloaded if not cache.contains(kernel, self.device.architecture)]
 
     def function(self, kernel: Kernel, kernels: KernelCache) -> int:
-        return self.functions.get(kernel) or self.load(
-            kernel, kernels.cubin(kernel, self.device.architecture)
-        )
+        architecture = self.device.architecture
+        return self.functions.get(kernel) or self.load(kernel, kernels.cubin(kernel, architecture))
 
     @cached_property
     def _placeholder_address(self) -> int:
@@ -134,6 +133,4 @@ class Context:
             raise CudaError(driver.CUresult(status).name)
 
 
-@cache
-def context_of(ordinal: int) -> Context:
-    return Context(ordinal)
+context_of = cache(Context)

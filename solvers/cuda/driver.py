@@ -9,11 +9,7 @@ from solvers.device import NAMED_DEVICES, Device
 
 
 class CudaError(RuntimeError):
-    """A call of the driver or of cuBLASLt failed. For the driver, `code` is the CUresult's name."""
-
-    def __init__(self, code: str) -> None:
-        super().__init__(code)
-        self.code = code
+    """A call of the driver or of cuBLASLt failed. For the driver, its text is the CUresult's name."""
 
 
 def checked(result: tuple[Any, ...], error: type[Exception] = CudaError) -> Any:

@@ -11,7 +11,7 @@ from cuda.bindings import driver
 from solvers.cuda import pool
 from solvers.cuda.compiler import KernelCache
 from solvers.cuda.context import Context, context_of
-from solvers.cuda.native import structs
+from solvers.cuda.native import declarations, structs
 from solvers.cuda.params import pack_params
 from solvers.cuda.program import Program, entered, params_storage
 from solvers.plan import Launch, LibraryCall, Plan, Pointer
@@ -26,7 +26,7 @@ def _attributes(is_early: bool, cluster_blocks: int) -> Any:
         attributes.append((int(names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION), (1, 0, 0)))
     if cluster_blocks > 1:
         attributes.append((int(names.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION), (cluster_blocks, 1, 1)))
-    return structs.array(structs.LaunchAttribute, attributes)
+    return declarations.array(structs.LaunchAttribute, attributes)
 
 
 def _patch(at_bytes: int, pointer: Pointer, buffers: Sequence[str], kind: int) -> bytes:

@@ -8,7 +8,7 @@ from typing import Any
 
 from solvers.cuda import native
 from solvers.cuda.driver import CudaError
-from solvers.cuda.native import structs
+from solvers.cuda.native import declarations, structs
 
 # A step that only Python can run: a function of the buffers' addresses and a stream.
 PythonStep = Callable[[tuple[int, ...], int], None]
@@ -30,13 +30,20 @@ def _keep_pending(error: BaseException) -> bool:
     return False
 
 
-def _callback(step: PythonStep) -> Any:
-    def run(addresses: Any, stream: int | None) -> bool:
-        step(tuple(addresses[: structs.MAX_BUFFERS]), stream or 0)
+def _described(step: Any) -> Any:
+    """As a `structs.Step`."""
+    if isinstance(step, structs.Launch):
+        return structs.Step(launch=ctypes.pointer(step))
+    if isinstance(step, structs.Gemm):
+        return structs.Step(gemm=ctypes.pointer(step))
+
+    def run(addresses: int, stream: int | None) -> bool:
+        step(tuple(_Addresses.from_address(addresses)[:]), stream or 0)
         return True
 
     library = native.library()  # without it, nothing calls back
-    return structs.Callback(library.catching((run, _keep_pending)) if library else run)
+    callback = library.catching((run, _keep_pending)) if library else run
+    return declarations.with_functions(structs.Step, {"callback": callback})
 
 
 def _check(status: int) -> None:
@@ -115,17 +122,8 @@ class Program:
 
     def __init__(self, steps: Sequence[Any], driver: Any = None) -> None:
         self._steps, self._driver = steps, driver
-        described = [
-            structs.Step(launch=ctypes.pointer(step))
-            if isinstance(step, structs.Launch)
-            else structs.Step(gemm=ctypes.pointer(step))
-            if isinstance(step, structs.Gemm)
-            else structs.Step(callback=_callback(step))
-            for step in steps
-        ]
-        self.data = structs.Program(
-            driver and ctypes.pointer(driver), structs.array(structs.Step, described), len(steps)
-        )
+        described = declarations.array(structs.Step, [*map(_described, steps)])
+        self.data = structs.Program(driver and ctypes.pointer(driver), described, len(steps))
         self._library = driver and native.library()
 
     def __call__(self, addresses: tuple[int, ...], stream: int) -> None:

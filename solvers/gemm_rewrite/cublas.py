@@ -13,7 +13,7 @@ import numpy as np
 
 from solvers.buffers import BUFFERS
 from solvers.cuda.driver import checked
-from solvers.cuda.native import structs
+from solvers.cuda.native import declarations, structs
 from solvers.dtypes import ELEMENT_BYTES
 from solvers.gemm_rewrite.gemm import Gemm, Matrix
 from solvers.plan import LibraryCall, Pointer
@@ -198,7 +198,7 @@ class _Descriptors:
         self._alpha, self._beta = scale_type(1), scale_type(int(call.residual))
         added = "residual" if call.residual else gemm.result.buffer
         buffers = {"a": gemm.a.buffer, "b": gemm.b.buffer, "added": added, "result": gemm.result.buffer}
-        step = structs.with_functions(
+        step = declarations.with_functions(
             structs.Gemm,
             _functions(),
             handle=self._handle,

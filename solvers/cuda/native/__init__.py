@@ -4,26 +4,19 @@ import ctypes
 import logging
 import os
 import tempfile
-from collections.abc import Collection, Mapping
-from ctypes import c_int, c_void_p, py_object
+from collections.abc import Collection
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from solvers.cuda.native import build
+from solvers.cuda.native.declarations import functions, read_structs
 
-Prototypes = Mapping[str, tuple[Any, ...]]  # name: (result, *arguments)
-_PROTOTYPES: Prototypes = {
-    "run": (c_int, c_void_p, c_void_p, c_void_p),
-    "insert": (None, c_void_p),
-    "remove": (None, c_void_p),
-    "limit_sigterm": (None, c_int),
-    "catching": (py_object, py_object),
-}
+structs = read_structs(build.FOLDER / "replay.h")
 
 
-def load(sources: Path, prototypes: Prototypes, may_block: Collection[str]) -> Any:
+def load(sources: Path, may_block: Collection[str]) -> Any:
     """A folder's binary, with its functions as attributes. The brief ones keep the GIL, which is cheaper."""
     with tempfile.TemporaryDirectory() as scratch:
         if not (path := sources / build.binary_name(sources)).exists():
@@ -31,10 +24,11 @@ def load(sources: Path, prototypes: Prototypes, may_block: Collection[str]) -> A
             path = build.build(sources, sources if os.access(sources, os.W_OK) else Path(scratch))
         binary, holding_gil = ctypes.CDLL(str(path)), ctypes.PyDLL(str(path))
     loaded = SimpleNamespace(binary=binary)
-    for name, (result, *arguments) in prototypes.items():
-        function = (binary if name in may_block else holding_gil)[f"convtune_{name}"]
-        function.restype, function.argtypes = result, arguments
-        setattr(loaded, name, function)
+    for source in sources.glob("*.c"):
+        for name, (result, *arguments) in functions(source).items():
+            function = (binary if name in may_block else holding_gil)[f"convtune_{name}"]
+            function.restype, function.argtypes = result, arguments
+            setattr(loaded, name, function)
     return loaded
 
 
@@ -42,7 +36,7 @@ def load(sources: Path, prototypes: Prototypes, may_block: Collection[str]) -> A
 def library() -> Any:
     """None after one message."""
     try:
-        return load(build.FOLDER, _PROTOTYPES, ["run"])
+        return load(build.FOLDER, ["run"])
     except OSError as error:
         logging.getLogger("convtune").warning(
             "convtune's C library is not built, so calls go through Python and cost the host more."

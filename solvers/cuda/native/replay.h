@@ -1,4 +1,4 @@
-// A bound call as plain data. Python writes it once and keeps it alive; structs.py mirrors these structs.
+// A bound call as plain data. Python writes it once and keeps it alive; declarations.py reads this file.
 // The library includes no header of CUDA, PyTorch or Python: every function that it calls is given by address.
 #pragma once
 
@@ -12,9 +12,12 @@ enum { MAX_DIMS = 8, MAX_BUFFERS = 16 };
 // A run gives 0, a CUresult, or one of these.
 enum { CALLBACK_FAILED = -1, FIRST_CUBLAS_STATUS = 10000 };
 
+typedef struct { uint64_t id; uint32_t value[16]; } LaunchAttribute;  // CUlaunchAttribute
+
 typedef struct {  // CUlaunchConfig
     uint32_t grid[3], block[3], shared_bytes;
-    void *stream, *attributes;
+    void *stream;
+    const LaunchAttribute *attributes;
     uint32_t attribute_count;
 } LaunchConfig;
 
@@ -39,7 +42,7 @@ typedef struct {  // a place in a kernel's parameters that takes a buffer's addr
 typedef struct {
     void *function;
     LaunchConfig config;
-    const char *params;
+    const void *params;
     const Patch *patches;
     int64_t param_bytes, patch_count;
 } Launch;

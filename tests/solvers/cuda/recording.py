@@ -13,7 +13,7 @@ from solvers import Launch, Problem, registry
 from solvers.buffers import BUFFERS, SCALARS
 from solvers.cuda import executable, native
 from solvers.cuda.context import Context
-from solvers.cuda.native import build, structs
+from solvers.cuda.native import build, declarations, structs
 from solvers.cuda.params import pack_params
 from solvers.cuda.program import Program, is_capturing
 from solvers.device import named_device
@@ -54,7 +54,9 @@ class RecordingContext(Context):
     def __init__(self, recorder):
         self.ordinal, self.device, self.allows_early_launch, self.functions = 0, H100, True, {}
         functions = addresses_of(recorder, [name for name, _ in structs.Driver._fields_[2:]])
-        self.driver = structs.with_functions(structs.Driver, functions, primary_context=CONTEXT, device=0)
+        self.driver = declarations.with_functions(
+            structs.Driver, functions, primary_context=CONTEXT, device=0
+        )
 
     def loading(self):
         return contextlib.nullcontext()
@@ -116,7 +118,7 @@ def check_plans(recorder):
 
 def check_gemm(recorder):
     operation = ctypes.c_uint64()
-    gemm = structs.with_functions(
+    gemm = declarations.with_functions(
         structs.Gemm,
         addresses_of(recorder, ["matmul", "set_attribute"]),
         operation=ctypes.addressof(operation),

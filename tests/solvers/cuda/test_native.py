@@ -72,10 +72,12 @@ def test_pytorchs_calls_under_the_address_sanitizer(tmp_path, pytestconfig):
     run(["-c", TORCH_PROGRAM, *binaries], pytestconfig, "libasan.so", "libstdc++.so.6")
 
 
-def test_python_mirrors_every_struct(tmp_path):
-    kinds = [each for each in vars(structs).values() if getattr(each, "_fields_", None)]
-    lines = ['#include "replay.h"', f'_Static_assert(MAX_BUFFERS == {structs.MAX_BUFFERS}, "");']
-    for kind in set(kinds) - {structs.LaunchAttribute}:
+def test_python_reads_every_struct_as_the_compiler_does(tmp_path):
+    kinds = [kind for kind in (*vars(structs).values(), torch_native.Operator) if hasattr(kind, "_fields_")]
+    lines = [f'#include "{torch_native.FOLDER}/pytorch.c"']
+    constants = {name: value for name, value in vars(structs).items() if type(value) is int}
+    lines += [f'_Static_assert({name} == {value}, "");' for name, value in constants.items()]
+    for kind in kinds:
         lines.append(f'_Static_assert(sizeof({kind.__name__}) == {ctypes.sizeof(kind)}, "");')
         for name, _ in kind._fields_:
             lines.append(

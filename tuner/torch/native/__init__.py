@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from ctypes import c_bool, c_char_p, c_int, c_int64, c_uint32, c_void_p
+from ctypes import c_char_p, c_int, c_int64, c_uint32, c_void_p
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from solvers.cuda import native
-from solvers.cuda.native import structs
+from solvers.cuda.native import declarations, structs
 from solvers.dtypes import TYPES
 from tuner import settings
 from tuner.forks import fork_safe_lock
@@ -26,17 +26,6 @@ FOLDER = Path(__file__).parent
 DISPATCH_KEYS = ("CPU", "CUDA") if torch.version.cuda else ("CPU",)
 STAYS_WITH_PYTORCH = b""
 
-_PROTOTYPES: native.Prototypes = {
-    "link": (c_char_p, c_void_p),
-    "missed_key": (c_void_p,),
-    "fail": (None, c_char_p),
-    "watch_options": (None, c_void_p, c_void_p),
-    "set_process_level": (None, c_uint32),
-    "set_thread_level": (None, c_uint32),
-    "pause": (c_bool, c_bool),
-    "register": (c_void_p, c_int, c_void_p, c_char_p, c_char_p, c_char_p),
-    "unregister": (None, c_void_p),
-}
 # No stable shim offers these. A mangled name holds its signature, so a changed one is not found.
 _CPP_NAMES = {
     "global_context": "_ZN2at13globalContextEv",
@@ -57,14 +46,7 @@ MOMENTUM_NAMES = ("momentum", "exponential_average_factor")
 _PRECISIONS = ("none", "ieee", "tf32", "bf16")  # at::Float32Precision
 _POLICY_WORD, _FLAGS_WORD = 1, 2  # of a key
 
-Operator = structs.struct(
-    "Operator",
-    **structs.fields(c_char_p, "kinds missed"),
-    fallback=c_void_p,
-    pytorch_kernels=c_void_p * 2,
-    **structs.fields(c_int64, "result_count is_backward is_shared x w"),
-)
-
+Operator = declarations.read_structs(FOLDER / "pytorch.c", "Operator").Operator
 operators = torch.library.Library("convtune", "FRAGMENT")
 _slots: dict[Any, Any] = {}  # an `Operator` for each overload that has been registered
 _options_number = ctypes.CFUNCTYPE(c_uint32)(settings.options_number.get)
@@ -130,7 +112,7 @@ def register(
 
 def _load() -> Any:
     """Raises RuntimeError unless the library reads a call as Python does."""
-    library = native.load(FOLDER, _PROTOTYPES, ["register", "unregister"])
+    library = native.load(FOLDER, ["register", "unregister"])
     if missing := library.link(ctypes.CFUNCTYPE(c_void_p, c_char_p)(lambda name: symbol(name.decode()))):
         raise RuntimeError(f"it has no {missing.decode()}")
     for name in (*TYPES, "uint8"):
@@ -189,7 +171,7 @@ def _as_data(bound: BoundCall, arguments: Sequence[str], results: Sequence[str])
     rows = [(*[position(name, place) for place in places], name in problem.updated) for name in names]
     if problem.updated:
         rows.append((bound.call.buffers.index("momentum"), structs.MAX_BUFFERS - 1, -1, False))
-    arrays = structs.array(structs.Array, rows)
+    arrays = declarations.array(structs.Array, rows)
     for name, (sizes, channels_last, dtype) in bound.allocated.items():
         strides = dense_strides(sizes, channels_last)
         arrays[names.index(name)].shape = structs.Shape(len(sizes), _dtype_codes[dtype], sizes, strides)

@@ -17,7 +17,7 @@ const char *convtune_link(void *find(const char *)) {
     return NULL;
 }
 
-typedef struct {  // __init__.py mirrors it
+typedef struct {  // __init__.py fills it in
     // A letter for each argument: Tensor and List, in lower case if optional, Array of tensors, Number,
     // Flags for three results, or Momentum. That can change with every call, and so is no part of the key.
     const char *kinds;

@@ -62,7 +62,7 @@ class Gpu:
         try:
             return int(checked(driver.cuMemAlloc(size_bytes)))
         except CudaError as error:
-            if error.code == "CUDA_ERROR_OUT_OF_MEMORY":
+            if str(error) == "CUDA_ERROR_OUT_OF_MEMORY":
                 raise MemoryError(f"the GPU has no room for {size_bytes:,} more bytes") from None
             raise
 
