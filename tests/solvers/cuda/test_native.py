@@ -30,7 +30,7 @@ for turn in range(12):
     w = torch.randn(3, 3, 3, 3, requires_grad=True)
     with tuner.options(only_solver="direct" if turn % 4 else None):
         y = torch.conv_transpose2d(torch.conv2d(x, w, w[:, 0, 0, 0]), w).sum()
-        y = y + torch.conv2d(x.double(), w.double()).sum() + tuner.conv_forward(x, w).sum()
+        y = y + torch.conv2d(x.double(), w.double()).sum() + tuner.conv_forward(x.detach(), w.detach()).sum()
     y.backward()
     try:
         torch.conv2d(x[:, :2], w)
