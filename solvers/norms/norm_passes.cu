@@ -1,5 +1,6 @@
 // The two passes of a norm over a tile of channels: the first sums, and the second writes y or dx.
-// One launch may run either or both, so that a single binary serves every size. dz is the gradient before the activation.
+// One launch may run either or both, so that a single binary serves every size.
+// z is the activation's input, and dz its gradient.
 //
 // BACKWARD, RESIDUAL, ACTIVATION   of the problem
 // BY_ROWS                          the view of x, see tiling.py
@@ -17,8 +18,10 @@ using Results = Packed<Result, VECTOR>;
 constexpr int MAX_THREADS = BY_ROWS ? 512 : 1024;  // each slot takes registers of its own
 
 // How many steps of a pass are loaded before the first is used: 64 KB or more in flight for each SM.
-template <int OPERANDS>
-constexpr int LOADS = (BY_ROWS || sizeof(Elements) + sizeof(Results) <= 16 ? 8 : 4) / (OPERANDS > 2 ? 2 : BY_ROWS ? OPERANDS : 1);
+constexpr int batch_steps(int operands) {
+  if (BY_ROWS) return operands > 1 ? 4 : 8;
+  return (sizeof(Elements) + sizeof(Results) > 16 ? 4 : 8) / (operands > 2 ? 2 : 1);  // as 64 registers allow
+}
 
 // Null pointers are absent.
 struct Params {
@@ -55,13 +58,14 @@ struct ChannelFactors {
 // Rounded correctly, so that both directions find the same z from the running variance.
 DEVICE float inverse_deviation_of(const Params& p, float variance) { return 1 / sqrtf(variance + p.epsilon); }
 
-DEVICE i64 statistic_index(const Params& p, const Place& place, int group) { return i64(place.image) * p.groups + group; }
+DEVICE i64 statistic_index(const Params& p, const Place& place, int group) {
+  return i64(place.image) * p.groups + group;
+}
 
 DEVICE void load_factors(const Params& p, const Place& place, ChannelFactors (&factors)[SLOTS]) {
   const auto for_slots = [&](auto load) {
 #pragma unroll
-    for (int slot = 0; slot < SLOTS; ++slot)
-      load(factors[slot], place.channel(p.tiling, slot));
+    for (int slot = 0; slot < SLOTS; ++slot) load(factors[slot], place.channel(p.tiling, slot));
   };
   for_slots([&](ChannelFactors& to, int channel) {
     to = {0, 0, parameter_or(p.weight, channel, 1), parameter_or(p.bias, channel, 0)};
@@ -87,16 +91,19 @@ DEVICE float dz_of(const Params& p, const ChannelFactors& factors, float x, floa
 // The first pass runs from the last step to the first, and the second pass back again. So each starts on what
 // L2 got last. The steps that L2 got first, and would lose first, are held in shared memory.
 template <class T>
-DEVICE T* held(int at_bytes, int steps_from_end) { return shared<T>(at_bytes) + steps_from_end * blockDim.x + threadIdx.x; }
+DEVICE T* held(int at_bytes, int steps_from_end) {
+  return shared<T>(at_bytes) + steps_from_end * blockDim.x + threadIdx.x;
+}
 
-DEVICE void first_pass(const Params& p, const Place& place, const ChannelFactors (&factors)[SLOTS], SumPair (&sums)[SLOTS]) {
-  constexpr int BATCH = LOADS<BACKWARD ? 2 + RESIDUAL : 1>;
+DEVICE void first_pass(const Params& p, const Place& place, const ChannelFactors (&factors)[SLOTS],
+                       SumPair (&sums)[SLOTS]) {
+  constexpr int BATCH = batch_steps(BACKWARD ? 2 + RESIDUAL : 1);
   float pivots[SLOTS] = {};  // forward, sums are of the distances from the thread's first value
   for (int done = 0; done < place.steps; done += BATCH) {
     Elements x[BATCH];
     Results dy[BATCH], residual[BATCH];
 #pragma unroll
-    for (int i = 0; i < BATCH; ++i) {  // the last step is loaded again in place of those beyond it, which saves a branch
+    for (int i = 0; i < BATCH; ++i) {  // steps beyond the last load it again: a branch would serialise the loads
       const i64 offset = place.offset(p.tiling, max(place.steps - 1 - done - i, 0));
       x[i] = *Elements::at(p.x + offset);
       if constexpr (BACKWARD) dy[i] = *Results::at(p.dy + offset);
@@ -107,21 +114,19 @@ DEVICE void first_pass(const Params& p, const Place& place, const ChannelFactors
       if (done == 0) pivots[slot] = x[0][slot];
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
-      const bool is_new = done + i < place.steps;
+      if (i > 0 && done + i >= place.steps) continue;
       float dz[VECTOR];
-      SumPair step_sums[SLOTS];
+      SumPair in_vector = {};  // one channel's vector is summed apart first, so the long sum is rounded less often
 #pragma unroll
       for (int k = 0; k < VECTOR; ++k) {
-        const int slot = k % SLOTS;
-        const float value = x[i][k], centred = value - (BACKWARD ? factors[slot].mean : pivots[slot]);
-        dz[k] = BACKWARD ? dz_of(p, factors[slot], value, dy[i][k], RESIDUAL ? residual[i][k] : 0) : centred;
-        const SumPair before = BY_ROWS ? sums[slot] : k ? step_sums[0] : SumPair{};
-        step_sums[slot] = {before.first + dz[k], fmaf(dz[k], centred, before.second)};
+        const ChannelFactors& own = factors[k % SLOTS];
+        const float centred = x[i][k] - (BACKWARD ? own.mean : pivots[k % SLOTS]);
+        if constexpr (BACKWARD) dz[k] = dz_of(p, own, x[i][k], dy[i][k], RESIDUAL ? residual[i][k] : 0);
+        const float term = BACKWARD ? dz[k] : centred;
+        SumPair& to = BY_ROWS ? sums[k % SLOTS] : in_vector;
+        to = {to.first + term, fmaf(term, centred, to.second)};
       }
-      if (!is_new) continue;
-#pragma unroll
-      for (int slot = 0; slot < SLOTS; ++slot)
-        sums[slot] = BY_ROWS ? step_sums[slot] : SumPair{sums[0].first + step_sums[0].first, sums[0].second + step_sums[0].second};
+      if constexpr (!BY_ROWS) sums[0].first += in_vector.first, sums[0].second += in_vector.second;
       if constexpr (BACKWARD && RESIDUAL)  // the second pass takes dz from here, and so reads one operand less
         dy[i] = store_rounded(p.y + place.offset(p.tiling, place.steps - 1 - done - i), dz);
       if (done + i < p.held_steps) {
@@ -166,7 +171,8 @@ DEVICE void finish_group(const Params& p, const Place& place, int group, const S
   if (GROUPED || !p.running_mean) return;
   const float mean = widen(p.running_mean[group]), variance = widen(p.running_variance[group]), kept = 1 - p.momentum;
   p.running_mean[group] = narrow<Parameter>(fmaf(p.momentum, sums.first, kept * mean));
-  p.running_variance[group] = narrow<Parameter>(fmaf(p.momentum, sums.second * p.inverse_count_less_one, kept * variance));
+  const float unbiased = sums.second * p.inverse_count_less_one;
+  p.running_variance[group] = narrow<Parameter>(fmaf(p.momentum, unbiased, kept * variance));
 }
 
 // Merges the threads' sums into one pair for each channel.
@@ -210,7 +216,7 @@ DEVICE void sum_groups(const Params& p, const Place& place, const Partials& part
 }
 
 DEVICE void second_pass(const Params& p, const Place& place, ChannelFactors (&factors)[SLOTS]) {
-  constexpr int BATCH = LOADS<BACKWARD || RESIDUAL ? 2 : 1>;
+  constexpr int BATCH = batch_steps(BACKWARD || RESIDUAL ? 2 : 1);
   SumPair terms[SLOTS] = {};  // backward, the statistics add first + second * (x - mean) to dx
 #pragma unroll
   for (int slot = 0; slot < SLOTS; ++slot) {
@@ -242,16 +248,34 @@ DEVICE void second_pass(const Params& p, const Place& place, ChannelFactors (&fa
         const float value = x[i][k], given = BACKWARD || RESIDUAL ? other[i][k] : 0;
         if constexpr (BACKWARD) {
           const float of_statistics = fmaf(value - own.mean, terms[k % SLOTS].second, terms[k % SLOTS].first);
-          results[k] = fmaf(RESIDUAL ? given : dz_of(p, own, value, given, 0), own.scale(), p.training ? of_statistics : 0);
+          const float dz = RESIDUAL ? given : dz_of(p, own, value, given, 0);
+          results[k] = fmaf(dz, own.scale(), p.training ? of_statistics : 0);
         } else {
           const float z = RESIDUAL ? own.z(value) + given : own.z(value);
           results[k] = ACTIVATION == IDENTITY ? z : activated<ACTIVATION>(z, p.negative_slope);
         }
       }
-      if (done + i >= place.steps) continue;
+      if (i > 0 && done + i >= place.steps) continue;
       if constexpr (BACKWARD) store_rounded(p.dx + place.offset(p.tiling, done + i), results);
       else store_rounded(p.y + place.offset(p.tiling, done + i), results);
     }
+  }
+}
+
+// The blocks of a tile, of all images and splits, each take a few of its channels.
+DEVICE void write_share_of_gradients(const Params& p, const Place& place, const Partials& partials) {
+  const i64 first = i64(place.image * p.tiling.splits.value + place.split) * p.gradient_channels;
+  if (first >= place.channels) return;
+  const int channels = min(p.gradient_channels, place.channels - int(first));
+  write_parameter_gradients(partials, place.first_channel + first, channels, p.dweight, p.dbias);
+}
+
+// PyTorch's operator returns the two statistics in eval mode too.
+DEVICE void save_running_statistics(const Params& p, const Place& place) {
+  for (int in_tile = threadIdx.x; in_tile < place.channels; in_tile += blockDim.x) {
+    const int channel = place.first_channel + in_tile;
+    p.mean[channel] = narrow<Statistic>(widen(p.running_mean[channel]));
+    p.inverse_deviation[channel] = narrow<Statistic>(inverse_deviation_of(p, widen(p.running_variance[channel])));
   }
 }
 
@@ -261,7 +285,7 @@ DEVICE void prefetch_start(const Params& p, const Place& place) {
     const i64 offset = place.offset(p.tiling, p.runs_first_pass ? place.steps - 1 - i : i);
     prefetch(p.x + offset);
     if constexpr (BACKWARD) prefetch(p.dy + offset);
-    if constexpr (RESIDUAL) if (BACKWARD || p.runs_second_pass) prefetch(p.residual + offset);
+    if (RESIDUAL && (BACKWARD || p.runs_second_pass)) prefetch(p.residual + offset);
   }
   if (place.lane > 0 || !place.is_inside) return;
   const int channel = place.channel(p.tiling, 0);
@@ -291,16 +315,6 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) norm_passes(const _
     __syncthreads();
   }
   second_pass(p, place, factors);
-
-  if constexpr (BACKWARD) {
-    const i64 first = i64(place.image * p.tiling.splits.value + place.split) * p.gradient_channels;
-    if (p.dweight && first < place.channels)
-      write_parameter_gradients(partials, place.first_channel + first, min(p.gradient_channels, place.channels - int(first)),
-                                p.dweight, p.dbias);
-  } else if (!p.training && place.split == 0) {
-    for (int channel = place.first_channel + threadIdx.x; channel < place.first_channel + place.channels; channel += blockDim.x) {
-      p.mean[channel] = narrow<Statistic>(widen(p.running_mean[channel]));
-      p.inverse_deviation[channel] = narrow<Statistic>(inverse_deviation_of(p, widen(p.running_variance[channel])));
-    }
-  }
+  if (BACKWARD && p.dweight) write_share_of_gradients(p, place, partials);
+  if (!BACKWARD && !p.training && place.split == 0) save_running_statistics(p, place);
 }

@@ -39,7 +39,9 @@ extern "C" __global__ void __launch_bounds__(HELD > 4 ? 768 : 1024, 1) norm_pixe
   const int place = blockIdx.x * columns * (CHANNELS_LAST ? HELD : 1) + column;
   const bool is_inside = lane < lanes && column < columns && place < p.places;
   // The vectors of a patch lie `step` apart. Those beyond the tensor's edge load the first one again.
-  const auto exists = [&](int i) { return is_inside && (CHANNELS_LAST ? place + i * columns < p.places : lane + i * lanes < p.channels); };
+  const auto exists = [&](int i) {
+    return is_inside && (CHANNELS_LAST ? place + i * columns < p.places : lane + i * lanes < p.channels);
+  };
   int image = place;
   const int in_plane = CHANNELS_LAST ? 0 : take_digit(image, p.plane_vectors);
   const i64 plane = CHANNELS_LAST ? 1 : i64(p.plane_vectors.value) * VECTOR;
@@ -70,7 +72,8 @@ extern "C" __global__ void __launch_bounds__(HELD > 4 ? 768 : 1024, 1) norm_pixe
   }
   if (lane < lanes && column < columns) {
 #pragma unroll
-    for (int pixel = 0; pixel < PIXELS; ++pixel) lane_squares[(pixel * columns + column) * pitch + lane] = squares[pixel];
+    for (int pixel = 0; pixel < PIXELS; ++pixel)
+      lane_squares[(pixel * columns + column) * pitch + lane] = squares[pixel];
   }
   __syncthreads();
   for (int pixel = threadIdx.x; pixel < PIXELS * columns; pixel += blockDim.x) {

@@ -1,7 +1,6 @@
 """The GPU solvers of batch and group norms. They differ in whether one block sees all of a sum."""
 
 import itertools
-from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import lru_cache
@@ -47,20 +46,16 @@ class _TiledSolver(Solver[Norm]):
     operation = "norm"
     whole_groups: ClassVar[bool]
 
-    @abstractmethod
-    def _refusal(self, problem: Norm, device: Device) -> str | None: ...
-
     def is_applicable(self, problem: Norm, device: Device) -> Applicability:
         if not device.is_gpu:
             return refuse("it needs a GPU")
         if problem.kind == "pixel":
             return refuse("the norm is over each pixel's channels")
-        if (problem.n * problem.pixels > MAX_ROWS and problem.kind == "batch") or problem.pixels > MAX_ROWS:
+        if problem.pixels * (problem.n if problem.kind == "batch" else 1) > MAX_ROWS:
             return refuse("a channel has more than 2^30 values")
         if problem.c * (problem.n if problem.kind == "group" else 1) > MAX_PLANES:
             return refuse("there are more than 2^30 channels with sums of their own")
-        reason = self._refusal(problem, device)
-        return refuse(reason) if reason else APPLICABLE
+        return APPLICABLE
 
     def is_valid(self, problem: Norm, device: Device, config: Config) -> bool:
         view, columns = _view(problem, bool(config["by_rows"])), config["columns"]
@@ -99,9 +94,6 @@ class SplitNorm(_TiledSolver):
         "sm_threads": (128, 256, 512, 1024, 2048, 4096, 8192),
         "merges": (0, 1),
     }
-
-    def _refusal(self, problem: Norm, device: Device) -> str | None:
-        return None
 
     def is_valid(self, problem: Norm, device: Device, config: Config) -> bool:
         has_something_to_merge = needs_sums(problem) or not config["merges"]
@@ -156,12 +148,16 @@ class OnChipNorm(_TiledSolver):
     whole_groups = True
     parameters: ClassVar[Mapping[str, tuple[int, ...]]] = _TILE_PARAMETERS
 
-    def _refusal(self, problem: Norm, device: Device) -> str | None:
+    def is_applicable(self, problem: Norm, device: Device) -> Applicability:
+        if not (applicability := super().is_applicable(problem, device)):
+            return applicability
         if not needs_sums(problem):
-            return "there is nothing to sum"
+            return refuse("there is nothing to sum")
         if problem.count * problem.element_bytes > MAX_ON_CHIP_BYTES:
-            return "the values of one mean take more than 2 MB"
-        return None if self.configs(problem, device) else "no block has enough threads for a whole group"
+            return refuse("the values of one mean take more than 2 MB")
+        if not any(self.is_valid(problem, device, config) for config in self._tiles(problem)):
+            return refuse("no block has enough threads for a whole group")
+        return APPLICABLE
 
     def is_valid(self, problem: Norm, device: Device, config: Config) -> bool:
         return (
@@ -190,11 +186,8 @@ class OnChipNorm(_TiledSolver):
         tiling = self.tiling(problem, device, config)
         sums_images = problem.parameter_gradients and tiling.view.images > 1
         partials = partials_params(tiling, Pointer("workspace") if sums_images else None)
-        both = passes_launch(
-            tiling, partials, first=True, second=True, held_steps=self.held_steps(tiling, device)
-        )
-        return (
-            Plan((both, merge_launch(problem, partials)), partials_bytes(tiling))
-            if sums_images
-            else Plan((both,))
-        )
+        held_steps = self.held_steps(tiling, device)
+        both = passes_launch(tiling, partials, first=True, second=True, held_steps=held_steps)
+        if not sums_images:
+            return Plan((both,))
+        return Plan((both, merge_launch(problem, partials)), partials_bytes(tiling))

@@ -13,7 +13,9 @@ struct Tiling {
   int even_steps, last_rows;  // that each lane takes in the full rounds, and that are left for the last round
 };
 
-DEVICE int group_of(const Tiling& tiling, int channel) { return GROUPED ? divide(channel, tiling.group_channels) : channel; }
+DEVICE int group_of(const Tiling& tiling, int channel) {
+  return GROUPED ? divide(channel, tiling.group_channels) : channel;
+}
 
 struct Place {
   int image, split, first_channel, channels;  // of the block
