@@ -57,10 +57,10 @@ class Benchmark:
         numbers = [Column(name, justify="right") for name in ("calls", "PyTorch us", "convtune us")]
         table = Table("problem", *numbers, "solver", "fused", "why no more", box=None, pad_edge=False)
         for row in self.rows:
-            times = [f"{each:.1f}" if each else "-" for each in (row.pytorch_us, row.convtune_us)]
+            times = [f"{us:.1f}" if us else "-" for us in (row.pytorch_us, row.convtune_us)]
             fused = " ".join(row.fused) or "-"
             cells = row.problem, row.calls, *times, f"{row.solver} ({row.source})", fused, row.not_fused
-            table.add_row(*[Text(str(each)) for each in cells])
+            table.add_row(*[Text(str(cell)) for cell in cells])
         console = Console(width=10_000, color_system=None, force_jupyter=False)
         with console.capture() as captured:
             console.print(table)
@@ -146,7 +146,7 @@ def _rows(calls: Sequence[survey.LayerCall], force: bool) -> tuple[Row, ...]:
         groups[call.call.ordinal, call.call.problem].append(call)
     rows = []
     for ordinal in {ordinal for ordinal, _ in groups}:
-        problems = [problem for each, problem in groups if each == ordinal]
+        problems = [problem for place, problem in groups if place == ordinal]
         for problem, timed in zip(problems, run_benchmark(problems, ordinal, 1, True), strict=True):
             group = groups[ordinal, problem]
             placed = survey.placement("", group[0].call, force)

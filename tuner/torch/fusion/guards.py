@@ -50,7 +50,7 @@ def is_same(value: Any, constant: Any) -> bool:
 
 def class_member(classes: tuple[type, ...], name: str) -> Any:
     """What attribute lookup finds in these classes, before any descriptor runs."""
-    return next((vars(each)[name] for each in classes if name in vars(each)), MISSING)
+    return next((vars(kind)[name] for kind in classes if name in vars(kind)), MISSING)
 
 
 class Guards:

@@ -75,6 +75,7 @@ PARAMETERS: dict[str, dict[str, Any]] = {
     "interpolate": dict.fromkeys(
         ("input", "size", "scale_factor", "mode", "align_corners", "recompute_scale_factor", "antialias")
     ),
+    **{name: {"tensors": None, "dim": 0} for name in ("cat", "concat", "concatenate")},
     "gelu": {"input": None, "approximate": "none"},
     "hardtanh": {"input": None, "min_val": -1, "max_val": 1},
     "leaky_relu": {"input": None, "negative_slope": 0.01},
@@ -117,9 +118,9 @@ def operator_named(name: str) -> Operator | None:
     packet = getattr(torch.ops.aten, name, None)
     if not isinstance(packet, torch._ops.OpOverloadPacket):
         return None
-    overloads = [getattr(packet, each) for each in packet.overloads()]
-    schemas = [each._schema for each in overloads]
-    tags = {tag for each in overloads for tag in each.tags}
+    overloads = [getattr(packet, overload) for overload in packet.overloads()]
+    schemas = [overload._schema for overload in overloads]
+    tags = {tag for overload in overloads for tag in overload.tags}
     written = {
         index
         for schema in schemas

@@ -218,12 +218,8 @@ def _other_operand(chain: Chain, node: fx.Node, names: Sequence[str]) -> Any:
     other = given["other" if given["input"] is last else "input"]
     before, after, value = last.meta["val"], node.meta["val"], value_of(other)
     is_alike = isinstance(value, Tensor) and before.dtype is after.dtype is value.dtype
-    # A convolution's epilogue and a pixel norm have no backward pass.
-    is_alike &= not node.meta.get("needs_gradient") or chain.options.get("kind") in (
-        "batch",
-        "group",
-        "instance",
-    )
+    has_backward = chain.options.get("kind") in ("batch", "group", "instance")
+    is_alike &= has_backward or not node.meta.get("needs_gradient")
     return other if is_alike and _same(before.shape, after.shape) else None
 
 
@@ -258,6 +254,15 @@ def take_scale(chain: Chain, node: fx.Node) -> bool:
         chain.operands["scale"], chain.options["divides"] = other, call_of(node)[0] == "div"
         return True
     return False
+
+
+def take_number(chain: Chain, node: fx.Node) -> bool:
+    """Such as the 0.2 on a super-resolution block's branch. A larger one could overflow the bias."""
+    name, given = call_of(node)
+    is_free = not chain.operands.keys() & {"mean", "scale"}
+    if is_free and name == "mul" and type(given["other"]) in (int, float) and 0 < abs(given["other"]) < 1:
+        chain.options["number"] = given["other"]
+    return "number" in chain.options
 
 
 def take_shift(chain: Chain, node: fx.Node) -> bool:
@@ -354,7 +359,10 @@ def _start_epilogue(head: fx.Node) -> Chain | None:
 
 
 PATTERNS: tuple[Pattern, ...] = (
-    (_start_epilogue, (take_norm, take_scale, take_shift, take_residual, take_identity, take_activation)),
+    (
+        _start_epilogue,
+        (take_norm, take_scale, take_number, take_shift, take_residual, take_identity, take_activation),
+    ),
     (start_norm, (take_cast, take_residual, take_identity, take_differentiable_activation, take_cast)),
     (start_pixel_norm, (take_cast, take_gain, take_weight, take_bias, take_activation)),
 )

@@ -38,7 +38,7 @@ class _AfterGuards(fx.CodeGen):
             "def program(module, arguments, named):",
             "    try:",
             *[f"        {line}" for line in self._guards.lines],
-            "    except (LookupError, AttributeError, ValueError, ArithmeticError): return MISSING",
+            "    except Exception: return MISSING",
         ]
         return "\n".join(lines)
 
@@ -74,6 +74,9 @@ def _compile(title: str, graph: fx.Graph, guards: Guards) -> Program:
 
 
 def _at_level(level: int, program: Program, *call: Any) -> Any:
+    """A part of a converted model may be called alone, and its program skips the hooks that set the level."""
+    if scope.level() >= level:
+        return program(*call)
     with scope.at_least(level):
         return program(*call)
 
@@ -127,4 +130,4 @@ def write(title: str, tracer: Tracer, level: int, has_try: bool) -> Program:
     rewrite.fuse(tracer.graph, is_surveyed=level == scope.SURVEY)
     program = _compile(title, tracer.graph, guards)
     program = partial(_or_own_code, program) if has_try and not tracer.has_effects else program
-    return program if level == scope.level() else partial(_at_level, level, program)
+    return partial(_at_level, level, program)

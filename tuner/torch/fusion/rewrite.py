@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from tuner.torch import scope
 from tuner.torch.fused import Convolution
 from tuner.torch.fused_norm import Norm
-from tuner.torch.fusion import layouts, patterns, upsampling
+from tuner.torch.fusion import layouts, padding, patterns, upsampling
 from tuner.torch.fusion.graph import add_call
 from tuner.torch.fusion.operators import CONVOLUTIONS, call_of
 from tuner.torch.fusion.patterns import Chain, value_of
@@ -47,6 +47,11 @@ def _as_scale(values: Tensor, divides: bool) -> Tensor:
     return scale.reciprocal() if divides else scale
 
 
+def _filled(w: Tensor, transposed_groups: int, number: float) -> Tensor:
+    channels = w.shape[1] * transposed_groups or w.shape[0]
+    return w.new_full((channels,), number, dtype=torch.float32)
+
+
 def _as_bias(values: Tensor, subtracts: bool, bias: Tensor | None) -> Tensor:
     shift = -values.reshape(-1) if subtracts else values.reshape(-1)
     return shift if bias is None else bias + shift
@@ -61,6 +66,11 @@ def _convolution(chain: Chain) -> Convolution:
             operands[name] = patterns.like(cast, operands[name], value_of(operands[name]).to(dtype))
     if "scale" in operands:
         operands["scale"] = add(_as_scale, operands["scale"], options.pop("divides"))
+    if number := options.pop("number", None):
+        geometry = options["geometry"]
+        operands["scale"] = add(_filled, operands["w"], geometry.transposed * geometry.groups, number)
+        if "bias" in operands:
+            operands["bias"] = add(torch.mul, operands["bias"], number)
     if "shift" in operands:
         operands["bias"] = add(
             _as_bias, operands.pop("shift"), options.pop("subtracts"), operands.get("bias")
@@ -145,6 +155,7 @@ def _count_together(graph: fx.Graph) -> None:
 
 def fuse(graph: fx.Graph, is_surveyed: bool) -> None:
     upsampling.fold(graph, partial(add_call, graph), lambda chain: not patterns.is_disturbed(chain.nodes))
+    padding.join(graph)
     for chain in patterns.chains(graph, patterns.PATTERNS):
         if not _saves_nothing(chain):
             patterns.replace(chain, partial(_write_call, chain, is_surveyed))

@@ -5,13 +5,9 @@ and every write or unknown call ends the recording before it has any effect. So 
 while they hold, the code would take the same path and ask for the same tensor operations.
 """
 
-import abc
-import builtins
 import dataclasses
 import functools
-import importlib.util
 import inspect
-import sys
 import types
 from collections import defaultdict
 from collections.abc import Callable
@@ -22,12 +18,13 @@ import torch
 from torch import Tensor, nn
 
 from tuner.torch.fusion import graph, operators
+from tuner.torch.fusion.functions import Functions
 from tuner.torch.fusion.graph import CONTAINERS, Symbol, Tracer, state_of
 from tuner.torch.fusion.guards import MISSING, Guards, Unrecordable, class_member, is_constant, is_plain_enum
-from tuner.torch.fusion.harmless import HARMLESS_FUNCTIONS, HARMLESS_TYPES, inspect_code, is_setting_getter
+from tuner.torch.fusion.harmless import HARMLESS_FUNCTIONS, HARMLESS_TYPES, is_setting_getter
 from tuner.torch.fusion.results import Results
 from tuner.torch.fusion.sizes import Shape, Size
-from tuner.torch.fusion.stand_ins import Made, Method, StandIn, Super, Target, required, target_of
+from tuner.torch.fusion.stand_ins import Made, Method, StandIn, Super, Target, real_of, required, target_of
 from tuner.torch.fusion.substitutes import Substitutes
 
 MAX_ITEMS = 1024  # of a list or a dictionary, each of which gets a guard
@@ -35,18 +32,11 @@ MAX_ITEMS = 1024  # of a list or a dictionary, each of which gets a guard
 _IDENTIFIED = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type, torch._ops.OpOverload)
 _SLOT_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType)
 # Their attributes are found as `object`'s are. Those of a `threading.local` or a weak proxy are not.
-_USUAL_LOOKUPS = (
+_USUAL_LOOKUPS = {
     *HARMLESS_TYPES,
-    object,
-    defaultdict,
-    types.SimpleNamespace,
-    functools.partial,
-    types.CodeType,
-    ContextVar,
-    torch.finfo,
-)
-# Other metaclasses look at the instance, as those of `torch.FloatTensor`, `nn.Buffer` and protocols do.
-_INSTANCE_CHECKS = [vars(each)["__instancecheck__"] for each in (type, abc.ABCMeta, type(nn.Parameter))]
+    *(object, defaultdict, types.SimpleNamespace, functools.partial, types.CodeType, ContextVar, torch.finfo),
+}
+_signature = functools.cache(inspect.signature)
 
 
 def pytorchs_own(name: str) -> Any:
@@ -55,51 +45,21 @@ def pytorchs_own(name: str) -> Any:
     return method if getattr(method, "__globals__", None) is vars(nn.modules.module) else MISSING
 
 
-class _Globals(dict[str, Any]):
-    def __init__(self, sandbox: "Sandbox", real: dict[str, Any]) -> None:
-        super().__init__(__builtins__={"__import__": self._import})
-        self._sandbox, self._real = sandbox, real
-
-    def _import(self, name: str, _globals: Any, _locals: Any, members: Any, level: int) -> Any:
-        name = importlib.util.resolve_name("." * level + name, self._real.get("__package__"))
-        if name not in sys.modules:  # loading it would run its code
-            raise Unrecordable(f"it imports {name}")
-        name = name if members else name.partition(".")[0]
-        return self._sandbox.wrap(sys.modules[name], f"{self._sandbox.guards.name(sys.modules)}[{name!r}]")
-
-    def __missing__(self, name: str) -> Any:
-        guards, source = self._sandbox.guards, self._real
-        if name not in source:
-            guards.require(f"{name!r} not in {guards.name(source)}")
-            source = vars(builtins)
-        return self._sandbox.wrap(source[name], f"{guards.name(source)}[{name!r}]")
-
-
 class Sandbox:
     def __init__(self, call_module: Callable[..., Any], may_fix_sizes: bool) -> None:
         self.guards = Guards()
         self.tracer = Tracer(self.guards, self._read_tensor, may_fix_sizes)
         self._results, self._substitutes = Results(self.tracer), Substitutes(self)
         self.is_wrapping_arguments = False
-        self.has_try = self.catches = False  # around a tensor operation, as in `inspect_code`
-        self._compares_identities = self._hashes_identities = False
+        self.functions = Functions(self)
         self._by_expression: dict[str, Any] = {}
         self._by_identity: dict[int, tuple[Any, Any, str]] = {}
         self._targets: list[Target] = []
-        self._functions: dict[Any, Callable[..., Any]] = {}
         self._models: dict[int, Any] = {
             id(real): model
             for real, model in [
                 (pytorchs_own("_wrapped_call_impl"), call_module),
                 (pytorchs_own("__getattr__"), self._module_attribute),
-                (isinstance, self._is_instance),
-                (issubclass, lambda kind, classes: issubclass(_real(kind), _real(classes))),
-                (type, self._type),
-                (super, self._super),
-                (callable, lambda value: self.member(self._type_of(value), "__call__") is not MISSING),
-                (object.__eq__, self._is_identical),
-                (object.__ne__, object.__ne__),  # which asks the stand-in's `__eq__`
-                (object.__hash__, self._hash),
                 *self._substitutes.table(),
             ]
         }
@@ -181,11 +141,11 @@ class Sandbox:
             if getattr(container, "__dict__", None):
                 raise Unrecordable("it reads a dictionary that has attributes")
             items: Any = {
-                key: self.wrap(each, f"{path}[{self.guards.name(key)}]") for key, each in container.items()
+                key: self.wrap(item, f"{path}[{self.guards.name(key)}]") for key, item in container.items()
             }
         else:
             self.guards.require(f"len({path}) == {len(container)}")
-            items = [self.wrap(each, f"{path}[{index}]") for index, each in enumerate(container)]
+            items = [self.wrap(item, f"{path}[{index}]") for index, item in enumerate(container)]
         copy = type(container)(items)
         self._results.watch(copy, path, self.is_wrapping_arguments)
         return copy
@@ -194,13 +154,15 @@ class Sandbox:
         """Ends the graph, and checks what could not be seen at the time."""
         self._results.finish(result)
         self._substitutes.finish()
-        if self.catches and self.tracer.has_effects:
-            raise Unrecordable(
-                "it catches errors, and changes state that a second attempt would change again"
-            )
-        if self._compares_identities and self.tracer.may_have_returned_argument:
+        if self.functions.catches and self.tracer.has_effects:
+            raise Unrecordable("it catches errors, and changes state that a second attempt would change too")
+        if self.functions.compares_identities and self.tracer.may_have_returned_argument:
             raise Unrecordable("it may compare tensors by identity")
-        if self._compares_identities or self._hashes_identities or self._results.has_written:
+        if (
+            self.functions.compares_identities
+            or self._substitutes.tells_objects_apart
+            or self._results.has_written
+        ):
             paths = [path for _, wrapped, path in self._by_identity.values() if type(wrapped) is not Symbol]
             self.guards.require(f"len({{*map(id, [{', '.join(paths)}])}}) == {len(paths)}")
 
@@ -231,7 +193,7 @@ class Sandbox:
         if kind is staticmethod:
             return self.wrap(found.__func__, f"{text}.__func__")
         if kind is classmethod:
-            return self.internal(Method(self.wrap(found.__func__, f"{text}.__func__"), self._type(owner)))
+            return self.internal(Method(self.wrap(found.__func__, f"{text}.__func__"), self.class_of(owner)))
         if kind is property:
             return self.wrap(found.fget, f"{text}.fget")(owner)
         if kind in (types.MemberDescriptorType, types.GetSetDescriptorType) and type(owner) is StandIn:
@@ -250,7 +212,7 @@ class Sandbox:
         """A method that Python looks up in the class alone."""
         if type(target_of(stand_in).value) is Made:
             self.read(stand_in, name)
-        found = self.member(self._type_of(stand_in), name)
+        found = self.member(self.type_of(stand_in), name)
         return found if found is MISSING else self._described(found, stand_in, name)
 
     def read(self, stand_in: StandIn, name: str) -> Any:
@@ -259,7 +221,7 @@ class Sandbox:
         if type(value) is Made:
             raise Unrecordable(f"it reads {name} of a {value.kind.__name__} that it has made")
         if type(value) is Super:
-            found = self.member(self._type_of(value.owner), name, value.after)
+            found = self.member(self.type_of(value.owner), name, value.after)
             if found is MISSING:
                 raise AttributeError(name)
             return self._described(found, value.owner, name)
@@ -283,7 +245,7 @@ class Sandbox:
 
     def _object_attribute(self, stand_in: StandIn, name: str) -> Any:
         """`object.__getattribute__`."""
-        found = self.member(self._type_of(stand_in), name)
+        found = self.member(self.type_of(stand_in), name)
         if not hasattr(type(found), "__set__"):
             attributes, path = self.instance_dictionary(stand_in)
             if name in attributes:
@@ -304,66 +266,35 @@ class Sandbox:
         raise AttributeError(name)
 
     def _read_tensor(self, symbol: Symbol, name: str) -> Any:
-        found = self.member(self._type_of(symbol), name)
+        found = self.member(self.type_of(symbol), name)
         if name in graph.QUERIES and type(found) is types.GetSetDescriptorType:
             return self.tracer.query(symbol, name)
         if name in graph.QUERIES and (name == "__len__" or operators.is_tensor_operation(found)):
             return self.internal(Method(functools.partial(self.tracer.query, symbol), name))
         if name == "__class__":
-            return self._type(symbol)
+            return self.class_of(symbol)
         if type(found) is types.FunctionType or type(found) in _SLOT_METHODS:
             return self._described(found, symbol, name)
         raise Unrecordable(f"it reads a tensor's {name}")
 
     # Types.
 
-    def _type_of(self, value: Any) -> type:
+    def type_of(self, value: Any) -> type:
         if type(value) is Symbol:
             return type(state_of(value).example)
+        if type(value) in (Shape, Size):
+            return torch.Size if type(value) is Shape else value.__class__
         if type(value) is not StandIn:
-            return (
-                torch.Size
-                if type(value) is Shape
-                else value.__class__
-                if type(value) is Size
-                else type(value)
-            )
+            return type(value)
         if type(made := target_of(value).value) is Made:
             return made.kind
         if not target_of(value).path:
             raise Unrecordable("it inspects a method")
         return type(target_of(value).value)
 
-    def _type(self, value: Any) -> Any:
-        return self._fixed(self._type_of(value))
-
-    def _is_instance(self, value: Any, classes: Any) -> bool:
-        if type(classes) is tuple:
-            return any(self._is_instance(value, each) for each in classes)
-        kind, real = _real(classes), target_of(value).value if type(value) is StandIn else None
-        if real.__class__ is not type(real) or (
-            isinstance(kind, type)
-            and class_member(type(kind).__mro__, "__instancecheck__") not in _INSTANCE_CHECKS
-        ):
-            raise Unrecordable(f"it asks whether something is a {kind.__name__}")
-        return issubclass(self._type_of(value), kind)
-
-    def _hash(self, value: Any) -> int:
-        """A set tells objects apart without comparing them, as in `nn.Module.children`."""
-        self._hashes_identities = True
-        return id(value)
-
-    def _is_identical(self, value: Any, other: Any) -> Any:
-        self._compares_identities = True
-        return value is other or NotImplemented
-
-    def _super(self, *arguments: Any) -> StandIn:
-        if not arguments:
-            frame: Any = sys._getframe()
-            while type(frame.f_globals) is not _Globals:
-                frame = frame.f_back
-            arguments = frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]]
-        return self.internal(Super(_real(arguments[0]), arguments[1]))
+    def class_of(self, value: Any) -> Any:
+        """As the code gets it."""
+        return self._fixed(self.type_of(value))
 
     # Calls.
 
@@ -381,36 +312,25 @@ class Sandbox:
             return callee.func(*callee.args, *arguments, **(callee.keywords | named))
         if not issubclass(kind, _IDENTIFIED + _SLOT_METHODS):
             return required(callee, "__call__")(*arguments, **named)
-        if any(value is each for each in HARMLESS_FUNCTIONS):
+        if any(value is function for function in HARMLESS_FUNCTIONS):
             return value(*arguments, **named)
         if is_setting_getter(value) and is_constant(arguments) and not named:
-            return self.wrap(
-                value(*arguments), f"{target.path}({', '.join(map(self.guards.name, arguments))})"
-            )
+            return self._substitutes.again(value, *arguments)
         if operators.is_tensor_operation(value):
             return self._operation(value, arguments, named)
-        if kind is types.FunctionType and value.__code__.co_qualname.startswith(
-            "wrap_dunder_call_ctx_manager."
-        ):
-            wrapper = inspect.getclosurevars(value).nonlocals
-            if (
-                type(wrapper["self"]).__name__ == "DynamoConfigPatchProxy"
-            ):  # around an exported module's checks
-                return self._fixed(wrapper["func"])(*arguments, **named)
         if kind is types.FunctionType:
-            return self.confined(value)(*arguments, **named)
+            return self.functions.confined(value)(*arguments, **named)
         if isinstance(value, type) and (dataclasses.is_dataclass(value) or hasattr(value, "_fields")):
             return self.internal(self._results.make(value, arguments, named))
         raise Unrecordable(f"it calls {getattr(value, '__qualname__', value.__name__)}")
 
     def _operation(self, function: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
-        if (
-            type(function) is types.FunctionType
-            and (name := function.__name__) in operators.WHOLE_FUNCTIONALS
-        ):
-            inner = hasattr(torch, name) and _real(getattr(self._fixed(torch), name))
+        if (name := function.__name__) in operators.WHOLE_FUNCTIONALS and type(
+            function
+        ) is types.FunctionType:
+            inner = hasattr(torch, name) and real_of(getattr(self._fixed(torch), name))
             if inner and not operators.is_tensor_operation(inner):
-                return self.confined(function)(*arguments, **named)
+                return self.functions.confined(function)(*arguments, **named)
             # By name, since the functional and the operator under it order their arguments differently.
             (bound := _signature(function).bind(*arguments, **named)).apply_defaults()
             arguments, named = (), bound.arguments
@@ -418,47 +338,3 @@ class Sandbox:
             raise Unrecordable("it goes on after making an object")
         self._results.note_writes()
         return self.tracer.apply(function, arguments, named)
-
-    def confined(self, function: Any) -> Callable[..., Any]:
-        """The same code, with stand-ins for all that it can reach."""
-        if function in self._functions:
-            return self._functions[function]
-        code, path = function.__code__, self.guards.name(function)
-        self.guards.require(f"{path}.__code__ is {self.guards.name(code)}")
-        inspected = inspect_code(code, code.co_freevars)
-        if inspected.refusal:
-            raise Unrecordable(inspected.refusal)
-        # PyTorch's own code compares only types and sentinels so, which have guards of their own.
-        is_pytorchs = function.__globals__.get("__name__", "").split(".")[0] == "torch"
-        self._compares_identities |= inspected.compares_identities and not is_pytorchs
-        closure = tuple(
-            types.CellType(self.wrap(cell.cell_contents, f"{path}.__closure__[{index}].cell_contents"))
-            for index, cell in enumerate(function.__closure__ or ())
-        )
-        defaults = self.wrap(function.__defaults__, f"{path}.__defaults__")
-        # A handler could take a stand-in's failure for the model's own, so the code runs without any.
-        code = code.replace(co_exceptiontable=b"") if inspected.has_try else code
-        confined = types.FunctionType(code, _Globals(self, function.__globals__), None, defaults, closure)
-        if code.co_kwonlyargcount:
-            confined.__kwdefaults__ = self.wrap(function.__kwdefaults__, f"{path}.__kwdefaults__")
-        tried = functools.partial(self._without_raising, confined, inspected.catches)
-        return self._functions.setdefault(function, tried if inspected.has_try else confined)
-
-    def _without_raising(self, function: Any, catches: bool, /, *arguments: Any, **named: Any) -> Any:
-        nodes = len(self.tracer.graph.nodes)
-        try:
-            result = function(*arguments, **named)
-        except Exception as error:
-            raise Unrecordable(f"{function.__qualname__} has a try block, and raises {error!r}") from None
-        if len(self.tracer.graph.nodes) > nodes:
-            self.has_try, self.catches = True, self.catches or catches
-        return result
-
-
-_signature = functools.cache(inspect.signature)
-
-
-def _real(classes: Any) -> Any:
-    if type(classes) is tuple:
-        return tuple(map(_real, classes))
-    return target_of(classes).value if type(classes) is StandIn else classes

@@ -52,7 +52,7 @@ class Size:
 
 def _binary(name: str, symbol: str, is_reflected: bool = False) -> Any:
     def method(size: Size, other: Any) -> Any:
-        if type(other) not in (Size, int, float, bool):
+        if not issubclass(type(other), Size | int | float):
             return NotImplemented
         guards, step = size.tracer.guards, -1 if is_reflected else 1
         text, number = (other.variable, other.value) if type(other) is Size else (guards.name(other), other)

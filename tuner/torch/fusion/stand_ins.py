@@ -74,6 +74,12 @@ def target_of(stand_in: Any) -> Target:
     return object.__getattribute__(stand_in, "target")
 
 
+def real_of(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(real_of, value))
+    return target_of(value).value if type(value) is StandIn else value
+
+
 def required(stand_in: StandIn, name: str) -> Any:
     if (method := target_of(stand_in).sandbox.special(stand_in, name)) is MISSING:
         raise Unrecordable(f"it needs {name} of a {type(target_of(stand_in).value).__name__}")

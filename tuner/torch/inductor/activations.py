@@ -26,12 +26,12 @@ def _formulas(start: fx.Node) -> dict[fx.Node, Any]:
     while waiting and len(formulas) < _MAX_NODES:
         node = waiting.pop(0)
         operator = getattr(node.target, "overloadpacket", None)
-        if operator is None or node in formulas or not all(each in formulas for each in node.all_input_nodes):
+        if operator is None or node in formulas or not formulas.keys() >= {*node.all_input_nodes}:
             continue
         if node.target is _CONVERT and node.args[1] in precisions:
             formulas[node] = formulas[node.all_input_nodes[0]]
         else:
-            arguments = [formulas[each] if isinstance(each, fx.Node) else each for each in node.args]
+            arguments = [formulas[value] if isinstance(value, fx.Node) else value for value in node.args]
             formulas[node] = (operator, *arguments, *node.kwargs.items())
         waiting += node.users
     return formulas

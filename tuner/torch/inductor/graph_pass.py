@@ -30,8 +30,8 @@ def _lower(x: Any, w: Any, bias: Any, residual: Any, description: str) -> Any:
     channels_last = eager_layout != torch.contiguous_format or (V.graph.layout_opt and rank == 4)
     order = [rank - 1, 0, *range(rank - 2, 0, -1)] if channels_last else list(reversed(range(rank)))
     x, w, residual = (
-        None if each is None else ir.ExternKernel.require_stride_order(each, order)
-        for each in (x, w, residual)
+        None if operand is None else ir.ExternKernel.require_stride_order(operand, order)
+        for operand in (x, w, residual)
     )
     return lowering.fallback_handler(FUSED_CONVOLUTION, add_to_fallback_set=False)(
         x, w, bias, residual, description
@@ -54,13 +54,13 @@ def _is_inference() -> bool:
     metadata = getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
     if metadata is None or torch._C._current_graph_task_id() >= 0:
         return False
-    return not any(each.requires_grad for each in metadata.output_info)
+    return not any(output.requires_grad for output in metadata.output_info)
 
 
 @cache
 def _source_digest() -> str:
     sources = sorted(Path(__file__).parents[1].glob("**/*.py"))
-    return hashlib.sha256(b"".join(each.read_bytes() for each in sources)).hexdigest()
+    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
 
 
 def _is_for_another_process() -> bool:

@@ -195,6 +195,11 @@ CASES = {
         lambda self, x: F.conv2d(x, self.conv.weight) / self.channel - self.channel,
         ["scale bias"],
     ),
+    "scaled branch": (lambda self, x: self.conv(x) * 0.2 + x, ["scale bias residual"]),
+    "scaled and transposed": (
+        lambda self, x: F.conv_transpose2d(x, self.conv.weight[:, :3], groups=2).mul(-0.5).relu(),
+        ["scale relu"],
+    ),
     "loop": (loops, ["bias residual leaky_relu"] * 2),
     "residual first": (lambda self, x: F.silu(x + self.conv(x)), ["bias residual silu"]),
     "two convolutions": (lambda self, x: self.conv(x) + self.conv(-x), ["bias", "bias residual"]),
@@ -431,6 +436,24 @@ def test_random_code_with_channels_last_inside(channels_last_inside, looked_up):
         found, expected = infer(fused(plain), x), infer(plain, x)
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4, check_stride=True)
     assert {key.split("-")[2] for key in looked_up() if key.startswith("fwd")} == {"NHWC"}
+
+
+@pytest.mark.parametrize("mode", ["reflect", "replicate"])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_concatenation_and_padding_are_one_copy(layout, mode):
+    plain = written(
+        lambda self, x, cache: self.unpadded(F.pad(torch.cat([cache, x], -2), (2, 1, 0, 3), mode))
+    )
+    ours, x = fused(plain), torch.randn(SHAPE).to(memory_format=layout)
+    infer(ours, x, x[:, :, :2] + 1)
+    with torch.profiler.profile() as profile:
+        found = infer(ours, x, x[:, :, :1] + 1)
+    assert not {"aten::cat", "aten::pad"} & {event.name for event in profile.events()}
+    torch.testing.assert_close(
+        found, infer(plain, x, x[:, :, :1] + 1), rtol=1e-4, atol=1e-4, check_stride=True
+    )
+    with pytest.raises(RuntimeError, match="Sizes of tensors must match"):
+        infer(ours, x, x[:1, :, :2] + 1)
 
 
 def video_norm(self, x):
