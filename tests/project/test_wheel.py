@@ -33,7 +33,8 @@ def test_it_holds_every_file_of_the_packages_and_no_other(wheel, pytestconfig):
     expected |= {
         f"{name}/{binary_name(root / name)}" for name in ("solvers/cuda/native", "tuner/torch/native")
     }
-    assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected | {"convtune.pth"}
+    expected ^= {"tuner/launcher/convtune.pth", "convtune.pth"}  # it moves to where Python looks
+    assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected
     assert {".cu", ".cuh", ".txt", ".jsonl"} <= {path.suffix for path in files}
 
 

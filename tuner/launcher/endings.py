@@ -21,10 +21,14 @@ def _install(module: ModuleType, name: str, function: Callable[..., Any]) -> Non
 
 
 def call_before_sudden_end(report: Callable[[], None]) -> None:
+    def report_and_count() -> None:
+        report()
+        misses.write()
+
     def finish() -> None:
         """In a thread, since the interrupted code may hold a lock that it needs."""
         with contextlib.suppress(RuntimeError):  # no thread can start while Python exits
-            thread = threading.Thread(target=lambda: (report(), misses.write()), daemon=True)
+            thread = threading.Thread(target=report_and_count, daemon=True)
             thread.start()
             thread.join(MAX_DELAY_S)
 

@@ -102,7 +102,7 @@ def _report() -> None:
         _say("this process itself never imported PyTorch")
 
 
-SourceFileLoader.exec_module = _WatchedExecModule()  # type: ignore[method-assign]
+SourceFileLoader.exec_module = _WatchedExecModule()  # type: ignore[assignment, method-assign]
 # The environment's own sitecustomize takes this one's place. Where there is none, Python ignores the error.
 sys.path[:] = [path for path in sys.path if Path(path).resolve() != _HERE]
 del sys.modules[__name__]

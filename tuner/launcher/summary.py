@@ -1,7 +1,7 @@
 """What `convtune run` says when a process ends."""
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
 
 import tuner.torch
@@ -60,8 +60,8 @@ def summary_of(rows: list[Usage]) -> list[str]:
 
 def _gains(served: list[Usage]) -> list[str]:
     """Only calls whose kernel was timed beside PyTorch's count, and a loss counts against the rest."""
-    theirs_us: dict[Problem | None, float] = Counter()
-    ours_us: dict[Problem | None, float] = Counter()
+    theirs_us: dict[Problem | None, float] = defaultdict(float)
+    ours_us: dict[Problem | None, float] = defaultdict(float)
     calls = 0
     for row in served:
         if row.pytorch_us and row.convtune_us:

@@ -35,12 +35,8 @@ def _layer_table(digest: Digest) -> str:
     def cells(layer: Layer) -> dict[str, object]:
         rate = layer.problem and rate_text(layer.problem, layer.time_us)
         gains = {f"over {name}": figure(layer.speedups.get(name), "{:.2f}x") for name in baselines}
-        return {
-            "layer": layer.name,
-            "solver": layer.solver,
-            "time (µs)": figure(layer.time_us),
-            "rate": rate,
-        } | gains
+        timed = {"time (µs)": figure(layer.time_us), "rate": rate}
+        return {"layer": layer.name, "solver": layer.solver, **timed, **gains}
 
     layers = sorted(digest.layers, key=lambda layer: [-layer.speedups.get(name, 0) for name in baselines])
     return html_element(list(map(cells, layers)))

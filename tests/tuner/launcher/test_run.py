@@ -193,3 +193,17 @@ def test_each_process_sums_up_its_own_calls_and_ends_as_it_would(run, tmp_path, 
     )
     assert re.findall(r"served (\d+) of \1 ", done.stderr) == ["1", "2", "3", "4", "100"]
     assert convtune("problems", "--misses", "--device", "cpu", "--json").rows[0]["count"] == 110
+
+
+def test_fuse_reaches_the_programs_models(run, tmp_path, convtune):
+    program = """
+import torch
+from torch import nn
+with torch.no_grad():
+    model = nn.Sequential(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.ReLU()).eval()
+    for _ in range(4):
+        model(torch.ones(1, 2, 6, 6))
+"""
+    write(tmp_path / "infer.py", program)
+    assert run("--fuse", "--force", "infer.py").returncode == 0
+    assert "-relu" in convtune("problems", "--misses", "--device", "cpu").out

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from itertools import islice
 
-from perfdb import Entry, Record, Search
+from perfdb import Entry, Record, Search, Trial
 from solvers import registry
 from solvers.caching import cached_property
 from solvers.device import Device
@@ -227,7 +227,7 @@ class Request:
             return replace(tuning, reason=reason)
         search = job.result.search if job else self._like_searches(entry)[0]
         before = job.hints[0] if job and job.hints else usable[0]
-        timed = (row for row in (*usable, *entry.trials) if row.identity == before.identity)
+        rows: list[Record | Trial] = [*usable, *entry.trials]
         return replace(
             tuning,
             status="tuned" if new_trials else "cached",
@@ -235,6 +235,6 @@ class Request:
             config=usable[0].config,
             time_us=usable[0].time_us,
             default_us=search.default_us,
-            before_us=next((row.time_us for row in timed), None),
+            before_us=next((row.time_us for row in rows if row.identity == before.identity), None),
             torch_us=entry.torch_us,
         )
