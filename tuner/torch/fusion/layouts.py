@@ -4,7 +4,6 @@ A reordered value may have its axes in any order in memory. That passes on to th
 layout. All others, such as a view or the module's caller, get the recorded order back.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -33,7 +32,7 @@ def axis_order(tensor: Tensor) -> list[int]:
     return sorted(range(len(strides)), key=strides.__getitem__, reverse=True)
 
 
-def _in_order(tensor: Tensor, order: Sequence[int]) -> Tensor:
+def _in_order(tensor: Tensor, order: list[int]) -> Tensor:
     if axis_order(tensor) == order:
         return tensor
     return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)

@@ -45,7 +45,7 @@ class _AfterGuards(fx.CodeGen):
 
 def _guard_tensors(tracer: Tracer, guards: Guards) -> None:
     """One call of C++ checks classes, types, devices, ranks, `requires_grad`, and that all differ."""
-    sizes, strides = [], []
+    sizes, strides = list[Any](), list[Any]()
     for node, tensor in tracer.tensors.items():
         sizes.append([None] * tensor.dim() if node.meta["is_dynamic"] else list(tensor.shape))
         strides.append([None] * tensor.dim() if node.meta["is_dynamic"] else list(tensor.stride()))

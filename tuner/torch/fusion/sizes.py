@@ -84,7 +84,7 @@ for _name in (*_OTHER_USES, *_OTHER_ARITHMETIC, *(f"r{name}" for name in _OTHER_
     setattr(Size, f"__{_name}__", _on_the_number(f"__{_name}__"))
 
 
-class Shape(tuple[Size, ...]):
+class Shape(tuple[Any, ...]):
     """`torch.Size`, which holds only integers."""
 
     def __getitem__(self, index: Any) -> Any:
@@ -95,7 +95,7 @@ class Shape(tuple[Size, ...]):
         return Shape(super().__add__(other))
 
     def __repr__(self) -> str:
-        return repr(torch.Size(self))
+        return repr(torch.Size([size.fixed() if type(size) is Size else size for size in self]))
 
     def numel(self) -> Any:
-        return math.prod(self)  # type: ignore[arg-type]
+        return math.prod(self)

@@ -27,7 +27,7 @@ def describe(geometry: Sequence[Any], activation: str | None = None, negative_sl
 @cache
 def _described(description: str, names: tuple[str, ...]) -> fused.Convolution:
     geometry, *epilogue = json.loads(description)
-    sizes = [tuple(field) if type(field) is list else field for field in geometry]
+    sizes: Any = [tuple(field) if type(field) is list else field for field in geometry]
     return fused.Convolution(names, fused.Geometry(*sizes), *epilogue)
 
 

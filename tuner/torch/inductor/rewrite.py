@@ -78,7 +78,9 @@ def fold_upsampling(graph: fx.Graph, is_served: Callable[[torch.device], bool]) 
     tracer = fx.proxy.GraphAppendingTracer(graph)
 
     def add(function: Any, *arguments: Any) -> fx.Node:
-        return function(*fx.map_arg(arguments, lambda node: fx.Proxy(node, tracer))).node
+        return function(
+            *[fx.Proxy(value, tracer) if type(value) is fx.Node else value for value in arguments]
+        ).node
 
     def is_wanted(chain: Chain) -> bool:
         """Nothing says what the nodes of this graph write to, so none may come in between."""
