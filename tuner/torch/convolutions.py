@@ -63,11 +63,11 @@ def _is_channels_last(x: Tensor, w: Tensor, transposed: bool, options: Options, 
     return torch._C._conv_determine_backend_memory_format(x, w, backend) != torch.contiguous_format
 
 
-def _is_gradient_channels_last(x: Tensor, transposed: bool, dy: Tensor, other: Tensor) -> bool:
-    """For a channels-last layer on cuDNN, where a gradient is channels last if dy or the other operand is.
+def _is_gradient_channels_last(is_last: bool, x: Tensor, transposed: bool, dy: Tensor, other: Tensor) -> bool:
+    """On cuDNN, a gradient is channels last if dy or the other operand is.
 
-    PyTorch first lays x and w out channels last, and dy as x then reads. But a tensor with one channel or
-    pixel is dense already, and keeps its strides: always so but for an ordinary layer's dy.
+    PyTorch first gives x and w the layer's layout, and dy the one that x then shows. But a tensor with one
+    channel or pixel is dense in both, and keeps its strides. Only an ordinary layer's dy does not.
     """
 
     def reads_last(tensor: Tensor, is_made_last: bool, may_keep: bool = True) -> bool:
@@ -76,9 +76,7 @@ def _is_gradient_channels_last(x: Tensor, transposed: bool, dy: Tensor, other: T
         strides = tensor.stride() if may_keep and is_dense else dense_strides(tensor.shape, is_made_last)
         return suggests_channels_last(tensor.shape, strides)
 
-    return reads_last(other, True) or (
-        dy.dim() == x.dim() and reads_last(dy, reads_last(x, True), transposed)
-    )
+    return reads_last(other, is_last) or reads_last(dy, reads_last(x, is_last), may_keep=transposed)
 
 
 def describe(
@@ -95,8 +93,13 @@ def describe(
     if (dtype := short_name(x.dtype)) in TYPES and TYPES[dtype].is_quantised:
         raise TypeError(f"PyTorch's convolutions do not take {dtype}")
     channels_last = _is_channels_last(x, w, transposed, options, is_cudnns)
-    if channels_last and gradient_from and x.is_cuda:
-        channels_last = _is_gradient_channels_last(x, transposed, *gradient_from)
+    if (
+        gradient_from
+        and x.is_cuda
+        and gradient_from[0].dim() == x.dim() > 3
+        and (channels_last or transposed)
+    ):
+        channels_last = _is_gradient_channels_last(channels_last, x, transposed, *gradient_from)
     # Depthwise layers and filter banks have no products for tensor cores, so PyTorch's are exact.
     if w.shape[1] == 1 or (transposed and len(w) == options.groups):
         options = options._replace(tf32=False)
