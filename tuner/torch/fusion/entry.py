@@ -1,6 +1,7 @@
 """Where a fused module's call arrives. It runs a program whose guards hold, or else its own code."""
 
 import contextlib
+import math
 import sys
 import threading
 import weakref
@@ -22,11 +23,13 @@ from tuner.torch.fusion.guards import MISSING
 from tuner.torch.fusion.program import OWN_CODE, OtherSizes, Program
 from tuner.torch.fusion.recording import CALL_IMPL, has_users_hooks, level_inside, record
 
-MAX_RECORDINGS = 16  # that a module keeps, and that it may make in a row
-CALLS_PER_RECORDING = 256  # after that. A recording costs as much as some tens of calls
+MAX_RECORDINGS = 16  # that a module keeps
+# A recording costs as much as up to a few hundred calls, and a module may differ in every call, as when it is
+# given a step's number. So after its first in each mode it may make only a few, and then one every so often.
+SPARE_RECORDINGS, CALLS_PER_RECORDING = 3, 256
 # A module whose recordings serve one size each gets another for a size that has come so often. The first
 # figure holds while it has one such recording, and so on, so that sizes that seldom return cost nothing.
-CALLS_PER_SIZE = (2, 8, 32, 128)
+CALLS_PER_SIZE = (2, 8, 32, *(128,) * 8, math.inf)
 _MAX_COUNTED_SIZES = 1024
 
 _C: Any = torch._C
@@ -54,7 +57,8 @@ class Recordings:
 
     def __init__(self, module: nn.Module | None) -> None:
         self.kept: list[tuple[Any, Program]] = []  # replaced as a whole, since other threads read it
-        self.allowance: float = MAX_RECORDINGS
+        self._states: list[Any] = []  # in which it has been called
+        self._spare: float = SPARE_RECORDINGS
         self._calls_by_size: Counter[OtherSizes] = Counter()
         self._module: Any = weakref.ref(module) if module is not None else lambda: None
         if module is not None:
@@ -106,12 +110,14 @@ class Recordings:
                 near_misses.append(result)
         # Tuned problems are those of the whole module, and db-only accepts no others.
         must_record = state[0] == scope.SURVEY or settings.current().find_mode == "db-only"
-        if must_record or not near_misses or self._is_hot(near_misses):
+        if must_record or (self._is_hot(near_misses) if near_misses else self._may_record(state)):
             may_fix_sizes = must_record or bool(near_misses) or not _thread.is_at_new_size
-            recorded = self._record(state, must_record, module, arguments, named, Recordings, may_fix_sizes)
+            recorded = self._record(state, module, arguments, named, Recordings, may_fix_sizes)
             result = recorded(module, arguments, named) if recorded else OWN_CODE
             if type(result) is not OtherSizes:
                 return own_code(*arguments, **named) if result is OWN_CODE or result is MISSING else result
+        elif not near_misses:
+            return own_code(*arguments, **named)
         was_at_new_size, _thread.is_at_new_size = _thread.is_at_new_size, True
         try:
             return own_code(*arguments, **named)
@@ -122,16 +128,26 @@ class Recordings:
         if len(self._calls_by_size) > _MAX_COUNTED_SIZES:
             self._calls_by_size.clear()
         self._calls_by_size[near_misses[0]] += 1
-        return self._calls_by_size[near_misses[0]] >= CALLS_PER_SIZE[: len(near_misses)][-1]
+        if self._calls_by_size[near_misses[0]] < CALLS_PER_SIZE[: len(near_misses)][-1]:
+            return False
+        del self._calls_by_size[near_misses[0]]
+        return True
 
-    def _record(self, state: tuple[Any, ...], must_record: bool, *call: Any) -> Program | None:
-        self.allowance = min(self.allowance + 1 / CALLS_PER_RECORDING, MAX_RECORDINGS)
+    def _may_record(self, state: tuple[Any, ...]) -> bool:
+        if state not in self._states:
+            self._states.append(state)
+            return True
+        self._spare = min(self._spare + 1 / CALLS_PER_RECORDING, SPARE_RECORDINGS)
+        if self._spare < 1:
+            return False
+        self._spare -= 1
+        return True
+
+    def _record(self, state: tuple[Any, ...], *call: Any) -> Program | None:
         # During a capture, the recording's own operations would be captured too.
-        is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-        if is_capturing or (self.allowance < 1 and not must_record):
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             return None
         program = record(*call)
-        self.allowance -= not must_record
         if program and state[0] != scope.SURVEY:  # a survey's program talks to that survey's listener
             self.kept = [(state, program), *self.kept[: MAX_RECORDINGS - 1]]
         return program

@@ -21,7 +21,7 @@ Program = Callable[[torch.nn.Module, tuple[Any, ...], dict[str, Any]], Any]
 
 
 class OtherSizes(NamedTuple):
-    """From a program that serves one size, if all of its other guards hold."""
+    """From a program that serves one size."""
 
     sizes: tuple[Any, ...]
 
@@ -60,10 +60,13 @@ def _inputs(tracer: Tracer) -> dict[Any, Tensor]:
 
 
 def _guard_sizes(tracer: Tracer, guards: Guards, may_hold: bool) -> None:
-    inputs, result = _inputs(tracer), guards.name(OtherSizes)
-    found = guards.bind(f"({''.join(f'{variable}.shape, {variable}.stride(), ' for variable in inputs)})")
+    """As early as the inputs are known, since a module tries its recordings of other sizes first."""
+    inputs, guards.namespace["OtherSizes"] = _inputs(tracer), OtherSizes
+    found = f"({''.join(f'{variable}.shape, {variable}.stride(), ' for variable in inputs)})"
     sizes = tuple(part for tensor in inputs.values() for part in (tensor.shape, tensor.stride()))
-    guards.lines.append(f"if {found} != {guards.name(sizes if may_hold else None)}: return {result}({found})")
+    line = f"if (found := {found}) != {guards.name(sizes if may_hold else None)}: return OtherSizes(found)"
+    known = [number for number, text in enumerate(guards.lines, 1) if text.partition(" = ")[0] in inputs]
+    guards.lines.insert(max(known, default=0) if may_hold else len(guards.lines), line)
 
 
 def _compile(title: str, graph: fx.Graph, guards: Guards) -> Program:

@@ -61,6 +61,19 @@ def test_compiling_sees_the_models_own_code(epilogues):
     assert not epilogues()
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+def test_other_tools_take_a_model_that_has_been_called():
+    model, x = nn.Sequential(nn.Conv2d(4, 4, 1), nn.GroupNorm(2, 4), nn.ReLU()).eval(), torch.randn(SHAPE)
+    tuner.torch.enable(force=True, fuse=True)
+    expected = infer(model, x)
+    for made in (
+        torch.jit.script(model),
+        torch.fx.symbolic_trace(model),
+        torch.export.export(model, (x,)).module(),
+    ):
+        assert_close(infer(made, x), expected)
+
+
 JOB = """
 import os, sys, torch, tuner
 from torch import distributed, nn

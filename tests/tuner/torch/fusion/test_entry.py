@@ -40,9 +40,9 @@ def test_one_recording_serves_all_sizes_and_weights(recordings):
 def test_a_module_that_keeps_changing_is_not_recorded_for_ever(recordings):
     plain = written(lambda self, x, gain: self.conv(x).relu() * gain)
     ours, x = fused(plain), torch.randn(SHAPE)
-    for gain in range(3 * entry.MAX_RECORDINGS):
+    for gain in range(20):
         assert_close(infer(ours, x, gain), infer(plain, x, gain))
-    assert len(recordings) == entry.MAX_RECORDINGS
+    assert len(recordings) == 1 + entry.SPARE_RECORDINGS
 
 
 def test_a_part_is_fused_when_it_is_called_alone(epilogues):
