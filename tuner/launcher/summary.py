@@ -1,8 +1,6 @@
 """What `convtune run` says when a process ends."""
 
-import os
 from collections import Counter, defaultdict
-from dataclasses import replace
 
 import tuner.torch
 from solvers.problem import Problem
@@ -11,24 +9,11 @@ from tuner.torch import Usage
 
 MAX_REASONS = 4
 MAX_GAINS = 3
-_calls_before_fork: dict[tuple[object, ...], int] = {}  # the parent process reports these
-
-
-def _note_fork() -> None:
-    global _calls_before_fork
-    _calls_before_fork = {(row.problem, row.solver, row.source): row.calls for row in tuner.torch.usage()}
-
-
-os.register_at_fork(after_in_child=_note_fork)
 
 
 def summary() -> list[str]:
     """No lines if this process made no call."""
-    rows = [
-        replace(row, calls=calls)
-        for row in tuner.torch.usage()
-        if (calls := row.calls - _calls_before_fork.get((row.problem, row.solver, row.source), 0)) > 0
-    ]
+    rows = tuner.torch.usage()
     return summary_of(rows) if rows else []
 
 

@@ -1,6 +1,7 @@
 """The cache of bound calls, which the C library reads too, and the count of what they have served."""
 
 import ctypes
+import os
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Sequence
 from concurrent.futures import Future
@@ -171,12 +172,14 @@ def snapshot() -> list[Entry]:
 
 
 def usage() -> Counter[Use]:
+    """The calls of this process alone."""
     with _lock:
         counts = Counter(_served)
         for entry in (*_removed, *entries.values()):
             _count(entry, counts, entry.data.served)
-    return counts
+    return +counts
 
 
 settings.on_renewal.append(clear)
-misses.count_calls_with(lambda: ((use.problem, calls) for use, calls in usage().items()))
+misses.calls_so_far = lambda: ((use.problem, calls) for use, calls in usage().items())
+os.register_at_fork(after_in_child=lambda: _served.subtract(usage()))  # the parent reports those

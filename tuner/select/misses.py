@@ -24,8 +24,8 @@ _DELAY_S = 2.0  # a model's misses come in a burst, which a thread that woke for
 
 # For each database, device name and problem: the calls that its file has been given. None before it is made.
 _noted: dict[tuple[Path, str, Problem], int | None] = {}
-_call_counters: list[Callable[[], Iterable[tuple[Problem | None, int]]]] = []
-_calls_before_fork: Counter[Problem | None] = Counter()  # the parent process counts these
+# The cache of calls sets this. A problem may come in several pairs.
+calls_so_far: Callable[[], Iterable[tuple[Problem | None, int]]] = tuple
 _writers: list[threading.Thread] = []
 _writing = fork_safe_lock()
 
@@ -45,26 +45,12 @@ def note(problem: Problem, device: Device, db: Path, is_passing: bool = False) -
                 writer.start()
 
 
-def count_calls_with(counter: Callable[[], Iterable[tuple[Problem | None, int]]]) -> None:
-    """`counter` gives the calls so far of each problem, which may come in several pairs."""
-    _call_counters.append(counter)
-    # Registered only now, so that in a child it runs after the handlers that free the counter's locks.
-    os.register_at_fork(after_in_child=_restart_counts)
-
-
-def _calls() -> Counter[Problem | None]:
-    calls: Counter[Problem | None] = Counter()
-    for counter in _call_counters:
-        for problem, count in counter():
-            calls[problem] += count
-    return calls
-
-
 def _restart_counts() -> None:
-    global _calls_before_fork
     _writers.clear()
-    _calls_before_fork = _calls()
     _noted.update(dict.fromkeys(_noted, 0))
+
+
+os.register_at_fork(after_in_child=_restart_counts)
 
 
 def _write_soon() -> None:
@@ -77,7 +63,9 @@ def _write_soon() -> None:
 def write(only_new: bool = False) -> None:
     """Bring the files up to date."""
     with _writing:
-        calls = _calls() - _calls_before_fork if _noted else Counter()
+        calls: Counter[Problem | None] = Counter()
+        for called, count in calls_so_far() if _noted else ():
+            calls[called] += count
         for miss, written in _noted.copy().items():
             db, device_name, problem = miss
             if written is None or (calls[problem] > written and not only_new):
