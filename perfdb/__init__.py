@@ -4,18 +4,3 @@ from perfdb.connection import DatabaseError
 from perfdb.database import Database
 from perfdb.entry import OUTCOMES, UNSAFE_OUTCOMES, Entry, JobRecord, Record, Search, Trial, best_records
 from perfdb.runtime import ShippedRecords, UserRecords
-
-__all__ = [
-    "OUTCOMES",
-    "UNSAFE_OUTCOMES",
-    "Database",
-    "DatabaseError",
-    "Entry",
-    "JobRecord",
-    "Record",
-    "Search",
-    "ShippedRecords",
-    "Trial",
-    "UserRecords",
-    "best_records",
-]

@@ -11,16 +11,3 @@ from solvers.reference.base import (
 from solvers.reference.conv import convolve
 from solvers.reference.norm import NormReference
 from solvers.reference.tolerance import Comparison, Tolerance
-
-__all__ = [
-    "NUMPY_DTYPES",
-    "Comparison",
-    "NormReference",
-    "Reference",
-    "Tolerance",
-    "compare",
-    "convolve",
-    "dense_array",
-    "random_operands",
-    "reference_of",
-]

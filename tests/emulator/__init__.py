@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tuner.contract.emulator import EmulatorFault, build, check, emulated_device, run_plan
+from tuner.contract.emulator import EmulatorFault, build, check, emulate, emulated_device
 
 __all__ = ["A100", "H100", "EmulatorFault", "check", "needs_compiler", "run_plan"]
 
@@ -17,3 +17,7 @@ needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="the kernel 
 build.library_dir = lambda: Path(__file__).parents[2] / "build" / "emulator"
 if not shutil.which("g++"):
     build.require_tools = lambda: pytest.skip(needs_compiler.kwargs["reason"])
+
+
+def run_plan(plan, problem, device, operands, seed=0):
+    return emulate(plan, problem, device, operands, seed)[problem.result]

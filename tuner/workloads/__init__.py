@@ -2,5 +2,3 @@
 
 from tuner.workloads.sources import read_workload, suite_names
 from tuner.workloads.workload import LimitError, Workload
-
-__all__ = ["LimitError", "Workload", "read_workload", "suite_names"]

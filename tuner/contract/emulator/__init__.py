@@ -1,6 +1,4 @@
 """Runs the kernels' own CUDA sources on the CPU. See docs/testing.md."""
 
 from tuner.contract.emulator.launch import EmulatorFault
-from tuner.contract.emulator.plans import check, emulate, emulated_device, run_plan
-
-__all__ = ["EmulatorFault", "check", "emulate", "emulated_device", "run_plan"]
+from tuner.contract.emulator.plans import check, emulate, emulated_device

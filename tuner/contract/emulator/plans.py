@@ -80,12 +80,6 @@ def emulate(
     return {name: arrays[name] for name in problem.written}
 
 
-def run_plan(
-    plan: Plan, problem: Problem, device: Device, operands: Mapping[str, Any], seed: int = 0
-) -> np.ndarray:
-    return emulate(plan, problem, device, operands, seed)[problem.result]
-
-
 @lru_cache(maxsize=4)
 def _operands_and_reference(problem: Problem) -> tuple[Mapping[str, np.ndarray], Mapping[str, np.ndarray]]:
     operands = random_operands(problem)
