@@ -16,7 +16,6 @@ from typing import Any, TypeVar
 
 from perfdb import Trial
 from solvers.child import Child
-from tuner.forks import fork_safe_lock
 from tuner.tuning.measure.job import Job
 
 AnyJob = TypeVar("AnyJob", bound=Job)
@@ -80,18 +79,13 @@ class Worker:
 
     def __init__(self, ordinal: int | None, cache_dir: Path, workers_on_machine: int = 1) -> None:
         self._arguments = ordinal, cache_dir, workers_on_machine
-        self._paths = list(sys.path)  # where it finds the solvers that it is sent
         self._process: _Process | None = None
-        self._is_stopped = False
+        self.is_stopped = False
         self._numbers = itertools.count()
-
-    def can_stand_in_for(self, other: "Worker") -> bool:
-        same = (self._arguments, self._paths) == (other._arguments, other._paths)
-        return same and not self._is_stopped
 
     def stop(self) -> None:
         """End the worker for good. Any thread may call this, and a `run` in progress raises."""
-        self._is_stopped = True
+        self.is_stopped = True
         if process := self._process:
             process.end()
 
@@ -103,7 +97,7 @@ class Worker:
         watch, false_starts = _Watch(), 0
         while queued or running:
             process = self._process = self._process or _Process(self._arguments)
-            if self._is_stopped:
+            if self.is_stopped:
                 process.end()
                 raise RuntimeError("the worker was stopped")
             if process.wants_job:
@@ -125,7 +119,7 @@ class Worker:
                 job, _ = running.pop(details[0])
                 job.result, job.failure, false_starts = *details[1:], 0
                 yield job
-            elif kind != "watch" and not self._is_stopped:
+            elif kind != "watch" and not self.is_stopped:
                 process.end()
                 self._process, watch = None, _Watch()
                 culprit, _ = running.get(last_watch.number, (None, 0))  # type: ignore[arg-type]
@@ -154,32 +148,31 @@ def _blame(job: Job, watch: _Watch, kind: str, detail: str) -> None:
         job.failure = detail
 
 
-_idle: list[Worker] = []
-_idle_lock = fork_safe_lock()
+_idle: dict[tuple[Any, ...], list[Worker]] = {}  # by their arguments, and the paths where they find solvers
 
 
 @contextlib.contextmanager
 def borrowed_worker(ordinal: int | None, cache_dir: Path, workers_on_machine: int = 1) -> Iterator[Worker]:
     """A worker that may still be running from an earlier use. An error or an interrupt ends it."""
-    fresh = Worker(ordinal, cache_dir, workers_on_machine)
-    with _idle_lock:
-        worker = next((idle for idle in _idle if idle.can_stand_in_for(fresh)), fresh)
-        if worker is not fresh:
-            _idle.remove(worker)
+    key = ordinal, cache_dir, workers_on_machine, *sys.path
+    try:
+        worker = _idle[key].pop()
+    except LookupError:
+        worker = Worker(ordinal, cache_dir, workers_on_machine)
     try:
         yield worker
     except BaseException:
         worker.stop()
         raise
-    with _idle_lock:
-        _idle.append(worker)
+    if not worker.is_stopped:
+        _idle.setdefault(key, []).append(worker)
 
 
 @atexit.register
 def stop_idle_workers() -> None:
-    with _idle_lock:
-        while _idle:
-            _idle.pop().stop()
+    while _idle:
+        for worker in _idle.popitem()[1]:
+            worker.stop()
 
 
 os.register_at_fork(after_in_child=_idle.clear)  # they stay the parent's

@@ -14,8 +14,6 @@ from tuner import settings
 from tuner.tuning.search.job import SearchJob
 from tuner.tuning.search.request import Effort, Request, Tuning
 
-Work = tuple[Request, SearchJob]
-
 
 class _EarlierRecords(UserRecords):
     """The database without the problems that a sweep adds, which calls had not had as neighbours."""
@@ -36,11 +34,12 @@ class Backlog:
         self.settings = settings.current()
         self.database = Database(self.settings.db)
         self._earlier = _EarlierRecords(self.database)
+        self.requests: dict[SearchJob, Request] = {}  # of the jobs that are out
         self.settled: deque[Tuning] = deque()  # what needed no worker
         self._queues: dict[str, Iterator[Request]] = {}
         self._lock = threading.Lock()
 
-    def take(self, device: Device) -> Work | None:
+    def take(self, device: Device) -> SearchJob | None:
         """The next job for a device. The database is read only now, since others may be filling it too."""
         while request := self._next(device):
             stored = self.database.read(device.name, request.problem.key)
@@ -49,7 +48,9 @@ class Backlog:
                 neighbours = UserRecords(self.settings.db, read_wait_s=self.database.lock_wait_s)
                 if not stored:
                     self._earlier.added.add((stored.device, stored.key))
-                return request, request.job(stored, neighbours, self._earlier)
+                job = request.job(stored, neighbours, self._earlier)
+                self.requests[job] = request
+                return job
             self.settled.append(request.outcome(stored))
         return None
 
@@ -60,7 +61,7 @@ class Backlog:
 
 
 class Workers(Protocol):
-    def run(self, backlog: Backlog) -> Generator[Work | None, None, None]:
+    def run(self, backlog: Backlog) -> Generator[SearchJob | None, None, None]:
         """Work the backlog off, and yield each finished job. None only says that time has passed."""
 
 
@@ -69,9 +70,9 @@ def sweep(problems: Iterable[Problem], effort: Effort, workers: Workers) -> Gene
     backlog = Backlog(problems, effort)
     backlog.database.prepare()
     with contextlib.closing(workers.run(backlog)) as finished_jobs:
-        for finished in itertools.chain(finished_jobs, [None]):  # one more turn, for what settled last
-            if finished:
-                request, job = finished
+        for job in itertools.chain(finished_jobs, [None]):  # one more turn, for what settled last
+            if job:
+                request = backlog.requests.pop(job)
                 entry = backlog.database.store(request.entry_of(job), afresh=effort.retune)
                 settings.renew()
                 backlog.settled.append(request.outcome(entry, job))

@@ -14,8 +14,7 @@ from tuner import settings
 from tuner.devices import device_at, ordinals_named
 from tuner.tuning.measure.supervisor import borrowed_worker
 from tuner.tuning.search.job import SearchJob
-from tuner.tuning.search.request import Request
-from tuner.tuning.sweep import Backlog, Work
+from tuner.tuning.sweep import Backlog
 
 MAX_LOSSES = 3  # of workers that were on one problem
 ORPHAN_WAIT_S = 600.0  # for another worker of the same model, once all the others are idle
@@ -45,7 +44,7 @@ class DaskWorkers:
     def __init__(self, address: str, device_name: str | None = None) -> None:
         self._address, self._device_name = address, device_name
 
-    def run(self, backlog: Backlog) -> Generator[Work | None, None, None]:
+    def run(self, backlog: Backlog) -> Generator[SearchJob | None, None, None]:
         try:
             from distributed import Client
             from distributed.comm import get_address_host_port
@@ -71,8 +70,8 @@ class _Dispatcher:
     def __init__(self, client: Any, backlog: Backlog, device_name: str | None) -> None:
         self._client, self._backlog, self._device_name = client, backlog, device_name
         self._devices: dict[str, Device | None] = {}  # by worker; None for one that is not used
-        self._tasks: dict[str, tuple[Any, Work | None]] = {}  # a job, or _identify
-        self._orphans: dict[str, list[Work]] = defaultdict(list)  # by model
+        self._tasks: dict[str, tuple[Any, SearchJob | None]] = {}  # a job, or _identify
+        self._orphans: dict[str, list[SearchJob]] = defaultdict(list)  # by model
         self._losses: Counter[SearchJob] = Counter()
         self._unfinished_models: set[str] = set()
         self._has_started = False
@@ -83,7 +82,7 @@ class _Dispatcher:
     def is_finished(self) -> bool:
         return self._has_started and not (self._tasks or self._unfinished_models)
 
-    def turn(self) -> Generator[Work, None, None]:
+    def turn(self) -> Generator[SearchJob, None, None]:
         self._something_finished.clear()
         present = self._present()
         for address in list(self._tasks):
@@ -121,9 +120,9 @@ class _Dispatcher:
         elif device := self._devices[address]:
             self._has_started = True
             orphans = self._orphans[device.name]
-            if taken := (orphans.pop() if orphans else self._backlog.take(device)):
+            if job := (orphans.pop() if orphans else self._backlog.take(device)):
                 self._unfinished_models.add(device.name)
-                self._tasks[address] = (self._submit(address, _run, pickle.dumps(taken[1])), taken)
+                self._tasks[address] = (self._submit(address, _run, pickle.dumps(job)), job)
             else:
                 self._unfinished_models.discard(device.name)
 
@@ -132,18 +131,19 @@ class _Dispatcher:
         future.add_done_callback(lambda _: self._something_finished.set())
         return future
 
-    def _collect(self, address: str) -> Generator[Work, None, None]:
-        future, taken = self._tasks.pop(address)
+    def _collect(self, address: str) -> Generator[SearchJob, None, None]:
+        future, job = self._tasks.pop(address)
         try:
             result = self._result(future, address)
         except Exception as error:
             settings.log.warning("leaving out the worker at %s: %s", address, str(error) or repr(error))
             self._devices[address] = None
-            if taken:
-                yield from self._hand_on(*taken, error)
+            if job:
+                yield from self._hand_on(job, error)
         else:
-            if taken:
-                yield taken[0], result
+            if job:
+                vars(job).update(vars(result))  # a copy has come back
+                yield job
             else:
                 self._devices[address] = result
         finally:
@@ -156,11 +156,12 @@ class _Dispatcher:
                 return future.result(timeout=10 * _POLL_S)
         raise ConnectionError("it is gone")
 
-    def _hand_on(self, request: Request, job: SearchJob, error: Exception) -> Generator[Work, None, None]:
+    def _hand_on(self, job: SearchJob, error: Exception) -> Generator[SearchJob, None, None]:
         self._losses[job] += 1
         if self._losses[job] < MAX_LOSSES:
-            self._orphans[request.device.name].append((request, job))
-            self._unfinished_models.add(request.device.name)
+            model = self._backlog.requests[job].device.name
+            self._orphans[model].append(job)
+            self._unfinished_models.add(model)
         else:
             job.failure = f"{MAX_LOSSES} workers were lost on it, the last with {error!r}"
-            yield request, job
+            yield job

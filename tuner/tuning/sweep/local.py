@@ -3,14 +3,13 @@
 import contextlib
 import queue
 import threading
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Sequence
 
 from solvers.device import Device
 from tuner.devices import device_at
 from tuner.tuning.measure.supervisor import Worker, borrowed_worker
 from tuner.tuning.search.job import SearchJob
-from tuner.tuning.search.request import Request
-from tuner.tuning.sweep import Backlog, Work
+from tuner.tuning.sweep import Backlog
 
 _POLL_S = 0.1
 _JOIN_S = 2.0  # so that Ctrl-C does not wait for a locked database
@@ -20,20 +19,13 @@ class LocalWorkers:
     def __init__(self, ordinals: Sequence[int | None]) -> None:
         self._ordinals = ordinals
 
-    def run(self, backlog: Backlog) -> Generator[Work | None, None, None]:
-        events: queue.SimpleQueue[Work | BaseException | None] = queue.SimpleQueue()
+    def run(self, backlog: Backlog) -> Generator[SearchJob | None, None, None]:
+        events: queue.SimpleQueue[SearchJob | BaseException | None] = queue.SimpleQueue()
 
         def serve(worker: Worker, device: Device) -> None:
-            requests: dict[SearchJob, Request] = {}
-
-            def jobs() -> Iterator[SearchJob]:
-                while taken := backlog.take(device):
-                    requests[taken[1]] = taken[0]
-                    yield taken[1]
-
             try:
-                for job in worker.run(jobs()):
-                    events.put((requests.pop(job), job))
+                for job in worker.run(iter(lambda: backlog.take(device), None)):
+                    events.put(job)
                 events.put(None)
             except BaseException as error:
                 events.put(error)
@@ -54,7 +46,7 @@ class LocalWorkers:
                 except queue.Empty:
                     yield None
                     continue
-                if isinstance(event, tuple):
+                if isinstance(event, SearchJob):
                     yield event
                 else:
                     busy -= 1
