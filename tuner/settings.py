@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ import platformdirs
 from solvers import registry
 from solvers.cuda.compiler import DEFAULT_LIMIT_BYTES, KernelCache
 from tuner.log import log, shown_warnings
+from tuner.memo import Memo
 
 FIND_MODES = ("adaptive", "fast", "hybrid", "search", "normal", "db-only")
 _LOG_LEVELS = ("debug", "info", "warning", "error")
@@ -61,10 +62,6 @@ def _one_of(choices: tuple[str, ...], name: str, value: Any) -> str:
     return word
 
 
-def _find_mode(name: str, value: Any) -> str:
-    return _one_of(FIND_MODES, name, value)
-
-
 def _solver_filter(name: str, value: Any) -> str | None:
     if not isinstance(value, str):
         raise TypeError(f"{name} must be a solver's name, not {value!r}")
@@ -88,7 +85,7 @@ def _size_bytes(name: str, value: Any) -> int:
 _SOURCES: dict[str, tuple[str, Callable[[str, Any], Any]]] = {
     "db": ("CONVTUNE_DB", _path),
     "cache_dir": ("CONVTUNE_CACHE_DIR", _path),
-    "find_mode": ("CONVTUNE_FIND_MODE", _find_mode),
+    "find_mode": ("CONVTUNE_FIND_MODE", partial(_one_of, FIND_MODES)),
     "only_solver": ("CONVTUNE_FIND_ONLY_SOLVER", _solver_filter),
     "workspace_limit": ("CONVTUNE_WORKSPACE_LIMIT", _size_bytes),
     "cache_limit": ("CONVTUNE_CACHE_LIMIT", _size_bytes),
@@ -101,9 +98,8 @@ on_renewal: list[Callable[[], None]] = []
 # library calls its `get`, which runs no bytecode: ctypes would swallow a Ctrl-C that was raised there.
 options_number: ContextVar[int] = ContextVar("convtune_options_number", default=0)
 has_options = ctypes.c_bool()  # until it is true, the C library does not ask
-_MOST_NUMBERED, _NUMBER_BITS = 4096, 22
-_numbers: dict[_Overrides, int] = {}
-_numbered: dict[int, _Overrides] = {}
+_MAX_NUMBERED, _NUMBER_BITS = 4096, 22
+_numbered: Memo[_Overrides] = Memo(_MAX_NUMBERED)
 _counter = itertools.count()
 
 
@@ -116,15 +112,11 @@ def _start_logging() -> None:
             log.addHandler(handler)
 
 
-def default_db() -> Path:
-    return platformdirs.user_data_path("convtune") / "convtune.db"
-
-
 @cache
 def _defaults() -> dict[str, Any]:
     _start_logging()
     defaults = dict.fromkeys(_SOURCES) | {
-        "db": default_db(),
+        "db": platformdirs.user_data_path("convtune") / "convtune.db",
         "cache_dir": platformdirs.user_cache_path("convtune"),
         "find_mode": "adaptive",
         "cache_limit": DEFAULT_LIMIT_BYTES,
@@ -157,15 +149,9 @@ def current() -> Settings:
     return _resolved(_overrides.get())
 
 
+@lru_cache(maxsize=_MAX_NUMBERED)
 def _number_of(overrides: _Overrides) -> int:
-    number = _numbers.get(overrides, 0)
-    if overrides and not number:
-        if len(_numbers) >= _MOST_NUMBERED:
-            _numbers.clear()
-            _numbered.clear()
-        number = _numbers[overrides] = next(_counter) % (2**_NUMBER_BITS - 1) + 1
-        _numbered[number] = overrides
-    return number
+    return next(_counter) % (2**_NUMBER_BITS - 1) + 1 if overrides else 0
 
 
 def numbered(number: int) -> Settings:
@@ -185,7 +171,8 @@ def configure(**settings: Any) -> None:
 def _overridden(settings: dict[str, Any]) -> Iterator[None]:
     has_options.value = True
     overrides = tuple((dict(_overrides.get()) | settings).items())
-    token, number_token = _overrides.set(overrides), options_number.set(_number_of(overrides))
+    _numbered.remember(number := _number_of(overrides), overrides)
+    token, number_token = _overrides.set(overrides), options_number.set(number)
     try:
         yield
     finally:

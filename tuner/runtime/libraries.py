@@ -111,8 +111,7 @@ class _PyTorch(Library):
     kind = "a PyTorch tensor"
 
     def __init__(self, module: Any) -> None:
-        super().__init__(module)
-        self.out_of_memory = module.OutOfMemoryError
+        self.module, self.out_of_memory = module, module.OutOfMemoryError
 
     def address(self, array: Any) -> int:
         """`data_ptr` would give a lazy clone memory of its own."""
@@ -149,22 +148,16 @@ class _PyTorch(Library):
             raise ValueError(f"{name} has no memory")
         size = array.element_size()
         strides_bytes = tuple([size * step for step in array.stride()])
-        ordinal = array.get_device() if array.is_cuda else None
-        return Operand(
-            name, tuple(array.shape), strides_bytes, size, _torch_name(array.dtype), ordinal, address
-        )
+        dtype, ordinal = _torch_name(array.dtype), array.get_device() if array.is_cuda else None
+        return Operand(name, tuple(array.shape), strides_bytes, size, dtype, ordinal, address)
 
     def allocator(
         self, shape: tuple[int, ...], channels_last: bool, dtype: str, ordinal: int | None
     ) -> Callable[[], Any]:
-        torch = self.module
-        return partial(
-            torch.empty_strided,
-            shape,
-            dense_strides(shape, channels_last),
-            dtype=getattr(torch, _library_name(dtype)),
-            device=torch.device("cpu") if ordinal is None else torch.device("cuda", ordinal),
-        )
+        torch, strides = self.module, dense_strides(shape, channels_last)
+        device = torch.device("cpu") if ordinal is None else torch.device("cuda", ordinal)
+        torch_dtype = getattr(torch, _library_name(dtype))
+        return partial(torch.empty_strided, shape, strides, dtype=torch_dtype, device=device)
 
     def copy(self, target: Any, source: Any) -> None:
         target.detach().copy_(source.detach())
@@ -185,18 +178,15 @@ class _PyTorch(Library):
         self.module.autograd.graph.increment_version(out)
 
 
-@cache
-def _library(name: str) -> Library:
-    return {"numpy": Library, "cupy": _CuPy, "torch": _PyTorch}[name](sys.modules[name])
+_KINDS = {("numpy", "ndarray"): Library, ("cupy", "ndarray"): _CuPy, ("torch", "Tensor"): _PyTorch}
+_libraries: dict[str, Library] = {}
 
 
 @cache
 def library_of(array_type: Any) -> Library | None:
-    if issubclass(array_type, np.ndarray):
-        return _library("numpy")
-    for name, class_name in (("cupy", "ndarray"), ("torch", "Tensor")):
+    for (name, class_name), kind in _KINDS.items():
         if issubclass(array_type, getattr(sys.modules.get(name), class_name, ())):
-            return _library(name)
+            return _libraries.setdefault(name, kind(sys.modules[name]))
     return None
 
 
@@ -204,8 +194,7 @@ def describe(arrays: Mapping[str, Any], names: Mapping[str, str]) -> tuple[Libra
     """The arrays' library, and their descriptions. `names` has those that the caller knows by another."""
     first_name, first = next(iter(names.values())), next(iter(arrays.values()))
     kind: Any = type(first)
-    library = library_of(kind)
-    if not library:
+    if not (library := library_of(kind)):
         raise TypeError(f"{first_name} must be a NumPy, CuPy or PyTorch array, not {type(first).__name__}")
     operands = {}
     for buffer, array in arrays.items():

@@ -4,11 +4,10 @@ import itertools
 import math
 from collections.abc import Hashable, Iterable
 from functools import lru_cache
-from typing import Protocol
 
 import numpy as np
 
-from perfdb.runtime import Timing
+from perfdb.runtime import ShippedRecords, Timing, UserRecords
 from solvers.caching import cached_property
 from solvers.device import CPU, Device
 from solvers.problem import Problem
@@ -16,18 +15,7 @@ from solvers.registry import all_solvers
 from solvers.solver import Solver
 
 SIBLING_DISTANCE = 1.0
-
-
-class Store(Protocol):
-    unanswered: int
-
-    def __hash__(self) -> int: ...
-
-    def devices(self) -> list[str]: ...
-
-    def keys(self, device: str, prefix: str = "", limit: int | None = None) -> list[str]: ...
-
-    def timings(self, device: str, key: str) -> list[Timing]: ...
+Store = UserRecords | ShippedRecords
 
 
 class Neighbour:

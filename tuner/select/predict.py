@@ -29,9 +29,8 @@ _time_us = attrgetter("time_us")
 def _neighbours(
     problem: Problem, device: Device, settings: Settings, stores: Sequence[Store], count: int
 ) -> Neighbours:
-    return nearest(
-        problem, device, stores or (records.user_records(settings), records.SHIPPED), count, settings
-    )
+    stores = stores or (records.user_records(settings), records.SHIPPED)
+    return nearest(problem, device, stores, count, settings)
 
 
 def neighbour_configs(
