@@ -8,16 +8,7 @@ from typing import Any
 import numpy as np
 
 from solvers.ops.conv import Conv
-from solvers.plan import (
-    HostCall,
-    Launch,
-    LibraryCall,
-    Plan,
-    Pointer,
-    Scalar,
-    epilogue_params,
-    per_channel,
-)
+from solvers.plan import HostCall, Launch, LibraryCall, Plan, Pointer, Scalar, epilogue_params, per_channel
 
 # The buffer that each field of `ChannelSources` (channel_terms.cuh) reads.
 _SOURCES = {

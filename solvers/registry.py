@@ -49,18 +49,14 @@ def select(only_solver: str | None = None) -> list[Solver]:
     solvers = all_solvers()
     if not only_solver:
         return list(solvers.values())
-    chosen = {}
+    chosen = []
     for word in only_solver.replace(";", ",").split(","):
         family = ALIASES.get(word.strip().lower(), word.strip().lower())
-        matches = {
-            name: solver
-            for name, solver in solvers.items()
-            if f"{name}-".startswith(f"{family}-") or family == f"={name}"
-        }
+        matches = [name for name in solvers if f"{name}-".startswith(f"{family}-") or family == f"={name}"]
         if not matches:
             raise ValueError(f"no solver is called {word.strip()!r}: choose from {', '.join(solvers)}")
-        chosen.update(matches)
-    return list(chosen.values())
+        chosen += matches
+    return [solvers[name] for name in dict.fromkeys(chosen)]
 
 
 def applicable(problem: Problem, device: Device, only_solver: str | None = None) -> list[Solver]:

@@ -29,16 +29,8 @@ _RUN_CONTROLS = """
     -r --pad_val -N --init_output_nan -& --tuning_policy -~ --gpubuffer_check -Q -J --use_hip_graph
 """
 _NO_CASTS = dict.fromkeys(("in_cast_type", "wei_cast_type", "out_cast_type"), ("-1",))
-CONV_FLAGS = Flags(
-    _ROWS,
-    7,
-    _RUN_CONTROLS,
-    spatial_dim=(2, 3),
-    forw=range(8),
-    tensor_vect=[0],
-    vector_length=[1],
-    **_NO_CASTS,
-)
+_NO_VECTORS = {"tensor_vect": [0], "vector_length": [1]}
+CONV_FLAGS = Flags(_ROWS, 7, _RUN_CONTROLS, spatial_dim=(2, 3), forw=range(8), **_NO_VECTORS, **_NO_CASTS)
 _AXIS_FLAGS = {
     "input": "--in_", "filter": "--fil_", "pad": "--pad_", "stride": "--conv_stride_",
     "dilation": "--dilation_", "output_pad": "--trans_output_pad_",

@@ -37,9 +37,8 @@ def split_count(tiling: Tiling, device: Device, waves: int) -> int:
         return tiling.pixel_tiles
     blocks = device.sm_count * max(1, waves * _resident_blocks(tiling, device))
     wanted = max(1, blocks // tiling.tiles[CHANNEL])
-    accurate_tiles = max(
-        1, MAX_TERMS // (_lines_per_thread(tiling) * tiling.strip.columns * tiling.strip.band)
-    )
+    tile_terms = _lines_per_thread(tiling) * tiling.strip.columns * tiling.strip.band
+    accurate_tiles = max(1, MAX_TERMS // tile_terms)
     return ceil_div(tiling.pixel_tiles, min(accurate_tiles, ceil_div(tiling.pixel_tiles, wanted)))
 
 
@@ -77,9 +76,8 @@ def cost_us(tiling: Tiling, device: Device, waves: int) -> float:
     per_block = 18 * (strip.sums + weights) if tiling.sums_weights else 3 * weights
     warps = resident * threads / 32
     issue_rate = 3.9 * warps / (warps + 5.6)
-    issue_us = (
-        blocks_per_sm * threads / 32 * (per_block + tiles_per_block * per_tile) / issue_rate / CLOCKS_PER_US
-    )
+    instructions = blocks_per_sm * threads / 32 * (per_block + tiles_per_block * per_tile)
+    issue_us = instructions / issue_rate / CLOCKS_PER_US
 
     memory_us = _moved_bytes(tiling) / (0.98 * device.bytes_per_us)
     rounds = blocks_per_sm * tiles_per_block / resident
@@ -91,7 +89,7 @@ def cost_us(tiling: Tiling, device: Device, waves: int) -> float:
 
 
 def _gather_params(asked: Conv, tiling: Tiling, device: Device) -> dict[str, object]:
-    problem, roles, channels = tiling.problem, Roles.of(asked), tiling.extents[CHANNEL]
+    problem, roles, channels = tiling.problem, Roles(asked), tiling.extents[CHANNEL]
     strides, first_tap = roles.filter_strides(), 0
     if problem.direction != asked.direction:  # mirrored: the taps run backwards from the last
         first_tap, strides["tap"] = (problem.taps - 1) * strides["tap"], -strides["tap"]
@@ -133,15 +131,10 @@ def _weights_params(tiling: Tiling, splits: int) -> dict[str, object]:
 
 def plan(problem: Conv, tiling: Tiling, device: Device, waves: int) -> Plan:
     splits = split_count(tiling, device, waves)
-    source = _FOLDER / ("depthwise_weights.cu" if tiling.sums_weights else "depthwise_gather.cu")
-    params = (
-        _weights_params(tiling, splits) if tiling.sums_weights else _gather_params(problem, tiling, device)
-    )
-    launch = Launch(
-        Kernel.of(source, **tiling.constants()),
-        (splits * tiling.tiles[CHANNEL], 1, 1),
-        tiling.threads,
-        {"tiling": tiling.params(), **params},
-        tiling.shared_bytes,
-    )
+    if tiling.sums_weights:
+        source, params = "depthwise_weights.cu", _weights_params(tiling, splits)
+    else:
+        source, params = "depthwise_gather.cu", _gather_params(problem, tiling, device)
+    kernel, grid = Kernel.of(_FOLDER / source, **tiling.constants()), (splits * tiling.tiles[CHANNEL], 1, 1)
+    launch = Launch(kernel, grid, tiling.threads, {"tiling": tiling.params(), **params}, tiling.shared_bytes)
     return plan_with_sum(problem, launch, splits if tiling.sums_weights else 1)

@@ -126,9 +126,8 @@ class DepthwisePlanes(Solver[Conv]):
             "channel_tiles": tiles,
         }
         kernel = Kernel.of(_SOURCE, **element_constants(problem), **geometry, **shape)
-        launch = Launch(
-            kernel, (tiles * splits, 1, 1), config["threads"], params, _shared_bytes(problem, config)
-        )
+        shared_bytes = _shared_bytes(problem, config)
+        launch = Launch(kernel, (tiles * splits, 1, 1), config["threads"], params, shared_bytes)
         return plan_with_sum(problem, launch, splits)
 
     def plan_for_any_size(self, problem: Conv, device: Device, config: Config) -> Plan:

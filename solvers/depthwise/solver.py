@@ -96,7 +96,7 @@ class Depthwise(Solver[Conv]):
             return refuse(f"needs the filter and the padding to reach at most {MAX_REACH} columns")
         if max(problem.strides("x")[0], problem.strides("y")[0], problem.elements("w")) > MAX_TILE_SPAN:
             return refuse("needs 32-bit offsets within one image and within w")
-        terms = Roles.of(problem).sources_per_group * problem.taps
+        terms = Roles(problem).sources_per_group * problem.taps
         if problem.direction != "bwd-weights" and terms > launches.MAX_TERMS:
             return refuse(f"needs sums of at most {launches.MAX_TERMS} terms")
         if not _best_strips(problem, False, 1):

@@ -105,7 +105,7 @@ def balanced(size: int, most: int) -> int:
 
 @lru_cache(maxsize=128)
 def _single_row(problem: Conv, columns: int, channels: int, any_size: bool) -> Strip:
-    roles = Roles.of(problem)
+    roles = Roles(problem)
     taps, stride, dilation = problem.filter[2], problem.stride[2], problem.dilation[2]
     source_size, result_size = problem.input[2], problem.output[2]
     source_width, result_width = columns * stride, columns
@@ -165,22 +165,15 @@ def mirrored(problem: Conv) -> Conv:
     pad = tuple(reach - pad for reach, pad in zip(reaches, problem.pad, strict=True))
     if problem.direction != "bwd-data" or max(problem.stride) > 1 or min(pad) < 0 or max(reaches) > 2**14:
         return problem
-    return replace(
-        problem,
-        direction="fwd",
-        c=problem.k,
-        k=problem.c,
-        input=problem.output,
-        output=problem.input,
-        pad=pad,
-    )
+    exchanged: dict = {"c": problem.k, "k": problem.c, "input": problem.output, "output": problem.input}
+    return replace(problem, direction="fwd", pad=pad, **exchanged)
 
 
 def can_band(problem: Conv) -> bool:
     """Whether rows follow the rule that is compiled in for columns."""
     square = all(sizes[1] == sizes[2] for sizes in (problem.filter, problem.stride, problem.pad))
     dense = problem.dilation == (1, 1, 1) and 1 < problem.filter[2] <= 7
-    return square and dense and not _is_layered(Roles.of(problem))
+    return square and dense and not _is_layered(Roles(problem))
 
 
 @lru_cache(maxsize=512)
@@ -196,6 +189,7 @@ def strip_of(problem: Conv, columns: int, channels: int, band: int, any_size: bo
     weights, products = taps * taps * channels, taps * taps * channels * columns * band
     window = ceil_div((strip.source_width + taps - 1) * channels * problem.element_bytes, 4)
     registers = 30 + weights + window + min(open_rows, result_rows) * strip.result_width * channels
+    row_instructions = source_rows * (strip.reading_instructions + 4)
     return replace(
         strip,
         band=band,
@@ -203,8 +197,5 @@ def strip_of(problem: Conv, columns: int, channels: int, band: int, any_size: bo
         teams=1,
         sums=weights if problem.direction == "bwd-weights" else strip.sums,
         registers=registers if products <= _MAX_UNROLLED_PRODUCTS else _MAX_REGISTERS + 1,
-        line_instructions=30
-        + products
-        + source_rows * (strip.reading_instructions + 4)
-        + result_rows * strip.result_instructions,
+        line_instructions=30 + products + row_instructions + result_rows * strip.result_instructions,
     )

@@ -59,9 +59,8 @@ class Tiling:
         self.result = Box(problem, roles.result, self.extents)
         self.holds_result = strip.staged or self.sums_weights
         self._source_start_bytes = round_up(_LINE_BYTES * self.lines, _CACHE_LINE_BYTES)
-        self._result_start_bytes = self._source_start_bytes + round_up(
-            self.source.shared_bytes, _CACHE_LINE_BYTES
-        )
+        source_bytes = round_up(self.source.shared_bytes, _CACHE_LINE_BYTES)
+        self._result_start_bytes = self._source_start_bytes + source_bytes
         self.filter_start_bytes = self._result_start_bytes + self.holds_result * self.result.shared_bytes
         end_bytes = self.filter_start_bytes + self.extents[CHANNEL] * self._channel_filter_bytes
         self.terms_start_bytes = round_up(end_bytes, 16)
@@ -76,9 +75,8 @@ class Tiling:
         groups = ceil_div(channels - 1, per_group) + 1 if straddles else ceil_div(channels, per_group)
         needed = [extents[IMAGE], groups * self.roles.sources_per_group]
         for extent, span, stride in zip(extents[DEPTH:], self._spans, self.problem.stride, strict=True):
-            needed.append(
-                (extent + span - 2) // stride + 1 if self.roles.backward else (extent - 1) * stride + span
-            )
+            read = (extent + span - 2) // stride + 1 if self.roles.backward else (extent - 1) * stride + span
+            needed.append(read)
         return list(map(min, needed, self._source_sizes))
 
     def _tile_bytes(self, extents: Sequence[int]) -> int:
@@ -114,13 +112,8 @@ class Tiling:
         planes = [(CHANNEL, max(channels, self._plane_set)), (IMAGE, whole[IMAGE]), (CHANNEL, whole[CHANNEL])]
         if self.strip.staged:
             return [*((axis, whole[axis]) for axis in (WIDTH, HEIGHT, DEPTH)), *planes]
-        return [
-            (CHANNEL, channels),
-            (WIDTH, max(side, 1024 // element_bytes)),
-            (DEPTH, side // 4),
-            *rest,
-            *planes,
-        ]
+        first = [(CHANNEL, channels), (WIDTH, max(side, 1024 // element_bytes)), (DEPTH, side // 4)]
+        return [*first, *rest, *planes]
 
     def _evened(self, axis: int, size: int, most: int, unit: int) -> int:
         """Equal tiles of at most `most` units. A tile's channels keep to whole cache lines or sectors."""
@@ -137,10 +130,8 @@ class Tiling:
         """Grow the tile from one strip, which may itself be over the budget."""
         problem = self.problem
         units = (1, self.strip.channels, 1, self.strip.result_height, self.strip.result_width)
-        limits = {
-            IMAGE: MAX_TILE_SPAN // max(problem.strides(name)[0] for name in "xy"),
-            CHANNEL: max_channels,
-        }
+        image_elements = max(problem.strides(name)[0] for name in "xy")
+        limits = {IMAGE: MAX_TILE_SPAN // image_elements, CHANNEL: max_channels}
         extents = list(units)
         for axis, cap in self._growth(budget_bytes) if budget_bytes else ():
             unit, size = units[axis], ceil_div(self.sizes[axis], units[axis])
@@ -207,6 +198,7 @@ class Tiling:
             """A step that leaves the box is never taken."""
             return min(step, self.source.extents[axis]) * self.source.shared_strides[axis] * signed_bytes
 
+        shares = "lines", "lines_per_plane", "line_lanes", "strips", "members", "channel_lanes"
         return {
             "axes": [self._axis_params(axis) for axis in range(5)],
             "depth": depth,
@@ -218,10 +210,7 @@ class Tiling:
             "source_width": self._source_sizes[WIDTH],
             "row_step_bytes": step_bytes(HEIGHT, height["source_step"]),
             "depth_step_bytes": step_bytes(DEPTH, depth["source_step"]),
-            **{
-                name: getattr(self, name)
-                for name in ("lines", "lines_per_plane", "line_lanes", "strips", "members", "channel_lanes")
-            },
+            **{name: getattr(self, name) for name in shares},
         }
 
 

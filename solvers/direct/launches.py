@@ -56,7 +56,7 @@ class Gather:
 
     def __init__(self, problem: Conv, device: Device, config: Config) -> None:
         self.problem, self.device = problem, device
-        roles = self.roles = Roles.of(problem)
+        roles = self.roles = Roles(problem)
         self.results = min(config["channels"], roles.results_per_group)
         self.sources = next(count for count in (8, 4, 3, 2, 1) if roles.sources_per_group % count == 0)
         self.source_vector = _channel_vector(problem, roles.source, self.sources, roles.sources_per_group)
@@ -88,9 +88,8 @@ class Gather:
         cache_lines = source_loads * source_places + weight_loads * weight_places
         # Neighbouring columns of a strided backward-data hit different taps, and take turns.
         turns = problem.stride[2] if self.roles.backward and not problem.channels_last else 1
-        return self.work.cost_us(
-            problem, self.device, instructions, cache_lines, 1.2 * turns if self.roles.backward else 1
-        )
+        slowdown = 1.2 * turns if self.roles.backward else 1
+        return self.work.cost_us(problem, self.device, instructions, cache_lines, slowdown)
 
     def plan(self) -> Plan:
         problem, roles = self.problem, self.roles

@@ -1,30 +1,20 @@
 """A convolution seen from one of its images: each result element gathers from the source."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 from solvers.dtypes import ELEMENT_BYTES
 from solvers.ops.conv import Conv
 
 
-@dataclass(frozen=True)
 class Roles:
     """bwd-weights is seen as forward is: it walks y, and gathers from x."""
 
-    problem: Conv
-    backward: bool
-    source: str
-    result: str
-    sources_per_group: int
-    results_per_group: int
-
-    @classmethod
-    def of(cls, problem: Conv) -> "Roles":
+    def __init__(self, problem: Conv) -> None:
+        self.problem, self.backward = problem, problem.direction == "bwd-data"
         c, k = problem.c // problem.groups, problem.k // problem.groups
-        if problem.direction == "bwd-data":
-            return cls(problem, True, "y", "x", k, c)
-        return cls(problem, False, "x", "y", c, k)
+        self.source, self.result = ("y", "x") if self.backward else ("x", "y")
+        self.sources_per_group, self.results_per_group = (k, c) if self.backward else (c, k)
 
     @property
     def taps_hit(self) -> float:

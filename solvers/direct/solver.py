@@ -30,7 +30,7 @@ class Direct(Solver[Conv]):
     def is_valid(self, problem: Conv, device: Device, config: Config) -> bool:
         if not device.is_gpu:
             return config["channels"] == config["lanes"] == 1
-        roles = Roles.of(problem)
+        roles = Roles(problem)
         channels, terms = roles.results_per_group, roles.sources_per_group
         if problem.direction == "bwd-weights":
             channels, terms = max(channels, terms), problem.elements("y") // problem.k

@@ -92,10 +92,7 @@ class GemmRewrite(Solver[Conv]):
 
     name = "gemm-rewrite"
     understands = OPTIONAL_FEATURES
-    parameters: ClassVar = {
-        **dict.fromkeys(ATTRIBUTES, tuple(range(-8, 1024))),
-        "workspace_mib": (0, 1, 32),
-    }
+    parameters: ClassVar = {**dict.fromkeys(ATTRIBUTES, tuple(range(-8, 1024))), "workspace_mib": (0, 1, 32)}
 
     def is_applicable(self, problem: Conv, device: Device) -> Applicability:
         if problem.taps > 1 and not windows_are_runs(problem):
@@ -124,9 +121,8 @@ class GemmRewrite(Solver[Conv]):
         offers: dict[tuple[int, ...], tuple[int, Config]] = {}
         for config in self.configs(problem, device):
             for place, algorithm in enumerate(_call(problem, config).offered_algorithms()):
-                offers.setdefault(
-                    algorithm, (place, {**config, **dict(zip(ATTRIBUTES, algorithm, strict=True))})
-                )
+                attributes = dict(zip(ATTRIBUTES, algorithm, strict=True))
+                offers.setdefault(algorithm, (place, {**config, **attributes}))
         ranked = sorted(offers.values(), key=lambda offer: offer[0])
         return [default, *(config for _, config in ranked if self.accepts(problem, device, config))]
 

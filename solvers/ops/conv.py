@@ -169,10 +169,8 @@ class Conv(Problem):
                 )
             self._set(output=self._symmetric_output)
         reached = [(o - 1) * s + span for o, s, span in zip(self.output, self.stride, spans, strict=True)]
-        if max(*padded, *reached) > MAX_SIZE:
-            raise ValueError(
-                f"the padded input must be at most {MAX_SIZE} long, not {max(*padded, *reached)}"
-            )
+        if (longest := max(*padded, *reached)) > MAX_SIZE:
+            raise ValueError(f"the padded input must be at most {MAX_SIZE} long, not {longest}")
         axes = zip(self.stride, self.output, spans, padded, strict=True)
         self._set(
             dilation=tuple(1 if f == 1 else d for f, d in zip(self.filter, self.dilation, strict=True)),
@@ -308,9 +306,8 @@ class Conv(Problem):
             "out_dtype": self.out_dtype,
             "transposed_epilogue": self.direction == "bwd-data" and (self.residual or self.activation),
         }
-        return {
-            name for name in OPTIONAL_FEATURES if is_used.get(name, name in (self.dtype, self.activation))
-        }
+        named = self.dtype, self.activation
+        return {name for name in OPTIONAL_FEATURES if is_used.get(name, name in named)}
 
     def floor_us(self, device: Device) -> float:
         cost = _PRODUCT_COSTS.get("tf32" if self.tf32 else self.dtype, 1)
@@ -327,9 +324,8 @@ class Conv(Problem):
             nearest = replace(nearest, activation=None)
         with_bias = replace(nearest, bias=True, residual=False, activation=None)
         layers = [nearest, with_bias, replace(with_bias, bias=False)]
-        if (
-            self.direction == "fwd" and self.is_padded_unevenly
-        ):  # an unfused model pads x in a step of its own
+        # An unfused model pads x in a step of its own.
+        if self.direction == "fwd" and self.is_padded_unevenly:
             axes = zip(self.output, self.stride, self.filter, self.dilation, strict=True)
             padded = tuple((size - 1) * stride + (taps - 1) * step + 1 for size, stride, taps, step in axes)
             with contextlib.suppress(ValueError):  # too large to exist

@@ -41,14 +41,12 @@ class Winograd(Solver[Conv]):
     version, parameters, defaults = igemm.version, igemm.parameters, igemm.defaults
     understands = igemm.understands
 
-    def _gemms(self, problem: Conv) -> tuple[ImplicitGemm, Conv]:
-        gemms = gemms_of(problem)
-        return self.igemm(gemms.direction), gemms
+    def _solver(self, problem: Conv) -> ImplicitGemm:
+        return self.igemm(gemms_of(problem).direction)
 
     def _tiling(self, problem: Conv, device: Device, config: Config) -> tuple[Tiling, PackJob | None]:
         """The GEMMs' tiling, and a job taken out of its packing: one that B's transform does on its way."""
-        solver, gemms = self._gemms(problem)
-        tiling = solver.tiling(gemms, device, config)
+        tiling = self._solver(problem).tiling(gemms_of(problem), device, config)
         split = next((job for job in tiling.gemm.packs if job.is_b and job.keeps_layout), None)
         packs = tuple([job for job in tiling.gemm.packs if job is not split])
         return tiling._replace(gemm=tiling.gemm._replace(packs=packs)), split
@@ -63,20 +61,16 @@ class Winograd(Solver[Conv]):
         _, middle, largest = sorted((tile_count(problem), problem.c, problem.k))
         if POINTS * middle * largest > MAX_ELEMENTS:
             return refuse("counts a transformed operand's elements in 32 bits")
-        solver, gemms = self._gemms(problem)
-        return solver.is_applicable(gemms, device)
+        return self._solver(problem).is_applicable(gemms_of(problem), device)
 
     def is_valid(self, problem: Conv, device: Device, config: Config) -> bool:
-        solver, gemms = self._gemms(problem)
-        return solver.is_valid(gemms, device, config)
+        return self._solver(problem).is_valid(gemms_of(problem), device, config)
 
     def configs(self, problem: Conv, device: Device) -> list[Config]:
-        solver, gemms = self._gemms(problem)
-        return solver.configs(gemms, device)
+        return self._solver(problem).configs(gemms_of(problem), device)
 
     def default_config(self, problem: Conv, device: Device) -> Config:
-        solver, gemms = self._gemms(problem)
-        return solver.default_config(gemms, device)
+        return self._solver(problem).default_config(gemms_of(problem), device)
 
     def cost_us(self, problem: Conv, device: Device, config: Config) -> float:
         """The three transforms move each operand and its points once."""

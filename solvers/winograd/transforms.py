@@ -19,7 +19,7 @@ class Transform(IntEnum):
 
 def _tile_grid(problem: Conv) -> list[int]:
     """The rows and columns of an image's tiles, which cover y, or dx in backward-data."""
-    return [ceil_div(size, TILE_STEP) for size in problem.shape(Roles.of(problem).result)[3:]]
+    return [ceil_div(size, TILE_STEP) for size in problem.shape(Roles(problem).result)[3:]]
 
 
 def tile_count(problem: Conv) -> int:
@@ -33,7 +33,7 @@ def gemms_of(problem: Conv) -> Conv:
 
     Backward-data is a forward layer over dy, whose filter is flipped and has c and k exchanged.
     """
-    roles = Roles.of(problem)
+    roles = Roles(problem)
     return Conv(
         direction="bwd-weights" if problem.direction == "bwd-weights" else "fwd",
         channels_last=problem.channels_last,
@@ -53,7 +53,7 @@ def transform_launch(
 
     With `low_start`, the points are written as their high and low TF32 parts.
     """
-    gemms, roles = gemms_of(problem), Roles.of(problem)
+    gemms, roles = gemms_of(problem), Roles(problem)
     name = {"x": roles.source, "w": "w", "y": roles.result}[operand]
     (images, channels, _, rows, columns), start = problem.shape(name), Pointer(name)
     image_stride, channel_stride, _, row_stride, column_stride = problem.strides(name)
