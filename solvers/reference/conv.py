@@ -111,11 +111,8 @@ def _axis_pieces(problem: Conv, axis: int, longest: int) -> Iterator[tuple[slice
         end = min(problem.output[axis], (problem.input[axis] - 1 - shift) // stride + 1)
         for start in range(first, end, longest):
             stop = min(end, start + longest)
-            yield (
-                slice(start * stride + shift, (stop - 1) * stride + shift + 1, stride),
-                tap,
-                slice(start, stop),
-            )
+            in_x = slice(start * stride + shift, (stop - 1) * stride + shift + 1, stride)
+            yield in_x, tap, slice(start, stop)
 
 
 def _sum_products(problem: Conv, tensors: Mapping[str, np.ndarray]) -> None:

@@ -26,9 +26,8 @@ class _Window(NamedTuple):
 
 def _channels(chance: Random) -> dict[str, Any]:
     pick = chance.choice
-    match pick(
-        ("odd", "even", "even", "even", "mixed", "stem", "depthwise", "depthwise", "grouped", "grouped")
-    ):
+    kinds = ("odd", "even", "even", "even", "mixed", "stem", "depthwise", "depthwise", "grouped", "grouped")
+    match pick(kinds):
         case "odd":
             groups, c, k = 1, pick(_ODD_CHANNELS), pick(_ODD_CHANNELS)
         case "even":
@@ -60,9 +59,8 @@ def _windows(chance: Random, rank: int) -> list[_Window]:
             return [_Window(1, pick((0, 1, 1, 2)), pick((1, 1, 1, 2, 3)), 1) for _ in range(rank)]
         case "usual":
             taps, dilation = pick((3, 3, 3, 2, 5, 7) if rank < 3 else (3, 2)), pick((1, 1, 1, 1, 2))
-            return [
-                _Window(taps, pick((1, 1, 1, 0)) * dilation * (taps // 2), pick((1, 1, 2)), dilation)
-            ] * rank
+            pad = pick((1, 1, 1, 0)) * dilation * (taps // 2)
+            return [_Window(taps, pad, pick((1, 1, 2)), dilation)] * rank
         case "patches":
             taps = pick((2, 3, 4, 8) if rank < 3 else (2, 3))
             return [_Window(taps, 0, taps, 1)] * rank
@@ -71,10 +69,8 @@ def _windows(chance: Random, rank: int) -> list[_Window]:
         case _:  # on either side of what a tensor map's corners, offsets and steps can hold, or a long filter
             far = pick((8, 9, 15, 16, 17, 31, 32, 33) if rank == 3 else (8, 9, 127, 128, 129, 256))
             long = _Window(far + 8, pick((0, 5, far)), pick((1, 1, 3)), 1)
-            window = pick(
-                (_Window(2, 0, 1, far), _Window(3, far, 2, 1), _Window(2, 1, min(far, 17), 1), long)
-            )
-            return chance.sample([window, *[_Window(pick((1, 2)), 0, 1, 1)] * (rank - 1)], rank)
+            extremes = _Window(2, 0, 1, far), _Window(3, far, 2, 1), _Window(2, 1, min(far, 17), 1), long
+            return chance.sample([pick(extremes), *[_Window(pick((1, 2)), 0, 1, 1)] * (rank - 1)], rank)
 
 
 def _geometry(chance: Random) -> dict[str, Any]:

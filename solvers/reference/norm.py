@@ -61,23 +61,18 @@ class NormReference(Reference[Norm]):
     @staticmethod
     def random_problem(chance: Random, max_elements: int = SMALL_ELEMENTS) -> Norm:
         def size(*usual: int) -> int:
-            return (
-                chance.choice(usual)
-                if chance.random() < 0.7
-                else round(max_elements ** (chance.random() * 0.7))
-            )
+            is_usual = chance.random() < 0.7
+            return chance.choice(usual) if is_usual else round(max_elements ** (chance.random() * 0.7))
 
         while True:
             dtype, kind = chance.choice(DTYPES), chance.choices(KINDS, (4, 4, 1))[0]
-            n, groups, pixels = (
-                size(1, 2, 3, 8, 33),
-                size(1, 2, 3, 8, 32),
-                size(1, 4, 9, 49, 64, 196, 256, 1000),
-            )
+            n, groups = size(1, 2, 3, 8, 33), size(1, 2, 3, 8, 32)
+            pixels = size(1, 4, 9, 49, 64, 196, 256, 1000)
             c = groups * size(1, 1, 2, 4, 5, 8, 10, 24)
             if n * c * pixels <= max_elements:
                 break
         beside_x = ("fp32", dtype)
+        out_dtypes = DTYPES if dtype == "fp32" else beside_x
         return Norm(
             direction="fwd" if kind == "pixel" else chance.choice(DIRECTIONS),
             kind=kind,
@@ -96,9 +91,7 @@ class NormReference(Reference[Norm]):
             parameter_gradients=chance.random() < 0.8,
             parameter_dtype=chance.choice(beside_x),
             statistics_dtype=chance.choice(beside_x),
-            out_dtype=chance.choice(DTYPES if dtype == "fp32" else beside_x)
-            if chance.random() < 0.2
-            else None,
+            out_dtype=chance.choice(out_dtypes) if chance.random() < 0.2 else None,
             alignment_bytes=max(ELEMENT_BYTES[dtype], chance.choice((16,) * 9 + (2, 4, 8))),
         )
 
@@ -167,23 +160,14 @@ class NormReference(Reference[Norm]):
         problem = self.problem
         planes, statistics = problem.n * problem.c, problem.elements("mean")
         parts = min(problem.pixels, ceil_div(_THREADS_TO_FILL_A_GPU, planes))
-        given = (*problem.inputs, *problem.updated)
-        params = {
-            **{
-                name: {"data": Pointer(name), "dtype": TYPES[problem.operand_dtype(name)].code}
-                if name in given
-                else None
-                for name in _KERNEL_READS
-            },
-            **{
-                exact_buffer(name): Pointer(exact_buffer(name)) if name in problem.written else None
-                for name in _KERNEL_WRITES
-            },
+        params: dict[str, Any] = dict.fromkeys((*_KERNEL_READS, *map(exact_buffer, _KERNEL_WRITES)))
+        for name in (*problem.inputs, *problem.updated):
+            params[name] = {"data": Pointer(name), "dtype": TYPES[problem.operand_dtype(name)].code}
+        sizes = "n", "c", "pixels", "groups", "channels_last", "training"
+        params |= {
+            **{name: Pointer(name) for name in map(exact_buffer, problem.written)},
             **{name: Scalar(name) for name in problem.scalars},
-            **{
-                name: getattr(problem, name)
-                for name in ("n", "c", "pixels", "groups", "channels_last", "training")
-            },
+            **{name: getattr(problem, name) for name in sizes},
             "is_batch": problem.kind == "batch",
             "activation": (None, *ACTIVATIONS).index(problem.activation),
             "parts": parts,
@@ -192,16 +176,11 @@ class NormReference(Reference[Norm]):
         }
         stage_items = (planes * parts, max(statistics, problem.c), problem.elements("x"))
         stages = {3: problem.n * problem.pixels} if problem.kind == "pixel" else dict(enumerate(stage_items))
-        launches = tuple(
-            Launch(
-                Kernel.of(_SOURCE),
-                (min(ceil_div(items, _THREADS), 2**20), 1, 1),
-                _THREADS,
-                params | {"stage": stage, "items": items},
-            )
-            for stage, items in stages.items()
-        )
-        return Plan(launches, 16 * (statistics + planes * parts))
+        kernel, launches = Kernel.of(_SOURCE), []
+        for stage, items in stages.items():
+            grid = min(ceil_div(items, _THREADS), 2**20), 1, 1
+            launches.append(Launch(kernel, grid, _THREADS, params | {"stage": stage, "items": items}))
+        return Plan(tuple(launches), 16 * (statistics + planes * parts))
 
     def _offset_deviations(self, operands: Mapping[str, np.ndarray] | None) -> float:
         """The largest mean, in deviations. Rounding it to fp32 moves even a right y by so many steps."""
@@ -221,9 +200,8 @@ class NormReference(Reference[Norm]):
             if operand not in (*problem.inputs, *problem.updated):
                 return absent
             low, high = self.value_range(operand)
-            return math.sqrt(
-                mean_square(operands[operand]) if operands else (low**2 + low * high + high**2) / 3
-            )
+            of_test_values = (low**2 + low * high + high**2) / 3
+            return math.sqrt(mean_square(operands[operand]) if operands else of_test_values)
 
         dtypes = [problem.operand_dtype(name)]
         match name:
@@ -234,9 +212,8 @@ class NormReference(Reference[Norm]):
             case "dx":
                 inverse = size("inverse_deviation") if problem.training else size("running_variance") ** -0.5
                 typical = size("dy") * size("weight", 1) * inverse
-                dtypes += [
-                    problem.result_dtype
-                ] * problem.residual  # it may be made from the rounded dresidual
+                if problem.residual:  # it may be made from the rounded dresidual
+                    dtypes.append(problem.result_dtype)
             case "dresidual":
                 typical = size("dy")
             case "dweight" | "dbias":
@@ -246,11 +223,8 @@ class NormReference(Reference[Norm]):
             case _:  # the other statistics are sums of positive terms, which cannot cancel
                 typical = 0.0
         norm, share = (sum(limits) for limits in zip(*(LIMITS[dtype] for dtype in dtypes), strict=True))
-        if (
-            problem.training
-            and problem.kind != "pixel"
-            and name in ("y", "inverse_deviation", "running_variance")
-        ):
+        subtracts_mean = problem.training and problem.kind != "pixel"
+        if subtracts_mean and name in ("y", "inverse_deviation", "running_variance"):
             rounding = _FP32_STEP * self._offset_deviations(operands)
             norm, share = norm + rounding, share + 4 * rounding
         # A result that cancels is held to the size of its terms.

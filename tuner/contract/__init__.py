@@ -57,9 +57,8 @@ def check_solver(
         if trial.outcome != "ok"
     ]
     if failures:
-        raise AssertionError(
-            "\n".join([f"{len(failures)} of {len(cases)} runs failed", *failures[:_FAILURES_SHOWN]])
-        )
+        heading = f"{len(failures)} of {len(cases)} runs failed"
+        raise AssertionError("\n".join([heading, *failures[:_FAILURES_SHOWN]]))
     return len(cases)
 
 

@@ -44,14 +44,13 @@ def sampled_cases(solver: Solver, problem: Problem, device: Device, count: int, 
     if not listed:
         raise AssertionError(f"{solver.name} applies to {problem}, and has no valid config for it")
     chance, chosen = Random(f"{problem} {seed}"), [solver.default_config(problem, device)]
+
+    def mutated(config: Config) -> Config:
+        pick = chance.choice
+        return {name: pick((config[name], pick(values))) for name, values in solver.parameters.items()}
+
     for config in chance.sample(listed, min(count, len(listed))):
-        changed = (
-            {
-                name: chance.choice((config[name], chance.choice(values)))
-                for name, values in solver.parameters.items()
-            }
-            for _ in range(_CHANGES_TRIED)
-        )
+        changed = (mutated(config) for _ in range(_CHANGES_TRIED))
         valid = (new for new in changed if new not in listed and solver.is_valid(problem, device, new))
         for sampled in (config, next(valid, config)):
             if sampled not in chosen:

@@ -96,9 +96,8 @@ class HostKernel:
         runtime()
         library = ctypes.CDLL(str(self._path))
         self.entry = ctypes.cast(library.emulator_entry, ctypes.c_void_p).value
-        self.params_bytes, self.max_threads, blocks, _ = (ctypes.c_long * 4).in_dll(
-            library, "emulator_limits"
-        )
+        limits = (ctypes.c_long * 4).in_dll(library, "emulator_limits")
+        self.params_bytes, self.max_threads, blocks, _ = limits
         self.blocks_per_sm = blocks or 1
 
     def with_lines(self, report: str) -> str:
@@ -106,9 +105,8 @@ class HostKernel:
 
         def lines(match: re.Match[str]) -> str:
             addresses = [hex(int(offset)) for offset in match[0].split("@")[1:]]
-            found = subprocess.check_output(
-                ["addr2line", "-i", "-s", "-e", self._path, *addresses], text=True
-            )
+            command = ["addr2line", "-i", "-s", "-e", str(self._path), *addresses]
+            found = subprocess.check_output(command, text=True)
             return " at " + " < ".join(re.findall(r"\S+\.cuh?:\d+", found))
 
         return re.sub(r"(@\d+)+", lines, report)

@@ -25,9 +25,8 @@ def run_gemm(call: Any, buffers: Mapping[str, np.ndarray]) -> None:
     if call.residual:
         sums += view(gemm.result, call.result_dtype, "residual").astype(np.float64)
     if call.bias:
-        sums += (
-            buffers["bias"].view(NUMPY_DTYPES[call.result_dtype]).astype(np.float64).reshape(gemm.a.rows, 1)
-        )
+        bias = buffers["bias"].view(NUMPY_DTYPES[call.result_dtype])
+        sums += bias.astype(np.float64).reshape(gemm.a.rows, 1)
     view(gemm.result, call.result_dtype)[...] = np.maximum(sums, 0) if call.relu else sums
     if call.workspace_bytes:
         scratch[:4096] = 0xFF  # shows if the result overlaps the library's workspace

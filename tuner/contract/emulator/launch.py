@@ -42,22 +42,19 @@ class Buffer:
 
 def _broken_rules(launch: Launch, kernel: HostKernel, packed: Any, device: Device) -> list[str]:
     grid, threads, cluster = launch.grid, launch.threads, launch.cluster_blocks
+    is_grid_valid = all(1 <= blocks <= limit for blocks, limit in zip(grid, _MAX_GRID, strict=True))
+    shared_bytes, params_bytes, packed_bytes = launch.shared_bytes, kernel.params_bytes, len(packed.data)
+    max_cluster, needs_sm_90 = min(8, 4096 // max(threads, 1)), cluster != 1 or packed.tensor_maps
     rules = {
-        f"grid {grid} is empty or too large": all(
-            1 <= n <= top for n, top in zip(grid, _MAX_GRID, strict=True)
-        ),
+        f"grid {grid} is empty or too large": is_grid_valid,
         f"{threads} threads are beyond the launch bounds": 1 <= threads <= kernel.max_threads <= 1024,
-        f"{launch.shared_bytes} bytes of shared memory do not fit": launch.shared_bytes
-        <= device.shared_bytes,
+        f"{shared_bytes} bytes of shared memory do not fit": shared_bytes <= device.shared_bytes,
         f"clusters of {cluster} do not divide grid {grid}": grid[0] % cluster == 0,
-        "a cluster has at most 8 blocks, and is emulated up to 4096 threads": cluster
-        <= min(8, 4096 // max(threads, 1)),
-        "clusters and tensor maps need sm_90": device.compute_capability >= 90
-        or (cluster == 1 and not packed.tensor_maps),
+        "a cluster has at most 8 blocks, and is emulated up to 4096 threads": cluster <= max_cluster,
+        "clusters and tensor maps need sm_90": device.compute_capability >= 90 or not needs_sm_90,
         "tensor maps must be __grid_constant__": "__grid_constant__" in kernel.text or not packed.tensor_maps,
-        f"Params has {kernel.params_bytes} bytes, and {len(packed.data)} were packed": kernel.params_bytes
-        == len(packed.data),
-        f"Params has more than {_MAX_PARAMS_BYTES} bytes": kernel.params_bytes <= _MAX_PARAMS_BYTES,
+        f"Params has {params_bytes} bytes, and {packed_bytes} were packed": params_bytes == packed_bytes,
+        f"Params has more than {_MAX_PARAMS_BYTES} bytes": params_bytes <= _MAX_PARAMS_BYTES,
     }
     return [rule for rule, kept in rules.items() if not kept]
 
@@ -69,11 +66,7 @@ def _registers_per_thread(kernel: HostKernel) -> int:
 
 
 def run_launch(
-    launch: Launch,
-    buffers: Mapping[str, Buffer],
-    device: Device,
-    seed: int,
-    scalars: Mapping[str, float],
+    launch: Launch, buffers: Mapping[str, Buffer], device: Device, seed: int, scalars: Mapping[str, float]
 ) -> None:
     kernel, packed = host_kernel(launch.kernel, device.compute_capability), pack_params(launch, scalars)
 

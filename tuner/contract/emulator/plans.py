@@ -15,6 +15,7 @@ from solvers.plan import HostCall, Launch, Plan
 from solvers.problem import Problem
 from solvers.reference import compare, dense_array, random_operands, reference_of
 from solvers.solver import Config, Solver
+from tuner.contract.emulator.cublas import run_gemm
 from tuner.contract.emulator.launch import Buffer, EmulatorFault, run_launch
 
 _WORKSPACE_ALIGNMENT_BYTES = 256
@@ -43,12 +44,10 @@ def emulate(
     The operands stay as they are. They may also hold scalars, and the buffers of a plan from `with_norm`.
     """
     scalars = {name: operands.get(name, default) for name, default in problem.scalars.items()}
-    buffers = {
-        name: Buffer(
-            name, problem.size_bytes(name), problem.operand_alignment_bytes(name), name in problem.written
-        )
-        for name in problem.operands
-    }
+    buffers = {}
+    for name in problem.operands:
+        alignment_bytes = problem.operand_alignment_bytes(name)
+        buffers[name] = Buffer(name, problem.size_bytes(name), alignment_bytes, name in problem.written)
     arrays = {name: dense_array(problem, name, buffer.bytes) for name, buffer in buffers.items()}
     for name in NORM_BUFFERS & operands.keys() if problem.operation == "conv" and "mean" in operands else ():
         buffers[name] = Buffer(name, operands[name].nbytes, operands[name].itemsize, False)
@@ -66,8 +65,6 @@ def emulate(
         elif isinstance(step, HostCall):
             step.run(arrays | scalars)
         else:
-            from tuner.contract.emulator.cublas import run_gemm
-
             run_gemm(step, {name: buffer.bytes for name, buffer in buffers.items()})
 
     # Only launches record their writes. What other steps leave out stays poisoned, and so is wrong.

@@ -18,22 +18,18 @@ def broken_rules(tensor_map: TensorMap, address: int) -> list[str]:
     }
     if tensor_map.lower_corner:
         lower, upper, steps = tensor_map.lower_corner, tensor_map.upper_corner, tensor_map.pixel_steps
-        limit = 2 ** (16 // len(lower) - 1)
+        limit, lengths = 2 ** (16 // len(lower) - 1), {len(lower), len(upper), len(steps)}
         spans = [size + end - start for size, start, end in zip(sizes[1:], lower, upper, strict=False)]
         rules |= {
-            "each spatial axis has two corners and a step": len(lower)
-            == len(upper)
-            == len(steps)
-            == len(sizes) - 2,
+            "each spatial axis has two corners and a step": lengths == {len(sizes) - 2},
             f"corners are from {-limit} to {limit - 1}": all(-limit <= at < limit for at in (*lower, *upper)),
             "the corners enclose a pixel": min(spans) > 0,
             "steps are from 1 to 8": all(1 <= step <= 8 for step in steps),
             "the box is channels by 1 to 1024 pixels": len(box) == 2 and 1 <= box[1] <= 1024,
         }
     else:
-        rules["the box is 1 to 256 along each axis"] = (
-            len(box) == len(sizes) and 1 <= min(box) <= max(box) <= 256
-        )
+        is_in_range = len(box) == len(sizes) and 1 <= min(box) <= max(box) <= 256
+        rules["the box is 1 to 256 along each axis"] = is_in_range
     return [rule for rule, kept in rules.items() if not kept]
 
 
