@@ -4,9 +4,7 @@ from importlib.util import find_spec
 from statistics import geometric_mean
 from typing import Annotated
 
-import typer
-
-from tuner.cli.common import DeviceOption, JsonOption, TorchOption, takes_workload
+from tuner.cli.common import DeviceOption, JsonOption, TorchOption, option, takes_workload
 from tuner.cli.output import fail, print_json, print_table, say
 from tuner.devices import ordinals_named
 from tuner.reports.benchmark import run_benchmark
@@ -19,8 +17,7 @@ from tuner.workloads import Workload
 def bench(
     workload: Workload,
     repeats: Annotated[
-        int,
-        typer.Option(min=1, max=1000, metavar="N", help="Passes over the workload, which show the noise."),
+        int, option("N", "Passes over the workload, which show the noise.", min=1, max=1000)
     ] = 5,
     torch: TorchOption = None,
     device: DeviceOption = None,

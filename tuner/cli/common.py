@@ -28,23 +28,16 @@ def _use_db(context: typer.Context, path: Path | None) -> Path | None:
     return path
 
 
-DbOption = Annotated[
-    Path | None,
-    typer.Option(
-        metavar="FILE", callback=_use_db, help="The database. Default: CONVTUNE_DB, or the user's own."
-    ),
-]
-DeviceOption = Annotated[
-    str | None,
-    typer.Option(
-        "--device",
-        metavar="DEVICE",
-        help=f"A GPU's number, or one of {', '.join(NAMED_DEVICES)}. Default: this machine's GPU, or cpu.",
-    ),
-]
-StoredDeviceOption = Annotated[
-    str | None, typer.Option("--device", metavar="DEVICE", help="Only this device's rows.")
-]
+def option(metavar: str, help_text: str, *names: str, **details: Any) -> Any:
+    """One that takes a value."""
+    return typer.Option(*names, metavar=metavar, help=help_text, **details)
+
+
+_DB_HELP = "The database. Default: CONVTUNE_DB, or the user's own."
+_DEVICE_HELP = f"A GPU's number, or one of {', '.join(NAMED_DEVICES)}. Default: this machine's GPU, or cpu."
+DbOption = Annotated[Path | None, option("FILE", _DB_HELP, callback=_use_db)]
+DeviceOption = Annotated[str | None, option("DEVICE", _DEVICE_HELP, "--device")]
+StoredDeviceOption = Annotated[str | None, option("DEVICE", "Only this device's rows.", "--device")]
 ShippedOption = Annotated[
     bool, typer.Option("--shipped", help="Show the records that ship with convtune, and not the database.")
 ]
@@ -110,28 +103,21 @@ def _load_workload(
         bool, typer.Option("--misses", help="Add the problems that this device's calls found no record for.")
     ] = False,
     operation: Annotated[
-        str | None, typer.Option(metavar="NAME", help=f"Keep only one operation: {' or '.join(OPERATIONS)}.")
+        str | None, option("NAME", f"Keep only one operation: {' or '.join(OPERATIONS)}.")
     ] = None,
     tf32: Tf32Option = False,
     fused: Annotated[
-        str | None,
-        typer.Option(metavar="PARTS", help="Take the forward problems, fused: such as bias,residual,relu."),
+        str | None, option("PARTS", "Take the forward problems, fused: such as bias,residual,relu.")
     ] = None,
-    batch: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="The batch of ONNX models that leave it open.")
-    ] = None,
+    batch: Annotated[int | None, option("N", "The batch of ONNX models that leave it open.", min=1)] = None,
     shapes: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--shape", metavar="NAME=1x3x224x224", help="The sizes of an ONNX input or inner tensor."
-        ),
+        list[str] | None, option("NAME=1x3x224x224", "The sizes of an ONNX input or inner tensor.", "--shape")
     ] = None,
     db: DbOption = None,
 ) -> Workload:
     if not sources and not missed:
-        raise ValueError(
-            f"give a WORKLOAD: a file, a key, a driver line or one of {', '.join(suite_names())}"
-        )
+        suites = ", ".join(suite_names())
+        raise ValueError(f"give a WORKLOAD: a file, a key, a driver line or one of {suites}")
     if operation not in (None, *OPERATIONS):
         raise ValueError(f"--operation must be {' or '.join(OPERATIONS)}, not {operation!r}")
     workload = read_workload(sources or [], batch=batch, shapes=_parsed_shapes(shapes or []))
@@ -147,7 +133,7 @@ def _load_workload(
     if workload.errors and not workload.counts:
         raise typer.Exit
     if tf32:
-        workload.allow_tf32()
+        workload.change_convolutions(tf32=True)
     if fused is not None:
         workload.fuse(fused)
     for note, place in workload.notes.items():

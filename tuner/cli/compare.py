@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from tuner.cli.common import JsonOption
+from tuner.cli.common import JsonOption, option
 from tuner.cli.output import EXIT_FAILED, print_lines, print_table, say
 from tuner.reports import tables
 from tuner.reports.rows import read_rows
@@ -15,9 +15,7 @@ from tuner.reports.verdicts import Judgement, closing_line, judge, total_lines
 def compare(
     old: Annotated[Path, typer.Argument(metavar="OLD", help="The baseline, from `bench --json`.")],
     new: Annotated[Path, typer.Argument(metavar="NEW", help="The file to judge.")],
-    threshold: Annotated[
-        float, typer.Option(metavar="PERCENT", help="A change in rate up to this much is ok.")
-    ] = 3.0,
+    threshold: Annotated[float, option("PERCENT", "A change in rate up to this much is ok.")] = 3.0,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown, for a pull request.")] = False,
     as_json: JsonOption = False,
 ) -> None:

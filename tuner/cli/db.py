@@ -11,7 +11,7 @@ from solvers.device import named_device
 from solvers.problem import Problem
 from solvers.registry import all_solvers
 from tuner import settings
-from tuner.cli.common import DbOption, JsonOption, ShippedOption, StoredDeviceOption, takes_workload
+from tuner.cli.common import DbOption, JsonOption, ShippedOption, StoredDeviceOption, option, takes_workload
 from tuner.cli.output import (
     EXIT_BAD_INPUT,
     check_name,
@@ -148,7 +148,7 @@ def prune(
 @takes_workload
 def forget(
     workload: Workload,
-    solver: Annotated[str | None, typer.Option(metavar="NAME", help="Only this solver's rows.")] = None,
+    solver: Annotated[str | None, option("NAME", "Only this solver's rows.")] = None,
     device: StoredDeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -201,9 +201,7 @@ def merge(
 @db.command()
 def export(
     db: DbOption = None,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write here, and not to stdout.")
-    ] = None,
+    output: Annotated[Path | None, option("FILE", "Write here, and not to stdout.", "--output", "-o")] = None,
     device: StoredDeviceOption = None,
     shipped: ShippedOption = False,
     records_only: Annotated[

@@ -10,6 +10,7 @@ from importlib import import_module
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import typer
 
@@ -59,14 +60,12 @@ def _driver() -> str:
 
 def _gpu(ordinal: int) -> str:
     device = probe_device(ordinal)
+    is_translated = nvrtc_target(device.architecture) != device.architecture
+    lacks_early_launch = device.compute_capability >= 90 and not allows_early_launch(ordinal)
     notes = {
-        "the driver translates its kernels, as NVRTC is older": (
-            nvrtc_target(device.architecture) != device.architecture
-        ),
+        "the driver translates its kernels, as NVRTC is older": is_translated,
         "the tensor-core kernels need sm_80": device.compute_capability < 80,
-        "early launches need a driver for CUDA 12.3": (
-            device.compute_capability >= 90 and not allows_early_launch(ordinal)
-        ),
+        "early launches need a driver for CUDA 12.3": lacks_early_launch,
         "no tuned records ship for it": not ships_records_for(device),
     }
     description = f"{device.name}, {device.architecture}, {device.sm_count} SMs"
@@ -100,16 +99,14 @@ def _cuda_library(check: Callable[[], str]) -> str:
         raise _Note(f"not needed without a GPU ({error})") from None
 
 
-def _cupy() -> str:
-    if not find_spec("cupy"):
+def _optional(name: str) -> Any:
+    if not find_spec(name):
         raise _Note("not installed")
-    return import_module("cupy").__version__
+    return import_module(name)
 
 
 def _torch() -> str:
-    if not find_spec("torch"):
-        raise _Note("not installed")
-    torch = import_module("torch")
+    torch = _optional("torch")
     if torch.__version__ < _OLDEST_TORCH:  # it compares as a version, not as text
         raise RuntimeError(f"{torch.__version__} is too old: tuner.torch needs {_OLDEST_TORCH} or later")
     if gpu_count() and not torch.cuda.is_available():
@@ -191,7 +188,7 @@ def _findings() -> Iterator[dict[str, str]]:
         **{f"gpu {ordinal}": partial(_gpu, ordinal) for ordinal in range(gpu_count())},
         "nvrtc": partial(_cuda_library, _nvrtc),
         "cublaslt": partial(_cuda_library, _cublas),
-        "cupy": _cupy,
+        "cupy": lambda: _optional("cupy").__version__,
         "torch": _torch,
         "c library": _c_library,
         "plug-ins": _plugins,

@@ -3,10 +3,8 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 from tuner import settings
-from tuner.cli.common import DbOption, JsonOption, ShippedOption, StoredDeviceOption
+from tuner.cli.common import DbOption, JsonOption, ShippedOption, StoredDeviceOption, option
 from tuner.cli.db import shown_records, solver_versions, stored_device_name
 from tuner.cli.output import check_name, print_json, print_lines, write_whole
 from tuner.reports.digest import digest_entries, digest_rows
@@ -15,11 +13,9 @@ from tuner.select.records import SHIPPED
 
 
 def report(
-    bench: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Also show this file from `bench --json`.")
-    ] = None,
+    bench: Annotated[Path | None, option("FILE", "Also show this file from `bench --json`.")] = None,
     output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="FILE", help="The page, or a .svg of its first plot.")
+        Path, option("FILE", "The page, or a .svg of its first plot.", "--output", "-o")
     ] = Path("convtune-report.html"),
     db: DbOption = None,
     shipped: ShippedOption = False,

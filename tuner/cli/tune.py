@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tuner.cli.common import JsonOption, TorchOption, takes_workload, tally
+from tuner.cli.common import JsonOption, TorchOption, option, takes_workload, tally
 from tuner.cli.output import fail, print_json, print_table, say
 from tuner.devices import ordinals_named
 from tuner.reports.rows import rate_text, total_text
@@ -23,24 +23,16 @@ from tuner.workloads import Workload
 _RIVALS = {"what calls ran before": "before_us", "PyTorch": "torch_us"}
 
 
-def _seconds(help_text: str) -> Any:
-    return typer.Option(metavar="SECONDS", help=help_text)
-
-
 @takes_workload
 def tune(
     workload: Workload,
-    trials: Annotated[
-        int, typer.Option(min=1, metavar="N", help="The most for one problem.")
-    ] = DEFAULT_TRIALS,
-    time_limit: Annotated[float | None, _seconds("The most time for one problem.")] = None,
-    hang_timeout: Annotated[float, _seconds("When a candidate counts as hung.")] = HANG_TIMEOUT_S,
+    trials: Annotated[int, option("N", "The most for one problem.", min=1)] = DEFAULT_TRIALS,
+    time_limit: Annotated[float | None, option("SECONDS", "The most time for one problem.")] = None,
+    hang_timeout: Annotated[float, option("SECONDS", "When a candidate counts as hung.")] = HANG_TIMEOUT_S,
     retune: Annotated[bool, typer.Option("--retune", help="Start without the stored trials.")] = False,
     torch: TorchOption = None,
-    sampler: Annotated[str, typer.Option(metavar="NAME", help="default, tpe or random.")] = "default",
-    scheduler: Annotated[
-        str | None, typer.Option(metavar="ADDRESS", help="Tune on the workers of this Dask scheduler.")
-    ] = None,
+    sampler: Annotated[str, option("NAME", "default, tpe or random.")] = "default",
+    scheduler: Annotated[str | None, option("ADDRESS", "Tune on the workers of this Dask scheduler.")] = None,
     device: Annotated[
         str | None, typer.Option(help="cpu, a model, or numbers such as 0,2. Default: every GPU, or cpu.")
     ] = None,

@@ -75,9 +75,6 @@ class Workload:
     def reject(self, place: str, cause: object) -> None:
         self.errors.append(f"{place}: {cause}")
 
-    def allow_tf32(self) -> None:
-        self._replace(tf32=True)
-
     def fuse(self, epilogue: str) -> None:
         """Keep the forward convolutions, and give them an epilogue such as "bias,residual,relu"."""
         parts = [part.strip().lower() for part in epilogue.split(",")]
@@ -95,9 +92,9 @@ class Workload:
             del self.counts[problem]
         if others:
             self.notes[f"left out {len(others)} backward problem(s) or norm(s)"] = "--fused"
-        self._replace(**fields)
+        self.change_convolutions(**fields)
 
-    def _replace(self, **fields: Any) -> None:
+    def change_convolutions(self, **fields: Any) -> None:
         before, self.counts = self.counts, Counter()
         for problem, count in before.items():
             self.counts[replace(problem, **fields) if isinstance(problem, Conv) else problem] += count
