@@ -165,12 +165,8 @@ class Search(_Checked):
 
     @property
     def precedence(self) -> tuple[Any, ...]:
-        return (
-            not self.complete,
-            self.torch_us or math.inf,
-            self.default_us or math.inf,
-            to_json(vars(self)),
-        )
+        times_us = self.torch_us or math.inf, self.default_us or math.inf
+        return (not self.complete, *times_us, to_json(vars(self)))
 
 
 Row = TypeVar("Row", Record, JobRecord, Trial, Search)
@@ -259,9 +255,8 @@ class Entry:
 
     def winner(self, versions: Mapping[str, int]) -> Record | None:
         """The best record of these versions of these solvers."""
-        return next(
-            (row for row in self.ranked_records if versions.get(row.solver) == row.solver_version), None
-        )
+        current = (row for row in self.ranked_records if versions.get(row.solver) == row.solver_version)
+        return next(current, None)
 
     def without(self, is_dropped: Callable[[str, int], bool]) -> "Entry":
         """Without the rows of some solvers, given by name and version. Searches no longer vouch for those."""

@@ -42,12 +42,8 @@ def summarise(trials: Sequence[Trial]) -> dict[str, Any]:
         return {"error": failed.error, "detail": f"{failed.outcome}: {failed.detail}"}
     times_us = [trial.time_us for trial in trials if trial.time_us]
     time_us = statistics.median(times_us)
-    return {
-        "time_us": time_us,
-        "correct": True,
-        "noise": _noise(times_us, time_us),
-        "error": max(trial.error or 0 for trial in trials),
-    }
+    error = max(trial.error or 0 for trial in trials)
+    return {"time_us": time_us, "correct": True, "noise": _noise(times_us, time_us), "error": error}
 
 
 def run_benchmark(

@@ -145,10 +145,9 @@ def wins(digest: Digest) -> str | None:
     if not counts:
         return None
     with _axes("Wins by solver", 4.8, 3.6) as axes:
-        bars = axes.barh(
-            range(len(counts)), [count for _, count in counts], color=COLOURS["other"], height=0.6
-        )
-        axes.set_yticks(range(len(counts)), [name[:36] for name, _ in counts])
+        names, layers = zip(*counts, strict=True)
+        bars = axes.barh(range(len(counts)), layers, color=COLOURS["other"], height=0.6)
+        axes.set_yticks(range(len(counts)), [name[:36] for name in names])
         axes.bar_label(bars, padding=3)
         axes.set(xlabel="layers", ylim=(min(-0.6, len(counts) - 6), len(counts) - 0.4))
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
@@ -167,9 +166,8 @@ def progress(digest: Digest) -> str | None:
         band = "10th to 90th percentile"
         axes.stairs(high, edges, baseline=low, fill=True, color=COLOURS["fwd"], alpha=0.2, label=band)
         axes.stairs(median, edges, baseline=None, color=COLOURS["fwd"], linewidth=1.5, label="median search")
-        axes.set(
-            xlabel="trials", ylabel="best rate so far, % of final", xlim=edges[[0, -1]], ylim=(None, 102)
-        )
+        axes.set(xlabel="trials", xlim=edges[[0, -1]])
+        axes.set(ylabel="best rate so far, % of final", ylim=(None, 102))
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.grid(axis="y")
         axes.legend(loc="lower right")

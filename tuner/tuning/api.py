@@ -42,13 +42,8 @@ def tune(
     listed = problems if isinstance(problems, Iterable) and not isinstance(problems, str) else [problems]
     parsed = [as_problem(given, "each of the problems") for given in listed]
     ordinals = [callers_ordinal()] if device is None else ordinals_named(str(device))[:1]
-    effort = Effort(
-        trials=trials,
-        time_limit_s=time_limit,
-        retune=retune,
-        with_torch=torch,
-        sampler=pickled_sampler(sampler),
-    )
+    pickled = pickled_sampler(sampler)
+    effort = Effort(trials=trials, time_limit_s=time_limit, retune=retune, with_torch=torch, sampler=pickled)
     with _one_at_a_time:
         done = {tuning.problem: tuning for tuning in sweep(parsed, effort, LocalWorkers(ordinals))}
     return [done[problem] for problem in parsed]
@@ -58,9 +53,8 @@ def tune_for_call(problem: Problem, device: Device, ordinal: int | None, mode: s
     """What the find mode's search finds, best first. A database that cannot be used only costs a warning."""
     trials = HYBRID_TRIALS if mode == "hybrid" else DEFAULT_TRIALS
     # A call waits for this, so PyTorch is only timed for a program that could run its kernel.
-    request = Request(
-        problem, device, Effort(trials=trials, with_torch=None if "tuner.torch" in sys.modules else False)
-    )
+    with_torch = None if "tuner.torch" in sys.modules else False
+    request = Request(problem, device, Effort(trials=trials, with_torch=with_torch))
     if request.refusal:
         raise RuntimeError(f"cannot tune {problem}: {request.refusal}")
     store = records.user_records(request.settings)

@@ -6,8 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -43,8 +42,7 @@ class SpoiledContext(BaseException):
     """Only a new process can use the GPU again."""
 
 
-@dataclass
-class _Passed:
+class _Passed(NamedTuple):
     run: Any
     checksum: int
 
@@ -82,17 +80,14 @@ class Bench:
 
     def is_compiled(self, candidate: Candidate) -> bool:
         """Whether trying it would start no compilation."""
-        return all(
-            pool.is_started(kernel, self._cache, self.device.architecture)
-            for kernel in self._kernels(candidate)
-        )
+        architecture = self.device.architecture
+        return all(pool.is_started(kernel, self._cache, architecture) for kernel in self._kernels(candidate))
 
     def compiling(self, candidate: Candidate) -> list[Future[None]]:
         """Start to compile what the candidate needs. It can be tried once this is empty."""
         kernels = (*self._rig_kernels, *self._kernels(candidate))
-        return [
-            build for build in pool.start(kernels, self._cache, self.device.architecture) if not build.done()
-        ]
+        builds = pool.start(kernels, self._cache, self.device.architecture)
+        return [build for build in builds if not build.done()]
 
     def _kernels(self, candidate: Candidate) -> tuple[Kernel, ...]:
         if candidate.identity not in self._plans:
@@ -235,13 +230,9 @@ class Bench:
 
     def _trial(self, candidate: Candidate, outcome: str, **fields: Any) -> Trial:
         plan, earlier = self._plans[candidate.identity], self._job.trials.get(candidate.identity)
-        return candidate.trial(
-            outcome,
-            workspace_bytes=plan.workspace_bytes if isinstance(plan, Plan) else 0,
-            toolchain=self.toolchain,
-            ordinal=earlier.ordinal if earlier else len(self._job.trials),
-            **fields,
-        )
+        fields["workspace_bytes"] = plan.workspace_bytes if isinstance(plan, Plan) else 0
+        fields["ordinal"] = earlier.ordinal if earlier else len(self._job.trials)
+        return candidate.trial(outcome, toolchain=self.toolchain, **fields)
 
     def _record(self, candidate: Candidate, outcome: str, **fields: Any) -> Trial:
         trial = self._job.trials[candidate.identity] = self._trial(candidate, outcome, **fields)

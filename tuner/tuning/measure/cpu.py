@@ -44,9 +44,8 @@ class CpuRig(Rig):
     def __init__(self, problem: Problem) -> None:
         self._reference, layout = reference_of(problem), Layout(problem)
         memory = np.full(layout.size_bytes, POISON, np.uint8)
-        self._arrays = {
-            name: dense_array(problem, name, memory[at:]) for name, at in layout.offsets_bytes.items()
-        }
+        offsets_bytes = layout.offsets_bytes
+        self._arrays = {name: dense_array(problem, name, memory[at:]) for name, at in offsets_bytes.items()}
         for name, values in random_operands(problem).items():
             self._arrays[name][...] = values
         self._exact = self._reference.exact(self._arrays)
@@ -56,7 +55,7 @@ class CpuRig(Rig):
         self._guards = [
             memory[start : start + GUARD_BYTES]
             for name in problem.written
-            for start in layout.offsets_bytes[name] + np.array([-GUARD_BYTES, problem.size_bytes(name)])
+            for start in offsets_bytes[name] + np.array([-GUARD_BYTES, problem.size_bytes(name)])
         ]
 
     def bind(self, plan: Plan) -> _Run:
@@ -73,13 +72,9 @@ class CpuRig(Rig):
             name: self._reference.tolerance(name).compare(self._arrays[name], self._exact[name])
             for name in self._reference.problem.written
         }
-        return Inspection(
-            verdict(comparisons),
-            bool((np.concatenate(guards) != POISON).any())
-            or zlib.crc32(self._inputs.data) != self._inputs_checksum,
-            zlib.crc32(self._written.data),
-            time_us,
-        )
+        spoiled_guards = bool((np.concatenate(guards) != POISON).any())
+        wrote_elsewhere = spoiled_guards or zlib.crc32(self._inputs.data) != self._inputs_checksum
+        return Inspection(verdict(comparisons), wrote_elsewhere, zlib.crc32(self._written.data), time_us)
 
     def stopwatch(self, run: _Run, calls: int) -> Stopwatch:
         return _CpuStopwatch(run, calls)

@@ -15,14 +15,7 @@ from solvers.problem import Problem
 from solvers.reference import reference_of
 from solvers.reference.base import exact_buffer
 from solvers.reference.tolerance import verdict
-from tuner.tuning.measure.plans import (
-    FINDINGS,
-    INSPECT_BUFFERS,
-    PAUSE,
-    fill_plan,
-    inspect_blocks,
-    inspect_plan,
-)
+from tuner.tuning.measure import plans
 from tuner.tuning.measure.rig import GUARD_BYTES, POISON, Inspection, Layout, Rig, Stopwatch
 
 _EVENT_RESOLUTION_US = 0.032
@@ -51,12 +44,10 @@ class Gpu:
 
     def rig_kernels(self, problem: Problem) -> list[Kernel]:
         layout, device = Layout(problem), self.device
-        own = (
-            fill_plan(problem, device, layout, problem.inputs, 1),
-            inspect_plan(problem, device, layout),
-            PAUSE,
-        )
-        return [kernel for plan in (reference_of(problem).gpu_plan(), *own) for kernel in plan.kernels]
+        fill = plans.fill_plan(problem, device, layout, problem.inputs, 1)
+        inspect = plans.inspect_plan(problem, device, layout)
+        needed = reference_of(problem).gpu_plan(), fill, inspect, plans.PAUSE
+        return [kernel for plan in needed for kernel in plan.kernels]
 
     def allocate(self, size_bytes: int) -> int:
         try:
@@ -88,9 +79,8 @@ class _GraphStopwatch(Stopwatch):
     ) -> None:
         self._gpu, self._pause, self._timed_calls = gpu, pause, max(1, len(calls) - 1)
         stream, in_graph = int(gpu.stream), int(driver.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL)
-        checked(
-            driver.cuStreamBeginCapture(gpu.stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-        )
+        relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        checked(driver.cuStreamBeginCapture(gpu.stream, relaxed))
         try:
             if len(calls) > 1:
                 run(calls[0], stream)
@@ -123,7 +113,8 @@ class GpuRig(Rig):
     def __init__(self, problem: Problem, gpu: Gpu, sets: int) -> None:
         self._problem, self._gpu, self.sets = problem, gpu, sets
         self._layout, self._reference = Layout(problem), reference_of(problem)
-        self._findings = np.empty((len(problem.written), inspect_blocks(problem, gpu.device)), FINDINGS)
+        blocks = plans.inspect_blocks(problem, gpu.device)
+        self._findings = np.empty((len(problem.written), blocks), plans.FINDINGS)
         self._memory = self._workspace_memory = self._workspace_bytes = self._next_set = 0
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
@@ -139,14 +130,14 @@ class GpuRig(Rig):
         self._reserve_workspace((exact_plan := self._reference.gpu_plan()).workspace_bytes)
         gpu.poison(self._memory, sets_bytes)
         read, addresses = (*problem.inputs, *problem.updated), self._addresses(0)
-        gpu.run(self.bind(fill_plan(problem, gpu.device, layout, read, self.sets)), addresses)
+        gpu.run(self.bind(plans.fill_plan(problem, gpu.device, layout, read, self.sets)), addresses)
         exact = {
             exact_buffer(name): self._exact_address + at for name, at in layout.exact_offsets_bytes.items()
         }
         gpu.run(gpu.bind(exact_plan, (*read, *exact, "workspace"), problem.scalars), addresses | exact)
-        self._restore = self.bind(fill_plan(problem, gpu.device, layout, problem.updated, 1))
-        self._inspect = gpu.bind(inspect_plan(problem, gpu.device, layout), INSPECT_BUFFERS, {})
-        self._pause = gpu.bind(PAUSE, (), {})
+        self._restore = self.bind(plans.fill_plan(problem, gpu.device, layout, problem.updated, 1))
+        self._inspect = gpu.bind(plans.inspect_plan(problem, gpu.device, layout), plans.INSPECT_BUFFERS, {})
+        self._pause = gpu.bind(plans.PAUSE, (), {})
         self._inputs_checksum = self._find(0)["inputs_checksum"].sum()
 
     def _reserve_workspace(self, size_bytes: int) -> None:

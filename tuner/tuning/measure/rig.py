@@ -30,10 +30,8 @@ class Layout:
         for name in problem.operands:
             if name == problem.result:
                 self.inputs_bytes = self.size_bytes
-            start = (
-                self.size_bytes + GUARD_BYTES + problem.operand_alignment_bytes(name) % FULL_ALIGNMENT_BYTES
-            )
-            self.offsets_bytes[name] = start
+            misalignment_bytes = problem.operand_alignment_bytes(name) % FULL_ALIGNMENT_BYTES
+            start = self.offsets_bytes[name] = self.size_bytes + GUARD_BYTES + misalignment_bytes
             end = start + problem.size_bytes(name) + GUARD_BYTES
             self.size_bytes = round_up(end, ALLOCATION_ALIGNMENT_BYTES)
         # The exact results lie apart from the sets, with four bytes to an element.

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from solvers.commands.layers import total_padding
 from solvers.dtypes import TYPES
 from solvers.ops.conv import Conv
 from solvers.ops.norm import Norm
@@ -29,10 +30,8 @@ def _dtype(name: str) -> torch.dtype:
 
 def _tensor(problem: Conv | Norm, name: str, shape: Sequence[int], device: str) -> torch.Tensor:
     layout = _CHANNELS_LAST.get(len(shape) * problem.channels_last, torch.contiguous_format)
-    tensor = torch.empty(
-        shape, dtype=_dtype(problem.operand_dtype(name)), device=device, memory_format=layout
-    )
-    return tensor.uniform_(-1, 1)
+    dtype = _dtype(problem.operand_dtype(name))
+    return torch.empty(shape, dtype=dtype, device=device, memory_format=layout).uniform_(-1, 1)
 
 
 def _activated(values: torch.Tensor, activation: str | None) -> torch.Tensor:
@@ -45,10 +44,8 @@ def _convolve(problem: Conv, tensors: dict[str, torch.Tensor]) -> torch.Tensor:
     """What eager PyTorch runs, with uneven padding and the epilogue as separate operations."""
     x, w, y, bias, pad = tensors["x"], tensors["w"], tensors["y"], tensors.get("bias"), problem.pad
     if problem.is_padded_unevenly:
-        axes = zip(
-            problem.input, problem.output, problem.stride, problem.filter, problem.dilation, strict=True
-        )
-        totals = [(o - 1) * s + (f - 1) * d + 1 - i for i, o, s, f, d in axes]
+        window = problem.filter, problem.stride, problem.dilation
+        totals = [*map(total_padding, problem.input, problem.output, *window)]
         ends = [end for axis in (2, 1, 0)[: problem.rank] for end in (pad[axis], totals[axis] - pad[axis])]
         x, pad = functional.pad(x, ends), (0, 0, 0)
     steps = (list(sizes[-problem.rank :]) for sizes in (problem.stride, pad, problem.dilation))
@@ -71,12 +68,11 @@ def _convolve(problem: Conv, tensors: dict[str, torch.Tensor]) -> torch.Tensor:
 
 def _conv_call(problem: Conv, device: str) -> Call:
     """The backward pass wants all of x, w and y, though it only looks at the result's shape."""
-    shapes = {
-        name: problem.shape(name)[:2] + problem.shape(name)[2:][-problem.rank :] for name in problem.operands
-    }
-    return partial(
-        _convolve, problem, {name: _tensor(problem, name, shapes[name], device) for name in shapes}
-    )
+    tensors = {}
+    for name in problem.operands:
+        shape = problem.shape(name)
+        tensors[name] = _tensor(problem, name, shape[:2] + shape[2:][-problem.rank :], device)
+    return partial(_convolve, problem, tensors)
 
 
 def _norm_call(problem: Norm, device: str) -> Call:

@@ -149,9 +149,8 @@ class Request:
 
     def is_met_by(self, entry: Entry) -> bool:
         effort, wants_torch = self.effort, self._wants_torch
-        if effort.retune or (
-            not entry.torch_us and (find_spec("torch") if wants_torch is None else wants_torch)
-        ):
+        lacks_torch = not entry.torch_us and (find_spec("torch") if wants_torch is None else wants_torch)
+        if effort.retune or lacks_torch:
             return False
         return any(
             (search.trial_budget or 0) >= effort.trials

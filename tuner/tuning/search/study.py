@@ -32,13 +32,12 @@ def study(problem: Problem | str, device: Device | str | int | None = None) -> o
     for trial in trials:
         params = as_params(trial.solver, trial.config)
         time_us = trial.time_us if trial.outcome == "ok" else None
-        result.add_trial(
-            optuna.create_trial(
-                state=TrialState.COMPLETE if time_us else TrialState.FAIL,
-                value=time_us,
-                params=params,
-                distributions={name: ranges[name] for name in params},
-                user_attrs={"outcome": trial.outcome, "detail": trial.detail},
-            )
+        as_optuna = optuna.create_trial(
+            state=TrialState.COMPLETE if time_us else TrialState.FAIL,
+            value=time_us,
+            params=params,
+            distributions={name: ranges[name] for name in params},
+            user_attrs={"outcome": trial.outcome, "detail": trial.detail},
         )
+        result.add_trial(as_optuna)
     return result

@@ -37,9 +37,8 @@ class Surrogate:
         for name, declared in parameters.items():
             values, inverse = np.unique([config[name] for config in configs], return_inverse=True)
             if len(values) > 1:
-                self._places.append(
-                    np.argsort(np.argsort([declared.index(value) for value in values]))[inverse]
-                )
+                ranks = np.argsort(np.argsort([declared.index(value) for value in values]))
+                self._places.append(ranks[inverse])
         self._variance = OFFSET**2 + (SLOPE * self._behind) ** 2 + SINGLE**2 * len(self._places) + JOINT**2
         self._known: list[int] = []  # tried, or on their way
         self._rows = np.empty((0, len(configs)))  # their covariances with every config
