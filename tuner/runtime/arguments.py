@@ -215,8 +215,8 @@ def describe_convolution(
         for name, operand in operands.items()
         if not _is_usable(roles[name], operand, channels_last)
     }
-    in_place = (each for name, each in operands.items() if name not in copied and len(each.shape) > 1)
-    alignment_bytes = min((each.alignment_bytes for each in in_place), default=FULL_ALIGNMENT_BYTES)
+    in_place = (array for name, array in operands.items() if name not in copied and len(array.shape) > 1)
+    alignment_bytes = min((array.alignment_bytes for array in in_place), default=FULL_ALIGNMENT_BYTES)
     has_norm = "mean" in operands  # which a kernel applies as a scale and a bias
     optional: dict[str, Any] = {
         name: name in operands or (has_norm and name in ("scale", "bias")) for name in OPTIONAL_OPERANDS

@@ -91,4 +91,4 @@ def choose_channels_last(activation: Operand, other: Operand, other_is_filter: b
     for operand in (activation,) if other_is_filter else (activation, other):
         if (layout := operand.certain_layout) is not None:
             return layout
-    return any(suggests_channels_last(each.shape, each.strides_bytes) for each in (activation, other))
+    return any(suggests_channels_last(array.shape, array.strides_bytes) for array in (activation, other))

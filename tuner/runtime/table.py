@@ -55,7 +55,7 @@ class Entry:
         self.data = structs.Entry(max_served=self.max_calls)
         self.served_at_last_sweep, self.served_at_last_tick, self.is_freed = 1, 0, False
         # A graph capture must not record a choice that is about to be replaced.
-        temporary = (each.call for each in bindings if each.max_calls < FOREVER or each.builds)
+        temporary = (binding.call for binding in bindings if binding.max_calls < FOREVER or binding.builds)
         self._temporary = next((call for call in temporary if call and call.context), None)
         if self._temporary:
             self.data.temporary = ctypes.pointer(self._temporary.context.driver)
@@ -64,7 +64,8 @@ class Entry:
 
     @property
     def is_hot(self) -> bool:
-        return all(each.max_calls == FOREVER or self.data.served >= each.max_calls for each in self.bindings)
+        limits = (binding.max_calls for binding in self.bindings)
+        return all(limit == FOREVER or self.data.served >= limit for limit in limits)
 
     def is_usable(self) -> bool:
         """As `convtune_acquire` and pytorch.c's `look_up` see it."""

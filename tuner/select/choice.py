@@ -59,7 +59,8 @@ class Solution:
         return settings.workspace_limit is None or settings.allows_workspace(self.workspace_bytes)
 
     def is_compiled(self, settings: Settings) -> bool:
-        return all(settings.kernels.contains(each, self.device.architecture) for each in self.plan.kernels)
+        architecture = self.device.architecture
+        return all(settings.kernels.contains(kernel, architecture) for kernel in self.plan.kernels)
 
     def as_trial(self, time_us: float | None) -> Trial:
         """Without a time, its result was wrong."""

@@ -87,7 +87,7 @@ def never_compile_alone(function: Any, nor_its_calls: bool) -> None:
     )
 
 
-# They then set the level around a compiled `forward`, whose graph may have been made for a plain module.
+# Run eagerly, the hooks set the level around a compiled `forward`, whose graph may be a plain module's.
 never_compile_alone(_Enter.__call__, nor_its_calls=True)
 never_compile_alone(_leave, nor_its_calls=True)
 
@@ -99,10 +99,9 @@ def _add_leave(module: nn.Module) -> None:
 
 def may_convolve(module: nn.Module) -> bool:
     """It is a convolution layer, or holds what could be the filter of a functional call."""
-    tensors = (*module._parameters.values(), *module._buffers.values())
-    return isinstance(module, nn.modules.conv._ConvNd) or any(
-        each is not None and not is_lazy(each) and each.dim() > 2 for each in tensors
-    )
+    held = (*module._parameters.values(), *module._buffers.values())
+    ranks = (tensor.dim() for tensor in held if tensor is not None and not is_lazy(tensor))
+    return isinstance(module, nn.modules.conv._ConvNd) or any(rank > 2 for rank in ranks)
 
 
 def is_own_hook(hook: Any) -> bool:

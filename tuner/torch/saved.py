@@ -42,8 +42,8 @@ def _in_layout(result: Tensor, channels_last: bool) -> Tensor:
 
 def _forward(x: Tensor, w: Tensor, bias: Any, residual: Any, activation: Any, *how: Any) -> Tensor:
     channels_last, force, *geometry = how
-    operands = [each for each in (x, w, bias, residual) if each is not None]
-    needs_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in operands)
+    operands = [tensor for tensor in (x, w, bias, residual) if tensor is not None]
+    needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands)
     is_transformed = forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
     with override.at_least(scope.FORCED if force else scope.ON):
         # In one kernel, as when it was exported: its database has a record of that problem.

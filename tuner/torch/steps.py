@@ -21,11 +21,11 @@ def remembered(model: nn.Module, names: Collection[str] | None = None) -> Callab
     """What gives each module its class and these attributes back, or all of them, and their items."""
 
     def attributes(module: nn.Module) -> dict[str, Any]:
-        return {name: each for name, each in vars(module).items() if names is None or name in names}
+        return {name: value for name, value in vars(module).items() if names is None or name in names}
 
     modules = [(module, type(module), attributes(module)) for module in model.modules()]
-    values = [each for _, _, found in modules for each in found.values()]
-    containers = [(each, copy.copy(each)) for each in values if type(each) in _CONTAINERS]
+    values = [value for _, _, found in modules for value in found.values()]
+    containers = [(value, copy.copy(value)) for value in values if type(value) in _CONTAINERS]
 
     def restore() -> None:
         for module, kind, found in modules:
@@ -47,7 +47,7 @@ def _on_host(tensor: Tensor) -> Tensor:
 
 def _is_unchanged(tensor: Tensor, before: Tensor) -> bool:
     """By its bits, since a NaN equals nothing."""
-    return torch.equal(*(each.flatten().view(torch.uint8) for each in (_on_host(tensor), before)))
+    return torch.equal(*(bits.flatten().view(torch.uint8) for bits in (_on_host(tensor), before)))
 
 
 @contextlib.contextmanager
@@ -70,10 +70,9 @@ def _is_dense(value: Tensor) -> bool:
 
 def _own_tensors(model: nn.Module) -> set[Tensor]:
     values: list[Any] = [*model.parameters(), *model.buffers()]
-    values += [each for module in model.modules() for each in vars(module).values()]
-    return {
-        each for each in values if is_lazy(each) or (type(each) in (Tensor, nn.Parameter) and _is_dense(each))
-    }
+    values += [value for module in model.modules() for value in vars(module).values()]
+    plain = {value for value in values if type(value) in (Tensor, nn.Parameter) and _is_dense(value)}
+    return plain.union(filter(is_lazy, values))
 
 
 def _is_sharded(module: nn.Module) -> bool:
@@ -89,7 +88,7 @@ def _state_kept(model: nn.Module) -> Iterator[None]:
         for tensor in () if is_sharded else _own_tensors(model):
             stack.enter_context(_values_kept(tensor))
         # Copies, since a backward pass that is still to come may have saved the running statistics.
-        copies = {each: each.clone() for each in model.buffers() if not is_lazy(each)}
+        copies = {buffer: buffer.clone() for buffer in model.buffers() if not is_lazy(buffer)}
         for module in model.modules():
             for name, buffer in module._buffers.items():
                 if buffer in copies:
@@ -107,16 +106,16 @@ def _stand_in(tensor: Tensor) -> Tensor:
 
 
 def _tensors_in(value: Any) -> Iterator[Tensor]:
-    for each in tree_leaves(value):
-        if isinstance(each, Tensor):
-            yield each
-        elif dataclasses.is_dataclass(type(each)):
-            yield from _tensors_in([getattr(each, field.name, None) for field in dataclasses.fields(each)])
+    for leaf in tree_leaves(value):
+        if isinstance(leaf, Tensor):
+            yield leaf
+        elif dataclasses.is_dataclass(type(leaf)):
+            yield from _tensors_in([getattr(leaf, field.name, None) for field in dataclasses.fields(leaf)])
 
 
 def _is_reentrant(results: Sequence[Tensor]) -> bool:
     """Whether a checkpoint on the way runs a backward pass of its own, which `autograd.grad` cannot have."""
-    waiting, seen = [each.grad_fn for each in results], set()
+    waiting, seen = [result.grad_fn for result in results], set()
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
@@ -144,24 +143,23 @@ def stepping(
     """What takes an eager step, with the backward pass if the model is training."""
     given = tree_map_only(Tensor, _stand_in, (inputs, named_inputs))
     tensors = [*_tensors_in(given), *model.parameters()]
-    sources = [each for each in tensors if each.requires_grad and each.is_leaf]
-    needs_copies = any(
-        each.requires_grad and not each.is_leaf for each in _tensors_in((inputs, named_inputs))
-    )
+    sources = [tensor for tensor in tensors if tensor.requires_grad and tensor.is_leaf]
+    originals = _tensors_in((inputs, named_inputs))
+    needs_copies = any(tensor.requires_grad and not tensor.is_leaf for tensor in originals)
     is_reentrant = None
 
     def step() -> None:
         nonlocal is_reentrant
         # Autograd lets the model change an input in place only if that is no leaf.
         arguments, named = tree_map_only(Tensor, Tensor.clone, given) if needs_copies else given
-        results = [each for each in _tensors_in(model(*arguments, **named)) if each.requires_grad]
+        results = [result for result in _tensors_in(model(*arguments, **named)) if result.requires_grad]
         if not (model.training and results and sources):
             return
         ones = list(map(torch.ones_like, results))
         if is_reentrant is None:
             is_reentrant = _is_reentrant(results)
-            for each in sources if is_reentrant else ():
-                stack.enter_context(_gradient_kept(each))
+            for source in sources if is_reentrant else ():
+                stack.enter_context(_gradient_kept(source))
         if is_reentrant:
             torch.autograd.backward(results, ones)
         else:
@@ -170,6 +168,7 @@ def stepping(
     with contextlib.ExitStack() as stack:
         stack.callback(torch.clear_autocast_cache)
         stack.enter_context(_state_kept(model))
-        stack.enter_context(torch.random.fork_rng({each.device.index for each in tensors if each.is_cuda}))
+        gpus = {tensor.device.index for tensor in tensors if tensor.is_cuda}
+        stack.enter_context(torch.random.fork_rng(gpus))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield step

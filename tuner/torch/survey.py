@@ -70,8 +70,8 @@ class _Listener:
 
     def _owner(self, w: Tensor) -> nn.Module | None:
         for module in (self._running[-1], *self._members):
-            for each in module.parameters(recurse=False):
-                if type(each) is nn.Parameter and each.shape == w.shape and each.data_ptr() == w.data_ptr():
+            for own in module.parameters(recurse=False):
+                if type(own) is nn.Parameter and own.shape == w.shape and own.data_ptr() == w.data_ptr():
                     return module
         return None
 
@@ -81,7 +81,7 @@ class _Listener:
             return
         if len(self._running) > 1 or w.data_ptr() not in self._layers:
             self._layers[w.data_ptr()] = self._owner(w) or self._running[-1]
-        refused = [each for each in self._running if each in self.refusals]
+        refused = [module for module in self._running if module in self.refusals]
         reason = f"{type(refused[-1]).__name__}: {self.refusals[refused[-1]]}" if refused else ""
         remark = "" if self._remark == "" else "; ".join(filter(None, (self._remark, reason)))
         self.calls.append(LayerCall(self._layers[w.data_ptr()], call, remark))
