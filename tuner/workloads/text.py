@@ -23,6 +23,8 @@ _INVISIBLE = re.compile(r"\x1b[\[(][\d;?]*[A-Za-z]|[\ufeff\u200b-\u200f\u202a-\u
 _CONTINUED = ("\\", " ^", " `")  # in a POSIX shell, cmd and PowerShell
 _GARBLED_KEY = re.compile(r"(?i)n\d+[-_]c\d+(?:[-_][kg]\d+)*[-_]i\d")
 _QUOTED_NAME = re.compile(r"""["'](\w+)["']\s*:""")
+# Four numbers in ASCII among a line's bytes in UTF-16, where its own digits would each have a zero byte.
+_EIGHT_BIT_LAYER = re.compile(rb'(?:[-x:,;|\t ]"?[a-z]?\d[\t -~]{0,40}?){4}')
 _STRAY_JSON = "JSON among other lines must hold one object a line, and nothing else: give it its own file"
 
 
@@ -33,11 +35,14 @@ def as_typed(line: str) -> str:
     return line if line[:-1].isprintable() else _INVISIBLE.sub("", line)
 
 
-def _joined_lines(stream: TextIO, name: str, start: int) -> Iterator[tuple[int, str]]:
+def _joined_lines(workload: Workload, stream: TextIO, name: str, start: int) -> Iterator[tuple[int, str]]:
     """The numbered lines that are not blank. A command is joined with the lines that go on with it, and
     keeps a line break where the backslash is missing."""
     held = ""
     for number, raw in enumerate(iter(lambda: stream.readline(MAX_LINE_CHARACTERS + 1), ""), start):
+        misread = () if raw.isascii() else (raw.encode(f"utf-16-{end}", "replace") for end in ("le", "be"))
+        if any(map(_EIGHT_BIT_LAYER.search, misread)):
+            workload.reject(f"{name}:{number}", "UTF-8 was added to this UTF-16 file: save the parts apart")
         line = as_typed(raw).removesuffix("\n")
         is_open = held.rstrip().endswith(_CONTINUED) and starts_command(held) and held[0] != "#"
         if is_open and line.strip() and not (starts_command(line) and any(find_commands(held))):
@@ -53,7 +58,7 @@ def _joined_lines(stream: TextIO, name: str, start: int) -> Iterator[tuple[int, 
 
 
 def read_text(workload: Workload, name: str, stream: TextIO, first_line: int = 1) -> None:
-    lines = _joined_lines(stream, name, first_line)
+    lines = _joined_lines(workload, stream, name, first_line)
     table, is_log, json_names = None, False, set[str]()
     for number, line in lines:
         place, is_log = f"{name}:{number}", is_log or number > MAX_TITLE_LINES

@@ -163,3 +163,18 @@ def test_no_text_crashes_the_reader(words):
     workload = read_workload([f"{{\n{' '.join(words)}"])
     assert workload.counts or workload.errors
     assert all(error.startswith(("<argument>:", "{")) for error in workload.errors)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("end", ["\n", " \n"], ids=["one length", "the other"])
+@pytest.mark.parametrize("added", [LINE, KEY, FIND_DB, "4, 6, 12, 9, 1", f'{{"key": "{KEY}"}}'], ids=range(5))
+def test_layers_in_utf_8_that_were_added_to_utf_16_are_reported(read, added, end, encoding):
+    _, workload = read(f"\ufeff{LINE}\n".encode(encoding) + (added + end).encode())
+    assert len(workload.errors) == 1 and "UTF-8" in workload.errors[0] and "UTF-16" in workload.errors[0]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_other_scripts_are_not_taken_for_added_utf_8(read, encoding):
+    prose = "がくしゅうをはじめます。ぼくはへやへいく 开始训练第一轮 학습 시작 1, 2, 3, 4, 5 ━━━"
+    counts, workload = read(f"{prose}\n{LINE}\n".encode(encoding))
+    assert (counts, workload.errors) == ({KEY: 1}, [])
