@@ -1,5 +1,6 @@
 """What every operation declares. `solvers.reference.Reference` adds what is needed to check its results."""
 
+import contextlib
 import math
 import operator
 from abc import ABC, abstractmethod
@@ -204,6 +205,13 @@ class Problem(ABC):
 def operation_of(key: str) -> type[Problem] | None:
     """The operation whose keys start like this text."""
     return next((kind for kind in OPERATIONS.values() if key.startswith(kind.key_prefixes)), None)
+
+
+def problem_named(name: str) -> Problem | None:
+    """None unless the name is a key."""
+    with contextlib.suppress(ValueError):
+        return Problem.from_key(name)
+    return None
 
 
 def as_problem(given: object, name: str = "problem") -> Problem:

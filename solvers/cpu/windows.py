@@ -31,7 +31,7 @@ def ungrouped_result(problem: Conv, operands: Sequence[np.ndarray]) -> np.ndarra
     return result if problem.result == "w" else result.swapaxes(0, 1)
 
 
-def tap_windows(problem: Conv, box: Sequence[range]) -> Iterator[tuple[Any, Any, Any]]:
+def tap_windows(problem: Conv, box: Sequence[range]) -> Iterator[tuple[Any, ...]]:
     """For each tap that reaches x from this box of y's pixels: the tap, x's slices and the box's slices.
 
     Padding is never built, so its size costs nothing.
@@ -47,9 +47,7 @@ def tap_windows(problem: Conv, box: Sequence[range]) -> Iterator[tuple[Any, Any,
                 in_x = slice(first * stride + shift, (stop - 1) * stride + shift + 1, stride)
                 yield tap, in_x, slice(first - outputs.start, stop - outputs.start)
 
-    for axes in itertools.product(*map(along, range(3))):
-        tap, in_x, in_box = zip(*axes, strict=True)
-        yield tap, in_x, in_box
+    return (tuple(zip(*axes, strict=True)) for axes in itertools.product(*map(along, range(3))))
 
 
 def multiply(a: np.ndarray, b: np.ndarray) -> np.ndarray:

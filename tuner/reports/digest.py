@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from perfdb import Entry
-from solvers.problem import Problem
-from tuner.reports.rows import BenchRow, problem_named, total_of
+from solvers.problem import Problem, problem_named
+from tuner.reports.rows import BenchRow, total_of
 
 MAX_LISTED_FAILURES = 200
 DEFAULT = "the untuned choice"

@@ -1,13 +1,12 @@
 """The rows of a benchmark file: what `bench --json` writes, and `compare` and `report` read."""
 
-import contextlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from perfdb.text import parse_objects, text_lines
-from solvers.problem import Problem
+from solvers.problem import Problem, problem_named
 from tuner.reports.tables import duration, printable
 
 MAX_FILE_BYTES = 2**28
@@ -18,12 +17,6 @@ _FIELDS = {
     **dict.fromkeys(("name", "solver", "device", "detail"), _TEXT),
     "correct": _TRUTH,
 }
-
-
-def problem_named(name: str) -> Problem | None:
-    with contextlib.suppress(ValueError):
-        return Problem.from_key(name)
-    return None
 
 
 def rate_text(problem: Problem, time_us: float) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 from perfdb.runtime import ShippedRecords, Timing, UserRecords
 from solvers.caching import cached_property
 from solvers.device import CPU, Device
-from solvers.problem import Problem
+from solvers.problem import Problem, problem_named
 from solvers.registry import all_solvers
 from solvers.solver import Solver
 
@@ -33,10 +33,7 @@ class Neighbour:
 
     @cached_property
     def _problem(self) -> Problem | None:
-        try:
-            return Problem.from_key(self._key)
-        except ValueError:
-            return None
+        return problem_named(self._key)
 
     def log_error(self, solver: Solver) -> float | None:
         """log(measured time / cost), for the solver's fastest config that it still accepts."""
