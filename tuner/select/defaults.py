@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import TypeVar
 
-from perfdb import Entry, Record, Trial
+from perfdb import Entry, JobRecord, Record, Trial
 from solvers.registry import all_solvers
 
-Row = TypeVar("Row", Record, Trial)
+Row = TypeVar("Row", Record, JobRecord, Trial)
 
 
 def completed(row: Row) -> Row:
