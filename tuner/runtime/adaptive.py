@@ -10,24 +10,22 @@ import math
 import os
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-
 from solvers.cuda import pool
-from solvers.plan import LibraryCall
-from solvers.registry import all_solvers
 from tuner.log import log
 from tuner.runtime import table
 from tuner.runtime.call import Call
+from tuner.runtime.proposals import first_round, later_round
 from tuner.select import records
 from tuner.select.choice import Solution
 from tuner.select.stored import Stored
 from tuner.settings import Settings
-from tuner.tuning.search.surrogate import Surrogate
 
 SHARE = 0.025  # of the time that the job has been running. The rest of 3% is for what estimates miss
 TICK_S = 0.5
@@ -35,8 +33,7 @@ MAX_PAUSE_S = 2.0  # a longer gap between calls is idleness, which earns no budg
 MAX_SECONDS_PER_TICK = 0.1  # of measurements that start together, so that no request sees a long stall
 MIN_CALLS, MIN_AGE_S = 16, 2.0  # a problem keeps coming back once it has come so often, over so long
 MAX_PREPARED = 24  # problems whose configs are being compiled or wait for budget
-CONFIGS_PER_ROUND = 3
-MAX_COST_RATIO = 3.0  # a config that is expected to be this much slower than the best is not worth a try
+DECAY = 0.9  # of a problem's count of calls in each tick, so that it says how often it comes now
 RUNS_PER_SIDE = 4  # a check and three samples
 HOST_S_PER_SIDE = 0.002
 # PyTorch's first call loads cuDNN, and a first GEMM cuBLASLt. Listing a solver's configs is slow too.
@@ -47,11 +44,13 @@ TRUSTED_S, MAX_AGE_S = 600.0, 7 * 86400
 
 
 class Measurement(NamedTuple):
-    times_us: Sequence[
-        float | None
-    ]  # for each config, None where it was wrong, and infinite where it did not run
+    # For each config: None where it was wrong, and infinite where it did not load or had no room.
+    times_us: Sequence[float | None]
     pytorch_us: float
     is_steady: bool  # False if other work on the GPU disturbed the samples
+
+
+Measure = Callable[[Sequence[Solution]], Measurement | None]  # None if now is not the time
 
 
 @dataclass(eq=False)
@@ -62,7 +61,7 @@ class Candidate:
     settings: Settings
     due_s: float  # by the scheduler's clock
     entries: list[table.Entry] = field(default_factory=list)
-    calls: int = 0
+    calls: float = 0
     time_us: float = 0.0  # of one call, as far as is known
     pytorch_has_run: bool = False
     rounds: int = 0
@@ -122,47 +121,45 @@ class Scheduler:
         self._served, self._active_at_s = served, now_s
         self._watch(entries)
         # Every problem has a first round before any has a second. Costly ones go first.
-        due = [each for each in self.candidates.values() if each.due_s <= self.clock_s and each.calls]
+        due = [each for each in self.candidates.values() if each.due_s <= self.clock_s and each.calls > DECAY]
         due.sort(key=lambda each: (each.rounds, -each.calls * each.time_us))
-        armed_s = 0.0
-        for candidate in due[:MAX_PREPARED]:
-            left_s = SHARE * self.clock_s - self.spent_s - armed_s
+        promised_s = sum(self._cost_s(candidate) for candidate in due if candidate.is_armed)
+        for candidate in (candidate for candidate in due[:MAX_PREPARED] if not candidate.is_armed):
+            left_s = SHARE * self.clock_s - self.spent_s - promised_s
             if not candidate.configs:
                 start_s = time.thread_time()
                 if left_s > (PROPOSAL_S if candidate.timed else HOST_S_PER_SIDE):
                     self._prepare(candidate)
-                armed_s += time.thread_time() - start_s
+                promised_s += time.thread_time() - start_s
             elif all(build.done() for build in candidate.builds):
-                cost_s = self._cost_s(candidate)
-                if cost_s > left_s or armed_s > MAX_SECONDS_PER_TICK:
+                if self._cost_s(candidate) > left_s or promised_s > MAX_SECONDS_PER_TICK:
                     break  # cheaper ones must not use up what it is waiting for
-                armed_s += cost_s
+                promised_s += self._cost_s(candidate)
                 candidate.is_armed = True
                 _expire(candidate)
 
     def _watch(self, entries: Sequence[table.Entry]) -> None:
-        earlier, self.candidates = self.candidates, {}
-        for known in earlier.values():
-            known.entries, known.calls, known.is_armed = [], 0, False
+        """Brings the candidates level with the table."""
+        found: dict[Hashable, list[tuple[table.Entry, table.Binding, int]]] = defaultdict(list)
         for entry in entries:
-            calls, entry.served_at_last_tick = (
-                entry.data.served - entry.served_at_last_tick,
-                entry.data.served,
-            )
+            calls = entry.data.served - entry.served_at_last_tick
+            entry.served_at_last_tick += calls
             for binding in entry.bindings:
-                if not (binding.call and (settings := binding.measure_under)):
-                    continue
-                key = binding.call.problem, binding.call.ordinal, settings
-                candidate = self.candidates.get(key) or earlier.get(key)
-                if not candidate and entry.data.served >= MIN_CALLS:
-                    candidate = self._admit(binding.call, settings, binding.best)
-                if candidate:
-                    self.candidates[key] = candidate
-                    candidate.entries.append(entry)
-                    candidate.calls += calls
-                    candidate.pytorch_has_run |= not binding.bound
+                if binding.call and binding.measure_under:
+                    found[_key(binding.call, binding.measure_under)].append((entry, binding, calls))
+        candidates = {}
+        for key, uses in found.items():
+            if key in self.candidates or sum(entry.data.served for entry, _, _ in uses) >= MIN_CALLS:
+                candidate = candidates[key] = self.candidates.get(key) or self._admit(uses[0][1])
+                candidate.entries = [entry for entry, _, _ in uses]
+                candidate.calls = DECAY * candidate.calls + sum(calls for _, _, calls in uses)
+                candidate.is_armed &= candidate.calls > DECAY
+                candidate.pytorch_has_run |= any(not binding.bound for _, binding, _ in uses)
+        self.candidates = candidates
 
-    def _admit(self, call: Call, settings: Settings, best: Solution | None) -> Candidate:
+    def _admit(self, binding: table.Binding) -> Candidate:
+        call, settings, best = binding.call, binding.measure_under, binding.best
+        assert call and settings
         is_trusted = best and time.time() - best.measured_at < MAX_AGE_S
         due_s = self.clock_s + (TRUSTED_S if is_trusted else MIN_AGE_S)
         time_us = (best.time_us or best.cost_us) if best else call.problem.floor_us(call.device)
@@ -171,7 +168,7 @@ class Scheduler:
     def _prepare(self, candidate: Candidate) -> None:
         call, settings = candidate.call, candidate.settings
         stored = Stored(call.problem, call.device, settings)
-        configs = _proposals(candidate, stored) if candidate.timed else _likeliest(stored)
+        configs = later_round(candidate.timed, stored, settings) if candidate.timed else first_round(stored)
         if not configs:
             candidate.due_s = math.inf
         kernels = [kernel for config in configs for kernel in config.plan.kernels]
@@ -183,100 +180,53 @@ class Scheduler:
         sides_s = sum(HOST_S_PER_SIDE + RUNS_PER_SIDE * time_us / 1e6 for time_us in times_us)
         return sides_s + (0 if candidate.pytorch_has_run else self._library_s)
 
-    def measure(self, call: Call, settings: Settings, run: Callable[[Sequence[Solution]], object]) -> None:
-        """Called as an entry expires. `run` gives a `Measurement`, or None if now is not the time."""
-        candidate = self.candidates.get((call.problem, call.ordinal, settings))
+    def measure(self, call: Call, settings: Settings, run: Measure) -> None:
+        """Called as an entry expires."""
+        candidate = self.candidates.get(_key(call, settings))
         if not (candidate and candidate.is_armed):
             return
         configs = [config for config in candidate.configs if config.is_compiled(settings)]
         candidate.is_armed, candidate.configs = False, []
         candidate.due_s = self.clock_s + NEXT_ROUND_S * 2**candidate.rounds
         candidate.rounds += 1
-        if configs and isinstance(measurement := run(configs), Measurement):
+        if configs and (measurement := run(configs)):
             self._keep(candidate, configs, measurement)
             _expire(candidate)
 
-    def charge(self, seconds: float, first_call_s: float | None = None) -> None:
+    def charge(self, seconds: float, first_call_s: float) -> None:
         """`first_call_s` is the part that PyTorch's first call of the problem took."""
         self.spent_s += seconds
-        if first_call_s is not None:
-            self._library_s = (self._library_s + first_call_s) / 2
+        self._library_s = (self._library_s + first_call_s) / 2
 
     def _keep(self, candidate: Candidate, configs: Sequence[Solution], measurement: Measurement) -> None:
-        problem, device, store = candidate.call.problem, candidate.call.device, candidate.settings
-        trials = []
+        problem, device, settings = candidate.call.problem, candidate.call.device, candidate.settings
+        trials, timed = [], []
         for config, time_us in zip(configs, measurement.times_us, strict=True):
             if time_us is None:
                 text = "%s: %s [%s] disagreed with PyTorch, and will never run it"
                 log.warning(text, problem, config.solver, config.config_text, extra={"topic": text})
-            if time_us != math.inf:  # it did not load, or had no room
+            if time_us != math.inf:
                 trials.append(config.as_trial(time_us))
-        records.remember_job_result(problem, device, store, trials, measurement.pytorch_us)
-        timed = [_timed(config, us) for config, us in zip(configs, measurement.times_us, strict=True)]
-        candidate.timed = [*sorted(timed, key=lambda each: each.time_us or 0), *candidate.timed]
+            timed.append(replace(config, time_us=time_us or math.inf))
+        candidate.timed = [*sorted(timed, key=lambda solution: solution.time_us or 0), *candidate.timed]
         candidate.pytorch_has_run = True
+        if trials:
+            records.remember_job_result(problem, device, settings, trials, measurement.pytorch_us)
         if not measurement.is_steady:  # it serves for now, but is measured again and not handed on
             candidate.timed, candidate.rounds = [], min(candidate.rounds, 2)
             trials = [trial for trial in trials if trial.outcome != "ok"]
         if trials:
-            database = records.user_records(store)
-            self._unstored.append(
-                lambda: database.store_job_result(device.name, problem.key, trials, measurement.pytorch_us)
-            )
+            store = records.user_records(settings).store_job_result
+            self._unstored.append(partial(store, device.name, problem.key, trials, measurement.pytorch_us))
 
 
-def _timed(config: Solution, time_us: float | None) -> Solution:
-    return Solution(config.solver, config.config, time_us or math.inf, "job", config.problem, config.device)
+def _key(call: Call, settings: Settings) -> Hashable:
+    return call.problem, call.ordinal, settings
 
 
 def _expire(candidate: Candidate) -> None:
     for entry in candidate.entries:
         entry.data.max_served = 0
-
-
-def _likeliest(stored: Stored) -> list[Solution]:
-    """What serves now or would, and the other solvers' best. Loading a library is left to later rounds."""
-    ranked: dict[str, Solution] = {}
-    for solution in (*stored.records, *stored.predictions):
-        ranked.setdefault(solution.solver, solution)
-    if not ranked:
-        return []
-    first, *others = ranked.values()
-    rivals = [
-        other
-        for other in others
-        if other.cost_us <= MAX_COST_RATIO * first.cost_us
-        and not any(isinstance(step, LibraryCall) for step in other.plan.steps)
-    ]
-    return [first, *rivals][:CONFIGS_PER_ROUND]
-
-
-def _proposals(candidate: Candidate, stored: Stored) -> list[Solution]:
-    """The fastest so far, solvers that have had no turn, and what the search's surrogate expects most of."""
-    best, settings = candidate.timed[0], candidate.settings
-    problem, device, solver = best.problem, best.device, all_solvers()[best.solver]
-    tried = {solution.identity: solution for solution in reversed(candidate.timed)}
-    own = [solution for solution in tried.values() if solution.solver == solver.name]
-    untried = (
-        Solution(solver.name, c, None, "predicted", problem, device) for c in solver.configs(problem, device)
-    )
-    space = [*own, *(solution for solution in untried if solution.identity not in tried)]
-    costs_us = np.array([solver.cost_us(problem, device, solution.config) for solution in space])
-    surrogate = Surrogate(solver.parameters, [solution.config for solution in space], costs_us)
-    for index, solution in enumerate(own):
-        surrogate.expect(index)
-        surrogate.observe(index, solution.time_us or math.inf)
-    has_time = best.time_us != math.inf
-    prospects = surrogate.prospects((has_time and best.time_us) or best.cost_us, may_give_up=has_time)
-    solvers_tried = {solution.solver for solution in tried.values()}
-    others = [
-        other
-        for other in stored.predictions
-        if other.solver not in solvers_tried and other.cost_us <= MAX_COST_RATIO * best.cost_us
-    ]
-    proposed = [*others[:1], *(space[index] for _, index in sorted(prospects, reverse=True))]
-    allowed = [each for each in proposed if each.fits(settings) and not stored.is_unsafe(each)]
-    return [*[best] * has_time, *allowed[:CONFIGS_PER_ROUND]]
 
 
 scheduler = Scheduler()

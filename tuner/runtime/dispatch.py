@@ -12,7 +12,7 @@ from solvers.cuda.driver import CudaError
 from solvers.problem import Problem
 from tuner.log import log
 from tuner.runtime import table
-from tuner.runtime.adaptive import scheduler
+from tuner.runtime.adaptive import Measurement, scheduler
 from tuner.runtime.call import BoundCall, Call
 from tuner.runtime.find import decide_after_search
 from tuner.runtime.table import Binding, Entry, Use
@@ -36,7 +36,9 @@ class Invocation(ABC):
     def run(self, bound: Sequence[BoundCall | None]) -> Any:
         """Compute each part with its bound call, or else with the fallback."""
 
-    def measure(self, index: int, call: Call, settings: Settings, configs: Sequence[Solution]) -> object:
+    def measure(
+        self, index: int, call: Call, settings: Settings, configs: Sequence[Solution]
+    ) -> Measurement | None:
         """Check and time one part's configs beside the fallback, on this call's operands."""
         return None
 

@@ -108,8 +108,8 @@ def _known_by(key: str, problem: Problem, device: Device, settings: Settings) ->
 
     def beside(record: Record) -> tuple[float | None, float]:
         """PyTorch's time, and when a job measured it. A job's ratio completes a search that lacks one."""
-        for job in () if pytorch_us and not isinstance(record, JobRecord) else map(completed, job_records):
-            if job.identity == record.identity:
+        for job in () if pytorch_us and not isinstance(record, JobRecord) else job_records:
+            if completed(job).identity == record.identity:
                 return job.torch_us and job.torch_us * record.time_us / job.time_us, job.measured_at
         return pytorch_us, 0
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from solvers.cuda.program import raise_pending
 from tuner.runtime import dispatch, table
+from tuner.runtime.adaptive import Measurement
 from tuner.runtime.call import Arrays, BoundCall, Call
 from tuner.runtime.libraries import library_of
 from tuner.runtime.table import Binding, Entry
@@ -111,7 +112,9 @@ class TorchInvocation(dispatch.Invocation):
     def run_pytorch(self, bound: Sequence[BoundCall | None]) -> Any:
         return None
 
-    def measure(self, index: int, call: Call, settings: Settings, configs: Sequence[Solution]) -> object:
+    def measure(
+        self, index: int, call: Call, settings: Settings, configs: Sequence[Solution]
+    ) -> Measurement | None:
         part = self._parts[index]
         assert part
 
@@ -125,7 +128,9 @@ class TorchInvocation(dispatch.Invocation):
             named = zip(part.results, [results] if isinstance(results, Tensor) else results, strict=False)
             return {name: result for name, result in named if result is not None}
 
-        return timing.measure(call, part.arrays(self.arguments), self._momentum, pytorch, settings, configs)
+        return timing.Burst(call, part.arrays(self.arguments), self._momentum, pytorch).measure(
+            configs, settings
+        )
 
     def run_pytorch_for(self, part: Part, arguments: Sequence[Any]) -> Any:
         """One part's results alone, by their positions."""

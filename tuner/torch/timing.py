@@ -66,11 +66,8 @@ def sample_us(sides: Sequence[Run], runs: int) -> list[list[float]]:
 
 def _distances(found: Arrays, expected: Arrays, names: Sequence[str], order: float) -> list[float]:
     """Each as a norm over all these results: of their difference, and of what is expected."""
-    norm = partial(
-        torch.linalg.vector_norm,
-        ord=order,
-        dtype=torch.promote_types(expected[names[0]].dtype, torch.float32),
-    )
+    dtype = torch.promote_types(expected[names[0]].dtype, torch.float32)
+    norm = partial(torch.linalg.vector_norm, ord=order, dtype=dtype)
     norms = [norm(values) for name in names for values in (found[name] - expected[name], expected[name])]
     listed = torch.stack(norms).tolist()
     return [math.hypot(*listed[::2]), math.hypot(*listed[1::2])]
@@ -93,85 +90,85 @@ def _agrees(call: Call, ours: Arrays, theirs: Arrays, exact: Callable[[], Arrays
             if not 0 < size < math.inf:
                 return None
             if not distance <= allowed * size:
-                our_error, their_error = (
-                    _distances(side, exact(), names, order)[0] for side in (ours, theirs)
-                )
+                our_error, _ = _distances(ours, exact(), names, order)
+                their_error, _ = _distances(theirs, exact(), names, order)
                 if not our_error <= 3 * their_error + allowed * size:
                     return False
     return True
 
 
-def _measure(
-    call: Call,
-    arrays: Arrays,
-    momentum: float,
-    pytorch: Callable[[Arrays], Arrays],
-    configs: Sequence[Solution],
-    settings: Settings,
-    first_call: list[float],
-) -> tuple[list[float | None], float, bool] | None:
-    def scratch(convert: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> dict[str, Tensor]:
-        return {name: convert(t.clone() if name in call.problem.updated else t) for name, t in arrays.items()}
+class Burst:
+    """`pytorch` computes the call's results from arrays like `arrays`."""
 
-    def results_of_pytorch(given: Arrays) -> Arrays:
-        return {**{name: given[name] for name in call.problem.updated}, **pytorch(given)}
+    def __init__(
+        self, call: Call, arrays: Arrays, momentum: float, pytorch: Callable[[Arrays], Arrays]
+    ) -> None:
+        self._call, self._arrays, self._momentum, self._pytorch = call, arrays, momentum, pytorch
+        self._first_call_s = 0.0
 
-    start_s = time.perf_counter()
-    theirs = results_of_pytorch(scratch())
-    first_call.append(time.perf_counter() - start_s)
-    exact = cache(lambda: results_of_pytorch(scratch(Tensor.double)))
-    results = {name: call.allocator(call.results[name])() for name in call.problem.results}
-    times_us: list[float | None] = [math.inf] * len(configs)
-    sides: dict[int, Run] = {-1: partial(pytorch, scratch())}
-    for index, config in enumerate(configs):
-        # A config that writes nothing must not pass on what an earlier one left.
-        given = scratch() | {name: result.fill_(math.nan) for name, result in results.items()}
-        try:
-            run = partial(BoundCall(call, config, settings), given, momentum)
-            ours = run()
-        except Exception as error:  # libraries raise what they like, and a workspace may not fit
-            log.info("%s: %s is not measured: %s", call.problem, config.solver, str(error))
-            continue
-        if (is_right := _agrees(call, ours, theirs, exact)) is None:
+    def _operands(self) -> dict[str, Tensor]:
+        return {**self._arrays, **{name: self._arrays[name].clone() for name in self._call.problem.updated}}
+
+    def _by_pytorch(self, operands: Arrays) -> Arrays:
+        return {**{name: operands[name] for name in self._call.problem.updated}, **self._pytorch(operands)}
+
+    def _check(self, configs: Sequence[Solution], settings: Settings) -> dict[int, Run | None]:
+        """For each config that could be judged, by its index: what runs it, or None if it was wrong."""
+        call, start_s = self._call, time.perf_counter()
+        theirs = self._by_pytorch(self._operands())
+        self._first_call_s = time.perf_counter() - start_s
+        exact = cache(lambda: self._by_pytorch({name: t.double() for name, t in self._operands().items()}))
+        results = {name: call.allocator(call.results[name])() for name in call.problem.results}
+        checked: dict[int, Run | None] = {}
+        for index, config in enumerate(configs):
+            # A config that writes nothing must not pass on what an earlier one left.
+            given = self._operands() | {name: result.fill_(math.nan) for name, result in results.items()}
+            try:
+                run = partial(BoundCall(call, config, settings), given, self._momentum)
+                ours = run()
+            except Exception as error:  # libraries raise what they like, and a workspace may not fit
+                log.info("%s: %s is not measured: %s", call.problem, config.solver, str(error))
+                continue
+            if (is_right := _agrees(call, ours, theirs, exact)) is None:
+                return {}
+            checked[index] = run if is_right else None
+        return checked
+
+    def _time(self, checked: dict[int, Run | None], count: int) -> Measurement:
+        right = {index: run for index, run in checked.items() if run}
+        sides = [partial(self._pytorch, self._operands()), *right.values()]
+        runs = max(1, min(MAX_RUNS, round(SAMPLE_US / self._call.problem.floor_us(self._call.device))))
+        samples = sample_us(sides, runs)
+        is_steady = all(statistics.median(us) <= STEADY_RATIO * min(us) + STEADY_US for us in samples)
+        # Another process on the GPU only ever adds time, so the least sample is the truest.
+        pytorch_us, *ours_us = map(min, samples)
+        found = dict.fromkeys(checked) | dict(zip(right, ours_us, strict=True))
+        return Measurement([found.get(index, math.inf) for index in range(count)], pytorch_us, is_steady)
+
+    def measure(self, configs: Sequence[Solution], settings: Settings) -> Measurement | None:
+        """None where the job could notice: in a graph capture or a profile, or short of memory."""
+        call = self._call
+        forbids_waiting = call.ordinal is not None and torch.cuda.get_sync_debug_mode()
+        if (
+            forbids_waiting
+            or torch._C._autograd._profiler_enabled()
+            or call.is_capturing()
+            or not has_room(call)
+        ):
             return None
-        if is_right:
-            sides[index] = run
-        else:
-            times_us[index] = None
-    del theirs, exact
-    runs = max(1, min(MAX_RUNS, round(SAMPLE_US / call.problem.floor_us(call.device))))
-    samples = dict(zip(sides, sample_us([*sides.values()], runs), strict=True))
-    # Another process on the GPU only ever adds time, so the least sample is the truest.
-    is_steady = all(statistics.median(us) <= STEADY_RATIO * min(us) + STEADY_US for us in samples.values())
-    pytorch_us = min(samples.pop(-1))
-    return (
-        [min(samples[at]) if at in samples else us for at, us in enumerate(times_us)],
-        pytorch_us,
-        is_steady,
-    )
-
-
-def measure(
-    call: Call,
-    arrays: Arrays,
-    momentum: float,
-    pytorch: Callable[[Arrays], Arrays],
-    settings: Settings,
-    configs: Sequence[Solution],
-) -> Measurement | None:
-    """None where the job could notice: in a graph capture or a profile, or short of memory."""
-    is_watched = torch._C._autograd._profiler_enabled() or (
-        call.ordinal is not None and torch.cuda.get_sync_debug_mode()
-    )
-    if is_watched or call.is_capturing() or not has_room(call):
-        return None
-    with idle_gpu(call), native.unobserved(), scope.paused(), torch.no_grad(), torch._C._DisableAutocast():
-        start_s, first_call = time.perf_counter(), list[float]()
-        try:
-            found = _measure(call, arrays, momentum, pytorch, configs, settings, first_call)
-        except RuntimeError as error:  # out of memory, say. A fault of the GPU's shows in the call itself
-            log.info("%s is not measured: %s", call.problem, str(error))
-            found = None
-        finally:
-            scheduler.charge(time.perf_counter() - start_s, *first_call)
-    return Measurement(*found) if found else None
+        with (
+            idle_gpu(call),
+            native.unobserved(),
+            scope.paused(),
+            torch.no_grad(),
+            torch._C._DisableAutocast(),
+        ):
+            start_s = time.perf_counter()
+            try:
+                checked = self._check(configs, settings)
+                return self._time(checked, len(configs)) if checked else None
+            except Exception as error:  # out of memory, say. A fault of the GPU's shows in the call itself
+                log.info("%s is not measured: %s", call.problem, str(error))
+                return None
+            finally:
+                scheduler.charge(time.perf_counter() - start_s, self._first_call_s)

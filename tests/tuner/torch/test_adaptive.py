@@ -187,12 +187,12 @@ def test_a_noisy_measurement_is_not_stored_and_is_taken_again(job, plant, served
     assert serving(convolve, served) == {"only"} and stored().job_records
 
 
-def test_a_database_that_cannot_be_written_costs_nothing(job, plant, served, tmp_path, caplog):
+def test_a_database_that_cannot_be_written_costs_one_warning(job, plant, served, tmp_path, caplog):
     (tmp_path / "file").touch()
     tuner.configure(db=tmp_path / "file" / "user.db")
     plant(Planted("only", 5, [50]))
     job(convolve, 6)
-    assert serving(convolve, served) == {"only"} and not caplog.records
+    assert serving(convolve, served) == {"only"} and len(caplog.records) == 1
 
 
 def test_the_budget_holds_and_costly_problems_go_first(job, plant, monkeypatch):
@@ -200,17 +200,26 @@ def test_the_budget_holds_and_costly_problems_go_first(job, plant, monkeypatch):
     monkeypatch.setattr(adaptive, "SHARE", 0.025)
     monkeypatch.setattr(adaptive, "HOST_S_PER_SIDE", 0.05)
     monkeypatch.setattr(time, "thread_time", lambda: 0)
-    measured, measure = [], timing.measure
+    measured, measure = [], timing.Burst.measure
 
-    def measure_at_a_price(call, *arguments):
+    def measure_at_a_price(burst, *arguments):
         assert scheduler.spent_s + 0.1 <= 0.03 * scheduler.clock_s
-        measured.append(call.problem.n)
-        return measure(call, *arguments)
+        measured.append(burst._call.problem.n)
+        return measure(burst, *arguments)
 
-    monkeypatch.setattr(timing, "measure", measure_at_a_price)
-    monkeypatch.setattr(scheduler, "charge", lambda *_: adaptive.Scheduler.charge(scheduler, 0.1))
+    monkeypatch.setattr(timing.Burst, "measure", measure_at_a_price)
+    monkeypatch.setattr(scheduler, "charge", lambda *_: adaptive.Scheduler.charge(scheduler, 0.1, 0))
     job(lambda: [F.conv2d(torch.ones(n, 3, 3, 3), W) for n in (1, 2, 2, 2, 3, 3, 4)], 10)
     assert measured == [2, 3]
+
+
+def test_a_step_may_last_many_ticks(job, plant, served):
+    plant(Planted("only", 5, [50]))
+    for tick in range(40):
+        for _ in range(8 * (tick % 4 == 0)):
+            convolve()
+        F.conv2d(X.double(), W.double()), scheduler.tick(tick / 2)
+    assert serving(convolve, served) == {"only"}
 
 
 def test_idle_time_earns_no_budget(job):
