@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from solvers.problem import FULL_ALIGNMENT_BYTES
@@ -14,7 +14,8 @@ def memory_order(axes: int, channels_last: bool) -> tuple[int, ...]:
     return (0, *range(2, axes), 1) if channels_last and axes > 2 else tuple(range(axes))
 
 
-def dense_strides(shape: Sequence[int], channels_last: bool) -> tuple[int, ...]:
+@lru_cache(maxsize=16)  # a new shape asks twice, for Python's allocation and for C's
+def dense_strides(shape: tuple[int, ...], channels_last: bool) -> tuple[int, ...]:
     """In elements."""
     strides, step = [0] * len(shape), 1
     for axis in reversed(memory_order(len(shape), channels_last)):

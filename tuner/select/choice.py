@@ -37,7 +37,7 @@ class Solution:
     pytorch_us: float | None = field(default=None, repr=False)  # where it was measured beside this
     measured_at: float = field(default=0, repr=False)  # in seconds since 1970, if a job measured that
 
-    @property
+    @cached_property
     def identity(self) -> Hashable:
         return self.solver, frozenset(self.config.items())
 

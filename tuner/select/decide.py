@@ -76,7 +76,7 @@ def decide(problem: Problem, device: Device, facts: Facts) -> Decision:
         decision = Decision(None, f"untuned, and {reason} {device.name}", is_miss=True, may_measure=True)
     else:
         decision = _from_near_size(problem, device, facts) or _from_ranking(problem, device, facts)
-    if mode != "adaptive" or facts.is_deterministic or not _has_choice(facts):
+    if decision.may_measure and (mode != "adaptive" or facts.is_deterministic or not _has_choice(facts)):
         decision = decision._replace(may_measure=False)
     is_search_put_off = mode in SEARCHING_MODES and facts.searched is None and _wants_search(facts)
     return decision._replace(max_calls=0) if stored.is_locked or is_search_put_off else decision

@@ -6,6 +6,7 @@ small where every request has a new length, and spares a new size the prediction
 
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import islice
+from operator import itemgetter
 
 from solvers.caching import cached_property
 from solvers.device import Device
@@ -39,11 +40,8 @@ def borrowed(
 ) -> Iterator[Solution]:
     """The configs of sizes within this ratio that are valid here, the nearest size's first."""
     size = problem.size
-
-    def ratio(other: Solution) -> float:
-        return max(other.problem.size / size, size / other.problem.size)
-
-    near = (other for other in sorted(other_sizes, key=ratio) if ratio(other) <= max_ratio)
+    ratios = [(max(ratio := other.problem.size / size, 1 / ratio), other) for other in other_sizes]
+    near = (other for ratio, other in sorted(ratios, key=itemgetter(0)) if ratio <= max_ratio)
     for other in islice({other.identity: other for other in near}.values(), MAX_TRIED):
         solver = all_solvers()[other.solver]
         if solver.is_applicable(problem, device) and solver.is_valid(problem, device, other.config):

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from solvers.buffers import RESULTS
-from solvers.dtypes import TYPES, short_name
 from tuner.runtime.arguments import (
     BACKWARD_DATA,
     BACKWARD_WEIGHTS,
@@ -90,8 +89,8 @@ def describe(
     is_cudnns: bool = False,
 ) -> Call:
     """`x` and `w` are those of the layer's forward pass. A gradient comes from dy and one of them."""
-    if (dtype := short_name(x.dtype)) in TYPES and TYPES[dtype].is_quantised:
-        raise TypeError(f"PyTorch's convolutions do not take {dtype}")
+    if x.dtype.itemsize == 1:
+        raise TypeError(f"PyTorch's convolutions do not take {x.dtype}")
     channels_last = _is_channels_last(x, w, transposed, options, is_cudnns)
     if (
         gradient_from

@@ -5,7 +5,7 @@ import ctypes
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from ctypes import c_char_p, c_int, c_int64, c_uint32, c_void_p
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,7 @@ _KINDS = {"Tensor": "T", "Optional[Tensor]": "t", "List[Tensor]": "A"}  # pytorc
 _KINDS |= {"List[int]": "L", "Optional[List[int]]": "l", "List[bool]": "F"}
 MOMENTUM_NAMES = ("momentum", "exponential_average_factor")
 _PRECISIONS = ("none", "ieee", "tf32", "bf16")  # at::Float32Precision
+_Names = tuple[str, ...]
 _POLICY_WORD, _FLAGS_WORD = 1, 2  # of a key
 
 Operator = declarations.read_structs(FOLDER / "pytorch.c", "Operator").Operator
@@ -162,16 +163,21 @@ def missed(library: Any) -> tuple[bytes | None, int]:
     return key, header[_POLICY_WORD]
 
 
-def _as_data(bound: BoundCall, arguments: Sequence[str], results: Sequence[str]) -> Any:
-    def position(name: str, names: Sequence[str]) -> int:
-        return names.index(name) if name in names else -1
+@lru_cache(maxsize=1024)
+def _places(names: _Names, updated: _Names, *places: _Names) -> bytes:
+    """A `structs.Array` for each name, with its positions among the buffers, arguments and results."""
+    rows = [
+        (*[place.index(name) if name in place else -1 for place in places], name in updated) for name in names
+    ]
+    if updated:
+        rows.append((places[0].index("momentum"), structs.MAX_BUFFERS - 1, -1, False))
+    return bytes(declarations.array(structs.Array, rows))
 
-    names, problem = [*dict.fromkeys([*bound.inputs, *bound.allocated])], bound.call.problem
-    places = problem.buffers, arguments, results
-    rows = [(*[position(name, place) for place in places], name in problem.updated) for name in names]
-    if problem.updated:
-        rows.append((bound.call.buffers.index("momentum"), structs.MAX_BUFFERS - 1, -1, False))
-    arrays = declarations.array(structs.Array, rows)
+
+def _as_data(bound: BoundCall, arguments: Sequence[str], results: Sequence[str]) -> Any:
+    names, call = (*dict.fromkeys([*bound.inputs, *bound.allocated]),), bound.call
+    places = _places(names, call.problem.updated, call.buffers, tuple(arguments), tuple(results))
+    arrays = (structs.Array * (len(places) // ctypes.sizeof(structs.Array))).from_buffer_copy(places)
     for name, (sizes, channels_last, dtype) in bound.allocated.items():
         strides = dense_strides(sizes, channels_last)
         arrays[names.index(name)].shape = structs.Shape(len(sizes), _dtype_codes[dtype], sizes, strides)
