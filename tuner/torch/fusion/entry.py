@@ -1,7 +1,6 @@
 """Where a fused module's call arrives. It runs a program whose guards hold, or else its own code."""
 
 import contextlib
-import math
 import sys
 import threading
 import weakref
@@ -27,9 +26,9 @@ MAX_RECORDINGS = 16  # that a module keeps
 # A recording costs as much as up to a few hundred calls, and a module may differ in every call, as when it is
 # given a step's number. So after its first in each mode it may make only a few, and then one every so often.
 SPARE_RECORDINGS, CALLS_PER_RECORDING = 3, 256
-# A module whose recordings serve one size each gets another for a size that has come so often. The first
-# figure holds while it has one such recording, and so on, so that sizes that seldom return cost nothing.
-CALLS_PER_SIZE = (2, 8, 32, *(128,) * 8, math.inf)
+# A module whose recordings serve one size each gets another for a size that has come so often. The figure
+# grows with each that it gets, so that sizes that seldom return cost next to nothing.
+CALLS_PER_SIZE = (2, 4, 8, 16, 32, 64, 128, 128, 128, 128, 128, 128)
 _MAX_COUNTED_SIZES = 1024
 
 _C: Any = torch._C
@@ -60,6 +59,7 @@ class Recordings:
         self._states: list[Any] = []  # in which it has been called
         self._spare: float = SPARE_RECORDINGS
         self._calls_by_size: Counter[OtherSizes] = Counter()
+        self._calls_needed: tuple[int, ...] = CALLS_PER_SIZE
         self._module: Any = weakref.ref(module) if module is not None else lambda: None
         if module is not None:
             vars(module).setdefault(SLOT, self)
@@ -102,21 +102,21 @@ class Recordings:
         return self.run(module, module._call_impl, arguments, named)
 
     def run(self, module: nn.Module, own_code: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
-        state, near_misses = (level_inside(module), *_modes()), []
+        state, sizes = (level_inside(module), *_modes()), None
         for recorded_state, program in self.kept:
             if recorded_state == state and (result := program(module, arguments, named)) is not MISSING:
                 if type(result) is not OtherSizes:
                     return own_code(*arguments, **named) if result is OWN_CODE else result
-                near_misses.append(result)
+                sizes = result
         # Tuned problems are those of the whole module, and db-only accepts no others.
         must_record = state[0] == scope.SURVEY or settings.current().find_mode == "db-only"
-        if must_record or (self._is_hot(near_misses) if near_misses else self._may_record(state)):
-            may_fix_sizes = must_record or bool(near_misses) or not _thread.is_at_new_size
+        if must_record or (self._may_record(state) if sizes is None else self._is_hot(sizes)):
+            may_fix_sizes = must_record or sizes is not None or not _thread.is_at_new_size
             recorded = self._record(state, module, arguments, named, Recordings, may_fix_sizes)
             result = recorded(module, arguments, named) if recorded else OWN_CODE
             if type(result) is not OtherSizes:
                 return own_code(*arguments, **named) if result is OWN_CODE or result is MISSING else result
-        elif not near_misses:
+        elif sizes is None:
             return own_code(*arguments, **named)
         was_at_new_size, _thread.is_at_new_size = _thread.is_at_new_size, True
         try:
@@ -124,13 +124,14 @@ class Recordings:
         finally:
             _thread.is_at_new_size = was_at_new_size
 
-    def _is_hot(self, near_misses: list[OtherSizes]) -> bool:
+    def _is_hot(self, sizes: OtherSizes) -> bool:
         if len(self._calls_by_size) > _MAX_COUNTED_SIZES:
             self._calls_by_size.clear()
-        self._calls_by_size[near_misses[0]] += 1
-        if self._calls_by_size[near_misses[0]] < CALLS_PER_SIZE[: len(near_misses)][-1]:
+        self._calls_by_size[sizes] += 1
+        if not self._calls_needed or self._calls_by_size[sizes] < self._calls_needed[0]:
             return False
-        del self._calls_by_size[near_misses[0]]
+        del self._calls_by_size[sizes]
+        self._calls_needed = self._calls_needed[1:]
         return True
 
     def _may_record(self, state: tuple[Any, ...]) -> bool:

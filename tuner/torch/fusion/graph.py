@@ -81,10 +81,15 @@ for _name in ("bool", "int", "float", "index", "iter", "reversed", "contains", "
     setattr(Symbol, f"__{_name}__", _refuse)
 
 
-def add_call(graph: fx.Graph, function: Any, *arguments: Any, name: str = "", named: Any = None) -> fx.Node:
-    # fx would look PyTorch's own functions up by name in every call, and find whatever has replaced them.
+def as_target(function: Any, name: str) -> Any:
+    """fx would look PyTorch's own functions up by name in every call, and find whatever has replaced them."""
     target: Any = functools.partial(function)
-    target.__name__ = name or function.__name__
+    target.__name__ = name
+    return target
+
+
+def add_call(graph: fx.Graph, function: Any, *arguments: Any, name: str = "", named: Any = None) -> fx.Node:
+    target = as_target(function, name or function.__name__)
     node = graph.create_node("call_function", target, arguments, named, name="value")
     is_dynamic = any(operand.meta.get("is_dynamic") for operand in node.all_input_nodes)
     node.meta.update(is_dynamic=is_dynamic, memory={node})

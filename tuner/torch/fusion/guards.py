@@ -94,6 +94,10 @@ class Guards:
             self.lines.append(f"{self._variables[expression]} = {expression}")
         return self._variables[expression]
 
+    def container_of(self, variable: str) -> str:
+        """What the variable was taken from, if it is an item."""
+        return next(text for text, name in self._variables.items() if name == variable).partition("[")[0]
+
     def require(self, condition: str) -> None:
         if condition not in self._conditions:
             self._conditions.add(condition)

@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from solvers.cuda.driver import probe_device
+from tuner.select import records
 from tuner.torch.fusion import operators
-from tuner.torch.fusion.graph import add_call
+from tuner.torch.fusion.graph import add_call, as_target
 
 FUSED = "another_fused_layer"  # the name of each chain's call
 # Convolutions are faster channels last. But each then copies its filter, which only a large result pays for,
 # and their results must be so many times larger than the copies into that layout and out of it.
 _MIN_MEAN_ELEMENTS, _MIN_RESULTS_PER_COPY = 2**20, 4
-_DEVICES = ("cuda",)
 _TRAINING_RANKS = (5,)  # only volumes gain more than the copies of the filters' gradients cost
 _TAKE_ANY_LAYOUT = {
     *operators.CONVOLUTIONS,
@@ -50,24 +51,55 @@ def _takes_any_layout(node: fx.Node) -> bool:
     return is_elementwise or operator.name in _TAKE_ANY_LAYOUT
 
 
+def with_contiguous_gradient(tensor: Tensor) -> Tensor:
+    """The backward pass of a view reshapes, so a contiguous tensor's gradient is so too, as in PyTorch."""
+    return tensor.view(-1).view(tensor.shape) if tensor.requires_grad and tensor.is_contiguous() else tensor
+
+
 def _channels_last(tensor: Tensor) -> Tensor:
-    return tensor.contiguous(
-        memory_format=torch.channels_last if tensor.dim() == 4 else torch.channels_last_3d
-    )
+    layout = torch.channels_last if tensor.dim() == 4 else torch.channels_last_3d
+    return with_contiguous_gradient(tensor).contiguous(memory_format=layout)
+
+
+def _is_faster_channels_last(device: torch.device, dtype: torch.dtype) -> bool:
+    """As far as it has been measured. Elsewhere cuDNN may be the one to run the convolution."""
+    is_half = dtype in (torch.float16, torch.bfloat16)
+    return is_half and device.type == "cuda" and records.ships_records_for(probe_device(device.index))
+
+
+def _is_convolution(node: fx.Node) -> bool:
+    return node.meta.get("is_convolution") or operators.call_of(node)[0] in operators.CONVOLUTIONS
 
 
 def _prefers_channels_last(node: fx.Node) -> bool:
-    if not (node.meta.get("is_convolution") or operators.call_of(node)[0] in operators.CONVOLUTIONS):
+    operands: Any = node.args[:2]
+    if not _is_convolution(node) or len(operands) < 2:
         return False
     result, ranks = node.meta["val"], _TRAINING_RANKS if node.meta["needs_gradient"] else (4, 5)
-    operands: Any = node.args[:2]
-    is_batched = len(operands) == 2 and operands[1].meta["val"].dim() == result.dim()
-    return (
-        node.meta["device"].type in _DEVICES
-        and is_batched
-        and result.dim() in ranks
-        and result.stride(1) != 1
-    )
+    is_channels_first = operands[1].meta["val"].dim() == result.dim() in ranks and result.stride(1) != 1
+    return is_channels_first and _is_faster_channels_last(node.meta["device"], result.dtype)
+
+
+class _WithoutSearch:
+    """A convolution that the module's own code would not run in this form. PyTorch's kernel serves it only
+    until ours is compiled, so `cudnn.benchmark` must not spend seconds on it. cuDNN keeps its first plan."""
+
+    def __init__(self, convolution: Any) -> None:
+        self._convolution, self._is_first = convolution, True
+
+    def __call__(self, *arguments: Any, **named: Any) -> Tensor:
+        if not (self._is_first and torch._C._get_cudnn_benchmark()):
+            return self._convolution(*arguments, **named)
+        self._is_first, search = False, torch._C._set_cudnn_benchmark
+        try:
+            search(False)
+            y = self._convolution(*arguments, **named)
+        finally:
+            search(True)
+        if y.grad_fn:
+            y.grad_fn.register_prehook(lambda *_: search(False))
+            y.grad_fn.register_hook(lambda *_: search(True))
+        return y
 
 
 def _plan(graph: fx.Graph, convolutions: set[fx.Node]) -> tuple[list[fx.Node], dict[fx.Node, list[fx.Node]]]:
@@ -112,3 +144,8 @@ def choose(graph: fx.Graph) -> None:
     for node in sorted(convolutions):  # all of them, since a sum may have taken its other operand's layout
         with graph.inserting_before(node):
             node.update_arg(0, add_call(graph, _channels_last, node.args[0]))
+            if node.meta["needs_gradient"]:
+                node.update_arg(1, add_call(graph, with_contiguous_gradient, node.args[1]))
+    for node in graph.nodes:
+        if node in convolutions or (node.meta.get("is_reordered") and _is_convolution(node)):
+            node.target = as_target(_WithoutSearch(node.target).__call__, FUSED)

@@ -16,6 +16,7 @@ from tuner.torch.fused import Geometry
 from tuner.torch.fusion.operators import CASTS, CONVOLUTIONS, call_of
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_POOLINGS = ("mean", "adaptive_avg_pool", "adaptive_max_pool", "avg_pool")
 
 
 @dataclass
@@ -319,11 +320,13 @@ def take_activation(chain: Chain, node: fx.Node) -> bool:
 
 
 def take_differentiable_activation(chain: Chain, node: fx.Node) -> bool:
-    """After a residual, the backward pass of all but ReLU reads that residual, which PyTorch's does not."""
-    residual = chain.operands.get("residual")
-    is_saved = residual and node.meta.get("needs_gradient") and call_of(node)[0] != "relu"
-    if residual and is_saved and _is_written_after(chain.head, residual):
-        return False
+    if (residual := chain.operands.get("residual")) and node.meta.get("needs_gradient"):
+        # The backward kernel holds one tensor more than PyTorch's two steps do. That raises the peak of
+        # memory where the backward pass begins, in the block whose result is only pooled.
+        is_last = all(getattr(user.target, "__name__", "").startswith(_POOLINGS) for user in node.users)
+        # For all but ReLU it reads the residual, which PyTorch lets the model change meanwhile.
+        if is_last or (call_of(node)[0] != "relu" and _is_written_after(chain.head, residual)):
+            return False
     return take_activation(chain, node)
 
 

@@ -11,6 +11,7 @@ from tuner.torch import scope
 from tuner.torch.fusion import layouts, rewrite
 from tuner.torch.fusion.graph import Tracer
 from tuner.torch.fusion.guards import Guards, Unrecordable
+from tuner.torch.fusion.sandbox import Sandbox
 
 OWN_CODE: Any = object()  # from a program whose guards say that recording would fail again
 # The module's own code is always right, so a refusal needs only the guards that are likely to be its cause:
@@ -59,20 +60,30 @@ def _inputs(tracer: Tracer) -> dict[Any, Tensor]:
     return {node.target: tensor for node, tensor in tracer.tensors.items() if node.meta["is_dynamic"]}
 
 
-def _guard_sizes(tracer: Tracer, guards: Guards, may_hold: bool) -> None:
+def _sizes(inputs: dict[Any, Tensor]) -> tuple[str, tuple[Any, ...]]:
+    """An expression for them, and its value in this call."""
+    expression = f"({''.join(f'{variable}.shape, {variable}.stride(), ' for variable in inputs)})"
+    return expression, tuple(part for tensor in inputs.values() for part in (tensor.shape, tensor.stride()))
+
+
+def _guard_sizes(tracer: Tracer, written_lists: set[str]) -> None:
     """As early as the inputs are known, since a module tries its recordings of other sizes first."""
-    inputs, guards.namespace["OtherSizes"] = _inputs(tracer), OtherSizes
-    found = f"({''.join(f'{variable}.shape, {variable}.stride(), ' for variable in inputs)})"
-    sizes = tuple(part for tensor in inputs.values() for part in (tensor.shape, tensor.stride()))
-    line = f"if (found := {found}) != {guards.name(sizes if may_hold else None)}: return OtherSizes(found)"
+    guards, inputs = tracer.guards, _inputs(tracer)
+    # A cache that fills up is no new size of the caller's.
+    cached = {name: inputs.pop(name) for name in [*inputs] if guards.container_of(name) in written_lists}
+    expression, sizes = _sizes(cached)
+    guards.require(f"{expression} == {guards.name(sizes)}")
+    expression, sizes = _sizes(inputs)
+    line = f"if (found := {expression}) != {guards.name(sizes)}: return OtherSizes(found)"
     known = [number for number, text in enumerate(guards.lines, 1) if text.partition(" = ")[0] in inputs]
-    guards.lines.insert(max(known, default=0) if may_hold else len(guards.lines), line)
+    guards.lines.insert(max(known, default=0), line)
 
 
 def _compile(title: str, graph: fx.Graph, guards: Guards) -> Program:
     graph.set_codegen(_AfterGuards(guards))
     code = graph.python_code("")
-    exec(compile(code.src, f"<convtune: {title}>", "exec"), namespace := code.globals | guards.namespace)
+    namespace = code.globals | guards.namespace | {"OtherSizes": OtherSizes}
+    exec(compile(code.src, f"<convtune: {title}>", "exec"), namespace)
     return namespace.pop("program")
 
 
@@ -96,10 +107,10 @@ def refusal(title: str, tracer: Tracer, needs_sizes: bool) -> Program:
     """What tells, for less than a recording costs, that recording would end in the same way."""
     tracer.tensors = {node: tensor for node, tensor in tracer.tensors.items() if node.meta["is_dynamic"]}
     _guard_tensors(tracer, tracer.guards)
-    if needs_sizes:
-        _guard_sizes(tracer, tracer.guards, may_hold=False)
     for condition in tracer.conditions:
         tracer.guards.require(condition)
+    if needs_sizes:
+        tracer.guards.lines.append(f"return OtherSizes({_sizes(_inputs(tracer))[0]})")
     tracer.guards.keep_ends(_REFUSAL_GUARDS)
     tracer.graph = fx.Graph()
     tracer.graph.output(tracer.constant(OWN_CODE))
@@ -114,8 +125,9 @@ def _fix_sizes(tracer: Tracer) -> None:
             node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), lambda n: tracer.sizes.get(n, n))
 
 
-def write(title: str, tracer: Tracer, level: int, has_try: bool) -> Program:
-    guards, devices = tracer.guards, {tensor.device.type for tensor in tracer.tensors.values()}
+def write(title: str, sandbox: Sandbox, level: int) -> Program:
+    tracer, guards, has_try = sandbox.tracer, sandbox.guards, sandbox.functions.has_try
+    devices = {tensor.device.type for tensor in tracer.tensors.values()}
     if level == scope.OFF or not ("cuda" in devices or (level >= scope.FORCED and "cpu" in devices)):
         raise Unrecordable("convtune does not take its layers here")
     if not rewrite.has_layers(tracer.graph):
@@ -126,7 +138,7 @@ def write(title: str, tracer: Tracer, level: int, has_try: bool) -> Program:
             order = layouts.axis_order
             guards.require(f"{guards.name(order)}({variable}) == {guards.name(order(tensor))}")
     if tracer.has_fixed_sizes:
-        _guard_sizes(tracer, guards, may_hold=True)
+        _guard_sizes(tracer, sandbox.results.written)
         _fix_sizes(tracer)
     for condition in tracer.conditions:
         guards.require(condition)

@@ -91,7 +91,7 @@ def record(
             # No kernel is compiled for these operations, and nothing is saved for their backward pass.
             with scope.paused(), saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing):
                 sandbox.finish(recorder.forward(sandbox.wrap(module, "module"), *inputs))
-            return program.write(title, sandbox.tracer, recorder.level, sandbox.functions.has_try)
+            return program.write(title, sandbox, recorder.level)
         except Exception as error:  # the model's own, or from what a stand-in cannot do
             raise Unrecordable(f"recording it raised {type(error).__name__}: {error}") from None
     except OperationFailed:

@@ -1,12 +1,13 @@
 """What a recorded call leaves behind: the value that it returns, and the lists that it has written to."""
 
+import dataclasses
 import operator
 from collections import OrderedDict
 from typing import Any
 
 import torch
 
-from tuner.torch.fusion.graph import CONTAINERS, Tracer, add_call
+from tuner.torch.fusion.graph import CONTAINERS, Symbol, Tracer, add_call
 from tuner.torch.fusion.guards import Unrecordable, is_constant
 from tuner.torch.fusion.sizes import Shape
 from tuner.torch.fusion.stand_ins import Made, StandIn, target_of
@@ -30,7 +31,8 @@ class Results:
         self._lists: list[tuple[list[Any], list[Any], str, bool]] = []
         self._unchanging: list[tuple[Any, list[Any]]] = []
         self._nodes: dict[int, Any] = {}  # by the id of a container. None for a copy that nothing may hold
-        self.has_written = self.has_made = False
+        self.written: set[str] = set()  # the variables of lists
+        self.has_made = False
 
     def watch(self, copy: Any, variable: str, is_argument: bool) -> None:
         if type(copy) is list:
@@ -53,7 +55,8 @@ class Results:
                 for index, item in writes:
                     self._add(operator.setitem, self._tracer.variable(variable), index, self._node(item))
                 contents[:] = copy
-                self.has_written = self._tracer.has_effects = True
+                self._tracer.has_effects = True
+                self.written.add(variable)
 
     def _add(self, function: Any, *arguments: Any, named: Any = None) -> Any:
         return add_call(self._tracer.graph, function, *arguments, name="result", named=named)
@@ -82,7 +85,17 @@ class Results:
         self.note_writes()
         self.has_made = True
         keywords = {name: self._node(value) for name, value in named.items()}
-        return Made(kind, self._add(kind, *map(self._node, arguments), named=keywords))
+        names = getattr(kind, "_fields", None) or [field.name for field in dataclasses.fields(kind)]
+        given = dict(zip(names, arguments, strict=False)) | named
+        tensors = [name for name in names if type(given.get(name)) is Symbol]
+        node = self._add(kind, *map(self._node, arguments), named=keywords)
+        return Made(kind, node, (*tensors, *[0 for name in names[:1] if name in tensors]))
+
+    def read(self, made: Made, function: Any, key: Any) -> Made:
+        """A field, by `getattr` or `operator.getitem`. The program reads it from the real object."""
+        if type(key) not in (str, int) or key not in made.tensors:
+            raise Unrecordable(f"it reads {key} of an object that it has made")
+        return Made(None, self._add(function, made.node, key))
 
     def finish(self, returned: Any) -> None:
         self.note_writes()

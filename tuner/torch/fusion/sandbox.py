@@ -8,6 +8,7 @@ while they hold, the code would take the same path and ask for the same tensor o
 import dataclasses
 import functools
 import inspect
+import operator
 import types
 from collections import defaultdict
 from collections.abc import Callable
@@ -49,7 +50,7 @@ class Sandbox:
     def __init__(self, call_module: Callable[..., Any], may_fix_sizes: bool) -> None:
         self.guards = Guards()
         self.tracer = Tracer(self.guards, self._read_tensor, may_fix_sizes)
-        self._results, self._substitutes = Results(self.tracer), Substitutes(self)
+        self.results, self._substitutes = Results(self.tracer), Substitutes(self)
         self.is_wrapping_arguments = False
         self.functions = Functions(self)
         self._by_expression: dict[str, Any] = {}
@@ -147,12 +148,12 @@ class Sandbox:
             self.guards.require(f"len({path}) == {len(container)}")
             items = [self.wrap(item, f"{path}[{index}]") for index, item in enumerate(container)]
         copy = type(container)(items)
-        self._results.watch(copy, path, self.is_wrapping_arguments)
+        self.results.watch(copy, path, self.is_wrapping_arguments)
         return copy
 
     def finish(self, result: Any) -> None:
         """Ends the graph, and checks what could not be seen at the time."""
-        self._results.finish(result)
+        self.results.finish(result)
         self._substitutes.finish()
         if self.functions.catches and self.tracer.has_effects:
             raise Unrecordable("it catches errors, and changes state that a second attempt would change too")
@@ -161,7 +162,7 @@ class Sandbox:
         if (
             self.functions.compares_identities
             or self._substitutes.tells_objects_apart
-            or self._results.has_written
+            or self.results.written
         ):
             paths = [path for _, wrapped, path in self._by_identity.values() if type(wrapped) is not Symbol]
             self.guards.require(f"len({{*map(id, [{', '.join(paths)}])}}) == {len(paths)}")
@@ -210,8 +211,10 @@ class Sandbox:
 
     def special(self, stand_in: StandIn, name: str) -> Any:
         """A method that Python looks up in the class alone."""
-        if type(target_of(stand_in).value) is Made:
-            self.read(stand_in, name)
+        if type(made := target_of(stand_in).value) is Made:
+            if name != "__getitem__":
+                self.read(stand_in, name)
+            return lambda key: self.internal(self.results.read(made, operator.getitem, key))
         found = self.member(self.type_of(stand_in), name)
         return found if found is MISSING else self._described(found, stand_in, name)
 
@@ -219,7 +222,7 @@ class Sandbox:
         target = target_of(stand_in)
         value = target.value
         if type(value) is Made:
-            raise Unrecordable(f"it reads {name} of a {value.kind.__name__} that it has made")
+            return self.internal(self.results.read(value, getattr, name))
         if type(value) is Super:
             found = self.member(self.type_of(value.owner), name, value.after)
             if found is MISSING:
@@ -286,10 +289,10 @@ class Sandbox:
             return torch.Size if type(value) is Shape else value.__class__
         if type(value) is not StandIn:
             return type(value)
-        if type(made := target_of(value).value) is Made:
+        if type(made := target_of(value).value) is Made and made.kind:
             return made.kind
         if not target_of(value).path:
-            raise Unrecordable("it inspects a method")
+            raise Unrecordable("it inspects a method, or a field of an object that it has made")
         return type(target_of(value).value)
 
     def class_of(self, value: Any) -> Any:
@@ -321,7 +324,7 @@ class Sandbox:
         if kind is types.FunctionType:
             return self.functions.confined(value)(*arguments, **named)
         if isinstance(value, type) and (dataclasses.is_dataclass(value) or hasattr(value, "_fields")):
-            return self.internal(self._results.make(value, arguments, named))
+            return self.internal(self.results.make(value, arguments, named))
         raise Unrecordable(f"it calls {getattr(value, '__qualname__', value.__name__)}")
 
     def _operation(self, function: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
@@ -334,7 +337,7 @@ class Sandbox:
             # By name, since the functional and the operator under it order their arguments differently.
             (bound := _signature(function).bind(*arguments, **named)).apply_defaults()
             arguments, named = (), bound.arguments
-        if self._results.has_made:
+        if self.results.has_made:
             raise Unrecordable("it goes on after making an object")
-        self._results.note_writes()
+        self.results.note_writes()
         return self.tracer.apply(function, arguments, named)

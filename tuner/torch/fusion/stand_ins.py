@@ -64,10 +64,11 @@ class Super:
 
 @dataclass
 class Made:
-    """An instance of a dataclass or a named tuple, which the code may only return."""
+    """An instance of a dataclass or a named tuple, or a tensor in one, which the code may only return."""
 
-    kind: type
+    kind: type | None
     node: Any
+    tensors: tuple[str | int, ...] = ()  # the fields that were given one, and 0 if the first was
 
 
 def target_of(stand_in: Any) -> Target:

@@ -14,6 +14,7 @@ from torch import Tensor, fx
 from torch.nn import functional
 
 from tuner.torch.fusion import patterns
+from tuner.torch.fusion.layouts import with_contiguous_gradient
 from tuner.torch.fusion.operators import call_of
 from tuner.torch.fusion.patterns import Chain, value_of
 
@@ -105,7 +106,10 @@ def _write(chain: Chain, scales: tuple[int, ...], add: Callable[..., fx.Node]) -
     padding = [
         length - 1 - width for length, width in zip(old_taps, chain.options["geometry"].padding, strict=True)
     ]
-    summed = add(_summed_filter, w, taps, scales, dtype, torch._prims_common.suggest_memory_format(result))
+    source = add(with_contiguous_gradient, w) if w.meta.get("needs_gradient") else w
+    summed = add(
+        _summed_filter, source, taps, scales, dtype, torch._prims_common.suggest_memory_format(result)
+    )
     patterns.like(summed, w, result.new_empty(c, k, *taps))
     operands = cast(chain.operands["x"]), summed, cast(chain.operands.get("bias"))
     return add(getattr(torch, f"conv_transpose{len(scales)}d"), *operands, scales, padding)

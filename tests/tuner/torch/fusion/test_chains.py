@@ -428,6 +428,7 @@ def test_nearest_upsampling_becomes_a_transposed_convolution(name, layout):
         for model in (ours, plain)
     ]
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
+    assert gradients[0][0] is None or gradients[0][0].is_contiguous() or not gradients[1][0].is_contiguous()
 
 
 def test_random_code_with_channels_last_inside(channels_last_inside, looked_up):

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch import nn
 
 from tests.tuner.torch.fusion.models import SHAPE, fused, infer, network
 
@@ -64,3 +65,26 @@ def test_peak_memory_is_no_higher_than_pytorchs():
         infer(model, x)
         peaks.append(torch.cuda.max_memory_allocated() - before)
     assert peaks[0] <= peaks[1]
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_large_decoder_block_keeps_pytorchs_types_and_layout(training):
+    """It is large enough for its upsampling to be folded, and to run channels last inside."""
+    layers = [nn.Conv3d(16, 16, 3, padding=1), nn.GroupNorm(4, 16), nn.SiLU(), nn.Upsample(scale_factor=2)]
+    layers += [
+        nn.Conv3d(16, 16, 3, padding=1),
+        nn.GroupNorm(4, 16),
+        nn.SiLU(),
+        nn.Conv3d(16, 16, 3, padding=1),
+    ]
+    plain = nn.Sequential(*layers, nn.GroupNorm(4, 16), nn.SiLU(), nn.Conv3d(16, 2, 1)).cuda()
+    ours, x, results = fused(plain), torch.randn(2, 16, 24, 24, 24, device="cuda"), []
+    for model, is_cast in ((ours, True), (plain, False)):
+        with torch.set_grad_enabled(training), torch.autocast("cuda", torch.bfloat16, is_cast):
+            y = model(x)
+        weights = model[0].weight, model[4].weight, model[5].weight
+        results.append([y, *(torch.autograd.grad(y.float().square().mean(), weights) if training else ())])
+    for found, exact in zip(*results, strict=True):
+        assert_near(found, exact)
+        assert found.stride() == exact.stride()
+    assert results[0][0].dtype is torch.bfloat16

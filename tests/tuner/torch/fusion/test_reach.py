@@ -69,6 +69,7 @@ FUSED = {
     "subclass of dict": lambda self, x: self.conv(x).relu() * REGISTRY.of(self),
     "enum of strings": lambda self, x: self.conv(x).relu() * (1 + (Action.WARN == "warn")),
     "relative import": imports_a_sibling,
+    "field": lambda self, x: (Output(y := self.conv(x).relu(), []).sample, Pair(y, None)[0]),
     "named tuple": lambda self, x: Pair(self.conv(x).relu(), second=x),
 }
 
@@ -92,6 +93,11 @@ def test_a_dataclass_is_returned(epilogues):
     found = infer(fused(plain), x)
     assert_close(vars(found), vars(infer(plain, x)))
     assert type(found) is Output and found.extras[0] is x and epilogues() == ["bias relu"]
+
+
+def test_a_field_that_may_be_none_is_not_guessed():
+    plain = written(lambda self, x: (self.conv(x).relu(), 1 + (Pair(x, None).second is None)))
+    assert_same(plain, fused(plain))
 
 
 def falls_back_on_an_error(self, x):
@@ -151,6 +157,17 @@ def test_a_cache_in_a_list(epilogues, recordings):
         assert_close(*caches)
         assert positions[0] == [2] and epilogues() == ["bias relu"] * 2
     assert len(recordings) == 2
+
+
+def test_a_cache_that_fills_up_is_no_new_size(recordings, epilogues):
+    def forward(self, x, cache):
+        cache[0] = torch.cat([cache[0], x], 2)[:, :, -2:]
+        return self.conv(cache[0]).relu() * cache[0].shape[2]
+
+    ours, cache = fused(written(forward)), [torch.zeros(2, 4, 0, 6)]
+    for _ in range(6):
+        infer(ours, torch.randn(2, 4, 1, 6), cache)
+    assert len(recordings) == 4 and len(epilogues()) == 6
 
 
 def test_a_caches_old_tensor_is_freed_in_its_turn(monkeypatch):

@@ -167,6 +167,29 @@ def test_volumes_train_channels_last_inside(channels_last_inside, looked_up):
     found, expected = outcome(plain_step, fused(plain), x), outcome(plain_step, plain, x)
     torch.testing.assert_close(found, expected, rtol=2e-3, atol=2e-4, check_stride=True)
     assert all("HWC" in key for key in looked_up())
+    ours, x = fused(plain), x.requires_grad_()
+    assert all(
+        gradient.is_contiguous() for gradient in torch.autograd.grad(ours(x).sum(), [x, *ours.parameters()])
+    )
+
+
+def test_cudnn_does_not_search_for_a_form_that_only_a_program_has(monkeypatch):
+    model = fused(written(lambda self, x: self.conv(F.interpolate(x, scale_factor=2))))
+    switches, switch = [], torch._C._set_cudnn_benchmark
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+        monkeypatch.setattr(
+            torch._C, "_set_cudnn_benchmark", lambda value: switches.append(value) or switch(value)
+        )
+        for _ in range(2):
+            plain_step(model, torch.randn(SHAPE))
+        assert switches == [False, True] * 2 and torch.backends.cudnn.benchmark
+
+
+def test_the_block_before_a_pooling_leaves_its_activation_to_pytorch(epilogues):
+    plain_step(fused(nn.Sequential(Block(), nn.Conv2d(8, 4, 1))), x := torch.randn(SHAPE))
+    assert epilogues()[-1] == "batch-norm residual relu"
+    plain_step(fused(nn.Sequential(Unit(NORMS["batch"](), nn.ReLU(), adds=True), nn.AdaptiveAvgPool2d(1))), x)
+    assert epilogues() == ["batch-norm residual"]
 
 
 @pytest.mark.parametrize("activation", [nn.ReLU(), nn.SiLU()])
