@@ -286,7 +286,7 @@ class Sandbox:
         if type(value) is Symbol:
             return type(state_of(value).example)
         if type(value) in (Shape, Size):
-            return torch.Size if type(value) is Shape else value.__class__
+            return value.__class__
         if type(value) is not StandIn:
             return type(value)
         if type(made := target_of(value).value) is Made and made.kind:

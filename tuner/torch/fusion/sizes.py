@@ -87,6 +87,10 @@ for _name in (*_OTHER_USES, *_OTHER_ARITHMETIC, *(f"r{name}" for name in _OTHER_
 class Shape(tuple[Any, ...]):
     """`torch.Size`, which holds only integers."""
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return torch.Size
+
     def __getitem__(self, index: Any) -> Any:
         found = super().__getitem__(index)
         return Shape(found) if type(index) is slice else found

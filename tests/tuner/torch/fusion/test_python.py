@@ -86,6 +86,11 @@ FACTORS = {
     "proxy's class": (Disguised(), lambda self, x: 1 + isinstance(self.value, Backwards)),
     "enum's class": (Plain.ONE, lambda self, x: 1 + (self.value.__class__ is Plain)),
     "constant's class": (b"", lambda self, x: 1 + (self.value.__class__ is bytes)),
+    "size's class": (
+        None,
+        lambda self, x: 1 + (x.shape.__class__ is torch.Size and x.size(0).__class__ is int),
+    ),
+    "size and enum": (enum.IntEnum("Number", "ONE TWO").TWO, lambda self, x: 1 + (x.size(0) == self.value)),
     "reversed tensor": (None, lambda self, x: 1 + torch.is_tensor(reversed(x))),
     "dictionary's attribute": (with_gain(OrderedDict()), lambda self, x: getattr(self.value, "gain", 1)),
 }
