@@ -82,7 +82,7 @@ def _guard_sizes(tracer: Tracer, written_lists: set[str]) -> None:
 def _compile(title: str, graph: fx.Graph, guards: Guards) -> Program:
     graph.set_codegen(_AfterGuards(guards))
     code = graph.python_code("")
-    namespace = code.globals | guards.namespace | {"OtherSizes": OtherSizes}
+    namespace: dict[str, Any] = code.globals | guards.namespace | {"OtherSizes": OtherSizes}
     exec(compile(code.src, f"<convtune: {title}>", "exec"), namespace)
     return namespace.pop("program")
 
