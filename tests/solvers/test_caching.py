@@ -1,5 +1,7 @@
-"""The cached property that takes no lock."""
+"""A first call takes no lock that a forked child could inherit."""
 
+import subprocess
+import sys
 import threading
 
 from solvers.caching import cached_property
@@ -31,3 +33,11 @@ def test_a_thread_that_never_returns_holds_up_no_other():
     seen = list(values)
     release.set()
     assert seen == [0]
+
+
+def test_a_first_call_imports_nothing_whose_lock_a_fork_could_inherit(pytestconfig):
+    program = """import sys, numpy, tuner
+before = set(sys.modules)
+tuner.conv_forward(numpy.ones((1, 2, 5, 4), "f"), numpy.ones((2, 2, 3, 3), "f"))
+print(*set(sys.modules) - before)"""
+    assert not subprocess.check_output([sys.executable, "-c", program], cwd=pytestconfig.rootpath).split()

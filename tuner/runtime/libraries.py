@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
 from typing import Any
 
-import numpy as np
+from numpy import ma  # now, since a child forked during a late import would wait for its lock for good
 
 from solvers.dtypes import TYPES, short_name
 from tuner.runtime.layout import Operand, dense_strides, memory_order
@@ -32,7 +32,7 @@ class Library:
     def signature(self, arrays: Iterable[Any]) -> list[Any]:
         """All that `describe` depends on, as cheaply as possible. It may raise on what is not an array."""
         return [
-            (type(a), a.shape, a.strides, a.dtype, a.flags.writeable, a.ctypes.data & 3, np.ma.is_masked(a))
+            (type(a), a.shape, a.strides, a.dtype, a.flags.writeable, a.ctypes.data & 3, ma.is_masked(a))
             for a in arrays
         ]
 
@@ -40,7 +40,7 @@ class Library:
         return array.ctypes.data
 
     def describe(self, name: str, array: Any) -> Operand:
-        if isinstance(array, np.ma.MaskedArray) and np.ma.is_masked(array):
+        if isinstance(array, ma.MaskedArray) and ma.is_masked(array):
             raise TypeError(f"{name} has masked values, which would be used: pass {name}.filled(0)")
         dtype = array.dtype
         text = short_name(dtype) if dtype.isnative else f"{dtype.name} (byte-swapped)"

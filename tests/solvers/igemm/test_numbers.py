@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import tuner
 from solvers.problem import Problem
 from solvers.reference import convolve, random_operands
 from solvers.registry import select
@@ -27,3 +28,17 @@ def test_infinities_and_nans_come_out_as_in_plain_arithmetic(solver, suffix, ope
         exact = convolve(problem, operands)
     assert np.isinf(exact).any() and np.isnan(exact).any()
     np.testing.assert_allclose(result, exact, atol=1e-2)
+
+
+@pytest.mark.gpu
+def test_tf32_is_rounded_and_keeps_infinities_and_nans_on_the_gpu():
+    import cupy
+
+    values = [np.inf, -np.inf, np.array(0x7FFFFFFF, np.uint32).view(np.float32), 1 + 0.75 * 2**-10]
+    x = np.zeros((1, 8, 8, 32), np.float32)
+    x[0, 0, :4, 0] = values
+    with tuner.options(only_solver="igemm"):
+        y = tuner.conv_forward(
+            cupy.asarray(x).transpose(0, 3, 1, 2), cupy.ones((32, 32, 1, 1), "f"), tf32=True
+        )
+    np.testing.assert_array_equal(y[0, 0, 0, :4].get(), [np.inf, -np.inf, np.nan, 1 + 2**-10])
