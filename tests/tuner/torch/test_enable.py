@@ -25,7 +25,7 @@ from solvers.cuda.driver import CudaError
 from solvers.plan import HostCall, Plan
 from tuner.runtime import call, dispatch, table
 from tuner.runtime.libraries import library_of
-from tuner.torch import disable, enable
+from tuner.torch import disable, enable, override
 
 pytestmark = pytest.mark.usefixtures("path")
 CLOSE = dict(rtol=1e-4, atol=1e-4)
@@ -442,6 +442,8 @@ def test_a_rocm_build_is_declined_with_one_message(monkeypatch, caplog):
 @pytest.mark.parametrize("is_first", [False, True], ids=["theirs after ours", "theirs before ours"])
 def test_another_library_can_share_an_operator(is_first, served):
     x, w, _ = operands()
+    while override._undo.get("CPU"):  # an earlier test's converted model may still be alive
+        override._undo["CPU"].popitem()[1]()
     if not is_first:
         enable(force=True)
     keys, seen = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), []
