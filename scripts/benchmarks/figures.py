@@ -1,0 +1,137 @@
+#!/usr/bin/env python3
+"""Draw the README's chart, and rewrite the tables of docs/performance.md, from the CSV files in results/.
+
+    python scripts/benchmarks/figures.py
+
+The page gives the command that wrote each file. Each table stands below a line `<!-- NAME -->`.
+"""
+
+import csv
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from statistics import geometric_mean
+
+RESULTS = Path(__file__).with_name("results")
+PAGE = Path(__file__).parents[2] / "docs" / "performance.md"
+MODES = {"infer": "inference", "train": "training"}
+COLOURS = {
+    "eager PyTorch": "#c4c8cc",
+    "torch.compile": "#e69f00",
+    "convtune": "#74b9e7",
+    "convtune, fused": "#0b5c9c",
+}
+
+Row = dict[str, str]
+
+
+def read(name: str) -> list[Row]:
+    with (RESULTS / f"{name}.csv").open(newline="") as file:
+        rows = list(csv.DictReader(file))
+    if any(row.get("correct") == "False" for row in rows):
+        raise ValueError(f"{name}.csv has a wrong result, whose time must not be shown")
+    return rows
+
+
+def ratio(row: Row, above: str, below: str) -> float:
+    return float(row[above]) / float(row[below])
+
+
+def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [f"| {' | '.join(cells)} |" for cells in (header, *rows)]
+    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]]) + "\n"
+
+
+def large_model_times_ms() -> dict[str, dict[str, float]]:
+    """For each model and mode, the time of each side that was measured."""
+    sides = (
+        ("eager PyTorch", "large-models", "pytorch_ms"),
+        ("torch.compile", "large-models-compiled", "pytorch_ms"),
+        ("convtune", "large-models-enable-only", "convtune_ms"),
+        ("convtune, fused", "large-models", "convtune_ms"),
+    )
+    times_ms: dict[str, dict[str, float]] = defaultdict(dict)
+    for side, name, column in sides:
+        for row in read(name):
+            mode = MODES[row["mode"].removesuffix("-compiled")]
+            times_ms[f"{row['model']}, {mode}"][side] = float(row[column])
+    return times_ms
+
+
+def large_models_table() -> str:
+    rows = (
+        [step, *(f"{times_ms[side]:.1f}" if side in times_ms else "" for side in COLOURS)]
+        for step, times_ms in large_model_times_ms().items()
+    )
+    return markdown(["Milliseconds for a step", "Eager", "`torch.compile`", "convtune", "Fused"], rows)
+
+
+def models_table() -> str:
+    cells: dict[str, dict[str, str]] = defaultdict(dict)
+    speedups: dict[str, list[float]] = defaultdict(list)
+    for row in read("models"):
+        speedups[row["mode"]].append(speedup := ratio(row, "pytorch_ms", "convtune_ms"))
+        on_gpu = f" ({ratio(row, 'pytorch_gpu_ms', 'convtune_gpu_ms'):.2f})" if row["pytorch_gpu_ms"] else ""
+        cells[row["model"]][row["mode"]] = f"{speedup:.2f}{on_gpu}"
+    cells["Geomean"] = {mode: f"{geometric_mean(values):.2f}" for mode, values in speedups.items()}
+    rows = ([model, *(by_mode.get(mode, "") for mode in speedups)] for model, by_mode in cells.items())
+    return markdown(["Speed-up", *(f"`{mode}`" for mode in speedups)], rows)
+
+
+def summary_table(groups: dict[str, list[Row]], heading: str, peer_column: str) -> str:
+    """A line for each group of layers."""
+    rows = []
+    for name, layers in groups.items():
+        speedups = [ratio(layer, peer_column, "convtune_us") for layer in layers]
+        floors = geometric_mean(ratio(layer, "convtune_us", "floor_us") for layer in layers)
+        figures = geometric_mean(speedups), min(speedups), floors
+        rows.append([name, str(len(layers)), *(f"{figure:.2f}" for figure in figures)])
+    return markdown([heading, "Cases", "Speed-up, geomean", "Worst", "Time over the floor"], rows)
+
+
+def norms_table() -> str:
+    kinds = defaultdict(list)
+    for row in read("norms"):
+        kinds[re.split(r"[\d ]", row["case"])[0]].append(row)
+    return summary_table(kinds, "Norm", "pytorch_us")
+
+
+TABLES = {"large-models": large_models_table, "models": models_table, "norms": norms_table}
+
+
+def with_tables(page: str) -> str:
+    for name, table in TABLES.items():
+        page, count = re.subn(rf"(<!-- {name} -->\n)(\|.*\n)*", rf"\g<1>{table()}", page)
+        if count != 1:
+            raise ValueError(f"the page must have one line <!-- {name} -->")
+    return page
+
+
+def draw(path: Path) -> None:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    matplotlib.rcParams.update({"svg.hashsalt": "convtune", "svg.fonttype": "none", "font.size": 10})
+    steps = {step: times for step, times in large_model_times_ms().items() if "eager PyTorch" in times}
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    axes, width = figure.subplots(), 0.21
+    for place, (side, colour) in enumerate(COLOURS.items()):
+        centres = [index + (place - 1.5) * width for index in range(len(steps))]
+        speedups = [times["eager PyTorch"] / times[side] if side in times else 0 for times in steps.values()]
+        bars = axes.bar(centres, speedups, width, color=colour, label=side)
+        axes.bar_label(bars, [f"{speedup:.1f}" if speedup else "" for speedup in speedups], fontsize=9)
+        for centre in (centre for centre, speedup in zip(centres, speedups, strict=True) if not speedup):
+            axes.text(centre, 0.06, "not measured", rotation=90, ha="center", fontsize=7, color="#666666")
+    axes.set_xticks(range(len(steps)), [step.replace(", ", "\n") for step in steps], fontsize=9)
+    axes.set_ylabel("Speed-up over eager PyTorch")
+    axes.tick_params(bottom=False)
+    axes.margins(x=0.01)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=len(COLOURS), frameon=False)
+    figure.savefig(path, metadata={"Date": None})
+
+
+if __name__ == "__main__":
+    PAGE.write_text(with_tables(PAGE.read_text()))
+    draw(RESULTS / "speedup.svg")
