@@ -1,6 +1,7 @@
 """Runs the commands and code of the README and the docs.
 
-A page's `sh` and `python` blocks run in order in one empty folder, and its Python shares one namespace.
+A page's `sh` and `python` blocks run in order in one empty folder. Its Python shares one namespace,
+and its shell blocks keep what they export.
 A word after the language says what else a block needs: `python gpu` blocks run where there is one.
 `sh gpu` (long sweeps), `setup` (installing) and `cluster` blocks are only checked for syntax.
 """
@@ -8,6 +9,7 @@ A word after the language says what else a block needs: `python gpu` blocks run 
 import json
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -15,7 +17,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```(\w*) ?(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 # On a busy CPU, whether a sample's second benchmark comes out slower is chance.
 PROGRAM = """#!/bin/sh
@@ -28,7 +30,8 @@ namespace = {"__name__": "__main__"}
 for place, language, code in json.loads(sys.argv[1]):
     print("running", place, file=sys.stderr, flush=True)
     if language == "sh":
-        subprocess.run(["bash", "-euo", "pipefail", "-c", code], check=True)
+        script = f"source ./exports; {code}export -p > exports"
+        subprocess.run(["bash", "-euo", "pipefail", "-c", script], check=True)
     else:
         exec(compile(code, place, "exec"), namespace)
 """
@@ -47,6 +50,7 @@ def run(samples, folder):
     for word, module in (("torch", "torch"), ("convtune report", "matplotlib")):
         if any(word in code for *_, code in samples):
             pytest.importorskip(module)
+    (folder / "exports").touch()
     programs = folder / "bin"
     programs.mkdir()
     for name, arguments in (("convtune", "-P -m tuner"), ("python", "")):
@@ -92,7 +96,26 @@ def test_no_block_escapes_by_its_label_and_all_parse(page):
             compile(code, place, "exec")
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", BLOCK.sub("", page.read_text()), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!\w+:|#)([^)#]+)", BLOCK.sub("", page.read_text()))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_links_lead_to_files_and_headings(page):
+    for name, anchor in re.findall(r"\]\((?!\w+:)([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text())):
+        target = page.parent / name if name else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
+
+
+def test_the_readme_leads_to_every_page():
+    assert [
+        page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in PAGES[0].read_text()
+    ] == []
+
+
+def test_the_tables_of_figures_are_those_of_the_kept_results():
+    figures = runpy.run_path(str(ROOT / "scripts" / "benchmarks" / "figures.py"))
+    page = figures["PAGE"].read_text()
+    assert figures["with_tables"](page) == page
