@@ -10,6 +10,7 @@ from solvers.direct.solver import Direct
 from solvers.fir.solver import Fir
 from solvers.gemm_rewrite.solver import GemmRewrite
 from solvers.igemm.solver import implicit_gemm_solvers
+from solvers.norms.bias import BiasGradient
 from solvers.norms.cpu import NumpyNorm
 from solvers.norms.pixels import PixelNorm
 from solvers.norms.solver import OnChipNorm, SplitNorm
@@ -38,6 +39,7 @@ def all_solvers() -> dict[str, Solver]:
         OnChipNorm(),
         SplitNorm(),
         PixelNorm(),
+        BiasGradient(),
     ]
     for solver in built_in:  # so that no caller can ask a solver about another operation's problem
         vars(solver)["is_applicable"] = partial(offer, solver)

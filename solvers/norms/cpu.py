@@ -88,6 +88,8 @@ class _Call:
 
     def backward(self) -> dict[str, np.ndarray]:
         problem, values, dz = self.problem, self.values, self.values["dy"]
+        if problem.kind == "bias":
+            return {"dbias": dz.sum((0, 2), np.float64)}
         if problem.training:
             mean, inverse = values["mean"], values["inverse_deviation"]
         else:

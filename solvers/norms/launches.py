@@ -1,4 +1,4 @@
-"""The launches of norm_passes.cu and norm_merge.cu."""
+"""The launches of the kernels that share a `Tiling` and its partial sums."""
 
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from solvers.ops.norm import Norm
 from solvers.plan import Kernel, Launch, Pointer, Scalar, ceil_div, round_up
 
 _PASSES = Path(__file__).with_name("norm_passes.cu")
+_BIAS = Path(__file__).with_name("bias_gradient.cu")
 _MERGE = Path(__file__).with_name("norm_merge.cu")
 PAIR_BYTES = 8  # a SumPair
 _WARP_SUMS_BYTES = 32 * 12
@@ -36,18 +37,24 @@ def elementwise_macros(problem: Norm) -> dict[str, int]:
     return _type_macros(problem) | {"out_dtype": TYPES[problem.result_dtype].code, "activation": activation}
 
 
+def _view_macros(view: View) -> dict[str, int]:
+    return {
+        "backward": view.problem.direction == "bwd",
+        "by_rows": view.by_rows,
+        "spans_planes": view.by_rows and view.plane > 1,
+        "grouped": view.group_channels > 1,
+        "vector": view.vector,
+    }
+
+
 def _passes_kernel(view: View) -> Kernel:
     problem = view.problem
     return Kernel.of(
         _PASSES,
         **elementwise_macros(problem),
         statistics_dtype=TYPES[problem.statistics_dtype].code,
-        backward=problem.direction == "bwd",
         residual=problem.residual,
-        by_rows=view.by_rows,
-        spans_planes=view.by_rows and view.plane > 1,
-        grouped=view.group_channels > 1,
-        vector=view.vector,
+        **_view_macros(view),
     )
 
 
@@ -86,18 +93,22 @@ def _lane_pitch(tiling: Tiling) -> int:
     return tiling.lanes + (stagger - tiling.lanes) % (2 * stagger)
 
 
+def _merging_bytes(tiling: Tiling) -> int:
+    """What `merge_lanes` takes from the start of shared memory."""
+    slots = tiling.view.vector if tiling.view.by_rows else 1
+    return _WARP_SUMS_BYTES + slots * tiling.columns * _lane_pitch(tiling) * PAIR_BYTES
+
+
 def shared_layout(tiling: Tiling, held_steps: int = 0) -> tuple[dict[str, int], int]:
     """Where each array starts in shared memory, and where the last one ends."""
-    slots = tiling.view.vector if tiling.view.by_rows else 1
     x_bytes, dy_bytes = held_step_bytes(tiling)
     sizes_bytes = {
-        "lane_sums_at": slots * tiling.columns * _lane_pitch(tiling) * PAIR_BYTES,
         "channel_sums_at": tiling.tile_channels * PAIR_BYTES,
         "group_terms_at": (tiling.tile_channels + tiling.tile_channels // 8) * PAIR_BYTES,
         "held_x_at": held_steps * x_bytes,
         "held_dy_at": held_steps * dy_bytes,
     }
-    starts, end = {}, _WARP_SUMS_BYTES
+    starts, end = {}, _merging_bytes(tiling)
     for name, size_bytes in sizes_bytes.items():
         starts[name], end = end, round_up(end + size_bytes, 128)
     return starts, end
@@ -147,6 +158,18 @@ def passes_launch(
     return Launch(_passes_kernel(view), (tiling.blocks, 1, 1), tiling.threads, params, shared_bytes)
 
 
+def bias_launch(tiling: Tiling, partials: dict[str, Any]) -> Launch:
+    kernel = Kernel.of(_BIAS, **_type_macros(tiling.view.problem), **_view_macros(tiling.view))
+    params = {
+        "tiling": tiling.params(),
+        "partials": partials,
+        "dy": Pointer("dy"),
+        "dbias": Pointer("dbias"),
+        "lane_pitch": _lane_pitch(tiling),
+    }
+    return Launch(kernel, (tiling.blocks, 1, 1), tiling.threads, params, _merging_bytes(tiling))
+
+
 def merge_launch(problem: Norm, partials: dict[str, Any], merged: Pointer | None = None) -> Launch:
     """Adds up the splits into `merged`, or else the splits and the images into dweight and dbias."""
     images, terms = partials["images"], partials["splits"]
@@ -157,7 +180,7 @@ def merge_launch(problem: Norm, partials: dict[str, Any], merged: Pointer | None
     params = {
         "partials": partials,
         "merged": merged,
-        **{name: None if merged else Pointer(name) for name in ("dweight", "dbias")},
+        **{name: None if merged else pointer_to(problem, name) for name in ("dweight", "dbias")},
         "tiles": tiles,
         "channels": problem.c,
         "tile_channels": tile_channels,

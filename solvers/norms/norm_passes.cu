@@ -8,8 +8,7 @@
 // GROUPED                          whether several channels share a mean
 // VECTOR                           the elements in one access
 #include "gradients.cuh"
-#include "sums.cuh"
-#include "tiling.cuh"
+#include "lanes.cuh"
 
 using Statistic = DType<STATISTICS_DTYPE>::Held;
 using Elements = Packed<Element, VECTOR>;
@@ -41,7 +40,7 @@ struct Params {
   int groups, gradient_channels;  // the latter are each block's share of its tile's dweight and dbias
   int prefetched_steps, held_steps;
   int lane_pitch;
-  int lane_sums_at, channel_sums_at, group_terms_at, held_x_at, held_dy_at;  // bytes into shared memory
+  int channel_sums_at, group_terms_at, held_x_at, held_dy_at;  // bytes into shared memory
 };
 
 template <class T>
@@ -177,22 +176,7 @@ DEVICE void finish_group(const Params& p, const Place& place, int group, const S
 
 // Merges the threads' sums into one pair for each channel.
 DEVICE void sum_channels(const Params& p, const Place& place, const SumPair (&sums)[SLOTS]) {
-  const Tiling& tiling = p.tiling;
-  const auto of_lane = [&](int column, int slot, int lane) -> SumPair& {
-    return shared<SumPair>(p.lane_sums_at)[(slot * tiling.columns.value + column) * p.lane_pitch + lane];
-  };
-#pragma unroll
-  for (int slot = 0; slot < SLOTS; ++slot)
-    if (place.is_inside) of_lane(place.column, slot, place.lane) = sums[slot];
-  __syncthreads();
-  const int channel_slots = SPANS_PLANES ? tiling.plane.value : 1;
-  const auto load = [&](int channel, int term) {
-    const int lane = SPANS_PLANES ? take_digit(term, tiling.lanes) : term;
-    const u32 slot = SPANS_PLANES ? channel * channel_slots + term : channel;
-    const SumPair pair = of_lane(slot / SLOTS, slot % SLOTS, lane);
-    return Sums{place.steps_of(tiling, lane) * float(VECTOR / SLOTS), pair.first, pair.second};
-  };
-  reduce(place.channels, channel_slots * tiling.lanes.value, load, [&](int in_tile, const Sums& total) {
+  merge_lanes(p.tiling, place, p.lane_pitch, sums, [&](int in_tile, const Sums& total) {
     const int channel = place.first_channel + in_tile;
     if (p.partials.sums) partial_pair(p.partials, place.image, channel, place.split) = {total.first, total.second};
     if (!p.runs_second_pass) return;

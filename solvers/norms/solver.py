@@ -17,13 +17,11 @@ from solvers.norms.launches import (
     passes_launch,
     shared_layout,
 )
-from solvers.norms.tiling import MAX_PLANES, MAX_ROWS, Tiling, View
+from solvers.norms.tiling import MAX_PLANES, MAX_ROWS, MAX_STEPS, Tiling, View
 from solvers.ops.norm import Norm
 from solvers.plan import Plan, Pointer, ceil_div
 from solvers.solver import APPLICABLE, Applicability, Config, Solver, refuse
 
-# A thread adds its values one by one in fp32, so it must not take too many.
-MAX_STEPS = 2048
 # An on-chip block reads again from L2 what its shared memory does not hold. Beyond this, L2 has lost it too.
 MAX_ON_CHIP_BYTES = 2**21
 # A merging launch costs the host time too, which only a large x hides. On a small one it is only worth trying
@@ -49,8 +47,8 @@ class _TiledSolver(Solver[Norm]):
     def is_applicable(self, problem: Norm, device: Device) -> Applicability:
         if not device.is_gpu:
             return refuse("it needs a GPU")
-        if problem.kind == "pixel":
-            return refuse("the norm is over each pixel's channels")
+        if not problem.has_statistics:
+            return refuse("it is no batch or group norm")
         if problem.pixels * (problem.n if problem.kind == "batch" else 1) > MAX_ROWS:
             return refuse("a channel has more than 2^30 values")
         if problem.c * (problem.n if problem.kind == "group" else 1) > MAX_PLANES:

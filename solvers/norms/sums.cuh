@@ -94,6 +94,6 @@ DEVICE void write_parameter_gradients(const Partials& partials, int first_channe
   };
   reduce(channels, partials.images * partials.splits.value, load, [&](int channel, const Sums& sums) {
     dbias[first_channel + channel] = narrow<Parameter>(sums.first);
-    dweight[first_channel + channel] = narrow<Parameter>(sums.second);
+    if (dweight) dweight[first_channel + channel] = narrow<Parameter>(sums.second);
   });
 }

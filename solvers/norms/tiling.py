@@ -21,6 +21,8 @@ from solvers.plan import ceil_div, round_up
 WARP_THREADS = 32
 # Rows and blocks are counted in 31 bits, with room for a round of lanes past the last row.
 MAX_ROWS = MAX_PLANES = 2**30
+# A thread adds its values one by one in fp32, so it must not take too many.
+MAX_STEPS = 2048
 
 
 def aligned_elements(problem: Norm) -> int:
@@ -36,7 +38,7 @@ class View:
     @property
     def is_possible(self) -> bool:
         if self.by_rows:
-            return self.plane == 1 or self.problem.kind == "batch"
+            return self.plane == 1 or self.problem.kind != "group"
         return not self.problem.channels_last
 
     @property

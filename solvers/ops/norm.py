@@ -13,7 +13,7 @@ from solvers.ops.conv import ACTIVATIONS
 from solvers.problem import FULL_ALIGNMENT_BYTES, LAUNCH_US, MAX_ELEMENTS, Problem, whole_number
 
 DIRECTIONS = ("fwd", "bwd")
-KINDS = ("batch", "group", "pixel")
+KINDS = ("batch", "group", "pixel", "bias")
 DTYPES = ("fp32", "fp16", "bf16")
 
 # The operands by shape and type. Those of the first two rows are shaped as x.
@@ -50,6 +50,9 @@ class Norm(Problem):
 
     A pixel norm is forward only, and has neither statistics nor a residual. With the length of a pixel's
     vector of channels, y = activation(x / max(length, epsilon) * gain * weight + bias).
+
+    The kind "bias" is what is left of a norm that only adds its bias. It is backward only, and sums dy into
+    dbias, as a convolution's backward pass has to.
     """
 
     operation = "norm"
@@ -103,6 +106,10 @@ class Norm(Problem):
             raise ValueError(f"a {self.kind} norm has no running statistics, and so no eval mode")
         if self.kind == "pixel" and (self.direction != "fwd" or self.residual):
             raise ValueError("a pixel norm is forward only, and has no residual")
+        if self.kind == "bias" and (
+            self.direction != "bwd" or self.weight or self.activation or self.out_dtype
+        ):
+            raise ValueError("a bias's gradient is backward only, and has no weight, activation or out_dtype")
 
     def _settle_sizes(self) -> None:
         self._set(**{name: whole_number(name, getattr(self, name), 1) for name in ("n", "c", "pixels")})
@@ -126,12 +133,12 @@ class Norm(Problem):
             bias=bool(self.bias and (is_forward or recomputes)),
             running=bool(self.running and is_forward) or not self.training,
             residual=residual,
-            parameter_gradients=bool(self.parameter_gradients) and not is_forward,
+            parameter_gradients=self.kind == "bias" or (bool(self.parameter_gradients) and not is_forward),
             out_dtype=None if self.out_dtype == self.dtype else self.out_dtype,
         )
         if not (self.weight or self.bias or self.running or self.parameter_gradients):
             self._set(parameter_dtype="fp32")
-        if self.kind == "pixel" or not (is_forward or self.training):
+        if not self.has_statistics or not (is_forward or self.training):
             self._set(statistics_dtype="fp32")
         if self.updated and self.count == 1:
             raise ValueError("a running variance needs more than one value in each channel")
@@ -171,11 +178,15 @@ class Norm(Problem):
         return "NHWC" if self.channels_last else "NCHW"
 
     @property
+    def has_statistics(self) -> bool:
+        return self.kind in ("batch", "group")
+
+    @property
     def count(self) -> int:
-        """How many values share one mean, or one length."""
+        """How many values meet in one sum."""
         if self.kind == "pixel":
             return self.c
-        return self.pixels * (self.n if self.kind == "batch" else self.c // self.groups)
+        return self.pixels * (self.c // self.groups if self.kind == "group" else self.n)
 
     @property
     def result_dtype(self) -> str:
@@ -184,6 +195,8 @@ class Norm(Problem):
 
     @cached_property
     def inputs(self) -> tuple[str, ...]:
+        if self.kind == "bias":
+            return ("dy",)
         is_backward = self.direction == "bwd"
         reads_mask = is_backward and self.residual and self.activation == "relu"
         is_read = {
@@ -202,6 +215,8 @@ class Norm(Problem):
     def results(self) -> tuple[str, ...]:
         if self.direction == "fwd":
             return ("y",) if self.kind == "pixel" else ("y", *_STATISTICS)
+        if self.kind == "bias":
+            return ("dbias",)
         return ("dx", *("dweight", "dbias") * self.parameter_gradients, *("dresidual",) * self.residual)
 
     @property
@@ -241,7 +256,7 @@ class Norm(Problem):
     def floor_us(self, device: Device) -> float:
         """Every operand is moved once. The sums come before the first result, so what they read is read
         again, as far as the chip cannot hold it. Its caches and registers hold about 512 KB for each SM."""
-        has_long_sums = self.training and self.kind != "pixel"
+        has_long_sums = self.training and self.has_statistics
         summed_bytes = has_long_sums * sum(
             self.size_bytes(name) for name in ("x", "dy") if name in self.inputs
         )
@@ -266,7 +281,7 @@ class Norm(Problem):
             5.0 * problem.channels_last,
             5.0 * problem.training,
             2.0 * (problem.kind == "group"),
-            9.0 * (problem.kind == "pixel"),
+            9.0 * (not problem.has_statistics),
             1.0 * problem.residual,
             1.0 * bool(problem.out_dtype),
             0.2 * bool(problem.activation),

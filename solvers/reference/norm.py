@@ -65,7 +65,7 @@ class NormReference(Reference[Norm]):
             return chance.choice(usual) if is_usual else round(max_elements ** (chance.random() * 0.7))
 
         while True:
-            dtype, kind = chance.choice(DTYPES), chance.choices(KINDS, (4, 4, 1))[0]
+            dtype, kind = chance.choice(DTYPES), chance.choices(KINDS, (4, 4, 1, 1))[0]
             n, groups = size(1, 2, 3, 8, 33), size(1, 2, 3, 8, 32)
             pixels = size(1, 4, 9, 49, 64, 196, 256, 1000)
             c = groups * size(1, 1, 2, 4, 5, 8, 10, 24)
@@ -73,14 +73,17 @@ class NormReference(Reference[Norm]):
                 break
         beside_x = ("fp32", dtype)
         out_dtypes = DTYPES if dtype == "fp32" else beside_x
+        shared: dict[str, Any] = {"kind": kind, "dtype": dtype, "n": n, "c": c, "pixels": pixels}
+        shared |= {
+            "channels_last": chance.random() < 0.5,
+            "parameter_dtype": chance.choice(beside_x),
+            "alignment_bytes": max(ELEMENT_BYTES[dtype], chance.choice((16,) * 9 + (2, 4, 8))),
+        }
+        if kind == "bias":
+            return Norm(**shared, direction="bwd")
         return Norm(
+            **shared,
             direction="fwd" if kind == "pixel" else chance.choice(DIRECTIONS),
-            kind=kind,
-            dtype=dtype,
-            channels_last=chance.random() < 0.5,
-            n=n,
-            c=c,
-            pixels=pixels,
             groups=groups,
             training=kind != "batch" or chance.random() < 0.75,
             weight=chance.random() < 0.8,
@@ -89,10 +92,8 @@ class NormReference(Reference[Norm]):
             residual=kind != "pixel" and chance.random() < 0.3,
             activation=chance.choice((None, None, "relu", chance.choice(ACTIVATIONS))),
             parameter_gradients=chance.random() < 0.8,
-            parameter_dtype=chance.choice(beside_x),
             statistics_dtype=chance.choice(beside_x),
             out_dtype=chance.choice(out_dtypes) if chance.random() < 0.2 else None,
-            alignment_bytes=max(ELEMENT_BYTES[dtype], chance.choice((16,) * 9 + (2, 4, 8))),
         )
 
     def value_range(self, operand: str) -> tuple[float, float]:
@@ -140,6 +141,8 @@ class NormReference(Reference[Norm]):
         return results
 
     def _backward(self, values: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        if self.problem.kind == "bias":
+            return {"dbias": values["dy"].sum((0, 3))}
         problem, x, weight, dz = self.problem, values["x"], values["weight"], values["dy"]
         if problem.training:
             mean, inverse = values["mean"], values["inverse_deviation"]
@@ -168,7 +171,7 @@ class NormReference(Reference[Norm]):
             **{name: Pointer(name) for name in map(exact_buffer, problem.written)},
             **{name: Scalar(name) for name in problem.scalars},
             **{name: getattr(problem, name) for name in sizes},
-            "is_batch": problem.kind == "batch",
+            "is_batch": problem.kind != "group",
             "activation": (None, *ACTIVATIONS).index(problem.activation),
             "parts": parts,
             "averages": Pointer("workspace"),
@@ -176,6 +179,8 @@ class NormReference(Reference[Norm]):
         }
         stage_items = (planes * parts, max(statistics, problem.c), problem.elements("x"))
         stages = {3: problem.n * problem.pixels} if problem.kind == "pixel" else dict(enumerate(stage_items))
+        if problem.kind == "bias":  # it has no dx
+            del stages[2]
         kernel, launches = Kernel.of(_SOURCE), []
         for stage, items in stages.items():
             grid = min(ceil_div(items, _THREADS), 2**20), 1, 1

@@ -111,10 +111,11 @@ DEVICE double inverse_root(double value) {
 }
 
 DEVICE void sum_totals(const Params& p, i64 index) {
-  if (p.exact_dweight && index < p.c) {
+  if (p.exact_dbias && index < p.c) {
     double sums[2] = {};
     add_planes(p, index, p.c, p.n, false, sums);
-    p.exact_dbias[index] = sums[0], p.exact_dweight[index] = sums[1];
+    p.exact_dbias[index] = sums[0];
+    if (p.exact_dweight) p.exact_dweight[index] = sums[1];
   }
   if (index >= (p.is_batch ? p.c : p.n * p.groups)) return;
   const i64 planes = p.is_batch ? p.n : p.c / p.groups;

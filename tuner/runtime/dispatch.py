@@ -18,7 +18,7 @@ from tuner.runtime.find import decide_after_search
 from tuner.runtime.table import Binding, Entry, Use
 from tuner.select import misses, sizes
 from tuner.select.choice import NoSolverError, NotTunedError, Solution
-from tuner.select.decide import Decision, Facts
+from tuner.select.decide import Decision, Facts, decide_companion
 from tuner.select.stored import Stored
 from tuner.settings import Settings
 
@@ -66,6 +66,8 @@ def _failed(solution: Solution, verb: str, error: Exception) -> dict[Hashable, s
 
 
 def _carry_out(decision: Decision, call: Call, settings: Settings) -> Binding:
+    if call.is_companion:
+        return Binding(BoundCall(call, decision.solution, settings) if decision.solution else None)
     if not (solution := decision.solution):
         return fallback(call.problem, decision.reason)
     bound = BoundCall(call, solution, settings)
@@ -79,7 +81,10 @@ def _bind(call: Call, facts: Facts, layer: Hashable) -> Binding:
     problem, device, settings, last_error = call.problem, call.device, facts.settings, None
     while True:
         try:
-            decision = decide_after_search(problem, device, call.ordinal, facts)
+            if call.is_companion:
+                decision = decide_companion(problem, device, facts)
+            else:
+                decision = decide_after_search(problem, device, call.ordinal, facts)
         except NotTunedError:
             misses.note(problem, device, settings.db)
             raise
@@ -114,10 +119,13 @@ def _bind(call: Call, facts: Facts, layer: Hashable) -> Binding:
 
 
 def _new_entry(invocation: Invocation, settings: Settings, **known: Any) -> Entry:
-    bindings = []
+    bindings: list[Binding] = []
     for part in invocation.parts():
         if isinstance(part, Binding):
             bindings.append(part)
+            continue
+        if part.is_companion and not bindings[-1].bound:
+            bindings.append(Binding())
             continue
         # A caller with a fallback accepts only some configs, so it keeps a list of its own.
         layer = settings, part.ordinal, invocation.has_fallback, part.problem.without_sizes
@@ -156,7 +164,7 @@ def serve(invocation: Invocation, key: Hashable, settings: Settings, epoch: int)
                 )
         entry = _new_entry(invocation, settings, is_hot=bool(cached and cached.is_hot))
     while True:
-        ours = [bound for bound in entry.bound if bound]
+        ours = [bound for bound in entry.bound if bound and not bound.call.is_companion]  # it goes with them
         try:
             result = invocation.run(entry.bound)
             break

@@ -47,7 +47,7 @@ class Binding(NamedTuple):
 
 
 class Entry:
-    """How to serve all calls with one key: one binding, or one each for a convolution's dx and dw."""
+    """How to serve all calls with one key: one binding, or one each for a convolution's gradients."""
 
     def __init__(self, bindings: Sequence[Binding]) -> None:
         self.bindings, self.bound = bindings, [binding.bound for binding in bindings]

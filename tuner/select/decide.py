@@ -82,6 +82,19 @@ def decide(problem: Problem, device: Device, facts: Facts) -> Decision:
     return decision._replace(max_calls=0) if stored.is_locked or is_search_put_off else decision
 
 
+def decide_companion(problem: Problem, device: Device, facts: Facts) -> Decision:
+    """For a small kernel with nothing to choose, such as a bias's gradient, that runs only beside another of
+    ours. It is part of that layer's call, so it has no records, misses or row in `usage()` of its own."""
+    for solver in registry.applicable(problem, device, facts.settings.only_solver):
+        only = Solution(solver.name, {}, None, "predicted", problem, device)
+        if solver.parameters or only.identity in facts.failures or not only.fits(facts.settings):
+            continue
+        if _may_switch(facts) and not _is_compiled(only, facts):
+            return Decision(None, "its kernel was still compiling", awaited=only)
+        return Decision(only, only.source)
+    return Decision(None, "no solver can run it")
+
+
 def _has_choice(facts: Facts) -> bool:
     return facts.has_fallback and not facts.is_forced
 

@@ -1,5 +1,6 @@
 """PyTorch's convolution operators, as calls of our four functions."""
 
+import math
 import operator
 import os
 from collections.abc import Callable, Sequence
@@ -10,6 +11,8 @@ import torch
 from torch import Tensor
 
 from solvers.buffers import RESULTS
+from solvers.ops.norm import Norm
+from solvers.problem import FULL_ALIGNMENT_BYTES
 from tuner.runtime.arguments import (
     BACKWARD_DATA,
     BACKWARD_WEIGHTS,
@@ -19,8 +22,9 @@ from tuner.runtime.arguments import (
     Options,
     describe_convolution,
 )
-from tuner.runtime.call import Arrays, Call
+from tuner.runtime.call import Arrays, Call, Dense
 from tuner.runtime.layout import dense_strides, suggests_channels_last
+from tuner.runtime.libraries import describe as describe_arrays
 from tuner.torch.direct import FusedCall
 from tuner.torch.kernels import Operator, Part
 
@@ -135,8 +139,28 @@ def _cudnn_parts(x: Tensor, w: Tensor, *others: Any) -> list[Part | None]:
     return [Part(partial(describe, FORWARD, options, x, w, False, is_cudnns=True), ("x", "w"), ("y",))]
 
 
+def _describe_bias_gradient(arrays: Arrays) -> Call:
+    library, given = describe_arrays(arrays, {"dy": "dy"})
+    dy = given["dy"]
+    (n, c, *sizes), channels_last = dy.shape, bool(dy.certain_layout)
+    copied = {} if dy.is_dense(channels_last) else {"dy": Dense(dy.shape, channels_last, dy.dtype)}
+    problem = Norm(
+        direction="bwd",
+        kind="bias",
+        dtype=dy.dtype,
+        parameter_dtype=dy.dtype,
+        channels_last=channels_last,
+        n=n,
+        c=c,
+        pixels=math.prod(sizes),
+        alignment_bytes=FULL_ALIGNMENT_BYTES if copied else dy.alignment_bytes,
+    )
+    results = {"dbias": Dense((c,), False, dy.dtype)}
+    return Call(problem, library, given, results, copied, is_deterministic=switches()[1])
+
+
 def _backward_parts(dy: Tensor, x: Tensor, w: Tensor, *others: Any) -> list[Part | None]:
-    """dx and dw. A transposed layer is an ordinary one with x and y exchanged."""
+    """dx, dw and dbias. A transposed layer is an ordinary one with x and y exchanged."""
     _, stride, padding, dilation, transposed, output_padding, groups, wanted = others
     options = Options(stride, padding, dilation, groups, *switches(), output_padding=output_padding)
 
@@ -157,16 +181,17 @@ def _backward_parts(dy: Tensor, x: Tensor, w: Tensor, *others: Any) -> list[Part
         of_x = part(FORWARD, x, ("x", "", "w"), ("y", "", ""))
         of_w = part(BACKWARD_WEIGHTS, w, ("x", "y"), ("", "w", ""))
     else:
-        return [None, None]
-    return [of_x if wanted[0] else None, of_w if wanted[1] else None]
+        return [None, None, None]
+    of_bias = Part(_describe_bias_gradient, ("dy",), ("", "", "dbias"), is_companion=True)
+    return [of_x if wanted[0] else None, of_w if wanted[1] else None, of_bias if wanted[2] else None]
 
 
 def _other_gradients(pytorch: Callable[..., Any], arguments: Sequence[Any], ours: Sequence[Any]) -> Any:
     dy, *others, wanted = arguments
-    theirs = [wanted[0] and not ours[0], wanted[1] and not ours[1], wanted[2]]
+    theirs = [wanted[0] and not ours[0], wanted[1] and not ours[1], wanted[2] and not ours[2]]
     if theirs[0] or theirs[1] or not any(ours):
         return pytorch(dy, *others, theirs)
-    return None, None, dy.sum([0, *range(2, dy.dim())]) if wanted[2] else None
+    return None, None, dy.sum([0, *range(2, dy.dim())]) if theirs[2] else None
 
 
 OPERATORS = (

@@ -1,6 +1,8 @@
 """Serves an operator in Python: the C kernel's misses, and every call where that kernel is missing."""
 
+import contextlib
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
 from typing import Any, NamedTuple
@@ -27,6 +29,7 @@ class Part(NamedTuple):
     describe: Callable[[Arrays], Call]  # raises ValueError or TypeError for what convtune does not run
     arguments: Sequence[str]  # the buffer that each argument is to it, by position; "" for none
     results: Sequence[str]  # and each result
+    is_companion: bool = False  # of the part before it
 
     def arrays(self, given: Sequence[Any]) -> dict[str, Tensor]:
         pairs = zip(self.arguments, given, strict=False)
@@ -88,6 +91,10 @@ class TorchInvocation(dispatch.Invocation):
         return [self._describe(part) if part and self.level else Binding() for part in self._parts]
 
     def _describe(self, part: Part) -> Call | Binding:
+        if part.is_companion:  # whatever is wrong, the part before it says so
+            with contextlib.suppress(ValueError, TypeError, RuntimeError, ImportError, OSError):
+                return replace(part.describe(part.arrays(self.arguments)), is_companion=True)
+            return Binding()
         try:
             call = part.describe(part.arrays(self.arguments))
         except (ValueError, TypeError) as error:  # PyTorch runs it, or raises its own error
@@ -137,7 +144,9 @@ class TorchInvocation(dispatch.Invocation):
         raise NotImplementedError
 
     def publish(self, entry: Entry) -> bool:
-        return native.publish(self.key, entry, [part[1:] if part else ((), ()) for part in self._parts])
+        return native.publish(
+            self.key, entry, [(part.arguments, part.results) if part else ((), ()) for part in self._parts]
+        )
 
 
 # The kernel that ours replaced, by operator and dispatch key.

@@ -88,7 +88,7 @@ typedef struct {  // a program, and the memory around it
 typedef struct Entry {  // how to serve all calls with one key
     const int64_t *key;
     int64_t key_words;
-    const Call *calls[2];        // one, or one each for dx and dw. NULL leaves it to the fallback
+    const Call *calls[3];        // one, or one each for dx, dw and dbias. NULL leaves it to the fallback
     const Driver *temporary;     // if set, a graph capture must not record this entry
     _Atomic int64_t served;      // calls so far
     _Atomic int64_t max_served;  // after this many, Python decides again

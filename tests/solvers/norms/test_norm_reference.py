@@ -41,7 +41,7 @@ def by_pytorch(torch, problem, tensors):
 
 def test_the_reference_is_pytorchs_norm():
     torch = pytest.importorskip("torch")
-    for problem in PROBLEMS:
+    for problem in (problem for problem in PROBLEMS if problem.kind != "bias"):
         forward = replace(problem, direction="fwd", weight=True, bias=problem.bias or not problem.activation)
         problem = replace(problem, weight=True, bias=forward.bias)
         arrays = random_operands(problem) | random_operands(forward)

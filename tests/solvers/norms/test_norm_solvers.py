@@ -15,6 +15,7 @@ from tuner.contract import Rule, check_rules
 BATCH = Norm(n=6, c=16, pixels=400, weight=True, bias=True, running=True)
 GROUP = replace(BATCH, kind="group", groups=4, running=False)
 PIXEL = replace(BATCH, kind="pixel", running=False)
+BIAS = Norm(direction="bwd", kind="bias", n=6, c=16, pixels=400)
 BACKWARD = {"direction": "bwd", "parameter_gradients": True}
 VIEWS = {
     "planes": BATCH,
@@ -25,7 +26,7 @@ VIEWS = {
 }
 SHARED_RULES = [
     Rule("needs a GPU", BATCH, BATCH, refused_device="cpu"),
-    Rule("over each pixel's channels", GROUP, PIXEL),
+    Rule("no batch or group norm", GROUP, PIXEL),
     Rule("2^30 channels", replace(GROUP, n=2**26, pixels=1), replace(GROUP, n=2**26 + 1, pixels=1)),
 ]
 RULES = {
@@ -45,6 +46,11 @@ RULES = {
             replace(GROUP, c=512, groups=1, pixels=4),
             replace(GROUP, c=513, groups=1, pixels=4),
         ),
+    ],
+    "norm-bias": [
+        Rule("needs a GPU", BIAS, BIAS, refused_device="cpu"),
+        Rule("not a bias's gradient", BIAS, BATCH),
+        Rule("2^30", replace(BIAS, n=2**15, pixels=2**15), replace(BIAS, n=2**15 + 1, pixels=2**15)),
     ],
     "norm-pixels": [
         Rule("needs a GPU", PIXEL, PIXEL, refused_device="cpu"),
@@ -150,6 +156,13 @@ def test_a_pixel_norm_takes_its_gain_and_leaves_an_empty_pixel_its_bias(runner, 
     operands = random_operands(problem) | {"gain": 3.0, "epsilon": 1e-12}
     operands["x"][2, :, 7] = 0
     check_values(runner, problem, operands)
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+@pytest.mark.parametrize(("channels_last", "pixels"), [(True, 49), (False, 49), (False, 48), (False, 1)])
+def test_a_biass_gradient_is_split_where_there_are_many_images(runner, channels_last, pixels):
+    problem = replace(BIAS, dtype="bf16", n=2**16 // pixels, c=8, pixels=pixels, channels_last=channels_last)
+    check_values(runner, problem, random_operands(problem))
 
 
 def test_only_the_last_launch_moves_the_running_statistics():

@@ -188,3 +188,29 @@ def test_pytorchs_own_kernels_are_reached_from_c(path):
     enable()
     slots = [slot for slot in tuner.torch.native._slots.values() if slot.fallback]
     assert path == "python" or (len(slots) == 9 and all(slot.pytorch_kernels[1] for slot in slots))
+
+
+@on_both
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("gradient", ["dense", "sliced", "expanded"])
+def test_a_convolutions_bias_gradient_is_ours_and_has_no_row_of_its_own(device, channels_last, gradient):
+    layer = nn.Conv2d(4, 6, 3, device=device)
+    x = laid_out(torch.randn(3, 4, 9, 9, device=device), channels_last).requires_grad_()
+    wide = laid_out(torch.randn(3, 12, 7, 7, device=device), channels_last)
+    dy = {
+        "dense": wide[:, 6:].clone(),
+        "sliced": wide[:, 6:],
+        "expanded": wide[0, 0, 0, 0].expand(3, 6, 7, 7),
+    }[gradient]
+    leaves = [x, *layer.parameters()]
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        expected = torch.autograd.grad(layer(x), leaves, dy)
+        for _ in range(2):  # the second call is warm
+            with (
+                served_by(True),
+                torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile,
+            ):
+                found = torch.autograd.grad(layer(x), leaves, dy)
+            torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+            assert "aten::sum" not in {event.name for event in profile.events()}
+    assert not any(row.problem and "-bias-n" in row.problem.key for row in tuner.torch.usage())

@@ -65,9 +65,9 @@ FALLBACK(convolution_backward) {
                int64_t, int64_t, const int32_t *, int64_t, Tensor *, Tensor *, Tensor *) = kernel;
     if (!given->addresses[0] || !given->addresses[1] || !given->addresses[2]) return false;
     const int64_t *wanted = given->lists[10].items;
-    int32_t theirs[] = {wanted[0] && !calls[0], wanted[1] && !calls[1], wanted[2]};
+    int32_t theirs[] = {wanted[0] && !calls[0], wanted[1] && !calls[1], wanted[2] && !calls[2]};
     if ((calls[0] || calls[1]) && !theirs[0] && !theirs[1])
-        return !wanted[2] || sum_over_pixels(TENSOR(0), &results[2]);
+        return !theirs[2] || sum_over_pixels(TENSOR(0), &results[2]);
     // No bias_sizes: 2.11's shim reads them from freed memory. Only empty tensors need them, and go to Python.
     return run && !run(TENSOR(0), TENSOR(1), TENSOR(2), NULL, 0, ITEMS(4), ITEMS(5), ITEMS(6), INTEGER(7), ITEMS(8),
                        INTEGER(9), theirs, 3, &results[0], &results[1], &results[2]);

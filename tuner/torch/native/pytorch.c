@@ -167,7 +167,20 @@ static bool read_stream(const Arguments *given, void **stream) {
     return given->device_type == DEVICE_CPU || !torch.aoti_torch_get_current_cuda_stream(given->device, stream);
 }
 
-static bool replay(const Call *call, const Arguments *given, Tensor *results) {
+// Dense copies of the arguments, by position. They last the whole call, since all gradients read the same dy.
+typedef struct { Tensor tensors[MAX_BUFFERS]; const Shape *shapes[MAX_BUFFERS]; } Copies;
+
+static bool copy(const Array *array, const Arguments *given, Copies *copies, char **address) {
+    Tensor *tensor = &copies->tensors[array->argument], source = given->tensors[array->argument];
+    const Shape **shape = &copies->shapes[array->argument];
+    if (*tensor && !memcmp(*shape, &array->shape, sizeof **shape))
+        return !torch.torch_get_const_data_ptr(*tensor, address);
+    drop(tensor, 1);
+    *shape = &array->shape;
+    return allocate(*shape, given, tensor, address) && !torch.aoti_torch_copy_(*tensor, source, 0);
+}
+
+static bool replay(const Call *call, const Arguments *given, Copies *copies, Tensor *results) {
     char *buffers[MAX_BUFFERS] = {0};
     Tensor scratch[MAX_BUFFERS] = {0};
     void *stream, *label = NULL;
@@ -175,11 +188,12 @@ static bool replay(const Call *call, const Arguments *given, Tensor *results) {
     bool is_fine = true;
     for (const Array *array = call->arrays; is_fine && array < call->arrays + call->array_count; array++) {
         char *address = NULL;
-        if (array->shape.dims) {
+        if (array->shape.dims && array->argument >= 0) {
+            is_fine = copy(array, given, copies, &address);
+        } else if (array->shape.dims) {
             Tensor *tensor = array->result < 0 ? &scratch[array->buffer] : &results[array->result];
             drop(tensor, 1);  // the fallback leaves an undefined one for each result that it skips
-            is_fine = allocate(&array->shape, given, tensor, &address) &&
-                      (array->argument < 0 || !torch.aoti_torch_copy_(*tensor, given->tensors[array->argument], 0));
+            is_fine = allocate(&array->shape, given, tensor, &address);
         } else if (array->is_updated) {  // a lazy clone stops sharing its memory
             is_fine = !torch.aoti_torch_get_data_ptr(given->tensors[array->argument], &address);
         } else {
@@ -241,7 +255,7 @@ static void release(Held *held) {
 
 // Releases the arguments, also if PyTorch's kernel raises, unless Python is going to need them.
 static bool try_to_serve(const Operator *operator, const Arguments *given, Entry *entry, Tensor *results) {
-    static const Call *const no_calls[2];
+    static const Call *const no_calls[3];
     // Paused, since `_convolution` calls `cudnn_convolution`, which is ours too.
     __attribute__((cleanup(release))) Held held = {operator->kinds, given->values, entry, convtune_pause(true)};
     const Call *const *calls = entry ? entry->calls : no_calls;
@@ -249,7 +263,9 @@ static bool try_to_serve(const Operator *operator, const Arguments *given, Entry
     bool is_fine = true;
     if (operator->is_shared || (operator->fallback && !calls[0]))
         is_fine = (kernel || operator->is_shared) && operator->fallback(kernel, given, calls, results);
-    for (int i = 0; i < 2; i++) is_fine = is_fine && (!calls[i] || replay(calls[i], given, results));
+    Copies copies = {0};
+    for (int i = 0; i < 3; i++) is_fine = is_fine && (!calls[i] || replay(calls[i], given, &copies, results));
+    drop(copies.tensors, MAX_BUFFERS);
     if (!is_fine) held.kinds = "";
     else if (entry) entry->served++;
     return is_fine;

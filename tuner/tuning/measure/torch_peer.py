@@ -85,6 +85,8 @@ def _norm_call(problem: Norm, device: str) -> Call:
         shape = image if len(problem.shape(name)) > 1 else problem.shape(name)
         return _tensor(problem, name, shape, device).requires_grad_(is_differentiated) if is_present else None
 
+    if problem.kind == "bias":
+        return partial(torch.sum, operand("dy", True), [0, *range(2, len(image))])
     x, residual = operand("x", True, is_backward), operand("residual", problem.residual, is_backward)
     # A backward problem leaves out the parameters that it does not read, but its layer has them.
     has_weight = problem.weight or problem.parameter_gradients
