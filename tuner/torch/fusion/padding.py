@@ -13,7 +13,7 @@ from tuner.torch.fusion.graph import add_call
 from tuner.torch.fusion.operators import call_of
 from tuner.torch.fusion.patterns import Chain, value_of
 
-_MIN_ELEMENTS = 2**23  # on a GPU, for the copy that is saved to pay for the borders' launches
+_MIN_ELEMENTS = 2**25  # on a GPU, for the copy that is saved to pay for the borders' launches
 
 
 def _padded_concatenation(parts: Sequence[Tensor], axis: int, widths: Sequence[int], mode: str) -> Tensor:
