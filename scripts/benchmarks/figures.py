@@ -22,6 +22,7 @@ COLOURS = {
     "convtune": "#74b9e7",
     "convtune, fused": "#0b5c9c",
 }
+ON_H100 = "Fused speed-up on an H100"
 
 Row = dict[str, str]
 
@@ -43,6 +44,15 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]]) + "\n"
 
 
+def pivoted(corner: str, columns: Sequence[str], cells: dict[str, dict[str, str]]) -> str:
+    rows = ([name, *(row.get(column, "") for column in columns)] for name, row in cells.items())
+    return markdown([corner, *columns], rows)
+
+
+def step_name(row: Row) -> str:
+    return f"{row['model']}, {MODES[row['mode'].removesuffix('-compiled')]}"
+
+
 def large_model_times_ms() -> dict[str, dict[str, float]]:
     """For each model and mode, the time of each side that was measured."""
     sides = (
@@ -54,29 +64,35 @@ def large_model_times_ms() -> dict[str, dict[str, float]]:
     times_ms: dict[str, dict[str, float]] = defaultdict(dict)
     for side, name, column in sides:
         for row in read(name):
-            mode = MODES[row["mode"].removesuffix("-compiled")]
-            times_ms[f"{row['model']}, {mode}"][side] = float(row[column])
+            times_ms[step_name(row)][side] = float(row[column])
     return times_ms
 
 
+def speedup(row: Row) -> float:
+    return ratio(row, "pytorch_ms", "convtune_ms")
+
+
 def large_models_table() -> str:
-    rows = (
-        [step, *(f"{times_ms[side]:.1f}" if side in times_ms else "" for side in COLOURS)]
-        for step, times_ms in large_model_times_ms().items()
-    )
-    return markdown(["Milliseconds for a step", "Eager", "`torch.compile`", "convtune", "Fused"], rows)
+    cells: dict[str, dict[str, str]] = defaultdict(dict)
+    for step, times_ms in large_model_times_ms().items():
+        cells[step] = {side: f"{time_ms:.1f} ms" for side, time_ms in times_ms.items()}
+    for row in read("large-models-h100"):
+        cells[step_name(row)][ON_H100] = f"{speedup(row):.2f}"
+    return pivoted("Step", [*COLOURS, ON_H100], cells)
 
 
 def models_table() -> str:
+    columns = defaultdict(list)
+    for name, heading in (("models", "`{mode}`, fused"), ("models-enable-only-h100", "`{mode}`, on an H100")):
+        for row in read(name):
+            columns[heading.format(**row)].append(row)
     cells: dict[str, dict[str, str]] = defaultdict(dict)
-    speedups: dict[str, list[float]] = defaultdict(list)
-    for row in read("models"):
-        speedups[row["mode"]].append(speedup := ratio(row, "pytorch_ms", "convtune_ms"))
-        on_gpu = f" ({ratio(row, 'pytorch_gpu_ms', 'convtune_gpu_ms'):.2f})" if row["pytorch_gpu_ms"] else ""
-        cells[row["model"]][row["mode"]] = f"{speedup:.2f}{on_gpu}"
-    cells["Geomean"] = {mode: f"{geometric_mean(values):.2f}" for mode, values in speedups.items()}
-    rows = ([model, *(by_mode.get(mode, "") for mode in speedups)] for model, by_mode in cells.items())
-    return markdown(["Speed-up", *(f"`{mode}`" for mode in speedups)], rows)
+    for heading, rows in columns.items():
+        for row in rows:
+            on_gpu = row["pytorch_gpu_ms"] and f" ({ratio(row, 'pytorch_gpu_ms', 'convtune_gpu_ms'):.2f})"
+            cells[row["model"]][heading] = f"{speedup(row):.2f}{on_gpu}"
+    cells["Geomean"] = {name: f"{geometric_mean(map(speedup, rows)):.2f}" for name, rows in columns.items()}
+    return pivoted("Speed-up", list(columns), cells)
 
 
 def summary_table(groups: dict[str, list[Row]], heading: str, peer_column: str) -> str:
@@ -118,10 +134,10 @@ def draw(path: Path) -> None:
     axes, width = figure.subplots(), 0.21
     for place, (side, colour) in enumerate(COLOURS.items()):
         centres = [index + (place - 1.5) * width for index in range(len(steps))]
-        speedups = [times["eager PyTorch"] / times[side] if side in times else 0 for times in steps.values()]
-        bars = axes.bar(centres, speedups, width, color=colour, label=side)
-        axes.bar_label(bars, [f"{speedup:.1f}" if speedup else "" for speedup in speedups], fontsize=9)
-        for centre in (centre for centre, speedup in zip(centres, speedups, strict=True) if not speedup):
+        heights = [times["eager PyTorch"] / times[side] if side in times else 0 for times in steps.values()]
+        bars = axes.bar(centres, heights, width, color=colour, label=side)
+        axes.bar_label(bars, [f"{height:.1f}" if height else "" for height in heights], fontsize=9)
+        for centre in (centre for centre, height in zip(centres, heights, strict=True) if not height):
             axes.text(centre, 0.06, "not measured", rotation=90, ha="center", fontsize=7, color="#666666")
     axes.set_xticks(range(len(steps)), [step.replace(", ", "\n") for step in steps], fontsize=9)
     axes.set_ylabel("Speed-up over eager PyTorch")
