@@ -67,13 +67,11 @@ class PixelNorm(Solver[Norm]):
         return _tile(problem, config)[1] > 0
 
     def cost_us(self, problem: Norm, device: Device, config: Config) -> float:
-        """Short runs and idle threads waste bandwidth. Small blocks hide one another's barriers."""
+        """Short runs waste bandwidth. Many small blocks in an SM hide one another's barriers."""
         patch, (lanes, columns) = _Patch.of(problem, config["held"]), _tile(problem, config)
         run_bytes = patch.vector * problem.element_bytes * columns * (lanes if patch.channels_last else 1)
-        idle_share = 1 - lanes * columns / config["threads"]
-        waste = (
-            16 / run_bytes + 0.2 * idle_share + 0.1 * config["threads"] / _MAX_THREADS + 0.2 / config["held"]
-        )
+        splits_sectors = not patch.channels_last and run_bytes % 32 > 0
+        waste = 16 / run_bytes + 0.5 * splits_sectors + config["threads"] / 10_000 + config["held"] / 40
         return 2 + problem.total_bytes / device.bytes_per_us * (1 + waste)
 
     def plan(self, problem: Norm, device: Device, config: Config) -> Plan:
