@@ -87,15 +87,21 @@ def ranks(path):
 def kill_jobs(path):
     rng, records = random.Random(0), UserRecords(path)
 
-    def measure():
+    def measure(printer):
         while True:
-            records.store_job_result("gpu", "measured", TRIALS, 5)
+            if records.store_job_result("gpu", "measured", TRIALS, 5):
+                os.write(printer, b".")
 
-    for _ in range(30):
-        pid = in_child(measure)
+    for attempt in range(30):
+        printed, printer = os.pipe()
+        pid = in_child(lambda printer=printer: measure(printer))
+        os.close(printer)
+        if attempt >= 20:  # the first kills may land while the file is being migrated
+            assert select.select([printed], [], [], 60)[0] and os.read(printed, 1), "nothing was stored"
         time.sleep(rng.uniform(0, 0.03))
         os.kill(pid, signal.SIGKILL)
         os.waitpid(pid, 0)
+        os.close(printed)
         print(len(records.lookup("gpu", "measured").job_records), flush=True)
 
 
@@ -149,5 +155,5 @@ def test_a_job_that_is_killed_while_it_migrates_or_stores_loses_nothing(tmp_path
     database = Database(shutil.copy(Path(__file__).parent / "fixtures/schema-001.db", tmp_path))
     before = list(database.entries())
     counts = in_fresh_process(kill_jobs, database.path)
-    assert set(counts) <= {"0", "30"} and counts == sorted(counts) and counts[-1] == "30"
+    assert set(counts) <= {"0", "30"} and counts == sorted(counts) and counts[20] == "30"
     assert list(database.entries())[:-1] == before
