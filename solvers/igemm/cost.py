@@ -130,17 +130,13 @@ def _store_us(tiling: Tiling, fit: Fit) -> float:
         has_halo = gemm.shared_taps > 1 or gemm.slab
         run = gemm.positions[2] | gemm.axes[2].positions if has_halo else gemm.plane
         vector = min(vector, run & -run)  # the greatest power of two that divides it
-        if gemm.spreads:
-            vector = math.gcd(vector, 8 // epilogue.stored_bytes, gemm.positions[2])
-        elif gemm.axes[2].phase_stride > 1 and not epilogue.interleaves:
+        if gemm.axes[2].phase_stride > 1 and not epilogue.interleaves:
             vector, store_ns = 1, store_ns + fit.scattered_store_ns
     if gemm.patch:  # whose lines may be too short to fill a sector of 32 bytes
         vector = math.gcd(vector, store_run(gemm.problem, gemm.patch))
         line_bytes = gemm.patch.inner_channels * gemm.patch.sizes[2] * epilogue.stored_bytes
         is_scattered = gemm.result_is_channels_last and line_bytes < 32
         store_ns += fit.scattered_store_ns * is_scattered
-    if gemm.fills_zeros:
-        store_ns *= math.prod(gemm.problem.stride) / (1 + gemm.spreads)
     chunk_us = fit.chunk_us + fit.residual_chunk_us * epilogue.stages_residual
     stores_us = 128 * tiling.tile.accumulators / vector * store_ns / 1e3
     stores_us += tiling.tile.accumulators * fit.quantise_ns * gemm.problem.is_quantised / 1e3

@@ -15,7 +15,6 @@ from solvers.igemm.stems import Fold, fold_of, folded_weights, folded_x
 from solvers.igemm.tensors import Tensor, access
 from solvers.igemm.v4r1 import backward_axes, reads_dy_in_vectors
 from solvers.igemm.windows import Window, gathered_x, window_of, window_weights
-from solvers.igemm.zero_fill import ZERO_FILL, busy_axes, offsets_of_zeros
 from solvers.ops.conv import Conv
 from solvers.plan import round_up
 from solvers.solver import Config
@@ -52,7 +51,6 @@ class Gemm(NamedTuple):
     max_taps: int = 1  # of one
     phases: int = 1
     shared_taps: int = 1  # along the width, that read one load of A
-    fills_zeros: bool = False  # in place of the phases that have no taps (zero_fill.py)
 
     @property
     def gemm_count(self) -> int:
@@ -101,15 +99,6 @@ class Gemm(NamedTuple):
     def may_interleave(self) -> bool:
         """Whether phases would scatter their stores, so that a second pass may do better."""
         return self.phases > 1 and not self.result_is_channels_last
-
-    @property
-    def spreads(self) -> bool:
-        """Whether each stored vector has a zero after each of its pixels."""
-        return self.fills_zeros and not self.result_is_channels_last
-
-    @property
-    def zero_offsets(self) -> list[int]:
-        return offsets_of_zeros(self.problem, self.spreads) if self.fills_zeros else []
 
 
 def shareable_taps(problem: Conv) -> int:
@@ -293,6 +282,4 @@ def lower(problem: Conv, config: Config, skips_zero_blocks: bool = False) -> Gem
     if taps > 1:
         positions = gemm.positions if slab_axes else _halo_positions(problem, gemm.axes, 1)
         gemm = gemm._replace(shared_taps=taps, positions=positions)
-    if config["interleave"] == ZERO_FILL:
-        gemm = gemm._replace(axes=busy_axes(gemm.axes), phases=1, fills_zeros=True)
     return gemm

@@ -12,7 +12,6 @@ from solvers.igemm.passes import interleave_launch, pack_launch, reduce_launch
 from solvers.igemm.patches import DEPTH_TO_SPACE
 from solvers.igemm.tensors import Tensor, access
 from solvers.igemm.tiling import Tiling
-from solvers.igemm.zero_fill import ZERO_FILL
 from solvers.ops.conv import Conv
 from solvers.plan import Launch, Plan, activation_code, ceil_div, has_channel_terms
 from solvers.problem import MAX_SIZE
@@ -27,7 +26,7 @@ PARAMETERS = {
     "depth_bytes": (32, 64, 128),
     "shares_taps": (0, 1),
     "split_fill_percent": (0, 25, 50, 100, 200, 300),
-    "interleave": (0, 1, DEPTH_TO_SPACE, ZERO_FILL),
+    "interleave": (0, 1, DEPTH_TO_SPACE),
 }
 
 
@@ -192,8 +191,6 @@ def _choices(tiling: Tiling, store_vector: int) -> dict[str, int]:
         "stores_diagonal": gemm.is_wgrad and gemm.merged_groups > 1,
         "depth_to_space": gemm.patch is not None,
         "stores_across_lines": gemm.patch is not None and not gemm.result_is_channels_last,
-        "zero_stores": len(gemm.zero_offsets),
-        "spreads": gemm.spreads,
         "store_vector": compiled_store_vector(tiling, store_vector),
         "stage_bytes": tile.stage_bytes,
         "fixed_shared_bytes": pipeline.fixed_bytes,

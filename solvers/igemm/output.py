@@ -105,9 +105,7 @@ def weights_modes(tiling: Tiling, output: Output) -> list[Mode]:
 def compiled_store_vector(tiling: Tiling, vector: int) -> int:
     """0 where it runs along the pixels, so that it would change with their number."""
     gemm, epilogue = tiling.gemm, tiling.epilogue
-    is_scattered = (
-        gemm.axes[2].phase_stride > 1 and not (epilogue.interleaves or gemm.spreads) and vector == 1
-    )
+    is_scattered = gemm.axes[2].phase_stride > 1 and not epilogue.interleaves and vector == 1
     return 0 if gemm.patch or (epilogue.a_is_inner and not gemm.is_wgrad and not is_scattered) else vector
 
 
@@ -120,10 +118,7 @@ def _store_vector(tiling: Tiling, output: Output) -> int:
     multiples.append(8 if tiling.tile.n == 16 else 16)  # a chunk has a vector for each of 128 threads
     if gemm.patch:
         return math.gcd(*multiples, store_run(gemm.problem, gemm.patch))
-    if gemm.spreads:  # which doubles the vector. Each line of dx is twice its positions long
-        return math.gcd(multiples[0] // 2, gemm.axes[2].positions)
     multiples += [offset for axis in output.phases for offset in axis.values()]
-    multiples += gemm.zero_offsets
     a, b = [(limit, stride) for _, limit, stride in output.a_digits], [(gemm.b_channels, output.b_stride)]
     inner, outer = (a, b) if epilogue.a_is_inner else (b, a)
     outer += [(gemm.gemm_count, gemm.b_channels * output.b_stride), (tiling.grid.splits, output.split_stride)]
@@ -160,6 +155,5 @@ def output_param(tiling: Tiling, output: Output) -> dict[str, Any]:
         "b_stride": output.b_stride,
         "a_group": gemm.a_channels // gemm.merged_groups,
         "b_group": gemm.b_channels // gemm.merged_groups,
-        "zero_offsets": gemm.zero_offsets,
         "scatter": gemm.patch and scatter_param(gemm.problem, gemm.patch),
     }

@@ -16,7 +16,6 @@ from solvers.igemm.tiling import MAX_FP32_TERMS, Tiling
 from solvers.igemm.v4r1 import MAX_PHASES, has_too_many_phases
 from solvers.igemm.wgmma import WgmmaLoop
 from solvers.igemm.windows import window_refusal
-from solvers.igemm.zero_fill import ZERO_FILL, zero_fill_refusal
 from solvers.ops.conv import OPTIONAL_FEATURES, Conv
 from solvers.plan import Plan
 from solvers.solver import Applicability, Config, Solver, refuse
@@ -32,8 +31,6 @@ def _tiling(loop: MainLoop, problem: Conv, device: Device, items: tuple[tuple[st
     config = dict(items)
     to_space = config["interleave"] == DEPTH_TO_SPACE
     if to_space and (reason := patch_refusal(problem)):
-        raise Misfit(reason)
-    if config["interleave"] == ZERO_FILL and (reason := zero_fill_refusal(problem)):
         raise Misfit(reason)
     if not to_space and has_too_many_phases(problem):
         raise Misfit(f"only depth-to-space takes more than {MAX_PHASES} phases")

@@ -14,7 +14,6 @@ from solvers.igemm.tiles import Misfit
 from solvers.igemm.tiling import MIN_SPLIT_STEPS, Tiling
 from solvers.igemm.v4r1 import has_too_many_phases
 from solvers.igemm.windows import window_refusal
-from solvers.igemm.zero_fill import ZERO_FILL, zero_fill_refusal
 from solvers.ops.conv import Conv
 from solvers.plan import round_up
 from solvers.solver import Config
@@ -87,8 +86,6 @@ def _lowerings(loop: MainLoop, problem: Conv, parameters: Parameters) -> Iterato
         yield from _forms(loop, problem, parameters, first)
     if _suits_patches(problem):
         yield from _forms(loop, problem, parameters, first | {"interleave": DEPTH_TO_SPACE})
-    if not zero_fill_refusal(problem):
-        yield from _forms(loop, problem, parameters, first | {"interleave": ZERO_FILL})
     for axes in parameters.get("slab_axes", ())[1:]:
         if _suits_slabs(problem, axes):
             yield from _forms(loop, problem, {**parameters, "word_stages": ()}, first | {"slab_axes": axes})

@@ -104,14 +104,6 @@ PATHS = {
         "bwd-data-fp16-NCHW-n2-c40-k24-g1-i10x12-f3x3-p1x1-s2x2-d1x1-residual",
         {"STORES_ACROSS_LINES": 1},
     ),
-    "zero fill of channels first": (
-        "bwd-data-fp16-NCHW-n3-c72-k40-g1-i12x24-f1x1-p0x0-s2x2-d1x1",
-        {"SPREADS": 1, "ZERO_STORES": 1},
-    ),
-    "zero fill of channels last": (
-        "bwd-data-bf16-NDHWC-n2-c24-k72-g1-i4x6x10-f1x1x1-p0x0x0-s2x2x2-d1x1x1",
-        {"ZERO_STORES": 7},
-    ),
     "dw's taps transposed": (f"bwd-weights-fp16-NCHW-n9-c72-k24-g1-i14x14-{WINDOW}", {"TRANSPOSES_TAPS": 1}),
     "fp8 pieces that share their partial sums within a first step": (
         f"fwd-fp8-NHWC-n2-c256-k64-g1-i28x28-{WINDOW}-scale-outfp8",

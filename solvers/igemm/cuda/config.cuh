@@ -49,10 +49,6 @@ constexpr bool DEPTH_TO_SPACE = CFG_DEPTH_TO_SPACE;    // an index of B is a cha
 // Channels first has only one line of a patch together in memory, and then the next position's. So a warp's stores
 // take the same few indices of B from many positions.
 constexpr bool STORES_ACROSS_LINES = CFG_STORES_ACROSS_LINES;
-// Zero fill (zero_fill.py): each store is followed by so many of zeros, in place of the phases without taps.
-// With channels first it also SPREADS its vector to twice the length, with a zero after each pixel.
-constexpr int ZERO_STORES = CFG_ZERO_STORES;
-constexpr bool SPREADS = CFG_SPREADS;
 // Stores run along a column, as a tile's rows are nearest in memory: neighbours, or a stride apart in a phase.
 constexpr bool COLUMN_MAJOR = CFG_COLUMN_MAJOR;
 // The elements in one store to global memory. 0 where that follows the sizes, and is a run-time argument.

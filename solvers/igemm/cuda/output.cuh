@@ -21,7 +21,6 @@ struct Output {
   int top_limit, limits[3], b_channels, store_vector;
   i64 top_stride, strides[3], b_stride;
   Divisor a_group, b_group;  // STORES_DIAGONAL: the channels of one group
-  i64 zero_offsets[7];       // ZERO_STORES of them
   Scatter scatter;
 };
 

@@ -17,7 +17,7 @@ constexpr int CHUNK_INNER = COLUMN_MAJOR ? 64 : CHUNK_COLUMNS, CHUNK_LINES = COL
 constexpr int PITCH_BYTES = CHUNK_INNER * sizeof(Stored) + (sizeof(Stored) == 4 && !COLUMN_MAJOR ? 32 : 16);
 constexpr int CHUNK_BYTES = CHUNK_LINES * PITCH_BYTES, STAGED_CHUNKS = STAGING_BYTES / CHUNK_BYTES;
 // At most 16 bytes, and a chunk has a vector for each of 128 threads.
-constexpr int WIDEST_STORE = (sizeof(Stored) == 1 && TILE_N == 16 || SPREADS ? 8 : 16) / sizeof(Stored);
+constexpr int WIDEST_STORE = (sizeof(Stored) == 1 && TILE_N == 16 ? 8 : 16) / sizeof(Stored);
 // stmatrix moves 16-bit values, so bytes go in pairs. That shuffles the 16 bytes of each line of a 16 x 16 block,
 // which is cheap to undo where they are one store. A residual would arrive unshuffled.
 constexpr bool SHUFFLES_BYTES = sizeof(Stored) == 1 && STORE_VECTOR == 16 && !RESIDUAL;
@@ -104,28 +104,11 @@ struct TileEpilogue {
   }
 
   template <int VECTOR>
-  static DEVICE auto spread(const Moved<VECTOR>& dense) {
-    if constexpr (SPREADS) {
-      Vector<Stored, 2 * VECTOR> spaced = {};
-#pragma unroll
-      for (int i = 0; i < VECTOR; ++i) spaced.values[2 * i] = dense.values[i];
-      return spaced;
-    } else {
-      return dense;
-    }
-  }
-
-  template <int VECTOR>
   DEVICE void store_chunk(u32 number) const {
     using StoredVector = Moved<VECTOR>;
     Stored* const result = reinterpret_cast<Stored*>(output.result);
     const auto store = [&](StoredVector*, i64 offset, const StoredVector& loaded) {
-      using Written = decltype(spread<VECTOR>(loaded));
-      if (!is_stored(offset)) return;
-      Stored* const to = result + unmarked(offset);
-      *reinterpret_cast<Written*>(to) = spread<VECTOR>(loaded);
-#pragma unroll
-      for (int i = 0; i < ZERO_STORES; ++i) *reinterpret_cast<Written*>(to + output.zero_offsets[i]) = {};
+      if (is_stored(offset)) *reinterpret_cast<StoredVector*>(result + unmarked(offset)) = loaded;
     };
     const auto load = [](StoredVector* staged, i64) {
       if constexpr (SHUFFLES_BYTES) return unshuffled(*staged);
