@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from solvers.igemm.axes import Axes
 from solvers.igemm.packing import Columns, Packer, padded_channels
+from solvers.igemm.stems import is_stem
 from solvers.igemm.tensors import ACCESS_BYTES, Mode, Tensor, access, coalesce
 from solvers.igemm.v4r1 import backward_axis
 from solvers.ops.conv import Conv
@@ -65,8 +66,9 @@ def patch_refusal(problem: Conv) -> str | None:
         return f"depth-to-space would pad the filter with zeros to over {MAX_ZERO_FACTOR} times its size"
     axes = list(zip(problem.filter, problem.dilation, problem.stride, problem.output, strict=True))
     overlaps = any([size > 1 and (taps - 1) * step >= stride for taps, step, stride, size in axes])
-    if not overlaps and any([stride > 1 and (taps % stride or step > 1) for taps, step, stride, _ in axes]):
-        return "windows do not overlap, and depth-to-space would spread a NaN to the pixels between them"
+    has_zeros = any([stride > 1 and (taps % stride or step > 1) for taps, step, stride, _ in axes])
+    if has_zeros and not (overlaps and (is_stem(problem) or problem.groups > 1)):
+        return "depth-to-space's zeros would spread a NaN, as only stems and groups with overlap may"
     if max(products * problem.c, *map(math.prod, zip(patch.taps, patch.steps, strict=True))) > MAX_COUNT:
         return "depth-to-space counts the weights' rows and the filter's span in 32 bits"
     return None

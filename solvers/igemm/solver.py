@@ -65,6 +65,8 @@ class ImplicitGemm(Solver[Conv]):
             return refuse(reason)
         if problem.dtype == "fp8" and device.compute_capability < 89:
             return refuse("fp8 needs the tensor cores of sm_89 or later")
+        if problem.c == problem.groups > 1 and problem.direction != "bwd-weights":
+            return refuse("merging a depthwise layer's groups would spread a NaN across its channels")
         needs_patches = has_too_many_phases(problem)
         if needs_patches and (reason := patch_refusal(problem)):
             return refuse(f"the strides add up to more than {MAX_PHASES} phases, and {reason}")

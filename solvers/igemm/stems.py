@@ -21,10 +21,13 @@ class Fold(NamedTuple):
     filter: tuple[int, int, int]  # what is left of it
 
 
+def is_stem(problem: Conv) -> bool:
+    return problem.groups == 1 and problem.c <= access(problem)
+
+
 def fold_of(problem: Conv) -> Fold | None:
     depth, height, width = problem.filter
-    is_stem = problem.groups == 1 and problem.c <= access(problem) and problem.direction != "bwd-data"
-    if not is_stem or width == 1 or problem.dilation[2] > 1:
+    if not is_stem(problem) or problem.direction == "bwd-data" or width == 1 or problem.dilation[2] > 1:
         return None
     lines = min(height, problem.stride[1]) if problem.dilation[1] == 1 else 1
     # Past a window's end lies the next one, whose NaN would survive the zero weights there. So where windows

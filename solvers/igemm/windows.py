@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from solvers.igemm.packing import Columns, Packer, is_exact_fp32, padded_channels
+from solvers.igemm.stems import is_stem
 from solvers.igemm.tensors import ACCESS_BYTES, Tensor, access
 from solvers.ops.conv import Conv
 from solvers.plan import Pointer, ceil_div, round_up
@@ -65,8 +66,9 @@ def window_refusal(problem: Conv) -> str | None:
     window = window_of(problem)
     if window.word * problem.element_bytes < MIN_WORD_BYTES:
         return f"x's address, its rows and the stride along them must be multiples of {MIN_WORD_BYTES} bytes"
-    if window.has_gaps and problem.direction == "fwd" and problem.filter[2] <= problem.stride[2]:
-        return "words that reach past a window would bring in a neighbouring patch's NaN"
+    may_spread = is_stem(problem) and problem.filter[2] > problem.stride[2]
+    if window.has_gaps and problem.direction == "fwd" and not may_spread:
+        return "words that reach past a window would spread a NaN, as only a stem with overlap may"
     if max(*problem.pad[:2], ceil_div(problem.pad[2] * window.pixel, window.word)) > MAX_OVERHANG:
         return f"a window may stick out of x by {MAX_OVERHANG} lines or words, which is counted in four bits"
     if problem.size_bytes("x") > MAX_X_BYTES or window.channels > MAX_CHANNELS:

@@ -101,7 +101,7 @@ PATHS = {
     ),
     "slabs by TMA": (f"fwd-bf16-NHWC-n3-c72-k24-g1-i10x14-{WINDOW}", {"SLABS": 1}),
     "depth-to-space of patches that start with dx": (
-        "bwd-data-fp16-NCHW-n2-c40-k24-g1-i10x12-f3x3-p1x1-s2x2-d1x1-residual",
+        "bwd-data-fp16-NCHW-n2-c40-k24-g2-i10x12-f3x3-p1x1-s2x2-d1x1-residual",
         {"STORES_ACROSS_LINES": 1},
     ),
     "dw's taps transposed": (f"bwd-weights-fp16-NCHW-n9-c72-k24-g1-i14x14-{WINDOW}", {"TRANSPOSES_TAPS": 1}),

@@ -1,4 +1,4 @@
-"""Where windows do not overlap, a NaN reaches just the results that depend on it."""
+"""A NaN reaches just the results that depend on it: in dense and depthwise layers, and in separate patches."""
 
 import numpy as np
 import pytest
@@ -16,6 +16,9 @@ LAYERS = {
     "the gradient of patches": "bwd-data-bf16-NCHW-n2-c3-k16-g1-i14x22-f4x4-p1x1-s4x4-d1x1",
     "the gradient of patches with gaps": "bwd-data-bf16-NCHW-n2-c3-k16-g1-i12x20-f3x3-p0x0-s4x4-d1x1",
     "the filter's gradient": "bwd-weights-bf16-NCHW-n2-c3-k16-g1-i12x20-f3x3-p0x0-s4x4-d1x1",
+    "strided, channels first": "fwd-bf16-NCHW-n2-c16-k16-g1-i12x20-f3x3-p1x1-s2x2-d1x1",
+    "its gradient": "bwd-data-bf16-NCHW-n2-c16-k16-g1-i12x20-f3x3-p1x1-s2x2-d1x1",
+    "depthwise": "fwd-bf16-NHWC-n2-c16-k16-g16-i12x60-f3x17-p1x8-s1x1-d1x1",
     "frames of a signal": "fwd-fp32-NCHW-n2-c1-k8-g1-i1x400-f1x17-p0x0-s1x20-d1x1",
 }
 
@@ -29,7 +32,7 @@ def plans(problem):
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_a_nan_stays_in_its_patch(name):
+def test_a_nan_does_not_spread(name):
     problem = Problem.parse(LAYERS[name])
     operands = random_operands(problem)
     spoiled = operands["y" if problem.direction == "bwd-data" else "x"]

@@ -22,7 +22,7 @@ LAYERS = {
         "fp16-NDHWC-n1-c4-k10-g2-i7x6x11-f3x2x4-p1x0x5-s2x1x3-d1x2x2-bias",
         False,
     ),
-    "patches that start with dx": ("fp16-NCHW-n2-c24-k16-g1-i7x16-f3x5-p1x3-s2x2-d1x1-bias", False),
+    "patches that start with dx": ("fp16-NCHW-n2-c24-k16-g2-i7x16-f3x5-p1x3-s2x2-d1x1-bias", False),
     "dx within one patch": ("fp16-NCHW-n1-c2-k16-g1-i1x30-f1x200-p0x90-s1x200-d1x1", False),
 }
 
@@ -42,7 +42,7 @@ def test_layer(name, solver):
 @pytest.mark.parametrize(("window", "store_vector"), [("f3x3-p1x1", 2), ("f2x2-p0x0", 2), ("f4x4-p1x1", 1)])
 def test_a_stride_of_two_stores_pairs_unless_that_takes_a_further_tap(window, store_vector):
     solver = select("igemm-v4r1-bwd-data")[0]
-    problem = Problem.parse(f"bwd-data-fp16-NCHW-n2-c64-k64-g1-i16x16-{window}-s2x2-d1x1")
+    problem = Problem.parse(f"bwd-data-fp16-NCHW-n2-c64-k64-g2-i16x16-{window}-s2x2-d1x1")
     config = next(each for each in solver.candidates(problem, H100) if each["interleave"] == DEPTH_TO_SPACE)
     assert solver.plan(problem, H100, config).steps[-1].params["output"]["store_vector"] == store_vector
 

@@ -12,6 +12,7 @@ pytestmark = needs_compiler
 TURING = dataclasses.replace(A100, compute_capability=75)
 SMALL = "fp16-NHWC-n1-c16-k16-g1-i4x4-f3x3-p1x1-s1x1-d1x1"
 FWD, BWD = "fwd-fp16-NHWC-n1-c16-k16-g1", "bwd-data-fp16-NHWC-n1-c16-k16-g1"
+STEM_BWD = "bwd-data-fp16-NHWC-n1-c8-k16-g1"
 FWD_3D = "fwd-fp16-NDHWC-n1-c16-k16-g1"
 
 RULES = {
@@ -19,6 +20,7 @@ RULES = {
         Rule("computes fwd", f"fwd-{SMALL}", f"bwd-data-{SMALL}"),
         Rule("sm_80 or later", f"fwd-{SMALL}", f"fwd-{SMALL}", A100, TURING),
         Rule("sm_80 or later", f"fwd-{SMALL}", f"fwd-{SMALL}", A100, CPU),
+        Rule("across its channels", f"fwd-{SMALL}".replace("g1", "g8"), f"fwd-{SMALL}".replace("g1", "g16")),
         Rule(
             "pixels in 32 bits",
             f"{FWD}-i1x1073217535-f1x1-p0x0-s1x1-d1x1",
@@ -58,12 +60,16 @@ RULES = {
     "igemm-v4r1-bwd-data": [
         Rule("computes bwd-data", f"bwd-data-{SMALL}", f"fwd-{SMALL}"),
         Rule("72 phases", f"{BWD}-i1x200-f1x3-p0x0-s1x70-d1x1", f"{BWD}-i1x200-f1x3-p0x0-s1x71-d1x1"),
-        Rule("over 8 times", f"{BWD}-i1x200-f1x20-p0x0-s1x80-d1x5", f"{BWD}-i1x200-f1x20-p0x0-s1x81-d1x5"),
+        Rule(
+            "over 8 times",
+            f"{STEM_BWD}-i1x200-f1x20-p0x0-s1x80-d1x5",
+            f"{STEM_BWD}-i1x200-f1x20-p0x0-s1x81-d1x5",
+        ),
         Rule("spread a NaN", f"{BWD}-i1x200-f1x80-p0x0-s1x80-d1x1", f"{BWD}-i1x200-f1x79-p0x0-s1x80-d1x1"),
         Rule(
             "the weights' rows",
             f"{BWD}-i1x67108864-f1x33554432-p0x0-s1x1024-d1x1",
-            f"{BWD}-i1x67108864-f1x33554433-p0x0-s1x1024-d1x1",
+            f"{BWD}-i1x67108864-f1x33555456-p0x0-s1x1024-d1x1",
         ),
     ],
     "igemm-v4r1-bwd-data-wgmma": [

@@ -21,7 +21,7 @@ solver_and_config = partial(hopper_config, windows=1, word_stages=3, depth_bytes
     [
         ("one group", "c3-k16-g1", "c4-k16-g1", "c4-k16-g2"),
         ("run of several pixels", "f3x3", "f3x4", "f3x1"),
-        ("neighbouring patch's NaN", "f3x3-p1x1", "f3x2-p1x0", "f3x2-p1x1"),
+        ("spread a NaN", "f3x3-p1x1", "f3x2-p1x0", "f3x2-p1x1"),
         ("run of several pixels", "d1x1", "d2x1", "d1x2"),
         ("multiples of 4 bytes", "i20x20", "i21x20", "i20x21"),
         ("multiples of 4 bytes", "s2x2", "s1x2", "s2x1"),

@@ -1,4 +1,4 @@
-"""A solver that gains a parameter keeps its records."""
+"""A solver that gains a parameter, or loses a value, keeps its records."""
 
 from dataclasses import replace
 
@@ -6,7 +6,7 @@ import pytest
 
 import tuner
 from perfdb import Database, Entry, Record, Search, Trial
-from solvers.device import CPU
+from solvers.device import CPU, named_device
 from solvers.registry import all_solvers
 from tuner import settings
 from tuner.cli import main
@@ -48,3 +48,17 @@ def test_the_old_record_is_only_invalid_without_a_default(stored, monkeypatch, c
     monkeypatch.setattr(type(SOLVER), "defaults", {})
     main(["db", "check", "--json"])
     assert "invalid" in capsys.readouterr().out
+
+
+def test_a_record_that_names_a_deleted_path_yields_to_the_next():
+    problem = tuner.Problem.parse("bwd-data-fp16-NHWC-n3-c64-k64-g1-i14x14-f1x1-p0x0-s2x2-d1x1")
+    solver, h100 = all_solvers()["igemm-v4r1-bwd-data-wgmma"], named_device("h100")
+    config = solver.default_config(problem, h100)
+    zero_fill, runner_up = (
+        Record(solver=solver.name, solver_version=solver.version, config=stored, time_us=time_us)
+        for stored, time_us in (({**config, "interleave": 3}, 5.0), (config, 6.0))
+    )
+    Database(settings.current().db).store(Entry(h100.name, problem.key, (zero_fill, runner_up)))
+    settings.renew()
+    with tuner.options(find_mode="db-only"):
+        assert [solution.time_us for solution in tuner.find(problem, h100)] == [6.0]
