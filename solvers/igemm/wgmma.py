@@ -121,11 +121,11 @@ class WgmmaLoop(MainLoop):
         *((64, tile_n, 1, ALONE) for tile_n in (16, 32, 64, 96, 192)),
         *((64, tile_n, 1, PINGPONG) for tile_n in (128, 256)),
         *((128, tile_n, 1, PINGPONG) for tile_n in (16, 64, 128, 192)),
-        *((128, tile_n, 2, ALONE) for tile_n in (64, 96, 128, 192)),
-        (256, 32, 2, ALONE),
+        *((128, tile_n, 2, ALONE) for tile_n in (64, 96, 128, 192, 256)),
+        *((256, tile_n, 2, ALONE) for tile_n in (32, 160)),
     ]
     # One warpgroup promotes its partial sums while the other has the tensor cores.
-    likely_fp8_tiles: ClassVar = [(256, 128, 2, ALONE), (128, 256, 2, ALONE), (64, 128, 1, TWO_BLOCKS)]
+    likely_fp8_tiles: ClassVar = [(256, 128, 2, ALONE), (64, 128, 1, TWO_BLOCKS)]
 
     def device_refusal(self, device: Device) -> str | None:
         return None if device.compute_capability == 90 else "needs Hopper's wgmma and TMA (sm_90)"
