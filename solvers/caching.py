@@ -13,9 +13,9 @@ class cached_property(Generic[Value]):
     """
 
     def __init__(self, compute: Callable[[Any], Value]) -> None:
-        self._compute, self.__doc__ = compute, compute.__doc__
+        self._compute, self._name, self.__doc__ = compute, compute.__name__, compute.__doc__
 
     def __get__(self, instance: Any, owner: type | None = None) -> Value:
         if instance is None:
             return self  # type: ignore[return-value]
-        return vars(instance).setdefault(self._compute.__name__, self._compute(instance))
+        return instance.__dict__.setdefault(self._name, self._compute(instance))

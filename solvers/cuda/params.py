@@ -144,9 +144,14 @@ def _write_fields(packed: PackedParams, offset: int, kind: _Type, values: Any) -
         if (value := values[name]) is None:
             continue
         if not length:
-            _write(packed, offset + start, member, value)
+            (_write_fields if member.fields else _write)(packed, offset + start, member, value)
         elif len(value) > length:
             raise ValueError(f"{kind.name}.{name} holds {length} entries, not {len(value)}")
+        elif member.name in _PLAIN_FORMATS and None not in value:
+            entries = map(_divisor, value) if member.name == "Divisor" else value
+            struct.pack_into(
+                "<" + _PLAIN_FORMATS[member.name] * len(value), packed.data, offset + start, *entries
+            )
         else:
             for index, entry in enumerate(value):
                 if entry is not None:

@@ -339,7 +339,7 @@ class Conv(Problem):
     def without_sizes(self) -> Hashable:
         return _all_but_sizes(self)
 
-    @property
+    @cached_property
     def size(self) -> int:
         return self.n * math.prod(self.input)
 

@@ -105,12 +105,13 @@ def _padding(options: Options, spans: Sequence[int], stride: Sequence[int]) -> t
     padding = options.padding
     if not isinstance(padding, str):
         ends = padding, padding if options.padding_after is None else options.padding_after
-        if _is_sequence(padding) and any(map(_is_sequence, padding)):
+        if _is_sequence(padding) and not {int}.issuperset(map(type, padding)):
             pairs = [entry if _is_sequence(entry) else (entry, entry) for entry in padding]
             if any(len(pair) != 2 for pair in pairs):
                 raise ValueError(f"padding must give an axis one integer or a pair, not {padding!r}")
             ends = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-        before, after = (_per_axis("padding", end, len(spans), 0) for end in ends)
+        before = _per_axis("padding", ends[0], len(spans), 0)
+        after = before if ends[1] is ends[0] else _per_axis("padding", ends[1], len(spans), 0)
         return list(before), [sum(pair) for pair in zip(before, after, strict=True)]
     if padding not in ("same", "valid"):
         raise ValueError(f'padding must be "same", "valid" or integers, not {padding!r}')
@@ -238,6 +239,8 @@ def describe_convolution(
         copied["bias"] = Dense(operands["bias"].shape, False, "fp32")  # as 8-bit layers add it
     scalars = {name: _scalar(name, getattr(options, name)) for name in SCALARS}
     results = {problem.result: Dense(shapes[problem.result], channels_last, problem.result_dtype)}
-    dtypes = {name: operand.dtype for name, operand in operands.items() if name in NORM_BUFFERS}
-    adapt = partial(with_norm, problem=problem, dtypes=dtypes) if has_norm else None
+    adapt = None
+    if has_norm:
+        dtypes = {name: operand.dtype for name, operand in operands.items() if name in NORM_BUFFERS}
+        adapt = partial(with_norm, problem=problem, dtypes=dtypes)
     return Call(problem, library, operands, results, copied, scalars, adapt, problem.deterministic)

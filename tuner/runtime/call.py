@@ -162,12 +162,15 @@ class BoundCall:
     def __call__(self, arrays: Arrays, momentum: float = 0.0) -> Arrays:
         """Gives the results by name, among other arrays. A result that is among `arrays` is written there."""
         call, library, main = self.call, self.call.library, self.call.problem.result
+        updated = call.problem.updated
         with library.scope(call.ordinal, self.label):
             used = dict(arrays)
-            for name in arrays.keys() & {"out", *call.problem.updated}:
+            for name in updated:
                 library.will_write(arrays[name])
-            if "out" in arrays and self._can_write(arrays):
-                used[main] = arrays["out"]
+            if "out" in arrays:
+                library.will_write(arrays["out"])
+                if self._can_write(arrays):
+                    used[main] = arrays["out"]
             made: list[Any] = []
             for name, allocate in self._allocators.items():
                 if name not in used or name in call.copied:
@@ -176,7 +179,7 @@ class BoundCall:
                         library.copy(made[-1], arrays[name])
                     used[name] = made[-1]
             addresses = [library.address(used[name]) if name in used else 0 for name in call.problem.buffers]
-            if call.problem.updated:
+            if updated:
                 addresses += struct.unpack("I", struct.pack("f", momentum))
             self.program(tuple(addresses), call.stream())
             if "out" in arrays:

@@ -85,6 +85,8 @@ def decide(problem: Problem, device: Device, facts: Facts) -> Decision:
 def decide_companion(problem: Problem, device: Device, facts: Facts) -> Decision:
     """For a small kernel with nothing to choose, such as a bias's gradient, that runs only beside another of
     ours. It is part of that layer's call, so it has no records, misses or row in `usage()` of its own."""
+    if _has_choice(facts) and not facts.stored.ships_for_architecture:
+        return Decision(None, f"no kernel has been checked on {device.name}")
     for solver in registry.applicable(problem, device, facts.settings.only_solver):
         only = Solution(solver.name, {}, None, "predicted", problem, device)
         if solver.parameters or only.identity in facts.failures or not only.fits(facts.settings):

@@ -127,8 +127,8 @@ static void release_arguments(const char *kinds, const Value *values) {
         if (*kinds == 'A') torch.torch_list_size(value, &count);
         for (size_t i = 0; i < count; i++)
             if (!torch.torch_list_get_item(value, i, &tensor)) torch.aoti_torch_delete_tensor_object((Tensor)tensor);
-        if (value && strchr("Tt", *kinds)) torch.aoti_torch_delete_tensor_object((Tensor)value);
-        if (value && strchr("LlAF", *kinds)) torch.torch_delete_list(value);
+        if (value && (*kinds == 'T' || *kinds == 't')) torch.aoti_torch_delete_tensor_object((Tensor)value);
+        else if (value && *kinds != 'N' && *kinds != 'M') torch.torch_delete_list(value);
         if (is_optional) torch.operator_delete((void *)*values);
     }
 }
@@ -245,24 +245,27 @@ static void ask_python(const Operator *operator, Value *stack) {
 
 // ---- The kernel.
 
-typedef struct { const char *kinds; const Value *values; Entry *entry; bool was_paused; } Held;
+typedef struct { const char *kinds; const Value *values; Entry *entry; } Held;
 
 static void release(Held *held) {
-    convtune_pause(held->was_paused);
     if (held->entry) held->entry->users--;
     release_arguments(held->kinds, held->values);
 }
 
+static void restore_pause(bool *was_paused) { convtune_pause(*was_paused); }
+
 // Releases the arguments, also if PyTorch's kernel raises, unless Python is going to need them.
 static bool try_to_serve(const Operator *operator, const Arguments *given, Entry *entry, Tensor *results) {
     static const Call *const no_calls[3];
-    // Paused, since `_convolution` calls `cudnn_convolution`, which is ours too.
-    __attribute__((cleanup(release))) Held held = {operator->kinds, given->values, entry, convtune_pause(true)};
+    __attribute__((cleanup(release))) Held held = {operator->kinds, given->values, entry};
     const Call *const *calls = entry ? entry->calls : no_calls;
     void *kernel = operator->pytorch_kernels[given->device_type != DEVICE_CPU];
     bool is_fine = true;
-    if (operator->is_shared || (operator->fallback && !calls[0]))
+    if (operator->is_shared || (operator->fallback && !calls[0])) {
+        // Paused, since `_convolution` calls `cudnn_convolution`, which is ours too.
+        __attribute__((cleanup(restore_pause))) bool was_paused = convtune_pause(true);
         is_fine = (kernel || operator->is_shared) && operator->fallback(kernel, given, calls, results);
+    }
     Copies copies = {0};
     for (int i = 0; i < 3; i++) is_fine = is_fine && (!calls[i] || replay(calls[i], given, &copies, results));
     drop(copies.tensors, MAX_BUFFERS);
@@ -286,7 +289,7 @@ static void serve(const Operator *operator, Value *stack) {
     bool is_off = operator->fallback && policy % (1 << LEVEL_BITS) == LEVEL_OFF;
     Entry *entry = has_key && !is_off ? look_up(&given, &key) : NULL;
     if (has_key && (entry || is_off) && try_to_serve(operator, &given, entry, results)) {
-        missed.count = -1;
+        if (!operator->missed && !results[0]) missed.count = -1;
     } else {
         drop(results, MAX_RESULTS);
         memcpy(missed.words, key.words, key.count * sizeof *key.words);
