@@ -1,5 +1,6 @@
 #!/usr/bin/env python3
-"""Draw the README's chart, and rewrite the tables of docs/performance.md, from the CSV files in results/.
+"""Draw the README's chart, and rewrite the tables of docs/performance.md, from the CSV files in results/
+and from the shipped records.
 
     python scripts/benchmarks/figures.py
 
@@ -10,8 +11,14 @@ import csv
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import geometric_mean
+from typing import Any
+
+from perfdb import ShippedRecords
+from solvers.device import named_device
+from tuner.workloads import read_workload, suite_names
 
 RESULTS = Path(__file__).with_name("results")
 PAGE = Path(__file__).parents[2] / "docs" / "performance.md"
@@ -24,7 +31,7 @@ COLOURS = {
 }
 ON_H100 = "Fused speed-up on an H100"
 
-Row = dict[str, str]
+Row = dict[str, Any]
 
 
 def read(name: str) -> list[Row]:
@@ -95,11 +102,11 @@ def models_table() -> str:
     return pivoted("Speed-up", list(columns), cells)
 
 
-def summary_table(groups: dict[str, list[Row]], heading: str, peer_column: str) -> str:
+def summary_table(groups: dict[str, list[Row]], heading: str) -> str:
     """A line for each group of layers."""
     rows = []
     for name, layers in groups.items():
-        speedups = [ratio(layer, peer_column, "convtune_us") for layer in layers]
+        speedups = [ratio(layer, "pytorch_us", "convtune_us") for layer in layers]
         floors = geometric_mean(ratio(layer, "convtune_us", "floor_us") for layer in layers)
         figures = geometric_mean(speedups), min(speedups), floors
         rows.append([name, str(len(layers)), *(f"{figure:.2f}" for figure in figures)])
@@ -110,10 +117,30 @@ def norms_table() -> str:
     kinds = defaultdict(list)
     for row in read("norms"):
         kinds[re.split(r"[\d ]", row["case"])[0]].append(row)
-    return summary_table(kinds, "Norm", "pytorch_us")
+    return summary_table(kinds, "Norm")
 
 
-TABLES = {"large-models": large_models_table, "models": models_table, "norms": norms_table}
+def suites_table() -> str:
+    shipped, h100 = ShippedRecords(), named_device("h100")
+    suites = {f"`{name}`": read_workload([name]).problems for name in suite_names() if name != "demo"}
+    suites["`resnet50-nhwc` in TF32"] = [
+        replace(p, dtype="fp32", tf32=True) for p in suites["`resnet50-nhwc`"]
+    ]
+    rows = defaultdict(list)
+    for name, problems in suites.items():
+        for problem in problems:
+            entry = shipped.lookup(h100.name, problem.key)
+            times = {"pytorch_us": entry.torch_us, "convtune_us": entry.records[0].time_us}
+            rows[name].append(times | {"floor_us": problem.floor_us(h100)})
+    return summary_table(rows, "Suite")
+
+
+TABLES = {
+    "large-models": large_models_table,
+    "models": models_table,
+    "norms": norms_table,
+    "suites": suites_table,
+}
 
 
 def with_tables(page: str) -> str:
