@@ -122,6 +122,6 @@ def windows_param(problem: Conv, window: Window, padded_plane: int) -> dict[str,
         "reach": reach,
         "last_start": [size - 1 - span for size, span in zip(sizes, reach, strict=True)],
         "image_bytes": image,
-        "channel_bytes": channel if pixel == 1 else 0,
+        "channel_bytes": 0 if problem.channels_last else channel,  # even a word of padding must be aligned
         "stride_bytes": strides[:2],
     }

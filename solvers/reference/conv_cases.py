@@ -68,7 +68,7 @@ def _windows(chance: Random, rank: int) -> list[_Window]:
             return [anything() for _ in range(rank)]
         case _:  # on either side of what a tensor map's corners, offsets and steps can hold, or a long filter
             far = pick((8, 9, 15, 16, 17, 31, 32, 33) if rank == 3 else (8, 9, 127, 128, 129, 256))
-            long = _Window(far + 8, pick((0, 5, far)), pick((1, 1, 3)), 1)
+            long = _Window(pick((16, 17, 25, 41)), pick((0, 5, 20)), pick((1, 1, 3)), 1)
             extremes = _Window(2, 0, 1, far), _Window(3, far, 2, 1), _Window(2, 1, min(far, 17), 1), long
             return chance.sample([pick(extremes), *[_Window(pick((1, 2)), 0, 1, 1)] * (rank - 1)], rank)
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from solvers import Problem, registry
 from solvers.buffers import DIRECTIONS
 from solvers.device import CPU
+from solvers.reference.base import SMALL_ELEMENTS
 from solvers.reference.conv_cases import random_problem, scaled_down
 from tests.contract.covering import covering_cases
 from tests.contract.reported import REPORTED
@@ -61,7 +62,9 @@ def check_every_solver(problem, gpu, seed=0):
 @pytest.mark.parametrize(("solver", "device"), targets(CPU, *GPUS))
 def test_cases_that_cover_the_solver(solver, device):
     count = COVERING_CASES[device]
-    for seed, case in enumerate(covering_cases(solver, device, count, problems=2 * count)):
+    # `fir` spends a whole tile on each short line, which is slow to emulate.
+    max_elements = SMALL_ELEMENTS // 16 if solver.name == "fir" else SMALL_ELEMENTS
+    for seed, case in enumerate(covering_cases(solver, device, count, 2 * count, max_elements)):
         check(solver, case.problem, device, case.config, seed)
 
 

@@ -1,4 +1,4 @@
-"""A NaN reaches just the results that depend on it: in dense and depthwise layers, and in separate patches."""
+"""A NaN reaches just the results that depend on it, in dense and depthwise layers and in separate patches."""
 
 import numpy as np
 import pytest

@@ -49,7 +49,8 @@ def test_random_geometries():
     chance, plain = Random(0), dict(bias=False, residual=False, scale=False, activation=None, out_dtype=None)
     plain |= dict(dtype="fp16", alignment_bytes=16)
     drawn = (replace(random_problem(chance, 2**12), **plain) for _ in itertools.count())
-    for problem in itertools.islice((each for each in drawn if not window_refusal(each)), 16):
+    taken = (problem for problem in drawn if solver_and_config(problem)[0].is_applicable(problem, H100))
+    for problem in itertools.islice(itertools.filterfalse(window_refusal, taken), 16):
         solver, config = solver_and_config(problem)
         check(solver, problem, H100, config)
 
@@ -59,3 +60,11 @@ def test_a_patch_embedding_is_one_launch_with_no_workspace():
     solver, config = solver_and_config(problem)
     plan = solver.plan(problem, H100, config)
     assert (len(plan.steps), plan.workspace_bytes) == (1, 0)
+
+
+@needs_compiler
+@pytest.mark.parametrize("direction", ["fwd", "bwd-weights"])
+def test_words_past_a_window_are_aligned_with_one_channel_last(direction):
+    problem = Problem.parse(f"{direction}-bf16-NHWC-n5-c1-k32-g1-i1x14-f1x7-p0x3-s1x2-d1x1")
+    solver, config = solver_and_config(problem)
+    check(solver, problem, H100, config)
