@@ -38,9 +38,11 @@ class Norm:
         self._forward = self._call("fwd", self.names)
         self._has_asked_for_backward = self._is_asking = False
         given, has_residual = set(self.names), "residual" in self.names and self.activation is not None
-        # What the backward kernel reads besides x and dy. A ReLU after a residual takes its mask from y.
+        # What the backward kernel reads besides x and dy. A ReLU takes its mask from y after a residual,
+        # and after running statistics, which may have moved by then.
         statistics = ("mean", "inverse_deviation") if self.training else ("running_mean", "running_variance")
-        mask = ("y" if self.activation == "relu" else "residual",) if has_residual else ()
+        reads_y = self.activation == "relu" and (has_residual or not self.training)
+        mask = ("y",) if reads_y else ("residual",) if has_residual else ()
         self._saved = ("x", *(name for name in ("weight", "bias") if name in given), *statistics, *mask)
         self._backward = self._call("bwd", (*self._saved, "dy"))
         available = (*self.names, "y", "mean", "inverse_deviation")
@@ -184,11 +186,14 @@ class _Attach(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, norm: Norm, available: tuple[Tensor, ...], *sources: Tensor) -> Tensor:
         ctx.save_for_backward(*[available[at] for at in norm._saved_at])
+        ctx.set_materialize_grads(False)
         ctx.norm, ctx.level = norm, scope.thread.level
         return available[len(norm.names)]
 
     @staticmethod
-    def backward(ctx: Any, *dy: Tensor) -> Any:
+    def backward(ctx: Any, *dy: Any) -> Any:
+        if dy[0] is None:  # zeros in its place would have an optimiser step parameters that it skips
+            return (None,) * len(ctx.needs_input_grad)
         # A converted model's level is its thread's, and autograd has threads of its own.
         with scope.at_least(ctx.level) if ctx.level > scope.level() else contextlib.nullcontext():
             return None, None, *ctx.norm.gradients(ctx.saved_tensors, *dy)

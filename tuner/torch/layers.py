@@ -97,6 +97,17 @@ def _add_leave(module: nn.Module) -> None:
     module._forward_hooks_always_called[_KEY] = True
 
 
+def members(model: nn.Module) -> dict[int, nn.Module]:
+    """`model.modules()` by id. A module may have no hash, or a list of its own by that name."""
+    found: dict[int, nn.Module] = {}
+    waiting: list[Any] = [model]
+    while waiting:
+        if (module := waiting.pop()) is not None and id(module) not in found:
+            found[id(module)] = module
+            waiting += module._modules.values()
+    return found
+
+
 def may_convolve(module: nn.Module) -> bool:
     """It is a convolution layer, or holds what could be the filter of a functional call."""
     held = (*module._parameters.values(), *module._buffers.values())
@@ -118,7 +129,7 @@ def _remove_hooks(module: nn.Module) -> None:
 def convert(model: nn.Module, level: int) -> None:
     """The root reaches every functional call. The layers serve where a part of the model is called alone."""
     enter = _Enter(level)
-    for module in model.modules():
+    for module in members(model).values():
         is_wanted = module is model or may_convolve(module) or scope.level_of(module)
         if is_wanted and not isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
             _remove_hooks(module)
@@ -127,7 +138,7 @@ def convert(model: nn.Module, level: int) -> None:
 
 
 def revert(model: nn.Module) -> None:
-    for module in model.modules():
+    for module in members(model).values():
         if not isinstance(module, torch.jit.ScriptModule):
             _leave(module, None, None)  # it may be running, or have been interrupted
             _remove_hooks(module)

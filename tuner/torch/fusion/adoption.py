@@ -32,7 +32,7 @@ class _Adopter:
         if vars(module).get("_is_replica"):
             return None
         if id(module) not in _seen:
-            members = {id(member): member for member in module.modules()}
+            members = layers.members(module)
             is_new_wrapper = any(number in _seen for number in members)
             _seen.update(members)
             if is_new_wrapper:

@@ -240,7 +240,8 @@ def can_fuse(module: nn.Module) -> bool:
         isinstance(module, torch.jit.ScriptModule) or vars(module).get(SLOT) or "_orig_mod" in module._modules
     )
     return not (is_single_layer or is_compiled) and any(
-        layers.may_convolve(member) or isinstance(member, _NORMS) for member in module.modules()
+        layers.may_convolve(member) or isinstance(member, _NORMS)
+        for member in layers.members(module).values()
     )
 
 
@@ -250,12 +251,12 @@ def is_converted(module: nn.Module) -> bool:
 
 def fuse(model: nn.Module) -> None:
     unfuse(model)
-    for module in filter(can_fuse, model.modules()):
+    for module in filter(can_fuse, layers.members(model).values()):
         vars(module)[SLOT] = vars(module)[_RECORDINGS] = Recordings(module)
 
 
 def unfuse(model: nn.Module) -> None:
-    for module in model.modules():
+    for module in layers.members(model).values():
         vars(module).pop(_RECORDINGS, None)
         if type(vars(module).get(SLOT)) is Recordings:
             del vars(module)[SLOT]

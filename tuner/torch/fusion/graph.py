@@ -33,6 +33,7 @@ _SIZE_QUERIES = (*_SHAPE_QUERIES, "__len__", "stride", "is_contiguous")
 _RANK_QUERIES = ("ndim", "dim", "ndimension")
 _KIND_QUERIES = ("dtype", "device", "layout", "requires_grad", "is_cuda", "is_cpu", "is_nested")
 QUERIES = (*_SIZE_QUERIES, *_RANK_QUERIES, *_KIND_QUERIES, "is_floating_point", "is_complex")
+_FUSED_FOR_ONE_RANK = (*operators.CONVOLUTIONS, "normalize")
 # fx prints these as they are.
 _LITERALS = (bool, int, float, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format)
 
@@ -96,6 +97,12 @@ def add_call(graph: fx.Graph, function: Any, *arguments: Any, name: str = "", na
     return node
 
 
+def returned_memory(graph: fx.Graph) -> set[Any]:
+    """Where the values lie that the module's caller gets."""
+    ends = [node for node in graph.nodes if getattr(node.target, "__name__", node.op) in ("result", "output")]
+    return {place for end in ends for node in end.all_input_nodes for place in node.meta.get("memory", ())}
+
+
 class Tracer:
     def __init__(self, guards: Guards, read: Callable[..., Any], may_fix_sizes: bool) -> None:
         self.guards, self._read, self._may_fix_sizes = guards, read, may_fix_sizes
@@ -107,7 +114,7 @@ class Tracer:
         self.has_fixed_sizes = False  # the recording serves only the sizes that it saw
         self.has_effects = False  # the call cannot be made again once it has begun
         self.may_have_returned_argument = False
-        self._ranks_depend_on_sizes = self._sizes_depend_on_values = False
+        self._ranks_depend_on_sizes = self._may_lose_an_axis = self._sizes_depend_on_values = False
         self._variables: dict[str, fx.Node] = {}
         self._modes = _C._len_torch_function_stack()
 
@@ -171,7 +178,10 @@ class Tracer:
         """The value as a node takes it."""
         kind = type(value)
         if kind is Symbol:
-            return state_of(value).node
+            # A write by index or through another view may have given it a gradient since its node was made.
+            node, example = state_of(value).node, state_of(value).example
+            node.meta["needs_gradient"] |= example.requires_grad and torch.is_grad_enabled()
+            return node
         if kind is Size:
             self.sizes[node := self.variable(value.variable)] = value.value
             node.meta["is_dynamic"] = True
@@ -186,7 +196,7 @@ class Tracer:
 
     def apply(self, function: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
         described = operators.operator_named(function.__name__)
-        if described is None or named.get("out") is not None:
+        if described is None or named.get("out") is not None or (described.in_place and not arguments):
             raise Unrecordable(f"it calls {function.__name__}")
         given = operators.by_name(described.name, arguments, named)
         if not (described.is_known or (given and described.name in operators.NORMS_WITH_STATE)):
@@ -213,7 +223,13 @@ class Tracer:
             self.graph.erase_node(node)
             return result
         self._sizes_depend_on_values |= operators.takes_sizes_from_values(described, *examples)
-        self._ranks_depend_on_sizes |= described.name == "squeeze"
+        if described.name == "squeeze":
+            self._ranks_depend_on_sizes = True
+            self._may_lose_an_axis |= (
+                len(arguments) + len(named) == 1 or result.dim() == tensors_in(examples)[0].dim()
+            )
+        elif self._may_lose_an_axis and described.name in _FUSED_FOR_ONE_RANK and result.dim() > 2:
+            self._depend_on_sizes(node)
         if described.in_place:
             if result is not None:
                 node.meta["memory"] = node.meta["writes"]

@@ -4,6 +4,7 @@ A reordered value may have its axes in any order in memory. That passes on to th
 layout. All others, such as a view or the module's caller, get the recorded order back.
 """
 
+import weakref
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor, fx
 from solvers.cuda.driver import probe_device
 from tuner.select import records
 from tuner.torch.fusion import operators
-from tuner.torch.fusion.graph import add_call, as_target
+from tuner.torch.fusion.graph import add_call, as_target, returned_memory
 
 FUSED = "another_fused_layer"  # the name of each chain's call
 # Convolutions are faster channels last. But each then copies its filter, which only a large result pays for,
@@ -97,21 +98,38 @@ class _WithoutSearch:
         finally:
             search(True)
         if y.grad_fn:
-            y.grad_fn.register_prehook(lambda *_: search(False))
-            y.grad_fn.register_hook(lambda *_: search(True))
+            _differentiate_without_search(y.grad_fn)
         return y
+
+
+def _differentiate_without_search(step: Any) -> None:
+    """If the step raises, the switch is set back when autograd's graph is freed."""
+    undo: list[Any] = []
+
+    def before(*_: Any) -> None:
+        undo.append(weakref.finalize(after, torch._C._set_cudnn_benchmark, torch._C._get_cudnn_benchmark()))
+        torch._C._set_cudnn_benchmark(False)
+
+    def after(*_: Any) -> None:
+        while undo:
+            undo.pop()()
+
+    step.register_prehook(before)
+    step.register_hook(after)
 
 
 def _plan(graph: fx.Graph, convolutions: set[fx.Node]) -> tuple[list[fx.Node], dict[fx.Node, list[fx.Node]]]:
     """Which of these convolutions need their input converted, and which users need each value restored."""
     written = {place for node in graph.nodes for place in node.meta.get("writes", ())}
-    reordered, converted, restored = set(), [], {}
+    returned, reordered, converted, restored = returned_memory(graph), set(), [], {}
     for node in graph.nodes:
         if node in convolutions and node.args[0] not in reordered:
             converted.append(node)
         if node in convolutions or node in reordered or node.meta.get("is_reordered"):
             # A write must reach all who read the value later, so they share one tensor.
             is_shared = not written.isdisjoint(node.meta["memory"])
+            # So must their gradients reach a value that is returned, since the caller may ask for its own.
+            is_shared |= node.meta["needs_gradient"] and not returned.isdisjoint(node.meta["memory"])
             if strict := [user for user in node.users if is_shared or not _takes_any_layout(user)]:
                 restored[node] = strict
             if not is_shared:

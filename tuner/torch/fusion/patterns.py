@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from tuner.torch.fused import Geometry
+from tuner.torch.fusion.graph import returned_memory
 from tuner.torch.fusion.operators import CASTS, CONVOLUTIONS, call_of
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -86,6 +87,18 @@ def _is_written_after(start: fx.Node, operand: fx.Node) -> bool:
     return any(
         start < node and operand.meta["memory"] & node.meta.get("writes", set()) for node in start.graph.nodes
     )
+
+
+def may_change(head: fx.Node, operand: fx.Node) -> bool:
+    """Whether the model or its caller is free to change the operand before the backward pass."""
+    is_saved_anyway = any(
+        call_of(user)[0] in CONVOLUTIONS
+        and user.meta["needs_gradient"]
+        and value_of(user).dtype is value_of(operand).dtype
+        for user in operand.users
+    )
+    is_seen = operand.meta["memory"] & {None, *returned_memory(head.graph)}
+    return _is_written_after(head, operand) or bool(is_seen and not is_saved_anyway)
 
 
 def is_disturbed(members: Sequence[fx.Node]) -> bool:
@@ -325,8 +338,11 @@ def take_differentiable_activation(chain: Chain, node: fx.Node) -> bool:
         # memory where the backward pass begins, in the block whose result is only pooled.
         is_last = all(getattr(user.target, "__name__", "").startswith(_POOLINGS) for user in node.users)
         # For all but ReLU it reads the residual, which PyTorch lets the model change meanwhile.
-        if is_last or (call_of(node)[0] != "relu" and _is_written_after(chain.head, residual)):
+        if is_last or (call_of(node)[0] != "relu" and may_change(chain.head, residual)):
             return False
+    # Nor may it depend on running statistics, which a call in training mode may move meanwhile.
+    if node.meta.get("needs_gradient") and not chain.options.get("training", True):
+        return call_of(node)[0] == "relu" and take_activation(chain, node)
     return take_activation(chain, node)
 
 

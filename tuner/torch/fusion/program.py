@@ -36,7 +36,7 @@ class _AfterGuards(fx.CodeGen):
 
     def gen_fn_def(self, *arguments: Any, **named: Any) -> str:
         lines = [
-            "def program(module, arguments, named):",
+            "def program(module, arguments, named, counters=None):",
             "    try:",
             *[f"        {line}" for line in self._guards.lines],
             "    except Exception: return MISSING",
@@ -95,6 +95,16 @@ def _at_level(level: int, program: Program, *call: Any) -> Any:
         return program(*call)
 
 
+def _counting(program: Any, *call: Any) -> Any:
+    """One launch adds one to all the counters that the program has reached, even if it then raised."""
+    counters: list[Tensor] = []
+    try:
+        return program(*call, counters)
+    finally:
+        if counters:
+            torch._foreach_add_(counters, 1)
+
+
 def _or_own_code(program: Program, *call: Any) -> Any:
     """The module's code has a handler for the error, and the program has changed nothing."""
     try:
@@ -143,6 +153,8 @@ def write(title: str, sandbox: Sandbox, level: int) -> Program:
     for condition in tracer.conditions:
         guards.require(condition)
     rewrite.fuse(tracer.graph, is_surveyed=level == scope.SURVEY)
+    has_counters = rewrite.collect_counters(tracer.graph, tracer.variable("counters"))
     program = _compile(title, tracer.graph, guards)
+    program = partial(_counting, program) if has_counters else program
     program = partial(_or_own_code, program) if has_try and not tracer.has_effects else program
     return partial(_at_level, level, program)

@@ -10,7 +10,7 @@ from tuner.torch import scope
 from tuner.torch.fused import Convolution
 from tuner.torch.fused_norm import Norm
 from tuner.torch.fusion import layouts, padding, patterns, upsampling
-from tuner.torch.fusion.graph import add_call
+from tuner.torch.fusion.graph import add_call, as_target
 from tuner.torch.fusion.operators import CONVOLUTIONS, call_of
 from tuner.torch.fusion.patterns import Chain, value_of
 
@@ -90,14 +90,23 @@ def _dtype_needed(chain: Chain) -> torch.dtype:
     return dtype if is_cast_back and "residual" not in chain.operands else value_of(last).dtype
 
 
+def _may_differ_in_layout(chain: Chain, x: Tensor, y: Tensor) -> bool:
+    """The kernel's result is channels last if x is. PyTorch's is not so for all kinds and ranks."""
+    kind, is_cpu = chain.options["kind"], chain.head.meta["device"].type == "cpu"
+    kept = torch.empty_like(x, memory_format=torch._prims_common.suggest_memory_format(x))
+    is_always_first = x.dim() not in (4, 5) or kind == "instance" or (kind == "group" and not is_cpu)
+    if x.stride(1) == 1 and (is_always_first or (kept.is_contiguous() and not x.is_contiguous())):
+        return True
+    return layouts.axis_order(y) != layouts.axis_order(kept)
+
+
 def _norm(chain: Chain) -> Norm:
     operands, last = chain.operands, chain.nodes[-1]
     for name in ("weight", "bias") if chain.options["kind"] == "pixel" else ():
         if name in operands:
             operands[name] = add_call(last.graph, Tensor.flatten, operands[name])
     x, value = value_of(operands["x"]), value_of(last).to(_dtype_needed(chain))
-    kept_layout = torch.empty_like(x, memory_format=torch._prims_common.suggest_memory_format(x))
-    last.meta.update(val=value, is_reordered=layouts.axis_order(value) != layouts.axis_order(kept_layout))
+    last.meta.update(val=value, is_reordered=_may_differ_in_layout(chain, x, value))
     gradients = tuple(name for name, node in operands.items() if node.meta.get("needs_gradient"))
     return Norm(tuple(operands), out_dtype=value.dtype, needs_gradients=gradients, **chain.options)
 
@@ -143,14 +152,12 @@ def _is_count(node: fx.Node) -> bool:
     return is_buffer and len(counter.users) == 1 and value_of(counter).dtype is torch.int64
 
 
-def _count_together(graph: fx.Graph) -> None:
-    """Each batch norm in training adds one to its `num_batches_tracked`. One launch does that for all."""
+def collect_counters(graph: fx.Graph, counters: fx.Node) -> bool:
+    """Each batch norm in training adds one to its `num_batches_tracked`. It lists that here instead."""
     counts = list(filter(_is_count, graph.nodes))
-    if len(counts) > 1:
-        with graph.inserting_before(counts[0]):
-            add_call(graph, torch._foreach_add_, [node.args[0] for node in counts], 1)
-        for node in counts:
-            graph.erase_node(node)
+    for node in counts if len(counts) > 1 else ():
+        node.target, node.args, node.kwargs = as_target(list.append, "count"), (counters, node.args[0]), {}
+    return len(counts) > 1
 
 
 def fuse(graph: fx.Graph, is_surveyed: bool) -> None:
@@ -160,5 +167,4 @@ def fuse(graph: fx.Graph, is_surveyed: bool) -> None:
         if not _saves_nothing(chain):
             patterns.replace(chain, partial(_write_call, chain, is_surveyed))
     _drop_identities(graph)
-    _count_together(graph)
     layouts.choose(graph)

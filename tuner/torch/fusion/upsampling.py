@@ -111,7 +111,11 @@ def _write(chain: Chain, scales: tuple[int, ...], add: Callable[..., fx.Node]) -
         _summed_filter, source, taps, scales, dtype, torch._prims_common.suggest_memory_format(result)
     )
     patterns.like(summed, w, result.new_empty(c, k, *taps))
-    operands = cast(chain.operands["x"]), summed, cast(chain.operands.get("bias"))
+    x = cast(original := chain.operands["x"])
+    # The backward pass reads x itself, where PyTorch's reads the upsampled tensor.
+    if x is original and chain.head.meta.get("needs_gradient") and patterns.may_change(chain.nodes[0], x):
+        x = patterns.like(add(torch.clone, x), x, value_of(x))
+    operands = x, summed, cast(chain.operands.get("bias"))
     return add(getattr(torch, f"conv_transpose{len(scales)}d"), *operands, scales, padding)
 
 

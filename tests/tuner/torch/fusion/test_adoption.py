@@ -110,3 +110,12 @@ def test_a_job_of_two_processes_gives_the_same_losses(tmp_path):
     finally:
         for rank in ranks:
             rank.kill()
+
+
+@pytest.mark.parametrize("oddity", [{"modules": []}, {"__hash__": None}])
+def test_a_module_that_cannot_list_its_members(oddity, epilogues):
+    model, x = type("Odd", (nn.Sequential,), oddity)(nn.Conv2d(4, 4, 1), nn.ReLU()), torch.randn(SHAPE)
+    expected = infer(model, x)
+    tuner.torch.enable(force=True, fuse=True)
+    assert_close(infer(model, x), expected)
+    assert epilogues() == ["bias relu"]

@@ -196,3 +196,8 @@ def test_what_a_returned_container_holds_besides_its_items():
     assert infer(fused(written(with_an_attribute)), torch.randn(SHAPE)).gain == 2
     first, second = infer(fused(written(lambda self, x: 2 * ([self.conv(x).relu()],))), torch.randn(SHAPE))
     assert first is second
+
+
+def test_an_input_that_is_changed_by_keyword_is_changed_once():
+    plain = written(lambda self, x: self.conv(torch.sigmoid_(input=x)))
+    assert_same(plain, fused(plain))

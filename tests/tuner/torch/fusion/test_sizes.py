@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import tuner
-from tests.tuner.torch.fusion.models import SHAPE, Block, assert_close, fused, infer, written
+from tests.tuner.torch.fusion.models import SHAPE, Block, assert_close, assert_same, fused, infer, written
 from tuner.torch.fusion import entry
 
 SHAPES = [(1 + width % 2, 4, 9 - width % 3, width) for width in range(6, 14)]
@@ -93,3 +93,16 @@ def test_db_only_asks_for_the_problems_that_a_survey_lists():
     tuner.tune(infer(tuner.torch.problems, ours, x), device="cpu", trials=1)
     with tuner.options(find_mode="db-only"):
         assert_close(infer(ours, x), infer(plain, x))
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: self.conv(x.squeeze(0)).relu(),
+        lambda self, x: F.normalize(x.squeeze(), dim=1) * self.channel,
+    ],
+)
+def test_a_squeeze_that_takes_an_axis_only_in_a_later_call(forward):
+    ours = fused(plain := written(forward))
+    for images in (2, 1):
+        assert_same(plain, ours, torch.randn(images, 4, 4, 6))
