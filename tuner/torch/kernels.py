@@ -36,6 +36,15 @@ class Part(NamedTuple):
         return {name: tensor for name, tensor in pairs if name and isinstance(tensor, Tensor)}
 
 
+def unsupported(reason: str) -> Part:
+    """For a call that is no problem of ours. `usage()` gives the reason."""
+
+    def describe(arrays: Arrays) -> Call:
+        raise ValueError(reason)
+
+    return Part(describe, (), ())
+
+
 def _is_real(argument: Any) -> bool:
     return isinstance(argument, Tensor) and argument.is_floating_point()
 

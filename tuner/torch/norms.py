@@ -21,7 +21,7 @@ from tuner.runtime.libraries import describe as describe_arrays
 from tuner.torch import native
 from tuner.torch.convolutions import switches
 from tuner.torch.direct import FusedCall
-from tuner.torch.kernels import Operator, Part
+from tuner.torch.kernels import Operator, Part, unsupported
 
 _RESULTS = {"fwd": ("y", "mean", "inverse_deviation"), "bwd": ("dx", "dweight", "dbias")}
 _PARAMETERS = ("weight", "bias", "running_mean", "running_variance")
@@ -127,7 +127,7 @@ def _part(
 def _backward_part(options: NormOptions, arguments: Sequence[str], weight: Any, wanted: Any) -> list[Any]:
     """Where only the parameters need a gradient, PyTorch's kernel is spared the pass that writes dx."""
     if not wanted[0] or (weight is None and any(wanted[1:])):
-        return [None]
+        return [unsupported("the norm needs no gradient of x, or has a bias and no weight")]
     results = [name if is_wanted else "" for name, is_wanted in zip(_RESULTS["bwd"], wanted, strict=True)]
     return _part(options._replace(parameter_gradients=any(wanted[1:])), arguments, results)
 
@@ -155,7 +155,7 @@ def _batch_parts(is_cudnns: bool, x: Tensor, *others: Any) -> list[Any]:
     if is_cudnns:
         # cuDNN's backward pass could not follow our forward pass if it wanted something in its reserve.
         if training and torch._C._get_cudnn_batch_norm_reserve_space_size(x, training):  # type: ignore[attr-defined]
-            return [None]
+            return [unsupported("cuDNN's batch norm needs its reserve")]
         results, empty = (*results, "reserve"), empty | {"reserve": Dense((0,), False, "uint8")}
     return _part(options, _BATCH_ARGUMENTS, results, **empty)
 
@@ -164,8 +164,8 @@ def _batch_backward_parts(dy: Tensor, x: Tensor, weight: Any, *others: Any) -> l
     *_, mean, _, training, epsilon, wanted = others
     dtype = short_name(mean.dtype) if training and mean is not None else "fp32"
     options = NormOptions("bwd", "batch", epsilon, training=training, statistics_dtype=dtype)
-    if not training and x.is_cuda and not x.is_contiguous():  # PyTorch's dx is then channels first
-        return [None]
+    if not training and x.is_cuda and not x.is_contiguous():
+        return [unsupported("PyTorch gives an eval-mode norm's gradient another layout than x")]
     return _backward_part(options, ("dy", "x", "weight", *_SAVED), weight, wanted)
 
 
@@ -183,7 +183,7 @@ def _is_group_norm_of(x: Tensor, weight: Any, n: int, c: int, pixels: int) -> bo
 def _group_parts(x: Tensor, weight: Any, bias: Any, *others: Any) -> list[Any]:
     *sizes, groups, epsilon = others
     if not _is_group_norm_of(x, bias if weight is None else weight, *sizes):
-        return [None]
+        return [unsupported("the group norm's sizes or types do not agree")]
     dtype = _statistics_dtype("group", x, weight, bias)
     options = NormOptions("fwd", "group", epsilon, groups, statistics_dtype=dtype)
     return _part(options, ("x", "weight", "bias"), _RESULTS["fwd"])
@@ -192,7 +192,7 @@ def _group_parts(x: Tensor, weight: Any, bias: Any, *others: Any) -> list[Any]:
 def _group_backward_parts(dy: Tensor, x: Tensor, mean: Tensor, _: Tensor, weight: Any, *others: Any) -> Any:
     *sizes, groups, wanted = others
     if not _is_group_norm_of(x, weight, *sizes):
-        return [None]
+        return [unsupported("the group norm's sizes or types do not agree")]
     options = NormOptions("bwd", "group", 0.0, groups, statistics_dtype=short_name(mean.dtype))
     return _backward_part(options, ("dy", "x", "mean", "inverse_deviation", "weight"), weight, wanted)
 
