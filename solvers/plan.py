@@ -135,6 +135,7 @@ def epilogue_constants(problem: Conv) -> dict[str, int]:
     macros = {
         "epilogue_scales": has_channel_terms(problem),
         "epilogue_activation": is_compiled_in and activation_code(problem),
+        "epilogue_late_residual": problem.late_residual,
     }
     return {name: value for name, value in macros.items() if value}
 

@@ -73,10 +73,12 @@ def host_plan(problem: Conv, convolve: Callable[[Arrays], np.ndarray]) -> Plan:
                 sums *= arrays["scale"].reshape(-1, 1, 1, 1)
             if problem.bias:
                 sums += arrays["bias"].astype(sums.dtype).reshape(-1, 1, 1, 1)
-            if problem.residual:
+            if problem.residual and not problem.late_residual:
                 sums += arrays["residual"].astype(sums.dtype, copy=False)
             negative_slope = float(arrays.get("negative_slope", SCALARS["negative_slope"]))
             values = activated(problem.activation, sums, negative_slope)
+            if problem.late_residual:
+                values = values + arrays["residual"].astype(sums.dtype, copy=False)
             arrays[problem.result][...] = _saturated(values, TYPES[problem.result_dtype])
 
     return Plan((HostCall(run),))

@@ -142,13 +142,14 @@ DEVICE void store_strip(const Params& p, const Sum (&sums)[SUMS], int in_tile, i
     for (int i = 0; i < SUMS; ++i) values[i] = terms.values[i % LANE_CHANNELS].applied_to(values[i]);
   }
   const int step = CHANNELS_LAST ? p.tiling.result.global_strides[4] : RESULT_CHUNK;
+  if (EPILOGUE_LATE_RESIDUAL) activate<SUMS>(p.epilogue.activation, p.epilogue.negative_slope, values);
   if (FUSED && p.epilogue.residual) {
 #pragma unroll
     for (int i = 0; i < SUMS / PIECE; ++i)
       if (i * RESULT_CHUNK < columns)
         add_vector(values + i * PIECE, load_vector<Result, PIECE>(p.epilogue.residual + offset + i * step));
   }
-  if (FUSED) activate<SUMS>(p.epilogue.activation, p.epilogue.negative_slope, values);
+  if (FUSED && !EPILOGUE_LATE_RESIDUAL) activate<SUMS>(p.epilogue.activation, p.epilogue.negative_slope, values);
   Result* to = STAGED ? reinterpret_cast<Result*>(shared_memory() + staged_bytes) : p.result + offset;
 #pragma unroll
   for (int i = 0; i < SUMS / PIECE; ++i)

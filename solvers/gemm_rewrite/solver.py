@@ -48,6 +48,8 @@ def _library_rules(problem: Conv) -> Applicability:
     gemm = _gpu_gemm(problem)
     if problem.activation not in (None, "relu"):
         return refuse(f"cuBLASLt has no epilogue that computes our {problem.activation}")
+    if problem.late_residual:
+        return refuse("cuBLASLt's epilogue has its steps in one order")
     if problem.scale:
         return refuse("cuBLASLt has no epilogue that makes a scale from a norm's tensors")
     if problem.bias and not rows_are_channels(problem):

@@ -19,8 +19,12 @@ from solvers.problem import FULL_ALIGNMENT_BYTES, MAX_ELEMENTS, MAX_SIZE, Proble
 ACTIVATIONS = ("relu", "relu6", "silu", "gelu", "hardswish", "leaky_relu", "gelu_tanh")
 # Kernels choose among the others at run time. Each of these is compiled in, so the rest carry none of it.
 COMPILED_ACTIVATIONS = ("hardswish", "leaky_relu", "gelu_tanh")
+# Flags that put a step last in the epilogue. Each is a suffix of the key, without its underscore.
+LATE_STEPS = ("late_residual",)
 # A solver is only offered a convolution with one of these if it lists the name in `understands`.
-OPTIONAL_FEATURES = frozenset({"scale", "out_dtype", "transposed_epilogue", "fp8", *COMPILED_ACTIVATIONS})
+OPTIONAL_FEATURES = frozenset(
+    {"scale", "out_dtype", "transposed_epilogue", "fp8", *COMPILED_ACTIVATIONS, *LATE_STEPS}
+)
 MAX_INT8_TERMS = (2**31 - 1) // 128**2
 # What a product in this type costs, in 16-bit products. Exact fp32 takes three in TF32.
 _PRODUCT_COSTS = {"tf32": 2, "fp32": 6}
@@ -32,7 +36,8 @@ _KEY = re.compile(
     rf"-i(?P<input>{_AXES})-f(?P<filter>{_AXES})-p(?P<pad>{_AXES})-s(?P<stride>{_AXES})"
     rf"-d(?P<dilation>{_AXES})(?:-o(?P<output>{_AXES}))?"
     rf"{''.join(f'(?P<{name}>-{name})?' for name in OPTIONAL_OPERANDS)}"
-    rf"(?:-(?P<activation>{'|'.join(ACTIVATIONS)}))?(?:-out(?P<out_dtype>{'|'.join(DTYPES)}))?"
+    rf"(?:-(?P<activation>{'|'.join(ACTIVATIONS)}))?(?P<late_residual>-lateresidual)?"
+    rf"(?:-out(?P<out_dtype>{'|'.join(DTYPES)}))?"
     r"(?P<tf32>-tf32)?(?P<deterministic>-deterministic)?"
     r"(?:-align(?P<alignment_bytes>\d{1,2}))?",
     re.ASCII,
@@ -65,6 +70,7 @@ class Conv(Problem):
     only given where the two ends differ. Equal convolutions make equal problems.
     The result is activation(conv * scale + bias + residual). Only the 8-bit types have an `out_dtype`:
     fp32 by default, but int8 with no scale then keeps its exact int32 sums.
+    With `late_residual`, it is activation(conv * scale + bias) + residual.
     To change the geometry with `dataclasses.replace`, pass `output=()` too.
     """
 
@@ -91,6 +97,7 @@ class Conv(Problem):
     residual: bool = False
     scale: bool = False
     activation: str | None = None
+    late_residual: bool = False
     out_dtype: str | None = None
     tf32: bool = False
     deterministic: bool = False
@@ -116,6 +123,7 @@ class Conv(Problem):
         self._set(
             channels_last=bool(self.channels_last) and layout_matters,
             **{name: bool(getattr(self, name)) for name in OPTIONAL_OPERANDS},
+            late_residual=bool(self.late_residual and self.residual and self.activation),
             tf32=bool(self.tf32) and self.dtype == "fp32",
             deterministic=bool(self.deterministic) and not TYPES[self.dtype].is_integer,
         )
@@ -213,6 +221,7 @@ class Conv(Problem):
             self.is_padded_unevenly and "o" + _joined(self.output[-rank:]),
             *[name for name in OPTIONAL_OPERANDS if getattr(self, name)],
             self.activation,
+            self.late_residual and "lateresidual",
             self.out_dtype and f"out{self.out_dtype}",
             self.tf32 and "tf32",
             self.deterministic and "deterministic",
@@ -304,6 +313,7 @@ class Conv(Problem):
         is_used = {
             "scale": self.scale,
             "out_dtype": self.out_dtype,
+            "late_residual": self.late_residual,
             "transposed_epilogue": self.direction == "bwd-data" and (self.residual or self.activation),
         }
         named = self.dtype, self.activation
@@ -317,13 +327,16 @@ class Conv(Problem):
         """Those with less of an epilogue. Work done once for each result seldom changes the winner."""
         if self.is_quantised or not self.features:
             return []
-        nearest = replace(self, scale=False)
+        usual = replace(self, late_residual=False)
+        nearest = replace(usual, scale=False)
         if self.direction == "bwd-data":
             nearest = replace(nearest, residual=False, activation=None)
         elif self.activation in COMPILED_ACTIVATIONS:
             nearest = replace(nearest, activation=None)
         with_bias = replace(nearest, bias=True, residual=False, activation=None)
         layers = [nearest, with_bias, replace(with_bias, bias=False)]
+        if usual != self:
+            layers = [usual, replace(usual, residual=False), *layers]
         # An unfused model pads x in a step of its own.
         if self.direction == "fwd" and self.is_padded_unevenly:
             axes = zip(self.output, self.stride, self.filter, self.dilation, strict=True)

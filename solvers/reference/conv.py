@@ -93,10 +93,12 @@ def convolve(problem: Conv, operands: Mapping[str, Any]) -> Any:
         result += operands["bias"].astype(np.float64).reshape(-1, 1, 1, 1)
     negative_slope = float(np.float32(operands.get("negative_slope", problem.scalars["negative_slope"])))
     for image in range(problem.n if problem.residual or problem.activation else 0):
-        if problem.residual:
+        if problem.residual and not problem.late_residual:
             result[image] += operands["residual"][image].astype(np.float64)
         if problem.activation:
             result[image] = EXACT_ACTIVATIONS[problem.activation](result[image], negative_slope)
+        if problem.late_residual:
+            result[image] += operands["residual"][image].astype(np.float64)
     if ends := TYPES[problem.result_dtype].saturates_at:
         np.clip(result, *ends, out=result)
     return result

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from solvers.buffers import DIRECTIONS
 from solvers.dtypes import ELEMENT_BYTES, TYPES
-from solvers.ops.conv import ACTIVATIONS, Conv, output_size
+from solvers.ops.conv import ACTIVATIONS, LATE_STEPS, Conv, output_size
 from solvers.reference.base import SMALL_ELEMENTS
 
 _FLOPS_PER_ELEMENT = 1024
@@ -134,5 +134,7 @@ def scaled_down(problem: Conv, max_elements: int = SMALL_ELEMENTS) -> Conv:
 
 def random_problem(chance: Random, max_elements: int = SMALL_ELEMENTS) -> Conv:
     """Room beyond `SMALL_ELEMENTS` goes to the batch."""
-    n = chance.choice((1, 2, 3, 5, 8)) * max(1, max_elements // SMALL_ELEMENTS)
-    return scaled_down(Conv(n=n, **_kind(chance), **_channels(chance), **_geometry(chance)), max_elements)
+    images = chance.choice((1, 2, 3, 5, 8))
+    fields = _kind(chance) | _channels(chance) | _geometry(chance)
+    fields |= dict.fromkeys(LATE_STEPS, images > 3)  # an epilogue keeps the one that it has a place for
+    return scaled_down(Conv(n=images * max(1, max_elements // SMALL_ELEMENTS), **fields), max_elements)

@@ -74,6 +74,7 @@ def reference_plan(problem: Conv) -> Plan:
         "tap_step": tap_step,
         "transposed": problem.direction == "bwd-data",
         "activation": activation_code(problem),
+        "late_residual": problem.late_residual,
         "bias_dtype": TYPES[problem.operand_dtype("bias")].code,
         "result_dtype": TYPES[problem.result_dtype].code,
         "negative_slope": Scalar("negative_slope"),

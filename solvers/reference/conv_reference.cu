@@ -27,7 +27,7 @@ struct Params {
   i64 items;
   int columns, terms;
   int image_sizes[3], filter_sizes[3], result_sizes[3], pad[3], stride[3], dilation[3], tap_step[3];
-  int transposed, activation, lanes, lanes_first, bias_dtype, result_dtype;
+  int transposed, activation, late_residual, lanes, lanes_first, bias_dtype, result_dtype;
   float negative_slope, result_range[2];
 };
 
@@ -126,8 +126,9 @@ extern "C" __global__ void __launch_bounds__(512) conv_reference(const __grid_co
     const i64 channel = group * p.columns + column + i, to = offset(p.result_strides, group, row, column + i, position);
     if (p.scale) sum *= read(FP32, p.scale, channel);
     if (p.bias) sum += read(p.bias_dtype, p.bias, channel);
+    if (p.late_residual) sum = activated(p.activation, p.negative_slope, sum);
     if (p.residual) sum += read(p.result_dtype, p.residual, to);
-    sum = activated(p.activation, p.negative_slope, sum);
+    if (!p.late_residual) sum = activated(p.activation, p.negative_slope, sum);
     sum = sum < p.result_range[0] ? p.result_range[0] : sum > p.result_range[1] ? p.result_range[1] : sum;
     if (p.result_dtype == INT32) reinterpret_cast<int*>(p.result)[to] = int(i64(sum));
     else reinterpret_cast<float*>(p.result)[to] = sum;

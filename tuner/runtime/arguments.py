@@ -49,6 +49,7 @@ class Options(NamedTuple):
     result_shape: Any = None
     output_padding: Any = 0
     padding_after: Any = None  # where it differs from `padding`
+    late_residual: bool = False
 
 
 def _is_sequence(value: Any) -> bool:
@@ -228,6 +229,7 @@ def describe_convolution(
         channels_last=channels_last,
         **optional,
         activation=options.activation,
+        late_residual=options.late_residual,
         out_dtype=None if options.out_dtype is None else short_name(options.out_dtype),
         tf32=options.tf32,
         deterministic=options.deterministic,

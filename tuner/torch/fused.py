@@ -48,6 +48,7 @@ class Convolution:
     activation: str | None = None
     negative_slope: float = 0.01
     epsilon: float = 0.0
+    late_residual: bool = False  # it is added after the activation
 
     def __post_init__(self) -> None:
         stride, padding, dilation, transposed, output_padding, groups, padding_after = self.geometry
@@ -55,7 +56,7 @@ class Convolution:
         function = TRANSPOSE if transposed else FORWARD
         options = Options(
             stride, padding, dilation, groups, None, None, *epilogue, None, output_padding, padding_after
-        )
+        )._replace(late_residual=self.late_residual)
         self._call = convolutions.fused(
             function, options, (*function.names, *self.names[2:]), self.by_pytorch
         )
@@ -76,9 +77,11 @@ class Convolution:
         if "mean" in given:
             affine = given.get("norm_weight"), given.get("norm_bias")
             y = functional.batch_norm(y, given["mean"], given["variance"], *affine, eps=self.epsilon)
+        if self.late_residual:
+            y = activate(y, self.activation, self.negative_slope, in_place=True)
         if (residual := given.get("residual")) is not None:
             y = y.add_(residual) if y.shape == residual.shape else y + residual
-        return activate(y, self.activation, self.negative_slope, in_place=True)
+        return y if self.late_residual else activate(y, self.activation, self.negative_slope, in_place=True)
 
     def __call__(self, *tensors: Tensor) -> Tensor:
         y = self.by_convtune(tensors)

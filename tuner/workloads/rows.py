@@ -10,7 +10,7 @@ from typing import Any
 from solvers.buffers import DIRECTIONS
 from solvers.commands import only_command, starts_command
 from solvers.commands.layers import Axes, convolution_fields, settle_layout
-from solvers.ops.conv import ACTIVATIONS, Conv
+from solvers.ops.conv import ACTIVATIONS, LATE_STEPS, Conv
 from solvers.ops.norm import KINDS, Norm
 from solvers.problem import Problem, operation_of
 from tuner.workloads.workload import Reading, read_command, read_key
@@ -20,7 +20,7 @@ KEY = re.compile(
 )
 _SCALARS = ("direction", "dtype", "layout", "n", "c", "k", "groups")
 _AXES = ("input", "filter", "pad", "stride", "dilation", "output")
-_SWITCHES = ("bias", "residual", "scale", "tf32", "deterministic")
+_SWITCHES = ("bias", "residual", "scale", *LATE_STEPS, "tf32", "deterministic")
 _EXTRAS = (*_SWITCHES, "activation", "out_dtype", "alignment_bytes")
 _NORM_SWITCHES = ("training", "weight", "running", "parameter_gradients")
 # Beside a convolution, these names are the user's own. They only count in a table that has `pixels`.

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from solvers.buffers import OPTIONAL_OPERANDS
 from solvers.commands import Command, describe
 from solvers.device import NAMED_DEVICES
-from solvers.ops.conv import ACTIVATIONS, Conv
+from solvers.ops.conv import ACTIVATIONS, LATE_STEPS, Conv
 from solvers.problem import OPERATIONS, Problem
 
 MAX_PROBLEMS = 1_000_000
@@ -83,7 +83,7 @@ class Workload:
             raise ValueError(
                 f"--fused takes scale, bias, residual and one of {', '.join(ACTIVATIONS)}, not {epilogue!r}"
             )
-        fields: dict[str, Any] = {name: name in parts for name in OPTIONAL_OPERANDS}
+        fields: dict[str, Any] = {name: name in parts for name in (*OPTIONAL_OPERANDS, *LATE_STEPS)}
         fields["activation"] = next(iter(activations), None)
         others = [p for p in self.counts if (p.operation, p.direction) != ("conv", "fwd")]
         if len(others) == len(self.counts):

@@ -2,12 +2,15 @@
 #pragma once
 #include "channel_terms.cuh"
 
-// `epilogue_constants` gives these two only where they are not zero, so other kernels carry none of their code.
+// `epilogue_constants` gives these only where they are not zero, so other kernels carry none of their code.
 #ifndef EPILOGUE_SCALES
 #define EPILOGUE_SCALES 0  // scale and bias come as ChannelTerms
 #endif
 #ifndef EPILOGUE_ACTIVATION
 #define EPILOGUE_ACTIVATION 0  // one of those after GELU. At 0, `activate` chooses among the others
+#endif
+#ifndef EPILOGUE_LATE_RESIDUAL
+#define EPILOGUE_LATE_RESIDUAL 0  // the residual is added after the activation
 #endif
 
 enum Activation { IDENTITY, RELU, RELU6, SILU, GELU, HARDSWISH, LEAKY_RELU, GELU_TANH };
@@ -79,7 +82,8 @@ DEVICE void store_result(const Epilogue& epilogue, Result* result, i64 offset, i
 #pragma unroll
   for (int i = 0; i < COUNT; ++i) values[i] = sums[i];
   scale_and_add_bias<COUNT, ALONG_CHANNELS>(epilogue, channel, values);
+  if (EPILOGUE_LATE_RESIDUAL) activate<COUNT>(epilogue.activation, epilogue.negative_slope, values);
   if (epilogue.residual) add_vector(values, load_vector<Result, COUNT>(epilogue.residual + offset));
-  activate<COUNT>(epilogue.activation, epilogue.negative_slope, values);
+  if (!EPILOGUE_LATE_RESIDUAL) activate<COUNT>(epilogue.activation, epilogue.negative_slope, values);
   store_narrowed<COUNT>(result + offset, values);
 }

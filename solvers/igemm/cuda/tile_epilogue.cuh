@@ -272,8 +272,9 @@ struct TileEpilogue {
       // The next block's are loaded here, since the compiler moves no load above this block's stores.
       if (EPILOGUE_SCALES && !SWAPPED && column + 16 < CHUNK_COLUMNS && first_column + column + 16 < TILE_N)
         scaling = block_terms(row_tile, first_column + column + 16);
+      if (EPILOGUE_LATE_RESIDUAL) activate<8>(ACTIVATION, output.epilogue.negative_slope, values);
       if (RESIDUAL) add_block<Stored>(chunk, column, values);
-      activate<8>(ACTIVATION, output.epilogue.negative_slope, values);
+      if (!EPILOGUE_LATE_RESIDUAL) activate<8>(ACTIVATION, output.epilogue.negative_slope, values);
       write_block<Stored>(chunk, column, values);
     }
   }

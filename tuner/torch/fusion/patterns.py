@@ -332,6 +332,25 @@ def take_activation(chain: Chain, node: fx.Node) -> bool:
     return True
 
 
+def _may_be_library_gemm(chain: Chain) -> bool:
+    """cuBLASLt may be the fastest for the chain so far, and a late step would rule it out."""
+    geometry, activation = chain.options["geometry"], chain.options.get("activation")
+    is_scaled = chain.operands.keys() & {"scale", "mean"} or "number" in chain.options
+    return (
+        geometry.groups == 1 and not any(geometry.padding) and not is_scaled and activation in (None, "relu")
+    )
+
+
+def take_late_residual(chain: Chain, node: fx.Node) -> bool:
+    """After the activation, as in YOLO's bottleneck."""
+    is_open = "activation" in chain.options and "residual" not in chain.operands
+    # An operand that comes later may end a chain of its own, which can take the sum and an activation too.
+    is_ready = all(operand < chain.head or operand in chain.nodes for operand in node.all_input_nodes)
+    if is_open and is_ready and not _may_be_library_gemm(chain) and take_residual(chain, node):
+        chain.options["late_residual"] = True
+    return "late_residual" in chain.options
+
+
 def take_differentiable_activation(chain: Chain, node: fx.Node) -> bool:
     if (residual := chain.operands.get("residual")) and node.meta.get("needs_gradient"):
         # The backward kernel holds one tensor more than PyTorch's two steps do. That raises the peak of
@@ -380,7 +399,10 @@ def _start_epilogue(head: fx.Node) -> Chain | None:
 PATTERNS: tuple[Pattern, ...] = (
     (
         _start_epilogue,
-        (take_norm, take_scale, take_number, take_shift, take_residual, take_identity, take_activation),
+        (
+            *(take_norm, take_scale, take_number, take_shift, take_residual, take_identity, take_activation),
+            *(take_late_residual, take_identity),
+        ),
     ),
     (start_norm, (take_cast, take_residual, take_identity, take_differentiable_activation, take_cast)),
     (start_pixel_norm, (take_cast, take_gain, take_weight, take_bias, take_activation)),

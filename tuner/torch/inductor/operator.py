@@ -19,16 +19,18 @@ FUSED_CONVOLUTION = torch.ops.convtune.fused_convolution.default
 OPERANDS = ("x", "w", "bias", "residual")
 
 
-def describe(geometry: Sequence[Any], activation: str | None = None, negative_slope: float = 0.01) -> str:
+def describe(
+    geometry: Sequence[Any], activation: str | None = None, negative_slope: float = 0.01, **late: Any
+) -> str:
     """The op's last argument. It is text, since compiled code is kept on disk as text."""
-    return json.dumps([geometry, activation, negative_slope])
+    return json.dumps([geometry, activation, negative_slope, late])
 
 
 @cache
 def _described(description: str, names: tuple[str, ...]) -> fused.Convolution:
-    geometry, *epilogue = json.loads(description)
+    geometry, *epilogue, late = json.loads(description)
     sizes: Any = [tuple(field) if type(field) is list else field for field in geometry]
-    return fused.Convolution(names, fused.Geometry(*sizes), *epilogue)
+    return fused.Convolution(names, fused.Geometry(*sizes), *epilogue, **late)
 
 
 def run(*arguments: Any, is_fake: bool = False) -> Tensor:

@@ -34,13 +34,33 @@ def _needs_memory(node: fx.Node) -> bool:
     )
 
 
-def _take_stored_residual(chain: Chain, node: fx.Node) -> bool:
+def _adds_stored(chain: Chain, node: fx.Node) -> bool:
     """A convolution's result counts, as it gets its bias and activation if another one adds it."""
-    is_stored = all(
+    return all(
         operand.op in ("placeholder", "get_attr") or operand.target in _CONVOLUTIONS or _needs_memory(operand)
         for operand in node.all_input_nodes
+        if operand not in chain.nodes
     )
-    return is_stored and patterns.take_residual(chain, node)
+
+
+def _take_stored_residual(chain: Chain, node: fx.Node) -> bool:
+    return _adds_stored(chain, node) and patterns.take_residual(chain, node)
+
+
+def _take_activation(chain: Chain) -> None:
+    """With a residual before or after it, whatever comes next reads one tensor in place of two."""
+    options, nodes = activations.after(chain.nodes[-1])
+    if not nodes:
+        return
+    longer = Chain(chain.head, chain.nodes + nodes, dict(chain.operands), chain.options | options)
+    if (
+        (node := patterns.next_node(longer))
+        and _adds_stored(longer, node)
+        and patterns.take_late_residual(longer, node)
+    ):
+        longer.nodes.append(node)
+    if "residual" in longer.operands or _needs_memory(nodes[-1]):
+        chain.nodes, chain.operands, chain.options = longer.nodes, longer.operands, longer.options
 
 
 _PATTERNS = ((patterns.start_convolution, (_take_stored_residual, patterns.take_identity)),)
@@ -58,15 +78,10 @@ def fuse_epilogues(graph: fx.Graph, is_served: Callable[[torch.device], bool]) -
     """
     for _ in range(2):  # a shortcut's bias pays only once its value is known to be a residual
         for chain in patterns.chains(graph, _PATTERNS):
-            value, has_residual = chain.head.meta["val"], "residual" in chain.operands
-            if not chain.head.users or not is_served(value.device):
+            if not chain.head.users or not is_served(chain.head.meta["val"].device):
                 continue
-            options, nodes = activations.after(chain.nodes[-1])
-            # With a residual, whatever comes next reads one tensor in place of two.
-            if nodes and (has_residual or _needs_memory(nodes[-1])):
-                chain.options |= options
-                chain.nodes += nodes
-            is_padded = chain.nodes[0] is not chain.head
+            _take_activation(chain)
+            has_residual, is_padded = "residual" in chain.operands, chain.nodes[0] is not chain.head
             is_bias_stored = "bias" in chain.operands and _needs_memory(chain.nodes[-1])
             if has_residual or is_padded or is_bias_stored or "activation" in chain.options:
                 node = patterns.replace(chain, partial(_write_call, chain), keep=1 + is_padded)

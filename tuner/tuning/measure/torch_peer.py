@@ -61,6 +61,8 @@ def _convolve(problem: Conv, tensors: dict[str, torch.Tensor]) -> torch.Tensor:
         result = result * scale if bias is None else torch.addcmul(bias.view(per_channel), result, scale)
     elif bias is not None and problem.direction != "fwd":
         result.add_(bias.view(per_channel))
+    if problem.late_residual:
+        return _activated(result, problem.activation).add_(tensors["residual"])
     if problem.residual:
         result.add_(tensors["residual"])
     return _activated(result, problem.activation)

@@ -15,7 +15,8 @@ def epilogues(monkeypatch):
             words = {"scale": "scale", "bias": "bias", "mean": "norm", "residual": "residual"}
             parts = [word for name, word in words.items() if name in call.names]
             uneven = ["uneven"] if call.geometry.padding_after else []
-            seen.append(" ".join([*uneven, *parts, call.activation or ""]).strip())
+            last = [call.activation, "late" * call.late_residual]
+            seen.append(" ".join(filter(None, [*uneven, *parts, *last])))
         return result
 
     def noting_norm(call, tensors):

@@ -202,6 +202,18 @@ CASES = {
     ),
     "loop": (loops, ["bias residual leaky_relu"] * 2),
     "residual first": (lambda self, x: F.silu(x + self.conv(x)), ["bias residual silu"]),
+    "late residual": (
+        lambda self, x: (x + F.silu(self.bn(self.conv(x)))) / 1,
+        ["bias norm residual silu late"],
+    ),
+    "late in place": (lambda self, x: self.conv(x).relu_().add_(x).relu_(), ["bias residual relu late"]),
+    "late into its input": (lambda self, x: x.add_(self.conv(x).relu()), ["bias relu"]),
+    "two residuals": (lambda self, x: (self.conv(x) + x).relu() + x, ["bias residual relu"]),
+    "late after a GEMM": (lambda self, x: F.conv2d(x, self.conv.weight[..., :1, :1]).relu() + x, ["relu"]),
+    "the later layer takes the sum": (
+        lambda self, x: (self.conv(x).relu() + self.conv(-x)).relu(),
+        ["bias relu", "bias residual relu"],
+    ),
     "two convolutions": (lambda self, x: self.conv(x) + self.conv(-x), ["bias", "bias residual"]),
     "added to itself": (lambda self, x: (y := self.conv(x)) + y, ["bias"]),
     "scaled residual": (lambda self, x: torch.add(self.conv(x), x, alpha=2), ["bias"]),
@@ -244,6 +256,21 @@ def test_code(forward, expected, epilogues):
             results.append((infer(model, given := sign * x), given, model.state_dict()))
         assert_close(*results)
         assert epilogues() == expected
+
+
+@pytest.mark.parametrize("device", ["cpu", "declined", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("forward", [lambda self, x, other: other + F.silu(self.bn(self.conv(x)))])
+def test_late_steps_keep_strides_nans_and_infinities(forward, layout, device, epilogues, monkeypatch):
+    if is_declined := device == "declined":
+        monkeypatch.setattr(tuner.torch.fused.Convolution, "by_convtune", lambda call, tensors: None)
+    plain = written(forward).to("cpu" if is_declined else device)
+    x, other = (torch.randn(SHAPE).to(plain.conv.weight.device, memory_format=layout) for _ in range(2))
+    other[0, :3, 0, 0] = torch.tensor([torch.nan, torch.inf, -torch.inf])
+    with torch.backends.cudnn.flags(True, allow_tf32=False):
+        found, expected = infer(fused(plain), x, other), infer(plain, x, other)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4, equal_nan=True, check_stride=True)
+    assert ["late" in parts for parts in epilogues()] == [True] * (not is_declined)
 
 
 def test_recording_does_not_repeat_a_write_to_a_global():
