@@ -121,7 +121,7 @@ def element_constants(problem: Conv) -> dict[str, int]:
 
 def activation_code(problem: Conv) -> int:
     """The `Activation` of epilogue.cuh."""
-    return (None, *ACTIVATIONS).index(problem.activation)
+    return (None, *ACTIVATIONS, "gain").index("gain" if problem.late_scale else problem.activation)
 
 
 def has_channel_terms(problem: Conv) -> bool:
@@ -131,7 +131,7 @@ def has_channel_terms(problem: Conv) -> bool:
 
 def epilogue_constants(problem: Conv) -> dict[str, int]:
     """The macros of epilogue.cuh. Most epilogues need none, and so share their binaries."""
-    is_compiled_in = problem.activation in COMPILED_ACTIVATIONS
+    is_compiled_in = problem.activation in COMPILED_ACTIVATIONS or problem.late_scale
     macros = {
         "epilogue_scales": has_channel_terms(problem),
         "epilogue_activation": is_compiled_in and activation_code(problem),
@@ -158,11 +158,12 @@ def epilogue_params(problem: Conv) -> dict[str, Any]:
         channels = dict.fromkeys(("scale", "bias", "mean", "variance", "norm_bias", "epsilon"))
         for name in channels.keys() & problem.inputs:
             channels[name] = per_channel(name, problem.operand_dtype(name))
+    slope = Scalar("negative_slope") if problem.activation == "leaky_relu" else None
     return {
         "bias": Pointer("bias") if problem.bias and not channels else None,
         "residual": Pointer("residual") if problem.residual else None,
         "activation": activation_code(problem),
-        "negative_slope": Scalar("negative_slope") if problem.activation == "leaky_relu" else None,
+        "negative_slope": Scalar("gain") if problem.late_scale else slope,
         "channels": channels,
     }
 

@@ -79,6 +79,8 @@ def host_plan(problem: Conv, convolve: Callable[[Arrays], np.ndarray]) -> Plan:
             values = activated(problem.activation, sums, negative_slope)
             if problem.late_residual:
                 values = values + arrays["residual"].astype(sums.dtype, copy=False)
+            if problem.late_scale:
+                values *= float(arrays.get("gain", SCALARS["gain"]))
             arrays[problem.result][...] = _saturated(values, TYPES[problem.result_dtype])
 
     return Plan((HostCall(run),))

@@ -48,7 +48,7 @@ def _library_rules(problem: Conv) -> Applicability:
     gemm = _gpu_gemm(problem)
     if problem.activation not in (None, "relu"):
         return refuse(f"cuBLASLt has no epilogue that computes our {problem.activation}")
-    if problem.late_residual:
+    if problem.late_residual or problem.late_scale:
         return refuse("cuBLASLt's epilogue has its steps in one order")
     if problem.scale:
         return refuse("cuBLASLt has no epilogue that makes a scale from a norm's tensors")

@@ -20,7 +20,7 @@ ACTIVATIONS = ("relu", "relu6", "silu", "gelu", "hardswish", "leaky_relu", "gelu
 # Kernels choose among the others at run time. Each of these is compiled in, so the rest carry none of it.
 COMPILED_ACTIVATIONS = ("hardswish", "leaky_relu", "gelu_tanh")
 # Flags that put a step last in the epilogue. Each is a suffix of the key, without its underscore.
-LATE_STEPS = ("late_residual",)
+LATE_STEPS = ("late_residual", "late_scale")
 # A solver is only offered a convolution with one of these if it lists the name in `understands`.
 OPTIONAL_FEATURES = frozenset(
     {"scale", "out_dtype", "transposed_epilogue", "fp8", *COMPILED_ACTIVATIONS, *LATE_STEPS}
@@ -37,6 +37,7 @@ _KEY = re.compile(
     rf"-d(?P<dilation>{_AXES})(?:-o(?P<output>{_AXES}))?"
     rf"{''.join(f'(?P<{name}>-{name})?' for name in OPTIONAL_OPERANDS)}"
     rf"(?:-(?P<activation>{'|'.join(ACTIVATIONS)}))?(?P<late_residual>-lateresidual)?"
+    r"(?P<late_scale>-latescale)?"
     rf"(?:-out(?P<out_dtype>{'|'.join(DTYPES)}))?"
     r"(?P<tf32>-tf32)?(?P<deterministic>-deterministic)?"
     r"(?:-align(?P<alignment_bytes>\d{1,2}))?",
@@ -70,7 +71,8 @@ class Conv(Problem):
     only given where the two ends differ. Equal convolutions make equal problems.
     The result is activation(conv * scale + bias + residual). Only the 8-bit types have an `out_dtype`:
     fp32 by default, but int8 with no scale then keeps its exact int32 sums.
-    With `late_residual`, it is activation(conv * scale + bias) + residual.
+    With `late_residual`, it is activation(conv * scale + bias) + residual. With `late_scale`, a residual
+    and no activation, the result of a floating-point layer is multiplied by the call's scalar `gain`.
     To change the geometry with `dataclasses.replace`, pass `output=()` too.
     """
 
@@ -98,6 +100,7 @@ class Conv(Problem):
     scale: bool = False
     activation: str | None = None
     late_residual: bool = False
+    late_scale: bool = False
     out_dtype: str | None = None
     tf32: bool = False
     deterministic: bool = False
@@ -124,6 +127,7 @@ class Conv(Problem):
             channels_last=bool(self.channels_last) and layout_matters,
             **{name: bool(getattr(self, name)) for name in OPTIONAL_OPERANDS},
             late_residual=bool(self.late_residual and self.residual and self.activation),
+            late_scale=bool(self.late_scale and self.residual and not (self.activation or self.is_quantised)),
             tf32=bool(self.tf32) and self.dtype == "fp32",
             deterministic=bool(self.deterministic) and not TYPES[self.dtype].is_integer,
         )
@@ -222,6 +226,7 @@ class Conv(Problem):
             *[name for name in OPTIONAL_OPERANDS if getattr(self, name)],
             self.activation,
             self.late_residual and "lateresidual",
+            self.late_scale and "latescale",
             self.out_dtype and f"out{self.out_dtype}",
             self.tf32 and "tf32",
             self.deterministic and "deterministic",
@@ -314,6 +319,7 @@ class Conv(Problem):
             "scale": self.scale,
             "out_dtype": self.out_dtype,
             "late_residual": self.late_residual,
+            "late_scale": self.late_scale,
             "transposed_epilogue": self.direction == "bwd-data" and (self.residual or self.activation),
         }
         named = self.dtype, self.activation
@@ -327,7 +333,7 @@ class Conv(Problem):
         """Those with less of an epilogue. Work done once for each result seldom changes the winner."""
         if self.is_quantised or not self.features:
             return []
-        usual = replace(self, late_residual=False)
+        usual = replace(self, late_residual=False, late_scale=False)
         nearest = replace(usual, scale=False)
         if self.direction == "bwd-data":
             nearest = replace(nearest, residual=False, activation=None)

@@ -59,6 +59,8 @@ class ConvReference(Reference[Conv]):
         if problem.scale:
             largest_scale = float(abs(operands["scale"]).max()) if operands else value_limit(problem, "scale")
         typical_sum = math.sqrt(first * second * problem.longest_sum * largest_scale**2 + sum(added))
+        if problem.late_scale:
+            typical_sum *= abs(float((operands or {}).get("gain", problem.scalars["gain"])))
         norm, share = LIMITS["tf32" if problem.tf32 else problem.dtype]
         half_steps = _HALF_STEPS.get(problem.result_dtype, ())
         if problem.out_dtype:  # the epilogue runs in fp32, and its result may be rounded to 16 bits
@@ -80,7 +82,7 @@ def value_limit(problem: Conv, operand: str) -> float:
 def convolve(problem: Conv, operands: Mapping[str, Any]) -> Any:
     """The result in float64, for operands of any strides. For int8 sums it is exact.
 
-    An 8-bit result is saturated, and not rounded. `negative_slope` may be among the operands.
+    An 8-bit result is saturated, and not rounded. Scalars may be among the operands.
     """
     for name in problem.inputs:
         if operands[name].shape != problem.shape(name):
@@ -99,6 +101,8 @@ def convolve(problem: Conv, operands: Mapping[str, Any]) -> Any:
             result[image] = EXACT_ACTIVATIONS[problem.activation](result[image], negative_slope)
         if problem.late_residual:
             result[image] += operands["residual"][image].astype(np.float64)
+    if problem.late_scale:
+        result *= float(np.float32(operands.get("gain", problem.scalars["gain"])))
     if ends := TYPES[problem.result_dtype].saturates_at:
         np.clip(result, *ends, out=result)
     return result

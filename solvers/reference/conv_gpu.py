@@ -77,7 +77,7 @@ def reference_plan(problem: Conv) -> Plan:
         "late_residual": problem.late_residual,
         "bias_dtype": TYPES[problem.operand_dtype("bias")].code,
         "result_dtype": TYPES[problem.result_dtype].code,
-        "negative_slope": Scalar("negative_slope"),
+        "negative_slope": Scalar("gain" if problem.late_scale else "negative_slope"),
         "result_range": TYPES[problem.result_dtype].saturates_at or (-math.inf, math.inf),
         "lanes": lanes,
         "lanes_first": not problem.channels_last,

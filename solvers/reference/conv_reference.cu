@@ -61,6 +61,7 @@ DEVICE double activated(int activation, double negative_slope, double value) {
   if (activation == 5) return value < -3 ? 0 * value : value > 3 ? value : value * (value + 3) / 6;
   if (activation == 6) return value < 0 ? value * negative_slope : value;
   if (activation == 7) return value * (1 + tanh(0.7978845608028654 * (value + 0.044715 * value * value * value))) / 2;
+  if (activation == 8) return value * negative_slope;
   return value;
 }
 

@@ -21,6 +21,8 @@ LATE = [
     "fwd-fp16-NHWC-n2-c32-k40-g1-i7x9-f1x1-p0x0-s1x1-d1x1-bias-residual-relu-lateresidual",
     "fwd-bf16-NHWC-n2-c24-k24-g24-i9x9-f3x3-p1x1-s1x1-d1x1-bias-residual-scale-hardswish-lateresidual",
     "fwd-fp32-NCHW-n1-c64-k64-g1-i4x4-f3x3-p1x1-s1x1-d1x1-bias-residual-scale-silu-lateresidual",
+    "fwd-bf16-NHWC-n2-c24-k24-g24-i9x9-f3x3-p1x1-s1x1-d1x1-bias-residual-latescale",
+    "bwd-data-fp16-NCHW-n2-c4-k24-g1-i12x16-f4x4-p1x1-s2x2-d1x1-residual-latescale",
 ]
 
 
@@ -28,8 +30,9 @@ LATE = [
 @pytest.mark.parametrize("key", LATE)
 def test_a_late_step(runner, key):
     problem = Problem.parse(key)
-    operands = random_operands(problem)
+    operands = random_operands(problem) | {"gain": -1.5}
     exact = convolve(replace(problem, residual=False), operands) + operands["residual"]
+    exact *= -1.5 if problem.late_scale else 1
     np.testing.assert_allclose(convolve(problem, operands), exact)
     for name, result in results(runner, problem, operands):
         assert (verdict := compare(problem, operands, result, exact)), f"{name}: {verdict}"

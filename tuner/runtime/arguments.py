@@ -50,6 +50,7 @@ class Options(NamedTuple):
     output_padding: Any = 0
     padding_after: Any = None  # where it differs from `padding`
     late_residual: bool = False
+    gain: float = 1.0  # on the sum with the residual, where no activation follows
 
 
 def _is_sequence(value: Any) -> bool:
@@ -230,6 +231,7 @@ def describe_convolution(
         **optional,
         activation=options.activation,
         late_residual=options.late_residual,
+        late_scale=options.gain != 1,
         out_dtype=None if options.out_dtype is None else short_name(options.out_dtype),
         tf32=options.tf32,
         deterministic=options.deterministic,

@@ -49,6 +49,7 @@ class Convolution:
     negative_slope: float = 0.01
     epsilon: float = 0.0
     late_residual: bool = False  # it is added after the activation
+    gain: float = 1.0  # on the sum with the residual, in an activation's place
 
     def __post_init__(self) -> None:
         stride, padding, dilation, transposed, output_padding, groups, padding_after = self.geometry
@@ -56,7 +57,7 @@ class Convolution:
         function = TRANSPOSE if transposed else FORWARD
         options = Options(
             stride, padding, dilation, groups, None, None, *epilogue, None, output_padding, padding_after
-        )._replace(late_residual=self.late_residual)
+        )._replace(late_residual=self.late_residual, gain=self.gain)
         self._call = convolutions.fused(
             function, options, (*function.names, *self.names[2:]), self.by_pytorch
         )
@@ -81,6 +82,8 @@ class Convolution:
             y = activate(y, self.activation, self.negative_slope, in_place=True)
         if (residual := given.get("residual")) is not None:
             y = y.add_(residual) if y.shape == residual.shape else y + residual
+        if self.gain != 1:
+            return y.mul_(self.gain)
         return y if self.late_residual else activate(y, self.activation, self.negative_slope, in_place=True)
 
     def __call__(self, *tensors: Tensor) -> Tensor:

@@ -13,7 +13,8 @@
 #define EPILOGUE_LATE_RESIDUAL 0  // the residual is added after the activation
 #endif
 
-enum Activation { IDENTITY, RELU, RELU6, SILU, GELU, HARDSWISH, LEAKY_RELU, GELU_TANH };
+// GAIN is a late scale: a straight line, with `negative_slope` as its slope on both sides.
+enum Activation { IDENTITY, RELU, RELU6, SILU, GELU, HARDSWISH, LEAKY_RELU, GELU_TANH, GAIN };
 
 // Null pointers are absent. The residual is laid out like the result.
 struct Epilogue {
@@ -35,6 +36,7 @@ DEVICE T activated(T x, float negative_slope) {
   else if constexpr (KIND == GELU) return x * (0.5f + 0.5f * erff(x * 0.70710678f));
   else if constexpr (KIND == HARDSWISH) return x * __saturatef(fmaf(x, 1.0f / 6, 0.5f));
   else if constexpr (KIND == LEAKY_RELU) return x > 0 ? x : x * negative_slope;
+  else if constexpr (KIND == GAIN) return x * negative_slope;
   // (1 + tanh(u)) / 2 is sigmoid(2 u), and the hardware's tanh has only 11 bits.
   else return x * sigmoid(x * fmaf(x * x, 1.59576912f * 0.044715f, 1.59576912f));
 }

@@ -31,6 +31,7 @@ _ARITHMETIC = {
 SPECIAL_METHODS = {
     **{f"__{name}__": aten for name, aten in _ARITHMETIC.items()},
     **{f"__r{name}__": "rsub" for name in _ARITHMETIC},
+    **{"__radd__": "add", "__rmul__": "mul"},  # the order makes no difference
     **{f"__i{name}__": f"{aten}_" for name, aten in _ARITHMETIC.items() if name != "matmul"},
     **{f"__{name}__": name for name in ("neg", "abs", "eq", "ne", "lt", "le", "gt", "ge")},
     **{"__invert__": "bitwise_not", "__getitem__": "alias", "__setitem__": "index_put_"},

@@ -351,6 +351,16 @@ def take_late_residual(chain: Chain, node: fx.Node) -> bool:
     return "late_residual" in chain.options
 
 
+def take_late_scale(chain: Chain, node: fx.Node) -> bool:
+    """Such as the division by the root of two that keeps a sum's variance. fp32 must hold the factor."""
+    name, given = call_of(node)
+    is_open = "residual" in chain.operands and "activation" not in chain.options
+    is_number = name in ("mul", "div") and type(given["other"]) in (int, float)
+    if is_open and is_number and 1e-30 < abs(given["other"]) < 1e30 and not _may_be_library_gemm(chain):
+        chain.options["gain"] = float(given["other"]) if name == "mul" else 1 / given["other"]
+    return "gain" in chain.options
+
+
 def take_differentiable_activation(chain: Chain, node: fx.Node) -> bool:
     if (residual := chain.operands.get("residual")) and node.meta.get("needs_gradient"):
         # The backward kernel holds one tensor more than PyTorch's two steps do. That raises the peak of
@@ -401,7 +411,7 @@ PATTERNS: tuple[Pattern, ...] = (
         _start_epilogue,
         (
             *(take_norm, take_scale, take_number, take_shift, take_residual, take_identity, take_activation),
-            *(take_late_residual, take_identity),
+            *(take_late_residual, take_identity, take_late_scale),
         ),
     ),
     (start_norm, (take_cast, take_residual, take_identity, take_differentiable_activation, take_cast)),

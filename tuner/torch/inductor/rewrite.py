@@ -63,7 +63,13 @@ def _take_activation(chain: Chain) -> None:
         chain.nodes, chain.operands, chain.options = longer.nodes, longer.operands, longer.options
 
 
-_PATTERNS = ((patterns.start_convolution, (_take_stored_residual, patterns.take_identity)),)
+def _take_stored_scale(chain: Chain, node: fx.Node) -> bool:
+    return _needs_memory(node) and patterns.take_late_scale(chain, node)
+
+
+_PATTERNS = (
+    (patterns.start_convolution, (_take_stored_residual, patterns.take_identity, _take_stored_scale)),
+)
 
 
 def _write_call(chain: Chain) -> fx.Node:

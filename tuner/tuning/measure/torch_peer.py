@@ -65,7 +65,9 @@ def _convolve(problem: Conv, tensors: dict[str, torch.Tensor]) -> torch.Tensor:
         return _activated(result, problem.activation).add_(tensors["residual"])
     if problem.residual:
         result.add_(tensors["residual"])
-    return _activated(result, problem.activation)
+    return (
+        result.mul_(problem.scalars["gain"]) if problem.late_scale else _activated(result, problem.activation)
+    )
 
 
 def _conv_call(problem: Conv, device: str) -> Call:

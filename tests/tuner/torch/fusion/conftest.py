@@ -15,7 +15,7 @@ def epilogues(monkeypatch):
             words = {"scale": "scale", "bias": "bias", "mean": "norm", "residual": "residual"}
             parts = [word for name, word in words.items() if name in call.names]
             uneven = ["uneven"] if call.geometry.padding_after else []
-            last = [call.activation, "late" * call.late_residual]
+            last = [call.activation, "late" * call.late_residual, "late-scale" * (call.gain != 1)]
             seen.append(" ".join(filter(None, [*uneven, *parts, *last])))
         return result
 

@@ -214,6 +214,12 @@ CASES = {
         lambda self, x: (self.conv(x).relu() + self.conv(-x)).relu(),
         ["bias relu", "bias residual relu"],
     ),
+    "late scale": (lambda self, x: ((x + self.conv(x)) / 2**0.5).relu(), ["bias residual late-scale"]),
+    "late number first": (lambda self, x: -3 * (x + 0.2 * self.conv(x)), ["scale bias residual late-scale"]),
+    "late reciprocal": (lambda self, x: 2 / (self.conv(x) + (x + 99)), ["bias residual"]),
+    "late rounding": (lambda self, x: (self.conv(x) + x).div(2, rounding_mode="floor"), ["bias residual"]),
+    "late division by zero": (lambda self, x: (self.conv(x) + x) / 0, ["bias residual"]),
+    "late scale of an activation": (lambda self, x: (self.conv(x) + x).relu() / 2, ["bias residual relu"]),
     "two convolutions": (lambda self, x: self.conv(x) + self.conv(-x), ["bias", "bias residual"]),
     "added to itself": (lambda self, x: (y := self.conv(x)) + y, ["bias"]),
     "scaled residual": (lambda self, x: torch.add(self.conv(x), x, alpha=2), ["bias"]),
@@ -260,7 +266,13 @@ def test_code(forward, expected, epilogues):
 
 @pytest.mark.parametrize("device", ["cpu", "declined", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-@pytest.mark.parametrize("forward", [lambda self, x, other: other + F.silu(self.bn(self.conv(x)))])
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x, other: other + F.silu(self.bn(self.conv(x))),
+        lambda self, x, other: (other + self.conv(x)) / -3,
+    ],
+)
 def test_late_steps_keep_strides_nans_and_infinities(forward, layout, device, epilogues, monkeypatch):
     if is_declined := device == "declined":
         monkeypatch.setattr(tuner.torch.fused.Convolution, "by_convtune", lambda call, tensors: None)

@@ -73,6 +73,8 @@ CASES = {
     "residual": (lambda self, x: ((x + self.conv(x)) / 1.0).relu(), ["bias residual relu"]),
     "late residual": (lambda self, x: x + F.silu(self.conv(x)), ["bias residual silu late"]),
     "computed late residual": (lambda self, x: x.sin() + F.silu(self.conv(x)), []),
+    "late scale": (lambda self, x: (x + self.conv(x)) / 3, ["bias residual late-scale"]),
+    "scale into a reduction": (lambda self, x: ((x + self.conv(x)) / 3).sum(), ["bias residual"]),
     "shortcut": (lambda self, x: (self.conv(x) + self.conv(-x)).sum(), ["bias", "bias residual"]),
     "padding": (lambda self, x: self.unpadded(F.pad(x, (0, 1, 1, 0))).sum(), ["uneven bias"]),
     "one padding for all axes": (

@@ -107,9 +107,17 @@ def test_pytorch_is_timed_where_it_has_the_kernel(ordinal):
     assert time_torch(dataclasses.replace(SMALL, dtype="int8"), ordinal) is None
 
 
-def test_pytorch_is_timed_on_the_same_computation():
+@pytest.mark.parametrize(
+    "epilogue",
+    [
+        {"activation": "silu"},
+        {"activation": "silu", "residual": True, "late_residual": True},
+        {"residual": True, "late_scale": True},
+    ],
+)
+def test_pytorch_is_timed_on_the_same_computation(epilogue):
     torch_peer = pytest.importorskip("tuner.tuning.measure.torch_peer")
-    problem = dataclasses.replace(SMALL, pad=(0, 2, 0), stride=(1, 1, 2), output=(1, 6, 3), activation="silu")
+    problem = dataclasses.replace(SMALL, pad=(0, 2, 0), stride=(1, 1, 2), output=(1, 6, 3), **epilogue)
     call = torch_peer._conv_call(problem, "cpu")
     operands = {name: tensor.numpy()[:, :, None] for name, tensor in call.args[1].items()}
     assert compare(problem, operands, call().numpy()[:, :, None], convolve(problem, operands))

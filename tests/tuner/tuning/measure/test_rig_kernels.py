@@ -5,12 +5,14 @@ import dataclasses
 import numpy as np
 import pytest
 
+from solvers import Problem
 from solvers.cuda.compiler import compile_kernel
 from solvers.reference import NUMPY_DTYPES, convolve, dense_array, random_operands, reference_of
 from solvers.reference.base import exact_buffer
 from solvers.reference.conv import value_limit
 from solvers.reference.conv_gpu import reference_plan
 from tests.emulator import H100
+from tests.solvers.test_epilogue import LATE
 from tests.solvers.test_reference import random_problem
 from tests.tuner.planted import SMALL
 from tuner.contract.emulator.launch import Buffer, run_launch
@@ -30,7 +32,7 @@ def holding(name, array):
 
 
 def test_the_reference_kernel_agrees_with_the_reference_on_arrays():
-    for problem in map(random_problem, range(40)):
+    for problem in (*map(random_problem, range(40)), *map(Problem.parse, LATE)):
         operands, wide = random_operands(problem), "i4" if problem.result_dtype == "int32" else "f4"
         exact = convolve(problem, operands).astype(wide)
         buffers = {name: holding(name, array) for name, array in operands.items()}
