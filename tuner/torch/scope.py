@@ -49,8 +49,9 @@ def set_process_level(new_level: int) -> None:
 
 def set_thread_level(new_level: int) -> None:
     if new_level != thread.level:
+        library = native.linked()  # first, so that Ctrl-C cannot come between the two copies of the level
         thread.level = new_level
-        if library := native.linked():
+        if library:
             library.set_thread_level(new_level)
 
 
@@ -61,11 +62,15 @@ def level() -> int:
 @contextlib.contextmanager
 def at_least(least: int) -> Iterator[None]:
     before = thread.level
-    set_thread_level(max(before, least))
     try:
+        set_thread_level(max(before, least))
         yield
     finally:
-        set_thread_level(before)
+        try:
+            set_thread_level(before)
+        except BaseException:  # Ctrl-C, just as that call began
+            set_thread_level(before)
+            raise
 
 
 class _Outermost:
@@ -93,8 +98,13 @@ def enter(module_id: int, new_level: int, frame: FrameType) -> None:
 
 def leave(module_id: int) -> None:
     """Tools that move hooks between modules may unbalance them, so this also leaves all that is inside."""
-    while module_id in thread.entered:
-        set_thread_level(thread.entered.popitem()[1])
+    entered = thread.entered
+    if module_id in entered:
+        set_thread_level(entered[module_id])  # first, so that after Ctrl-C it is still to be left
+    while module_id in entered:
+        entered.popitem()
+    if not entered:
+        thread.outermost = None  # so its callback is not run, in which Python would swallow a Ctrl-C
 
 
 def leave_if_interrupted() -> bool:

@@ -118,3 +118,27 @@ def test_an_interrupted_model_leaves_convtune_off(keeps_traceback, path, served)
         kept += [error] * keeps_traceback
     torch.conv2d(torch.ones(1, 2, 4, 4 + keeps_traceback), W)
     assert served()["ours"] == 1 and scope.level() == scope.OFF
+
+
+@pytest.mark.parametrize("fuse", [False, True])
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_wherever_a_converted_model_is_interrupted_it_leaves_convtune_off(fuse):
+    def interrupt(frame, event, _):
+        if event == "call" and frame.f_globals is vars(scope) and next(calls) == chosen:
+            raise KeyboardInterrupt
+
+    layers = torch.nn.Sequential(torch.nn.Conv2d(2, 2, 1), torch.nn.ReLU())
+    model, x = tuner.torch.convert(layers, fuse=fuse, force=True), torch.ones(1, 2, 4, 4)
+    model(x)
+    for chosen in itertools.count():
+        calls = itertools.count()
+        with contextlib.suppress(KeyboardInterrupt):
+            try:
+                sys.setprofile(interrupt)
+                model(x)
+            finally:
+                sys.setprofile(None)
+        assert scope.level() == scope.OFF
+        if next(calls) <= chosen:
+            break
+    assert chosen > 3
