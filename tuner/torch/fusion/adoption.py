@@ -1,7 +1,6 @@
 """Fuses every model in the process, as it is first called."""
 
 import sys
-import weakref
 from typing import Any
 
 from torch import nn
@@ -9,9 +8,6 @@ from torch.compiler import is_dynamo_compiling
 
 from tuner.torch import layers, scope
 from tuner.torch.fusion import entry
-
-# By id, since a module may define equality.
-_seen: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
 
 class _Adopter:
@@ -31,10 +27,10 @@ class _Adopter:
         # A recording is wasted on what is made for one call: `DataParallel`'s replica, or a model's slice.
         if vars(module).get("_is_replica"):
             return None
-        if id(module) not in _seen:
+        if id(module) not in entry.seen:
             members = layers.members(module)
-            is_new_wrapper = any(number in _seen for number in members)
-            _seen.update(members)
+            is_new_wrapper = any(number in entry.seen for number in members)
+            entry.seen.update(members)
             if is_new_wrapper:
                 return None
         return vars(module).setdefault(
@@ -49,10 +45,10 @@ def fuse_every_model() -> None:
 def stop_fusing_every_model() -> None:
     """Converted models stay fused."""
     setattr(nn.Module, entry.SLOT, None)
-    for module in list(_seen.values()):
+    for module in list(entry.seen.values()):
         if not vars(module).get(entry.SLOT) and not entry.is_converted(module):
             vars(module).pop(entry.SLOT, None)
-    _seen.clear()
+    entry.seen.clear()
 
 
 layers.never_compile_alone(_Adopter.__get__, nor_its_calls=True)

@@ -38,6 +38,8 @@ SLOT = "_compiled_call_impl"
 _RECORDINGS = "_convtune_recordings"
 ATTRIBUTES = (SLOT, _RECORDINGS)  # all that fusing adds to a module
 _NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm)
+# The modules whose slots `disable` empties. By id, since a module may define equality.
+seen: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
 
 class _Thread(threading.local):
@@ -76,7 +78,9 @@ class Recordings:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Recordings":
         """Never copies the module, whose own `__deepcopy__` may be copying its attributes one by one."""
-        return Recordings(memo.get(id(self._module())))
+        if (copy := memo.get(id(self._module()))) is not None and id(self._module()) in seen:
+            seen[id(copy)] = copy
+        return Recordings(copy)
 
     def __bool__(self) -> bool:
         """Libraries such as PEFT take a true value in the slot to mean that the module is compiled."""

@@ -232,7 +232,7 @@ def _other_operand(chain: Chain, node: fx.Node, names: Sequence[str]) -> Any:
     other = given["other" if given["input"] is last else "input"]
     before, after, value = last.meta["val"], node.meta["val"], value_of(other)
     is_alike = isinstance(value, Tensor) and before.dtype is after.dtype is value.dtype
-    has_backward = chain.options.get("kind") in ("batch", "group", "instance")
+    has_backward = "kind" in chain.options and chain.head.meta["needs_gradient"]  # only norms have one
     is_alike &= has_backward or not node.meta.get("needs_gradient")
     return other if is_alike and _same(before.shape, after.shape) else None
 

@@ -140,6 +140,8 @@ def write(title: str, sandbox: Sandbox, level: int) -> Program:
     devices = {tensor.device.type for tensor in tracer.tensors.values()}
     if level == scope.OFF or not ("cuda" in devices or (level >= scope.FORCED and "cpu" in devices)):
         raise Unrecordable("convtune does not take its layers here")
+    if torch.is_grad_enabled() and torch.is_inference_mode_enabled():
+        raise Unrecordable("gradients are enabled in inference mode")
     if not rewrite.has_layers(tracer.graph):
         raise Unrecordable("it runs no convolution and no norm")
     _guard_tensors(tracer, guards)

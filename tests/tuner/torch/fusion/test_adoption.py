@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import tuner
-from tests.tuner.torch.fusion.models import SHAPE, Block, assert_close, fused, infer, network
+from tests.tuner.torch.fusion.models import SHAPE, Block, assert_close, fused, infer, is_fused, network
 
 
 @pytest.fixture(autouse=True)
@@ -119,3 +119,14 @@ def test_a_module_that_cannot_list_its_members(oddity, epilogues):
     tuner.torch.enable(force=True, fuse=True)
     assert_close(infer(model, x), expected)
     assert epilogues() == ["bias relu"]
+
+
+def test_disable_reaches_the_copy_of_a_module_that_copies_itself():
+    tuner.torch.enable(force=True, fuse=True)
+    traced = torch.fx.symbolic_trace(nn.Sequential(nn.Conv2d(4, 4, 1), nn.ReLU()))
+    models = [traced, nn.utils.parametrizations.weight_norm(nn.Conv2d(4, 4, 1))]
+    for model in models:
+        infer(model, torch.randn(SHAPE))
+    copies = copy.deepcopy(models)
+    tuner.torch.disable()
+    assert not any(map(is_fused, models + copies))

@@ -66,6 +66,7 @@ def changes_what_was_upsampled(self, x):
         lambda self, x: F.silu(self.bn(2 * x) + x),
         lambda self, x: self.conv(F.interpolate(x, scale_factor=2)),
         changes_what_was_upsampled,
+        lambda self, x: F.group_norm(x.detach(), 2) + self.conv(2 * x),
     ],
 )
 def test_what_pytorch_does_not_save_may_be_changed(forward):
@@ -129,3 +130,13 @@ def test_a_backward_pass_leaves_cudnns_search_as_it_was(fails):
         del y
         gc.collect()
         assert torch.backends.cudnn.benchmark is fails
+
+
+def test_gradients_that_are_enabled_in_inference_mode(epilogues):
+    def step(model, x):
+        with torch.inference_mode(), torch.enable_grad():
+            model(x)
+        return plain_step(model, x)
+
+    assert_twins(lambda self, x: self.bn(self.conv(x)).relu(), step)
+    assert epilogues() == ["batch-norm relu"]
