@@ -21,10 +21,11 @@ _COMMON_OPTIONS = (
 _RUNTIME_OPTIONS = "-O3 -march=native -fno-semantic-interposition -Wl,-Bsymbolic-functions"
 # The sanitizers only plant calls, which memory.cpp answers.
 _KERNEL_OPTIONS = (
-    "-Og -g1 -w -fno-plt -fno-rtti -fno-gnu-unique -Wl,-Bsymbolic -fno-semantic-interposition -nodefaultlibs"
+    "-Og -w -fno-plt -fno-rtti -fno-gnu-unique -Wl,-Bsymbolic -fno-semantic-interposition -nodefaultlibs"
     " -fsanitize=kernel-address,alignment,bounds,integer-divide-by-zero"
     " -fno-sanitize-recover=alignment,bounds,integer-divide-by-zero"
     " --param=asan-instrumentation-with-call-threshold=0 --param=asan-stack=0 --param=asan-globals=0"
+    " -gdwarf-4 -g1"  # in DWARF 5, addr2line can take the kernel's file for entry.cpp
 )
 _ENTRY = """
 #include "cuda.h"
