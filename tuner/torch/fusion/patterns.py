@@ -379,7 +379,10 @@ def take_cast(chain: Chain, node: fx.Node) -> bool:
     """Back to the type of x. A residual must have the result's type, so it can only follow."""
     dtype = value_of(chain.operands["x"]).dtype
     is_operand = is_cast(node) and node.all_input_nodes[0] is chain.nodes[-1]
-    return is_operand and value_of(node).dtype is dtype and "residual" not in chain.operands
+    # In eval mode the backward pass reads a ReLU's result, and the model may change a cast of it.
+    is_saved = "activation" in chain.options and not chain.options.get("training", True)
+    is_free = "residual" not in chain.operands and not (is_saved and node.meta.get("needs_gradient"))
+    return is_operand and is_free and value_of(node).dtype is dtype
 
 
 def take_gain(chain: Chain, node: fx.Node) -> bool:

@@ -140,3 +140,12 @@ def test_gradients_that_are_enabled_in_inference_mode(epilogues):
 
     assert_twins(lambda self, x: self.bn(self.conv(x)).relu(), step)
     assert epilogues() == ["batch-norm relu"]
+
+
+def test_a_cast_of_an_eval_mode_norms_relu_may_be_changed():
+    def forward(self, x):
+        return self.bn(x.bfloat16().float()).relu().bfloat16().add_(1).float()
+
+    plain, x = written(forward), torch.randn(SHAPE)
+    found, expected = outcome(plain_step, fused(plain), x), outcome(plain_step, plain, x)
+    torch.testing.assert_close(found, expected, rtol=0.02, atol=1e-3)
