@@ -136,7 +136,7 @@ class Burst:
 
     def _time(self, checked: dict[int, Run | None], count: int) -> Measurement:
         right = {index: run for index, run in checked.items() if run}
-        sides = [partial(self._pytorch, self._operands()), *right.values()]
+        sides: list[Run] = [partial(self._pytorch, self._operands()), *right.values()]
         runs = max(1, min(MAX_RUNS, round(SAMPLE_US / self._call.problem.floor_us(self._call.device))))
         samples = sample_us(sides, runs)
         is_steady = all(statistics.median(us) <= STEADY_RATIO * min(us) + STEADY_US for us in samples)
