@@ -22,6 +22,11 @@ _SCHEDULERS = 4  # of an SM
 _SOURCE = Path(__file__).with_name("fir.cu")
 
 
+def arithmetic_us(problem: Conv, device: Device) -> float:
+    """If every scheduler issued a warp's multiply-add in every clock."""
+    return problem.flops / (2 * 32 * _SCHEDULERS * device.sm_count * CLOCKS_PER_US)
+
+
 class _Division:
     """A block takes a tile of one line's results. Its warps, and any splits, take the steps in turn."""
 

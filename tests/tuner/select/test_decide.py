@@ -10,7 +10,7 @@ from solvers.device import CPU, named_device
 from solvers.registry import all_solvers
 from tuner import settings
 from tuner.select.choice import NoSolverError, NotTunedError, Solution
-from tuner.select.decide import FOREVER, HOT_CALLS, Facts, decide
+from tuner.select.decide import FOREVER, HOT_CALLS, MAX_FLOORS, Facts, decide
 
 H100 = named_device("h100")
 WGMMA, MMA = "igemm-fwd-wgmma", "igemm-fwd"
@@ -170,3 +170,12 @@ def test_db_only_raises_for_a_convolution_whoever_calls(has_fallback):
 def test_with_no_fallback_no_solver_is_an_error():
     with pytest.raises(NoSolverError, match="nothing runs"):
         decided(predictions=[], has_fallback=False)
+
+
+@pytest.mark.parametrize(("length", "is_ours"), [(44100, True), (4, False)])
+def test_a_long_filter_is_held_to_the_rate_of_plain_arithmetic(length, is_ours):
+    layer = Problem(dtype="fp16", n=352800 // length, c=2, k=2, input=(length,), filter=(1025,), pad=(512,))
+    fir = solution("fir", problem=layer)
+    assert fir.cost_us > MAX_FLOORS * layer.floor_us(H100)
+    decision = decided(layer, predictions=[fir], compiled=set(fir.plan.kernels))
+    assert (decision.solution is fir) == is_ours
