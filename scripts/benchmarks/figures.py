@@ -90,14 +90,13 @@ def large_models_table() -> str:
 
 def models_table() -> str:
     columns = defaultdict(list)
-    for name, heading in (("models", "`{mode}`, fused"), ("models-enable-only-h100", "`{mode}`, on an H100")):
+    for name, heading in (("models", "`{mode}`, fused"), ("models-enable-only", "`{mode}`, not fused")):
         for row in read(name):
             columns[heading.format(**row)].append(row)
     cells: dict[str, dict[str, str]] = defaultdict(dict)
     for heading, rows in columns.items():
         for row in rows:
-            on_gpu = row["pytorch_gpu_ms"] and f" ({ratio(row, 'pytorch_gpu_ms', 'convtune_gpu_ms'):.2f})"
-            cells[row["model"]][heading] = f"{speedup(row):.2f}{on_gpu}"
+            cells[row["model"]][heading] = f"{speedup(row):.2f}"
     cells["Geomean"] = {name: f"{geometric_mean(map(speedup, rows)):.2f}" for name, rows in columns.items()}
     return pivoted("Speed-up", list(columns), cells)
 
