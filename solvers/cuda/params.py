@@ -138,8 +138,9 @@ def _write_fields(packed: PackedParams, offset: int, kind: _Type, values: Any) -
     if values.keys() != kind.fields.keys():
         raise ValueError(f"struct {kind.name} and its values differ in {values.keys() ^ kind.fields.keys()}")
     together, plain, others = kind.packing
-    numbers = [_divisor(values[name]) if is_divisor else values[name] or 0 for name, is_divisor in plain]
-    together.pack_into(packed.data, offset, *numbers)  # first, since it writes zeros between them
+    if plain:
+        numbers = [_divisor(values[name]) if is_divisor else values[name] or 0 for name, is_divisor in plain]
+        together.pack_into(packed.data, offset, *numbers)  # first, since it writes zeros between them
     for name, start, member, length in others:
         if (value := values[name]) is None:
             continue

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from solvers.caching import cached_property
 from solvers.cuda.compiler import KernelCache
 from solvers.cuda.driver import probe_device
 from solvers.cuda.program import Program, PythonStep, is_capturing
@@ -135,7 +134,10 @@ class BoundCall:
     """All that does not depend on addresses, worked out once. pytorch.c's `replay` is the twin of a call."""
 
     def __init__(self, call: Call, solution: Solution, settings: Settings) -> None:
-        self.call, self.solution, self.workspace_bytes = call, solution, solution.workspace_bytes
+        self.call, self.workspace_bytes = call, solution.workspace_bytes
+        # Not the solution itself: the plans of many sizes would keep Python's garbage collector busy.
+        self.solver, self.identity = solution.solver, solution.identity
+        self._kept: dict[str, Callable[[], Any]] | None = None
         self.label = f"convtune::{solution.solver}"
         self.program = load(call, solution.plan, settings)
         self.inputs = [name for name in call.operands if name != "out"]
@@ -144,9 +146,13 @@ class BoundCall:
         if self.workspace_bytes:
             self.allocated["workspace"] = Dense((self.workspace_bytes,), False, "uint8")
 
-    @cached_property
     def _allocators(self) -> dict[str, Callable[[], Any]]:
-        return {name: self.call.allocator(array) for name, array in self.allocated.items()}
+        """They are kept from the second call on, since C makes that one if it can."""
+        allocators = self._kept or {
+            name: self.call.allocator(array) for name, array in self.allocated.items()
+        }
+        self._kept = {} if self._kept is None else allocators
+        return allocators
 
     def _can_write(self, arrays: Arrays) -> bool:
         """Whether kernels can write straight into `out`: it is dense, and overlaps nothing that they read."""
@@ -172,7 +178,7 @@ class BoundCall:
                 if self._can_write(arrays):
                     used[main] = arrays["out"]
             made: list[Any] = []
-            for name, allocate in self._allocators.items():
+            for name, allocate in self._allocators().items():
                 if name not in used or name in call.copied:
                     made.append(allocate())
                     if name in arrays:

@@ -58,10 +58,12 @@ def unusable_gpu(problem: Problem | None, error: Exception) -> Binding:
     return fallback(problem, str(error))
 
 
-def _failed(solution: Solution, verb: str, error: Exception) -> dict[Hashable, str]:
+def _failed(
+    problem: Problem, solution: Solution | BoundCall, verb: str, error: Exception
+) -> dict[Hashable, str]:
     """A missing library or compiler fails every layer alike, and gets one warning."""
     reason = f"{solution.solver} cannot be {verb}"
-    log.warning("%s: %s: %s", solution.problem, reason, str(error), extra={"topic": (reason, str(error))})
+    log.warning("%s: %s: %s", problem, reason, str(error), extra={"topic": (reason, str(error))})
     return {solution.identity: reason}
 
 
@@ -104,7 +106,7 @@ def _bind(call: Call, facts: Facts, layer: Hashable) -> Binding:
             binding = _carry_out(decision, call, settings)
         except Exception as error:  # libraries raise what they like
             assert tried
-            facts = facts._replace(failures={**facts.failures, **_failed(tried, "loaded", error)})
+            facts = facts._replace(failures={**facts.failures, **_failed(problem, tried, "loaded", error)})
             last_error = error
             continue
         if decision.lends:
@@ -174,7 +176,7 @@ def serve(invocation: Invocation, key: Hashable, settings: Settings, epoch: int)
             if not (ours and invocation.has_fallback):
                 raise
             for bound in ours:
-                failures |= _failed(bound.solution, "launched", error)
+                failures |= _failed(bound.call.problem, bound, "launched", error)
             entry = _new_entry(invocation, settings, is_hot=True, failures=failures)
         except Exception as error:
             workspace_bytes = max((bound.workspace_bytes for bound in ours), default=0)

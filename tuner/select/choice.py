@@ -39,7 +39,7 @@ class Solution:
 
     @cached_property
     def identity(self) -> Hashable:
-        return self.solver, frozenset(self.config.items())
+        return self.solver, *sorted(self.config.items())
 
     @cached_property
     def plan(self) -> Plan:

@@ -46,4 +46,6 @@ def borrowed(
         solver = all_solvers()[other.solver]
         if solver.is_applicable(problem, device) and solver.is_valid(problem, device, other.config):
             for kind in (Solution, ForAnySize):
-                yield kind(other.solver, other.config, None, "predicted", problem, device)
+                solution = kind(other.solver, other.config, None, "predicted", problem, device)
+                vars(solution)["identity"] = other.identity  # one copy for all of its sizes
+                yield solution
