@@ -9,6 +9,7 @@ from solvers.direct.partials import gradient_params, plan_with_sum, summing_cost
 from solvers.fir.correlation import correlation_of, long_axis
 from solvers.ops.conv import OPTIONAL_FEATURES, Conv
 from solvers.plan import Kernel, Launch, Plan, Pointer, ceil_div, epilogue_params, round_up, type_macros
+from solvers.problem import Problem
 from solvers.solver import APPLICABLE, Applicability, Config, Solver, refuse
 
 MIN_TAPS = 16  # a shorter filter does not repay its staging
@@ -22,7 +23,7 @@ _SCHEDULERS = 4  # of an SM
 _SOURCE = Path(__file__).with_name("fir.cu")
 
 
-def arithmetic_us(problem: Conv, device: Device) -> float:
+def arithmetic_us(problem: Problem, device: Device) -> float:
     """If every scheduler issued a warp's multiply-add in every clock."""
     return problem.flops / (2 * 32 * _SCHEDULERS * device.sm_count * CLOCKS_PER_US)
 

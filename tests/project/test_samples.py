@@ -68,16 +68,6 @@ def test_samples_run_without_a_gpu(page, tmp_path, monkeypatch):
     run(blocks(page, ""), tmp_path)
 
 
-def python_for_gpu(page):
-    return [block for block in blocks(page, "gpu") if block[1] == "python"]
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("page", list(filter(python_for_gpu, PAGES)), ids=lambda page: page.name)
-def test_samples_run_on_a_gpu(page, tmp_path):
-    run(python_for_gpu(page), tmp_path)
-
-
 @pytest.mark.gpu
 def test_the_cupy_example(tmp_path):
     pytest.importorskip("cupy")

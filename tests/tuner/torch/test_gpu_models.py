@@ -38,7 +38,8 @@ def test_a_training_step_under_autocast(compiled, looked_up):
     assert_near(y, exact)
     for index in (0, 3):
         assert_near(after[index].weight.grad, before[index].weight.grad)
-    assert looked_up() == foreseen
+    # A compiled graph holds a functional form of batch norm's forward pass, which is the backend's to run.
+    assert looked_up() == {key for key in foreseen if not (compiled and key.startswith("norm-fwd"))}
 
 
 def test_options_reach_autograds_own_thread(looked_up, caplog):

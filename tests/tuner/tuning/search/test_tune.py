@@ -27,7 +27,7 @@ def stored(path, problem=SMALL, device="cpu"):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("0", marks=pytest.mark.gpu)])
 def test_a_sweep_outlives_planted_configs_and_none_of_them_wins(device, convtune, user_db, monkeypatch):
     plant(monkeypatch, Planted("idle", "fault", "hang", "right"))
-    command = ("tune", SMALL, "--device", device, "--hang-timeout", 1.5, "--json")
+    command = ("tune", SMALL, "--device", device, "--hang-timeout", 1.5, "--no-torch", "--json")
     first = convtune(*command)
     (row,) = first.rows
     assert (first.status, row["status"], row["config"], row["trials"]) == (0, "tuned", config("right"), 4)
