@@ -21,7 +21,7 @@ def find(
     device: DeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Show what a call would run for each problem, and where that choice comes from."""
+    """Show our choice of kernel for each problem, and its source. A PyTorch layer may keep its own."""
     target, rows = resolve_device(device), []
     for problem in workload.problems:
         try:

@@ -248,7 +248,7 @@ def _why_untuned(problem: Problem, device: Device, facts: Facts) -> str:
         return f"cannot look {problem} up: the database {facts.settings.db} stays locked"
     return (
         f"the find mode is db-only, and there is no record of {problem} on {device.name}"
-        f"{_limits(facts.settings)}: `convtune tune --misses` makes one"
+        f"{_limits(facts.settings)}: tune that key, or run `convtune tune --misses` once a call has met it"
     )
 
 
