@@ -121,4 +121,4 @@ def test_a_traces_norms_are_those_that_calls_look_up(read, trace, device, dtype)
     finally:
         tuner.torch.disable()
     assert len(counts) == 6
-    assert counts.keys() <= {row.problem.key for row in tuner.torch.usage()}
+    assert counts.keys() <= {row.problem.key for row in tuner.torch.usage() if row.problem}
