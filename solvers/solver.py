@@ -58,6 +58,10 @@ class Solver(ABC, Generic[P]):
     def plan(self, problem: P, device: Device, config: Config) -> Plan:
         """The steps and the workspace for a valid config."""
 
+    def floor_us(self, problem: P, device: Device) -> float:
+        """The least time for its kind of kernel. An untuned problem near that is not left to PyTorch."""
+        return problem.floor_us(device)
+
     def plan_for_any_size(self, problem: P, device: Device, config: Config) -> Plan:
         """For a layer whose sizes keep changing: a plan whose kernels also serve its other sizes, at some
         cost in speed. It is `plan` unless that compiles in something about the sizes."""

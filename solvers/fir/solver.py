@@ -9,7 +9,6 @@ from solvers.direct.partials import gradient_params, plan_with_sum, summing_cost
 from solvers.fir.correlation import correlation_of, long_axis
 from solvers.ops.conv import OPTIONAL_FEATURES, Conv
 from solvers.plan import Kernel, Launch, Plan, Pointer, ceil_div, epilogue_params, round_up, type_macros
-from solvers.problem import Problem
 from solvers.solver import APPLICABLE, Applicability, Config, Solver, refuse
 
 MIN_TAPS = 16  # a shorter filter does not repay its staging
@@ -21,11 +20,6 @@ MAX_WARP_STEPS = 2048  # one chain of so many fp32 additions keeps its rounding 
 _STAGED_TERMS = 128  # that a warp loads at once: 32 * BATCH in fir.cu
 _SCHEDULERS = 4  # of an SM
 _SOURCE = Path(__file__).with_name("fir.cu")
-
-
-def arithmetic_us(problem: Problem, device: Device) -> float:
-    """If every scheduler issued a warp's multiply-add in every clock."""
-    return problem.flops / (2 * 32 * _SCHEDULERS * device.sm_count * CLOCKS_PER_US)
 
 
 class _Division:
@@ -88,6 +82,12 @@ class Fir(Solver[Conv]):
 
     def is_valid(self, problem: Conv, device: Device, config: Config) -> bool:
         return problem.direction == "bwd-weights" or config["sm_warps"] == self.parameters["sm_warps"][0]
+
+    def floor_us(self, problem: Conv, device: Device) -> float:
+        """Every scheduler issues a warp's multiply-add in every clock. So few channels keep cuDNN off the
+        tensor cores too."""
+        arithmetic_us = problem.flops / (2 * 32 * _SCHEDULERS * device.sm_count * CLOCKS_PER_US)
+        return max(arithmetic_us, problem.floor_us(device))
 
     def cost_us(self, problem: Conv, device: Device, config: Config) -> float:
         """The clocks that one warp takes from its scheduler, and those that it spends waiting for memory."""

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from solvers import registry
 from solvers.device import Device
-from solvers.fir.solver import arithmetic_us
 from solvers.plan import Kernel
 from solvers.problem import Problem
 from tuner.select import sizes
@@ -28,9 +27,9 @@ HOT_CALLS = 64
 NEAR_RATIO = 2.0
 # From further away, it may cost this much more than the best. A launch hides the microseconds.
 SLOWER_RATIO, SLOWER_US = 1.3, 10.0
-# A prediction that costs more floors than this is a shape that no solver was made for.
-MAX_FLOORS = 16
-MAX_FIR_FLOORS = 3  # the same for `fir`, whose floor is the rate of plain multiply-adds
+# A prediction that costs more floors than this is a shape that no solver was made for, unless it is near its
+# solver's own floor.
+MAX_FLOORS, MAX_OWN_FLOORS = 16, 3
 
 
 class Facts(NamedTuple):
@@ -203,14 +202,10 @@ def _why_pytorch_is_faster(best: Solution, facts: Facts) -> str | None:
         return None
     if best.solver == "direct" and len(registry.applicable(problem, device, None)) == 1:
         return "untuned, and only the direct solver applies"
-    if best.cost_us > MAX_FLOORS * problem.floor_us(device) and not _keeps_fp32_units_busy(best):
+    own_floor_us = registry.all_solvers()[best.solver].floor_us(problem, device)
+    if best.cost_us > max(MAX_FLOORS * problem.floor_us(device), MAX_OWN_FLOORS * own_floor_us):
         return "untuned, and the prediction is far from the floor"
     return None
-
-
-def _keeps_fp32_units_busy(best: Solution) -> bool:
-    """The floor counts on tensor cores. With long filters on few channels, cuDNN is far from it too."""
-    return best.solver == "fir" and best.cost_us <= MAX_FIR_FLOORS * arithmetic_us(best.problem, best.device)
 
 
 def _without_waiting(best: Solution, facts: Facts) -> Decision:
