@@ -6,12 +6,13 @@ comes to Python, and measures on its own operands. The thread stores the result.
 """
 
 import atexit
+import contextlib
 import math
 import os
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -21,7 +22,7 @@ from solvers.cuda import pool
 from tuner.log import log
 from tuner.runtime import table
 from tuner.runtime.call import Call
-from tuner.runtime.proposals import first_round, later_round
+from tuner.runtime.proposals import STAGES, explored, rivals
 from tuner.select import records
 from tuner.select.choice import Solution
 from tuner.select.stored import Stored
@@ -32,13 +33,13 @@ TICK_S = 0.5
 MAX_PAUSE_S = 2.0  # a longer gap between calls is idleness, which earns no budget
 MAX_SECONDS_PER_TICK = 0.1  # of measurements that start together, so that no request sees a long stall
 MIN_CALLS, MIN_AGE_S = 16, 2.0  # a problem keeps coming back once it has come so often, over so long
-MAX_PREPARED = 24  # problems whose configs are being compiled or wait for budget
+MAX_PREPARED = 16  # problems whose configs are being compiled or wait for budget
 DECAY = 0.9  # of a problem's count of calls in each tick, so that it says how often it comes now
 RUNS_PER_SIDE = 4  # a check and three samples
 HOST_S_PER_SIDE = 0.002
 # PyTorch's first call loads cuDNN, and a first GEMM cuBLASLt. Listing a solver's configs is slow too.
 LIBRARY_S, PROPOSAL_S = 0.25, 0.25
-NEXT_ROUND_S = 10.0  # and twice as long after each round
+NEXT_ROUND_S = 10.0  # from the second round to the third. Each later wait is about twice the last
 # An earlier job's result is trusted, but one bad moment must not last: a long job measures it again.
 TRUSTED_S, MAX_AGE_S = 600.0, 7 * 86400
 
@@ -48,6 +49,7 @@ class Measurement(NamedTuple):
     times_us: Sequence[float | None]
     pytorch_us: float
     is_steady: bool  # False if other work on the GPU disturbed the samples
+    first_call_s: float  # how long PyTorch's kernel held the host the first time
 
 
 Measure = Callable[[Sequence[Solution]], Measurement | None]  # None if now is not the time
@@ -65,6 +67,7 @@ class Candidate:
     time_us: float = 0.0  # of one call, as far as is known
     pytorch_has_run: bool = False
     rounds: int = 0
+    stage: int = 0  # among `STAGES`
     timed: list[Solution] = field(default_factory=list)  # in any round, the fastest of the last one first
     configs: list[Solution] = field(default_factory=list)  # for the next round
     builds: Sequence[Future[None]] = ()
@@ -75,6 +78,7 @@ class Scheduler:
     def __init__(self) -> None:
         self.candidates: dict[Hashable, Candidate] = {}
         self.clock_s = self.spent_s = 0.0  # how long the job has been making calls, and measuring
+        self.waited_s = 0.0  # for the job's own work on the GPU to end, which costs the job nothing
         self._served, self._active_at_s = 0, math.inf
         self._library_s = LIBRARY_S
         self._unstored: list[Callable[[], object]] = []
@@ -120,15 +124,16 @@ class Scheduler:
         self.clock_s += min(max(0, now_s - self._active_at_s), MAX_PAUSE_S)
         self._served, self._active_at_s = served, now_s
         self._watch(entries)
-        # Every problem has a first round before any has a second. Costly ones go first.
-        due = [each for each in self.candidates.values() if each.due_s <= self.clock_s and each.calls > DECAY]
-        due.sort(key=lambda each: (each.rounds, -each.calls * each.time_us))
+        # Every problem has a first round before any has a second. First go those that take most of the
+        # job's time for each second that measuring them takes.
+        due = [c for c in self.candidates.values() if c.due_s <= self.clock_s and c.calls > DECAY]
+        due.sort(key=lambda c: (c.rounds, not c.configs, -c.calls * c.time_us / self._cost_s(c)))
         promised_s = sum(self._cost_s(candidate) for candidate in due if candidate.is_armed)
         for candidate in (candidate for candidate in due[:MAX_PREPARED] if not candidate.is_armed):
             left_s = SHARE * self.clock_s - self.spent_s - promised_s
             if not candidate.configs:
                 start_s = time.thread_time()
-                if left_s > (PROPOSAL_S if candidate.timed else HOST_S_PER_SIDE):
+                if left_s > (PROPOSAL_S if STAGES[candidate.stage] is explored else HOST_S_PER_SIDE):
                     self._prepare(candidate)
                 promised_s += time.thread_time() - start_s
             elif all(build.done() for build in candidate.builds):
@@ -168,35 +173,50 @@ class Scheduler:
     def _prepare(self, candidate: Candidate) -> None:
         call, settings = candidate.call, candidate.settings
         stored = Stored(call.problem, call.device, settings)
-        configs = later_round(candidate.timed, stored, settings) if candidate.timed else first_round(stored)
-        if not configs:
+        configs = STAGES[candidate.stage](candidate.timed, stored, settings)
+        if not configs and STAGES[candidate.stage] is rivals:
+            candidate.stage += 1
+            self._end_round(candidate)
+        elif not configs:
             candidate.due_s = math.inf
         kernels = [kernel for config in configs for kernel in config.plan.kernels]
         candidate.builds = pool.start(kernels, settings.kernels, call.device.architecture)
         candidate.configs = configs
+        candidate.time_us = max([candidate.time_us, *(c.time_us or c.cost_us for c in configs[:1])])
 
     def _cost_s(self, candidate: Candidate) -> float:
-        times_us = [candidate.time_us, *(config.time_us or config.cost_us for config in candidate.configs)]
-        sides_s = sum(HOST_S_PER_SIDE + RUNS_PER_SIDE * time_us / 1e6 for time_us in times_us)
-        return sides_s + (0 if candidate.pytorch_has_run else self._library_s)
+        side_s = HOST_S_PER_SIDE + RUNS_PER_SIDE * candidate.time_us / 1e6
+        first_call_s = 0 if candidate.pytorch_has_run else self._library_s
+        return (1 + max(1, len(candidate.configs))) * side_s + first_call_s
+
+    def _end_round(self, candidate: Candidate) -> None:
+        candidate.is_armed, candidate.configs = False, []
+        candidate.due_s = self.clock_s + NEXT_ROUND_S * (2**candidate.rounds - 1)
+        candidate.rounds += 1
+
+    def is_armed(self, call: Call, settings: Settings) -> bool:
+        candidate = self.candidates.get(_key(call, settings))
+        return bool(candidate and candidate.is_armed)
+
+    @contextlib.contextmanager
+    def charging(self) -> Iterator[None]:
+        start_s = time.perf_counter() - self.waited_s
+        try:
+            yield
+        finally:
+            self.spent_s += max(0, time.perf_counter() - self.waited_s - start_s)
 
     def measure(self, call: Call, settings: Settings, run: Measure) -> None:
-        """Called as an entry expires."""
-        candidate = self.candidates.get(_key(call, settings))
-        if not (candidate and candidate.is_armed):
+        """Called as the entry of an armed problem expires."""
+        if not (candidate := self.candidates.get(_key(call, settings))):
             return
         configs = [config for config in candidate.configs if config.is_compiled(settings)]
-        candidate.is_armed, candidate.configs = False, []
-        candidate.due_s = self.clock_s + NEXT_ROUND_S * 2**candidate.rounds
-        candidate.rounds += 1
+        self._end_round(candidate)
         if configs and (measurement := run(configs)):
+            if not candidate.pytorch_has_run:
+                self._library_s = (self._library_s + measurement.first_call_s) / 2
             self._keep(candidate, configs, measurement)
             _expire(candidate)
-
-    def charge(self, seconds: float, first_call_s: float) -> None:
-        """`first_call_s` is the part that PyTorch's first call of the problem took."""
-        self.spent_s += seconds
-        self._library_s = (self._library_s + first_call_s) / 2
 
     def _keep(self, candidate: Candidate, configs: Sequence[Solution], measurement: Measurement) -> None:
         problem, device, settings = candidate.call.problem, candidate.call.device, candidate.settings
@@ -208,16 +228,19 @@ class Scheduler:
             if time_us != math.inf:
                 trials.append(config.as_trial(time_us))
             timed.append(replace(config, time_us=time_us or math.inf))
-        candidate.timed = [*sorted(timed, key=lambda solution: solution.time_us or 0), *candidate.timed]
+        wrong = [trial for trial in trials if trial.outcome != "ok"]
         candidate.pytorch_has_run = True
-        if trials:
+        # A disturbed result serves only for want of a better one. It is taken again, and not handed on.
+        if trials and (measurement.is_steady or wrong or not candidate.timed):
             records.remember_job_result(problem, device, settings, trials, measurement.pytorch_us)
-        if not measurement.is_steady:  # it serves for now, but is measured again and not handed on
-            candidate.timed, candidate.rounds = [], min(candidate.rounds, 2)
-            trials = [trial for trial in trials if trial.outcome != "ok"]
-        if trials:
+        if measurement.is_steady:
+            candidate.timed = [*sorted(timed, key=lambda solution: solution.time_us or 0), *candidate.timed]
+            candidate.stage = min(candidate.stage + 1, len(STAGES) - 1)
+        else:
+            candidate.rounds = min(candidate.rounds, 2)
+        if lasting := trials if measurement.is_steady else wrong:
             store = records.user_records(settings).store_job_result
-            self._unstored.append(partial(store, device.name, problem.key, trials, measurement.pytorch_us))
+            self._unstored.append(partial(store, device.name, problem.key, lasting, measurement.pytorch_us))
 
 
 def _key(call: Call, settings: Settings) -> Hashable:

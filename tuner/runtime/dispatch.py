@@ -1,5 +1,6 @@
 """A call that the C library could not serve: gathers the facts, asks `decide`, binds, runs and caches."""
 
+import contextlib
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
@@ -153,18 +154,23 @@ def _new_entry(invocation: Invocation, settings: Settings, **known: Any) -> Entr
     return Entry(bindings)
 
 
+def _renewed(invocation: Invocation, expired: Entry, settings: Settings) -> Entry:
+    """Measures first, where that is what the entry expired for."""
+    calls = enumerate(binding.call if binding.measure_under else None for binding in expired.bindings)
+    armed = [(index, call) for index, call in calls if call and scheduler.is_armed(call, settings)]
+    with scheduler.charging() if armed else contextlib.nullcontext():
+        for index, call in armed:
+            scheduler.measure(call, settings, partial(invocation.measure, index, call, settings))
+        return _new_entry(invocation, settings, is_hot=expired.is_hot)
+
+
 def serve(invocation: Invocation, key: Hashable, settings: Settings, epoch: int) -> Any:
     """Run a call with its cached entry, or with a new one."""
     cached, failures = table.entries.get(key), dict[Hashable, str]()
     if cached and cached.is_usable():
         entry = cached
     else:
-        for index, binding in enumerate(cached.bindings if cached else ()):
-            if binding.call and binding.measure_under:
-                scheduler.measure(
-                    binding.call, settings, partial(invocation.measure, index, binding.call, settings)
-                )
-        entry = _new_entry(invocation, settings, is_hot=bool(cached and cached.is_hot))
+        entry = _renewed(invocation, cached, settings) if cached else _new_entry(invocation, settings)
     while True:
         ours = [bound for bound in entry.bound if bound and not bound.call.is_companion]  # it goes with them
         try:

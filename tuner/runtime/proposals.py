@@ -1,54 +1,73 @@
-"""Which configs a job measures, a few at a time."""
+"""Which configs a job measures in each round. The budget is small, so the cheapest gains come first."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 
 from solvers.plan import LibraryCall
 from solvers.registry import all_solvers
 from tuner.select.choice import Solution
+from tuner.select.predict import neighbour_configs
 from tuner.select.stored import Stored
 from tuner.settings import Settings
 from tuner.tuning.search.surrogate import Surrogate
 
 CONFIGS_PER_ROUND = 3
-MAX_COST_RATIO = 3.0  # a solver that is expected to be this much slower than the best is not worth a try
+MAX_COST_RATIO = 3.0  # a config that is expected to be this much slower than the best is not worth a try
 
 
-def first_round(stored: Stored) -> list[Solution]:
-    """What serves now or would, and the other solvers' best. Loading cuBLASLt is left to later rounds."""
-    by_solver: dict[str, Solution] = {}
-    for solution in (*stored.records, *stored.predictions):
-        by_solver.setdefault(solution.solver, solution)
-    ranked = [*by_solver.values()]
-    rivals = [
-        rival
-        for rival in ranked[1:]
-        if rival.cost_us <= MAX_COST_RATIO * ranked[0].cost_us
-        and not any(isinstance(step, LibraryCall) for step in rival.plan.steps)
-    ]
-    return [*ranked[:1], *rivals][:CONFIGS_PER_ROUND]
+def likeliest(timed: Sequence[Solution], stored: Stored, settings: Settings) -> list[Solution]:
+    """One config, so that every problem is soon compared with PyTorch: what serves now, or would."""
+    return [*islice(stored.records or stored.predictions, 1)]
 
 
-def later_round(timed: Sequence[Solution], stored: Stored, settings: Settings) -> list[Solution]:
-    """The best so far, a solver that has had no turn, and what the search's surrogate expects most of.
-
-    `timed` starts with the best. A config that failed has an infinite time.
-    """
-    best, solvers_tried = timed[0], {solution.solver for solution in timed}
-    untried = (
-        rival
-        for rival in stored.predictions
-        if rival.solver not in solvers_tried and rival.cost_us <= MAX_COST_RATIO * best.cost_us
+def rivals(timed: Sequence[Solution], stored: Stored, settings: Settings) -> list[Solution]:
+    """The other solvers' best, and what won on near problems. Loading cuBLASLt is left to later rounds."""
+    best = timed[0]
+    near = neighbour_configs(best.problem, best.device, settings=settings)
+    borrowed = (replace(best, solver=solver.name, config=config, time_us=None) for solver, config in near)
+    return _beside_best(
+        timed,
+        (
+            rival
+            for rival in chain(stored.records, _other_solvers(timed, stored), borrowed)
+            if not any(isinstance(step, LibraryCall) for step in rival.plan.steps)
+        ),
+        stored,
+        settings,
     )
-    proposed = [*islice(untried, 1), *_most_promising(timed)]
-    allowed = [
-        solution for solution in proposed if solution.fits(settings) and not stored.is_unsafe(solution)
-    ]
-    return [best, *allowed[:CONFIGS_PER_ROUND]] if best.time_us != math.inf else allowed[:CONFIGS_PER_ROUND]
+
+
+def explored(timed: Sequence[Solution], stored: Stored, settings: Settings) -> list[Solution]:
+    """A solver that has had no turn, and what the search's surrogate expects most of."""
+    proposed = [*islice(_other_solvers(timed, stored), 1), *_most_promising(timed)]
+    return _beside_best(timed, proposed, stored, settings)
+
+
+# The last one repeats. `timed` starts with the best so far, and a config that failed has an infinite time.
+STAGES = likeliest, rivals, explored
+
+
+def _other_solvers(timed: Sequence[Solution], stored: Stored) -> Iterable[Solution]:
+    tried, max_cost_us = {solution.solver for solution in timed}, MAX_COST_RATIO * timed[0].cost_us
+    return (s for s in stored.predictions if s.solver not in tried and s.cost_us <= max_cost_us)
+
+
+def _beside_best(
+    timed: Sequence[Solution], proposed: Iterable[Solution], stored: Stored, settings: Settings
+) -> list[Solution]:
+    """The best so far is timed again with the new ones, since times from different moments do not compare."""
+    tried, new = {solution.identity for solution in timed}, list[Solution]()
+    for solution in proposed:
+        if solution.identity not in tried and solution.fits(settings) and not stored.is_unsafe(solution):
+            tried.add(solution.identity)
+            new.append(solution)
+        if len(new) == CONFIGS_PER_ROUND:
+            break
+    return [timed[0], *new] if new and timed[0].time_us != math.inf else new
 
 
 def _most_promising(timed: Sequence[Solution]) -> list[Solution]:

@@ -34,10 +34,14 @@ def _neighbours(
 
 
 def neighbour_configs(
-    problem: Problem, device: Device, limit: int = 8, stores: Sequence[Store] = ()
+    problem: Problem,
+    device: Device,
+    limit: int = 8,
+    stores: Sequence[Store] = (),
+    settings: Settings | None = None,
 ) -> list[tuple[Solver, Config]]:
     """Near problems' winners that are valid for this one, the most promising first: seeds for a search."""
-    settings = settings_module.current()
+    settings = settings or settings_module.current()
     solvers = registry.applicable(problem, device, settings.only_solver)
     neighbours = _neighbours(problem, device, settings, stores, max(NEIGHBOURS, limit))
     estimator = Estimator(problem, device, solvers, neighbours)

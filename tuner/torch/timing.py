@@ -4,13 +4,16 @@ All results are scratch, and operands that a call updates are cloned, so the job
 """
 
 import contextlib
+import itertools
 import math
 import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,53 +27,61 @@ from tuner.torch import native, scope
 # Between two kernels that are both right, relative to the result's norm. Each rounds in its own way.
 LIMITS = {"bf16": 2e-2, "fp16": 4e-3, "tf32": 4e-3, "fp32": 2e-4}
 SAMPLES = 3
-SAMPLE_US, MAX_RUNS = 60, 6  # a short kernel runs several times in a sample, since events cost microseconds
+SAMPLE_US, MAX_RUNS = 30, 3  # a short kernel runs several times in a sample, since events cost microseconds
 STEADY_RATIO, STEADY_US = 1.15, 1.0  # how far the median sample may lie above the least
 MEMORY_RATIO = 6  # scratch takes about twice the operands' bytes, and must leave the job plenty
-CYCLES_PER_US = 2000
+# The GPU spins this much longer than the side's last sample took to enqueue. If that was too short, it is retaken.
+SPIN_RATIO, MAX_TRIES, CYCLES_PER_US = 1.4, 3, 2000
+FIRST_HOST_US, MAX_HOST_US = 80, 3000
 
 Run = Callable[[], object]
 
 
 def has_room(call: Call) -> bool:
-    cached_bytes = torch.cuda.memory_reserved(call.ordinal) - torch.cuda.memory_allocated(call.ordinal)
-    return torch.cuda.mem_get_info(call.ordinal)[0] + cached_bytes > MEMORY_RATIO * call.problem.total_bytes
+    """The driver is slow to ask, so PyTorch's cache is asked first."""
+    stats = torch.cuda.memory_stats_as_nested_dict(call.ordinal)
+    cached_bytes = stats["reserved_bytes"]["all"]["current"] - stats["allocated_bytes"]["all"]["current"]
+    lacking_bytes = MEMORY_RATIO * call.problem.total_bytes - cached_bytes
+    return lacking_bytes < 0 or lacking_bytes < torch.cuda.mem_get_info(call.ordinal)[0]
 
 
 @contextlib.contextmanager
 def idle_gpu(call: Call) -> Iterator[None]:
-    """Waiting for the job's own work costs the job nothing, so the budget is charged from here on."""
     with torch.cuda.device(call.ordinal), call.context.beside_captures():
+        start_s = time.perf_counter()
         torch.cuda.current_stream().synchronize()
+        scheduler.waited_s += time.perf_counter() - start_s
         yield
 
 
 def sample_us(sides: Sequence[Run], runs: int) -> list[list[float]]:
     """The sides take turns. The GPU spins while each sample is enqueued, so the host's time is not in it."""
     events: list[list[tuple[torch.cuda.Event, ...]]] = [[] for _ in sides]
-    for _ in range(SAMPLES):
-        for run, pairs in zip(sides, events, strict=True):
-            for spin_us in (60, 240, 1000):
-                start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-                torch.cuda._sleep(CYCLES_PER_US * spin_us * (runs + 1))
-                start.record()
-                for _ in range(runs):
-                    run()
-                end.record()
-                if not start.query():
-                    break
-            pairs.append((start, end))
-    torch.cuda.current_stream().synchronize()
+    stream, host_us = torch.cuda.current_stream(), [FIRST_HOST_US * (runs + 1.0)] * len(sides)
+    for _, (index, run) in itertools.product(range(SAMPLES), enumerate(sides)):
+        for _ in range(MAX_TRIES):
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            torch.cuda._sleep(round(CYCLES_PER_US * SPIN_RATIO * host_us[index]))
+            start_s = time.perf_counter()
+            start.record(stream)
+            for _ in range(runs):
+                run()
+            end.record(stream)
+            was_spinning = not start.query()
+            host_us[index] = min(MAX_HOST_US, 1e6 * (time.perf_counter() - start_s))
+            if was_spinning:
+                break
+        events[index].append((start, end))
+    stream.synchronize()
     return [[1e3 * start.elapsed_time(end) / runs for start, end in pairs] for pairs in events]
 
 
-def _distances(found: Arrays, expected: Arrays, names: Sequence[str], order: float) -> list[float]:
-    """Each as a norm over all these results: of their difference, and of what is expected."""
+def _distances(found: Arrays, expected: Arrays, names: Sequence[str], orders: Sequence[float]) -> Any:
+    """For each order, two norms over all these results: of their difference, and of what is expected."""
     dtype = torch.promote_types(expected[names[0]].dtype, torch.float32)
-    norm = partial(torch.linalg.vector_norm, ord=order, dtype=dtype)
-    norms = [norm(values) for name in names for values in (found[name] - expected[name], expected[name])]
-    listed = torch.stack(norms).tolist()
-    return [math.hypot(*listed[::2]), math.hypot(*listed[1::2])]
+    compared = [values for name in names for values in (found[name] - expected[name], expected[name])]
+    norms = [torch.linalg.vector_norm(values, order, dtype=dtype) for order in orders for values in compared]
+    return np.linalg.norm(np.reshape(torch.stack(norms).tolist(), (len(orders), len(names), 2)), axis=1)
 
 
 def _agrees(call: Call, ours: Arrays, theirs: Arrays, exact: Callable[[], Arrays]) -> bool | None:
@@ -83,17 +94,18 @@ def _agrees(call: Call, ours: Arrays, theirs: Arrays, exact: Callable[[], Arrays
     for name in (name for name in problem.written if name in theirs):
         groups[name == problem.result or theirs[name].numel()].append(name)
     # A norm's activation may round a single value to the other side of its kink.
-    orders = {2: limit, math.inf: 2 * limit} if problem.operation == "conv" else {2: limit}
+    orders = [2, math.inf] if problem.operation == "conv" else [2]
     for names in groups.values():
-        for order, allowed in orders.items():
-            distance, size = _distances(ours, theirs, names, order)
-            if not 0 < size < math.inf:
-                return None
-            if not distance <= allowed * size:
-                our_error, _ = _distances(ours, exact(), names, order)
-                their_error, _ = _distances(theirs, exact(), names, order)
-                if not our_error <= 3 * their_error + allowed * size:
-                    return False
+        distances, sizes = _distances(ours, theirs, names, orders).T
+        if not all(0 < size < math.inf for size in sizes):
+            return None
+        allowed = limit * sizes * [1, 2][: len(orders)]  # single values stray further than their mean
+        if not all(distances <= allowed):
+            our_errors, their_errors = (
+                _distances(side, exact(), names, orders)[:, 0] for side in (ours, theirs)
+            )
+            if not all(our_errors <= 3 * their_errors + allowed):
+                return False
     return True
 
 
@@ -143,7 +155,8 @@ class Burst:
         # Another process on the GPU only ever adds time, so the least sample is the truest.
         pytorch_us, *ours_us = map(min, samples)
         found = dict.fromkeys(checked) | dict(zip(right, ours_us, strict=True))
-        return Measurement([found.get(index, math.inf) for index in range(count)], pytorch_us, is_steady)
+        times_us = [found.get(index, math.inf) for index in range(count)]
+        return Measurement(times_us, pytorch_us, is_steady, self._first_call_s)
 
     def measure(self, configs: Sequence[Solution], settings: Settings) -> Measurement | None:
         """None where the job could notice: in a graph capture or a profile, or short of memory."""
@@ -163,12 +176,9 @@ class Burst:
             torch.no_grad(),
             torch._C._DisableAutocast(),
         ):
-            start_s = time.perf_counter()
             try:
                 checked = self._check(configs, settings)
                 return self._time(checked, len(configs)) if checked else None
             except Exception as error:  # out of memory, say. A fault of the GPU's shows in the call itself
                 log.info("%s is not measured: %s", call.problem, str(error))
                 return None
-            finally:
-                scheduler.charge(time.perf_counter() - start_s, self._first_call_s)

@@ -200,15 +200,16 @@ def test_the_budget_holds_and_costly_problems_go_first(job, plant, monkeypatch):
     monkeypatch.setattr(adaptive, "SHARE", 0.025)
     monkeypatch.setattr(adaptive, "HOST_S_PER_SIDE", 0.05)
     monkeypatch.setattr(time, "thread_time", lambda: 0)
-    measured, measure = [], timing.Burst.measure
+    monkeypatch.setattr(time, "perf_counter", lambda: now.s)
+    now, measured, measure = SimpleNamespace(s=0), [], timing.Burst.measure
 
     def measure_at_a_price(burst, *arguments):
         assert scheduler.spent_s + 0.1 <= 0.03 * scheduler.clock_s
         measured.append(burst._call.problem.n)
+        now.s += 0.1
         return measure(burst, *arguments)
 
     monkeypatch.setattr(timing.Burst, "measure", measure_at_a_price)
-    monkeypatch.setattr(scheduler, "charge", lambda *_: adaptive.Scheduler.charge(scheduler, 0.1, 0))
     job(lambda: [F.conv2d(torch.ones(n, 3, 3, 3), W) for n in (1, 2, 2, 2, 3, 3, 4)], 10)
     assert measured == [2, 3]
 
