@@ -30,7 +30,7 @@ SAMPLES = 3
 SAMPLE_US, MAX_RUNS = 30, 3  # a short kernel runs several times in a sample, since events cost microseconds
 STEADY_RATIO, STEADY_US = 1.15, 1.0  # how far the median sample may lie above the least
 MEMORY_RATIO = 6  # scratch takes about twice the operands' bytes, and must leave the job plenty
-# The GPU spins this much longer than the side's last sample took to enqueue. If that was too short, it is retaken.
+# The GPU spins this much longer than the last sample took to enqueue. If that is too short, it is retaken.
 SPIN_RATIO, MAX_TRIES, CYCLES_PER_US = 1.4, 3, 2000
 FIRST_HOST_US, MAX_HOST_US = 80, 3000
 
