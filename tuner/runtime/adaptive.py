@@ -78,7 +78,7 @@ class Scheduler:
     def __init__(self) -> None:
         self.candidates: dict[Hashable, Candidate] = {}
         self.clock_s = self.spent_s = 0.0  # how long the job has been making calls, and measuring
-        self.waited_s = 0.0  # for the job's own work on the GPU to end, which costs the job nothing
+        self.excused_s = 0.0  # time within measurements that the job would have spent anyway
         self._served, self._active_at_s = 0, math.inf
         self._library_s = LIBRARY_S
         self._unstored: list[Callable[[], object]] = []
@@ -200,11 +200,11 @@ class Scheduler:
 
     @contextlib.contextmanager
     def charging(self) -> Iterator[None]:
-        start_s = time.perf_counter() - self.waited_s
+        start_s = time.perf_counter() - self.excused_s
         try:
             yield
         finally:
-            self.spent_s += max(0, time.perf_counter() - self.waited_s - start_s)
+            self.spent_s += max(0, time.perf_counter() - self.excused_s - start_s)
 
     def measure(self, call: Call, settings: Settings, run: Measure) -> None:
         """Called as the entry of an armed problem expires."""
@@ -215,6 +215,9 @@ class Scheduler:
         if configs and (measurement := run(configs)):
             if not candidate.pytorch_has_run:
                 self._library_s = (self._library_s + measurement.first_call_s) / 2
+                # Where PyTorch's kernel serves from now on, the job's next call would have set it up.
+                if all(measurement.pytorch_us < (time_us or math.inf) for time_us in measurement.times_us):
+                    self.excused_s += measurement.first_call_s
             self._keep(candidate, configs, measurement)
             _expire(candidate)
 

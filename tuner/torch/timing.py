@@ -47,10 +47,11 @@ def has_room(call: Call) -> bool:
 
 @contextlib.contextmanager
 def idle_gpu(call: Call) -> Iterator[None]:
+    """Waiting for the job's own work costs the job nothing."""
     with torch.cuda.device(call.ordinal), call.context.beside_captures():
         start_s = time.perf_counter()
         torch.cuda.current_stream().synchronize()
-        scheduler.waited_s += time.perf_counter() - start_s
+        scheduler.excused_s += time.perf_counter() - start_s
         yield
 
 

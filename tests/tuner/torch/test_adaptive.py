@@ -214,6 +214,23 @@ def test_the_budget_holds_and_costly_problems_go_first(job, plant, monkeypatch):
     assert measured == [2, 3]
 
 
+@pytest.mark.parametrize(("pytorch_us", "charged_s"), [(10, 0), (90, 1)])
+def test_setting_pytorchs_kernel_up_is_charged_only_if_it_loses(
+    pytorch_us, charged_s, job, plant, monkeypatch
+):
+    def slow_first_call(*_):
+        now.s += 1
+        return adaptive.Measurement([50], pytorch_us, is_steady=True, first_call_s=1)
+
+    plant(Planted("only", 5, [50]))
+    now = SimpleNamespace(s=0)
+    monkeypatch.setattr(records, "ships_records_for", lambda device: True)
+    monkeypatch.setattr(time, "perf_counter", lambda: now.s)
+    monkeypatch.setattr(timing.Burst, "measure", slow_first_call)
+    job(convolve, 6)
+    assert (now.s, scheduler.spent_s) == (1, charged_s)
+
+
 def test_a_step_may_last_many_ticks(job, plant, served):
     plant(Planted("only", 5, [50]))
     for tick in range(40):
