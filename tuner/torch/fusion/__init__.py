@@ -7,4 +7,4 @@ __all__ = ["ATTRIBUTES", "fuse", "fuse_every_model", "stop_fusing_every_model", 
 
 
 def _fused_class() -> None:
-    """Models that were saved by earlier releases name this: see classes.py."""
+    """Models that were saved by earlier releases name this: see saved.py."""

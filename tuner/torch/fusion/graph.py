@@ -97,6 +97,12 @@ def add_call(graph: fx.Graph, function: Any, *arguments: Any, name: str = "", na
     return node
 
 
+def value_of(node: Any) -> Any:
+    """A tensor with the sizes, strides and type of the node's result. Dynamo has another name for it."""
+    meta = getattr(node, "meta", {})
+    return meta.get("val", meta.get("example_value"))
+
+
 def returned_memory(graph: fx.Graph) -> set[Any]:
     """Where the values lie that the module's caller gets."""
     ends = [node for node in graph.nodes if getattr(node.target, "__name__", node.op) in ("result", "output")]

@@ -8,10 +8,10 @@ from torch import Tensor, fx
 from torch._prims_common import suggest_memory_format
 from torch.nn import functional
 
-from tuner.torch.fusion import layouts, patterns
-from tuner.torch.fusion.graph import add_call
+from tuner.torch.fusion import aliasing, layouts, patterns
+from tuner.torch.fusion.graph import add_call, value_of
 from tuner.torch.fusion.operators import call_of
-from tuner.torch.fusion.patterns import Chain, value_of
+from tuner.torch.fusion.patterns import Chain
 
 _MIN_ELEMENTS = 2**25  # on a GPU, for the copy that is saved to pay for the borders' launches
 
@@ -63,7 +63,7 @@ def _start(pad: fx.Node) -> Chain | None:
         (value_of(part).dim(), value_of(part).dtype) == (result.dim(), result.dtype) for part in parts
     )
     pays = pad.meta["device"].type == "cpu" or result.numel() >= _MIN_ELEMENTS
-    if not (is_plain and is_alike and pays) or patterns.is_disturbed([given["input"], pad]):
+    if not (is_plain and is_alike and pays) or aliasing.is_disturbed([given["input"], pad]):
         return None
     options = {"parts": parts, "axis": axis % result.dim(), "widths": widths, "mode": given["mode"]}
     return Chain(pad, [given["input"], pad], options=options)

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, fx
 
 from tuner.torch.fused import Geometry
-from tuner.torch.fusion.graph import returned_memory
+from tuner.torch.fusion.aliasing import is_disturbed, is_written_after, may_change, position_of
+from tuner.torch.fusion.graph import value_of
 from tuner.torch.fusion.operators import CASTS, CONVOLUTIONS, call_of
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -35,12 +36,6 @@ class Chain:
 
 Step = Callable[[Chain, fx.Node], bool]
 Pattern = tuple[Callable[[fx.Node], Chain | None], Sequence[Step]]
-
-
-def value_of(node: Any) -> Any:
-    """A tensor with the sizes, strides and type of the node's result. Dynamo has another name for it."""
-    meta = getattr(node, "meta", {})
-    return meta.get("val", meta.get("example_value"))
 
 
 def like(node: fx.Node, other: fx.Node, value: Tensor) -> fx.Node:
@@ -71,48 +66,6 @@ def _geometry(given: Mapping[str, Any], filter_shape: Sequence[int]) -> Geometry
     return Geometry(
         stride, before, dilation, transposed, output_padding, groups, None if after == before else after
     )
-
-
-def _position(members: Sequence[fx.Node]) -> fx.Node:
-    """The node after which they run: as early as can be, so that the input is freed as in PyTorch."""
-    return max([members[0], *(n for member in members for n in member.all_input_nodes if n not in members)])
-
-
-def _memory_read(node: fx.Node, ignored: Sequence[fx.Node]) -> set[Any]:
-    operands = [operand for operand in node.all_input_nodes if operand not in ignored]
-    return {place for operand in operands for place in operand.meta.get("memory", ())}
-
-
-def _is_written_after(start: fx.Node, operand: fx.Node) -> bool:
-    return any(
-        start < node and operand.meta["memory"] & node.meta.get("writes", set()) for node in start.graph.nodes
-    )
-
-
-def may_change(head: fx.Node, operand: fx.Node) -> bool:
-    """Whether the model or its caller is free to change the operand before the backward pass."""
-    is_saved_anyway = any(
-        call_of(user)[0] in CONVOLUTIONS
-        and user.meta["needs_gradient"]
-        and value_of(user).dtype is value_of(operand).dtype
-        for user in operand.users
-    )
-    is_seen = operand.meta["memory"] & {None, *returned_memory(head.graph)}
-    return _is_written_after(head, operand) or bool(is_seen and not is_saved_anyway)
-
-
-def is_disturbed(members: Sequence[fx.Node]) -> bool:
-    """Whether running the members together would move one past another use of memory that either writes."""
-    position = _position(members)
-    for member in members:
-        read, written = _memory_read(member, members), member.meta.get("writes", set())
-        node, last = sorted((member, position))
-        while node is not last:
-            node = node.next
-            clashes = read & node.meta.get("writes", set()) or (written and written & _memory_read(node, ()))
-            if clashes and node not in members:
-                return True
-    return False
 
 
 def _take_padding(chain: Chain) -> None:
@@ -188,7 +141,7 @@ def _start_norm(head: fx.Node, given: Mapping[str, Any], **options: Any) -> Chai
         chain.operands["x"] = x.all_input_nodes[0]
         chain.nodes.insert(0, x)
     # The backward pass reads x itself, where PyTorch's may read a copy.
-    return None if head.meta["needs_gradient"] and _is_written_after(head, chain.operands["x"]) else chain
+    return None if head.meta["needs_gradient"] and is_written_after(head, chain.operands["x"]) else chain
 
 
 def start_norm(head: fx.Node) -> Chain | None:
@@ -441,7 +394,7 @@ def chains(graph: fx.Graph, patterns: Sequence[Pattern]) -> Iterator[Chain]:
 
 def replace(chain: Chain, write: Callable[[], fx.Node], keep: int = 0) -> fx.Node:
     """Puts the nodes that `write` adds in the chain's place, and removes all but its first `keep` nodes."""
-    with chain.head.graph.inserting_before(_position(chain.nodes).next):
+    with chain.head.graph.inserting_before(position_of(chain.nodes).next):
         node = write()
     node.meta.update(chain.nodes[-1].meta)
     if "writes" in node.meta:  # only running statistics, since all else that the chain changed was its own

@@ -9,10 +9,10 @@ from torch import Tensor, fx
 from tuner.torch import scope
 from tuner.torch.fused import Convolution
 from tuner.torch.fused_norm import Norm
-from tuner.torch.fusion import layouts, padding, patterns, upsampling
-from tuner.torch.fusion.graph import add_call, as_target
+from tuner.torch.fusion import aliasing, layouts, padding, patterns, upsampling
+from tuner.torch.fusion.graph import add_call, as_target, value_of
 from tuner.torch.fusion.operators import CONVOLUTIONS, call_of
-from tuner.torch.fusion.patterns import Chain, value_of
+from tuner.torch.fusion.patterns import Chain
 
 _LAYERS = (*CONVOLUTIONS, "batch_norm", "instance_norm", "group_norm", "normalize")
 
@@ -161,7 +161,7 @@ def collect_counters(graph: fx.Graph, counters: fx.Node) -> bool:
 
 
 def fuse(graph: fx.Graph, is_surveyed: bool) -> None:
-    upsampling.fold(graph, partial(add_call, graph), lambda chain: not patterns.is_disturbed(chain.nodes))
+    upsampling.fold(graph, partial(add_call, graph), lambda chain: not aliasing.is_disturbed(chain.nodes))
     padding.join(graph)
     for chain in patterns.chains(graph, patterns.PATTERNS):
         if not _saves_nothing(chain):

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional
 
-from tuner.torch.fusion import patterns
+from tuner.torch.fusion import aliasing, patterns
+from tuner.torch.fusion.graph import value_of
 from tuner.torch.fusion.layouts import with_contiguous_gradient
 from tuner.torch.fusion.operators import call_of
-from tuner.torch.fusion.patterns import Chain, value_of
+from tuner.torch.fusion.patterns import Chain
 
 # Adding up the taps takes a few passes over the filter, and as many launches. On a GPU, the products that
 # are saved pay for the passes from so many pixels of the result, and for the launches from so many elements.
@@ -113,7 +114,7 @@ def _write(chain: Chain, scales: tuple[int, ...], add: Callable[..., fx.Node]) -
     patterns.like(summed, w, result.new_empty(c, k, *taps))
     x = cast(original := chain.operands["x"])
     # The backward pass reads x itself, where PyTorch's reads the upsampled tensor.
-    if x is original and chain.head.meta.get("needs_gradient") and patterns.may_change(chain.nodes[0], x):
+    if x is original and chain.head.meta.get("needs_gradient") and aliasing.may_change(chain.nodes[0], x):
         x = patterns.like(add(torch.clone, x), x, value_of(x))
     operands = x, summed, cast(chain.operands.get("bias"))
     return add(getattr(torch, f"conv_transpose{len(scales)}d"), *operands, scales, padding)

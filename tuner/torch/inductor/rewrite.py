@@ -13,6 +13,7 @@ import torch
 from torch import fx
 
 from tuner.torch.fusion import patterns, upsampling
+from tuner.torch.fusion.graph import value_of
 from tuner.torch.fusion.patterns import Chain
 from tuner.torch.inductor import activations
 from tuner.torch.inductor.operator import FUSED_CONVOLUTION, OPERANDS, describe
@@ -106,6 +107,6 @@ def fold_upsampling(graph: fx.Graph, is_served: Callable[[torch.device], bool]) 
     def is_wanted(chain: Chain) -> bool:
         """Nothing says what the nodes of this graph write to, so none may come in between."""
         is_unbroken = all(first.next is second for first, second in itertools.pairwise(chain.nodes))
-        return is_unbroken and is_served(patterns.value_of(chain.head).device)
+        return is_unbroken and is_served(value_of(chain.head).device)
 
     upsampling.fold(graph, add, is_wanted)
