@@ -4,8 +4,8 @@ import weakref
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
-from torch.autograd.graph import saved_tensors_hooks
 
 from tuner.torch import layers, scope
 from tuner.torch.fusion import program
@@ -77,6 +77,18 @@ def level_inside(module: nn.Module) -> int:
     return max(own, scope.process_level()) if own and outer != scope.SURVEY else outer
 
 
+def _saving_nothing(function: Any, *arguments: Any) -> Any:
+    """For a backward pass. Ctrl-C could strike inside `saved_tensors_hooks`, and leave its hooks for good."""
+    autograd: Any = torch._C._autograd
+    if not autograd._saved_tensors_hooks_is_enabled():
+        return function(*arguments)
+    try:
+        autograd._push_saved_tensors_default_hooks(lambda tensor: None, lambda nothing: nothing)
+        return function(*arguments)
+    finally:
+        autograd._pop_saved_tensors_default_hooks()
+
+
 def record(
     module: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any], own_slot: type, may_fix_sizes: bool
 ) -> program.Program | None:
@@ -88,9 +100,8 @@ def record(
             sandbox.is_wrapping_arguments = True
             inputs = sandbox.wrap(arguments, "arguments"), sandbox.wrap(named, "named")
             sandbox.is_wrapping_arguments = False
-            # No kernel is compiled for these operations, and nothing is saved for their backward pass.
-            with scope.paused(), saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing):
-                sandbox.finish(recorder.forward(sandbox.wrap(module, "module"), *inputs))
+            with scope.paused():  # no kernel is compiled for these operations
+                sandbox.finish(_saving_nothing(recorder.forward, sandbox.wrap(module, "module"), *inputs))
             return program.write(title, sandbox, recorder.level)
         except Exception as error:  # the model's own, or from what a stand-in cannot do
             raise Unrecordable(f"recording it raised {type(error).__name__}: {error}") from None

@@ -1,8 +1,11 @@
 """A fused model among PyTorch's other tools."""
 
+import contextlib
 import copy
 import gc
 import io
+import itertools
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -296,3 +299,24 @@ def test_settings_that_change_between_calls(looked_up):
     assert sum("deterministic" in key for key in looked_up()) == 3
     with tuner.options(find_mode="db-only"), pytest.raises(tuner.NotTunedError):
         infer(model, x)
+
+
+def test_wherever_a_recording_is_interrupted_autograd_still_saves_tensors():
+    def interrupt(frame, event, _):
+        is_near = frame.f_code.co_filename.endswith(("recording.py", "autograd/graph.py"))
+        if is_near and event in ("call", "c_return") and next(events) == chosen:
+            raise KeyboardInterrupt
+
+    plain, x = nn.Sequential(nn.Conv2d(4, 4, 1)), torch.randn(SHAPE)
+    for chosen in itertools.count():
+        model, events = fused(plain), itertools.count()
+        with contextlib.suppress(KeyboardInterrupt):
+            try:
+                sys.setprofile(interrupt)
+                model(x)
+            finally:
+                sys.setprofile(None)
+        assert not torch._C._autograd._top_saved_tensors_default_hooks(False)
+        if next(events) <= chosen:
+            break
+    assert chosen > 20
