@@ -68,5 +68,6 @@ def _run_with_norm(
     epsilon = np.float32(arrays.get("epsilon", Conv.scalars["epsilon"]))
     with np.errstate(all="ignore"):
         scale = values("norm_weight", 1) / np.sqrt(values("variance") + epsilon)
-        shift = (values("bias") - values("mean")) * scale + values("norm_bias")
-    run({**arrays, "scale": scale, "bias": shift})
+        offset = np.where(np.isinf(scale), values("bias"), 0)  # scaled apart, infinities could cancel to NaN
+        shift = (values("bias") - offset - values("mean")) * scale + values("norm_bias")
+    run({**arrays, "offset": offset, "scale": scale, "bias": shift})

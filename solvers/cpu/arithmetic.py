@@ -69,6 +69,8 @@ def host_plan(problem: Conv, convolve: Callable[[Arrays], np.ndarray]) -> Plan:
             if TYPES[problem.dtype].is_integer:
                 sums = sums.astype(np.int64).astype(np.int32)
                 sums = sums.astype(np.float32) if problem.out_dtype else sums
+            if "offset" in arrays:  # from `with_norm`
+                sums += arrays["offset"].reshape(-1, 1, 1, 1)
             if problem.scale:
                 sums *= arrays["scale"].reshape(-1, 1, 1, 1)
             if problem.bias:

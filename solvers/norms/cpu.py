@@ -43,6 +43,7 @@ class _Call:
         for name in (*problem.inputs, *problem.updated):
             values = arrays[name].astype(np.float32, copy=False)
             self.values[name] = values if values.ndim == 3 else self.by_channel(values)
+        self.affine = self.values.get("affine", (self.values["weight"], self.values["bias"]))
 
     def by_channel(self, values: np.ndarray) -> np.ndarray:
         return values.repeat(self.problem.c // values.shape[-1], -1).reshape(-1, self.problem.c, 1)
@@ -59,8 +60,9 @@ class _Call:
         return 1 / np.sqrt(variance.astype(np.float32) + self.scalars["epsilon"])
 
     def before_activation(self, centred: np.ndarray, inverse: np.ndarray) -> np.ndarray:
-        scale = (self.values["weight"] * inverse).astype(np.float64)  # so that it rounds once, as an FMA does
-        return (centred * scale + self.values["bias"]).astype(np.float32) + self.values.get("residual", 0)
+        weight, bias = self.affine
+        scale = (weight * inverse).astype(np.float64)  # so that it rounds once, as an FMA does
+        return (centred * scale + bias).astype(np.float32) + self.values.get("residual", 0)
 
     def forward(self) -> dict[str, np.ndarray]:
         problem, values = self.problem, self.values
@@ -68,11 +70,14 @@ class _Call:
         centred = values["x"] - mean
         variance = self.average(centred * centred) if problem.training else values["running_variance"]
         inverse = self.inverse_deviation(variance)
-        z = self.before_activation(centred, inverse)
+        z, scale = self.before_activation(centred, inverse), values["weight"] * inverse
+        if np.isinf(scale).any():  # PyTorch's CPU kernels scale x and the mean apart, and so have NaNs here
+            z = np.where(np.isinf(scale), values["x"] * scale - mean * scale + z, z)
         results = {
             "y": activated(problem.activation, z, float(self.scalars["negative_slope"])),
             "mean": self.by_group(mean),
             "inverse_deviation": self.by_group(inverse),
+            "affine": np.stack(np.broadcast_arrays(*self.affine)),
         }
         if problem.updated:
             momentum, unbiased = self.scalars["momentum"], variance * problem.count / (problem.count - 1)

@@ -16,6 +16,8 @@ PAIR_BYTES = 8  # a SumPair
 _WARP_SUMS_BYTES = 32 * 12
 _MERGE_THREADS = 256
 _PREFETCHED_STEPS = 4
+_RUNNING = ("running_mean", "running_variance")
+_SAME_NAMES = ("x", "dy", "dx", "weight", "bias", "affine", "mean", "inverse_deviation", *_RUNNING)
 
 
 def needs_sums(problem: Norm) -> bool:
@@ -122,21 +124,11 @@ def passes_launch(
     starts, shared_bytes = shared_layout(tiling, held_steps)
     is_forward = problem.direction == "fwd"
     sees_all_images = not first or view.images == 1
-    same_names = (
-        "x",
-        "dy",
-        "dx",
-        "weight",
-        "bias",
-        "running_mean",
-        "running_variance",
-        "mean",
-        "inverse_deviation",
-    )
     params = {
         "tiling": tiling.params(),
         "partials": partials,
-        **{name: pointer_to(problem, name) for name in same_names},
+        **{name: pointer_to(problem, name) for name in _SAME_NAMES},
+        "z_weight": pointer_to(problem, "weight"),
         "residual": pointer_to(problem, "residual") if is_forward else pointer_to(problem, "residual", "y"),
         "y": pointer_to(problem, "y" if is_forward else "dresidual"),
         **{name: pointer_to(problem, name) if sees_all_images else None for name in ("dweight", "dbias")},
@@ -154,7 +146,10 @@ def passes_launch(
         **starts,
     }
     if problem.training and not second:
-        params |= {"running_mean": None, "running_variance": None}
+        params |= dict.fromkeys(_RUNNING)
+    if "affine" in problem.inputs:
+        second_row = Pointer("affine", problem.size_bytes("affine") // 2)
+        params |= {"z_weight": Pointer("affine"), "bias": second_row}
     return Launch(_passes_kernel(view), (tiling.blocks, 1, 1), tiling.threads, params, shared_bytes)
 
 

@@ -31,8 +31,8 @@ struct Params {
   const Result* residual;  // y in the backward pass of a ReLU
   Result* y;               // dresidual in the backward pass
   Element* dx;
-  const Parameter *weight, *bias;
-  Parameter *running_mean, *running_variance, *dweight, *dbias;
+  const Parameter *weight, *bias, *z_weight;  // the last two make z, and backward may be the rows of `affine`
+  Parameter *running_mean, *running_variance, *dweight, *dbias, *affine;
   Statistic *mean, *inverse_deviation;
   float epsilon, momentum, negative_slope;
   float inverse_count, inverse_count_less_one;
@@ -46,12 +46,12 @@ struct Params {
 template <class T>
 DEVICE T* shared(int at_bytes) { return reinterpret_cast<T*>(shared_memory() + at_bytes); }
 
-// z = (x - mean) * scale + bias. Subtracting first keeps the digits that a large mean would cost.
 struct ChannelFactors {
-  float mean, inverse_deviation, weight, bias;
+  float mean, inverse_deviation, weight, bias, z_weight;
 
   DEVICE float scale() const { return weight * inverse_deviation; }
-  DEVICE float z(float x) const { return fmaf(x - mean, scale(), bias); }
+  // Subtracting first keeps the digits that a large mean would cost.
+  DEVICE float z(float x) const { return fmaf(x - mean, z_weight * inverse_deviation, bias); }
 };
 
 // Rounded correctly, so that both directions find the same z from the running variance.
@@ -67,7 +67,8 @@ DEVICE void load_factors(const Params& p, const Place& place, ChannelFactors (&f
     for (int slot = 0; slot < SLOTS; ++slot) load(factors[slot], place.channel(p.tiling, slot));
   };
   for_slots([&](ChannelFactors& to, int channel) {
-    to = {0, 0, parameter_or(p.weight, channel, 1), parameter_or(p.bias, channel, 0)};
+    to = {0, 0, parameter_or(p.weight, channel, 1), parameter_or(p.bias, channel, 0),
+          parameter_or(p.z_weight, channel, 1)};
   });
   if (!p.training) {
     for_slots([&](ChannelFactors& to, int channel) {
@@ -263,6 +264,14 @@ DEVICE void save_running_statistics(const Params& p, const Place& place) {
   }
 }
 
+DEVICE void save_affine(const Params& p, const Place& place) {
+  for (int in_tile = threadIdx.x; in_tile < place.channels; in_tile += blockDim.x) {
+    const int channel = place.first_channel + in_tile;
+    p.affine[channel] = narrow<Parameter>(parameter_or(p.weight, channel, 1));
+    p.affine[p.tiling.channels + channel] = narrow<Parameter>(parameter_or(p.bias, channel, 0));
+  }
+}
+
 // Memory works on these while the kernel before this one ends, and while the factors are loaded.
 DEVICE void prefetch_start(const Params& p, const Place& place) {
   for (int i = 0; i < min(place.steps, p.prefetched_steps); ++i) {
@@ -301,4 +310,5 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) norm_passes(const _
   second_pass(p, place, factors);
   if (BACKWARD && p.dweight) write_share_of_gradients(p, place, partials);
   if (!BACKWARD && !p.training && place.split == 0) save_running_statistics(p, place);
+  if (!BACKWARD && ACTIVATION && p.affine && place.split == 0 && place.image == 0) save_affine(p, place);
 }

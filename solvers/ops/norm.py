@@ -19,7 +19,7 @@ DTYPES = ("fp32", "fp16", "bf16")
 # The operands by shape and type. Those of the first two rows are shaped as x.
 _LIKE_X = ("x", "dx")
 _LIKE_Y = ("y", "dy", "residual", "dresidual")
-_PARAMETERS = ("weight", "bias", "running_mean", "running_variance", "dweight", "dbias")
+_PARAMETERS = ("weight", "bias", "running_mean", "running_variance", "dweight", "dbias", "affine")
 _STATISTICS = ("mean", "inverse_deviation")
 _RUNNING = ("running_mean", "running_variance")
 _FLAGS = ("weight", "bias", "running", "residual")
@@ -46,7 +46,9 @@ class Norm(Problem):
 
     The backward pass needs the activation's input. With a residual, a ReLU reads its mask from y. All other
     forms compute it again in fp32, as fma(x - mean, weight * inverse_deviation, bias) + residual, so that
-    both passes put a value on the same side of a kink. Equal norms make equal problems.
+    both passes put a value on the same side of a kink. A program may change its parameters in between. So in
+    training, that weight and bias are the two rows of `affine`, a copy that the forward pass writes.
+    Equal norms make equal problems.
 
     A pixel norm is forward only, and has neither statistics nor a residual. With the length of a pixel's
     vector of channels, y = activation(x / max(length, epsilon) * gain * weight + bias).
@@ -126,11 +128,10 @@ class Norm(Problem):
         """Drop what this direction never touches."""
         is_forward = self.direction == "fwd"
         residual = bool(self.residual and (is_forward or self.activation))  # or else dresidual is dy
-        recomputes = self.activation and not (residual and self.activation == "relu")
         self._set(
             training=bool(self.training),
             weight=bool(self.weight),
-            bias=bool(self.bias and (is_forward or recomputes)),
+            bias=bool(self.bias if is_forward else self.has_affine or (self.bias and self._recomputes)),
             running=bool(self.running and is_forward) or not self.training,
             residual=residual,
             parameter_gradients=self.kind == "bias" or (bool(self.parameter_gradients) and not is_forward),
@@ -182,6 +183,14 @@ class Norm(Problem):
         return self.kind in ("batch", "group")
 
     @property
+    def _recomputes(self) -> bool:
+        return bool(self.activation) and not (self.residual and self.activation == "relu")
+
+    @property
+    def has_affine(self) -> bool:
+        return self.has_statistics and self.training and self._recomputes and (self.weight or self.bias)
+
+    @property
     def count(self) -> int:
         """How many values meet in one sum."""
         if self.kind == "pixel":
@@ -205,7 +214,7 @@ class Norm(Problem):
             "y": reads_mask,
             "residual": self.residual and not reads_mask,
             "weight": self.weight,
-            "bias": self.bias,
+            "affine" if is_backward and self.has_affine else "bias": self.bias,
             **dict.fromkeys(_STATISTICS, is_backward and self.training),
             **dict.fromkeys(_RUNNING, not self.training),
         }
@@ -214,7 +223,7 @@ class Norm(Problem):
     @cached_property
     def results(self) -> tuple[str, ...]:
         if self.direction == "fwd":
-            return ("y",) if self.kind == "pixel" else ("y", *_STATISTICS)
+            return ("y",) if self.kind == "pixel" else ("y", *_STATISTICS, *("affine",) * self.has_affine)
         if self.kind == "bias":
             return ("dbias",)
         return ("dx", *("dweight", "dbias") * self.parameter_gradients, *("dresidual",) * self.residual)
@@ -229,7 +238,7 @@ class Norm(Problem):
         if operand in _STATISTICS and self.kind == "group":
             return (self.n, self.groups)
         if operand in _STATISTICS or operand in _PARAMETERS:
-            return (self.c,)
+            return (2, self.c) if operand == "affine" else (self.c,)
         raise ValueError(f"a norm has no operand called {operand!r}")
 
     def strides(self, operand: str) -> tuple[int, ...]:

@@ -18,8 +18,8 @@ from solvers.reference.tolerance import LIMITS, Tolerance, mean_square
 
 _SOURCE = Path(__file__).with_name("norm_reference.cu")
 _STATISTICS = ("mean", "inverse_deviation", "running_mean", "running_variance")
-_KERNEL_READS = ("x", "dy", "y", "residual", "weight", "bias", *_STATISTICS)
-_KERNEL_WRITES = ("y", "dx", "dresidual", "dweight", "dbias", *_STATISTICS)
+_KERNEL_READS = ("x", "dy", "y", "residual", "weight", "bias", "affine", *_STATISTICS)
+_KERNEL_WRITES = ("y", "dx", "dresidual", "dweight", "dbias", "affine", *_STATISTICS)
 _THREADS = 256
 _THREADS_TO_FILL_A_GPU = 2**16
 _FP32_STEP = 2**-23
@@ -28,6 +28,7 @@ _VALUE_RANGES = {
     "x": (-0.5, 1.5),
     "dy": (-0.5, 1.0),
     "weight": (-4.0, 4.0),
+    "affine": (-4.0, 4.0),
     "mean": (0.0, 1.0),
     "running_mean": (0.0, 1.0),
     "inverse_deviation": (1.0, 2.0),
@@ -134,6 +135,7 @@ class NormReference(Reference[Norm]):
         if problem.activation:
             y = EXACT_ACTIVATIONS[problem.activation](y, values["negative_slope"])
         results = {"y": y, "mean": mean, "inverse_deviation": inverse}
+        results["affine"] = np.stack(np.broadcast_arrays(values["weight"], values["bias"]))
         if problem.updated:
             unbiased = variance * problem.count / (problem.count - 1)
             for name, seen in zip(problem.updated, (mean, unbiased), strict=True):
@@ -150,7 +152,8 @@ class NormReference(Reference[Norm]):
             mean = values["running_mean"]
             inverse = _single(1 / _single(np.sqrt(_single(values["running_variance"] + values["epsilon"]))))
         if problem.activation:
-            z = _single(_single(x - mean) * _single(weight * inverse) + values["bias"])
+            z_weight, bias = values.get("affine", (weight, values["bias"]))
+            z = _single(_single(x - mean) * _single(z_weight * inverse) + bias)
             z = values.get("y", _single(z + values["residual"]))
             dz = dz * _slope(problem.activation, z, values["negative_slope"])
         normalised, scaled = (x - mean) * inverse, dz * weight

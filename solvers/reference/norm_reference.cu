@@ -8,9 +8,9 @@ struct Input {
 };
 
 struct Params {
-  Input x, dy, y, residual, weight, bias, mean, inverse_deviation, running_mean, running_variance;
+  Input x, dy, y, residual, weight, bias, affine, mean, inverse_deviation, running_mean, running_variance;
   float *exact_y, *exact_dx, *exact_dresidual, *exact_mean, *exact_inverse_deviation;
-  float *exact_running_mean, *exact_running_variance, *exact_dweight, *exact_dbias;
+  float *exact_running_mean, *exact_running_variance, *exact_dweight, *exact_dbias, *exact_affine;
   double* part_sums;  // two for each image, channel and part of its pixels
   double* averages;   // two for each mean
   i64 items, n, c, pixels, groups, parts;
@@ -76,8 +76,9 @@ DEVICE Gradient gradient_at(const Params& p, const Place& at) {
   const float x = read(p.x, at.offset), mean = read(p.training ? p.mean : p.running_mean, at.statistic);
   const float inverse = p.training ? float(read(p.inverse_deviation, at.statistic))
                                    : 1 / sqrtf(float(read(p.running_variance, at.statistic)) + p.epsilon);
-  const float scale = float(read(p.weight, at.channel, 1)) * inverse;
-  const float z = fmaf(x - mean, scale, float(read(p.bias, at.channel))) + float(read(p.residual, at.offset));
+  const float scale = float(read(p.affine, at.channel, read(p.weight, at.channel, 1))) * inverse;
+  const float bias = read(p.affine, p.c + at.channel, read(p.bias, at.channel));
+  const float z = fmaf(x - mean, scale, bias) + float(read(p.residual, at.offset));
   const double dz = read(p.dy, at.offset) * slope(p.activation, read(p.y, at.offset, z), p.negative_slope);
   return {dz, (double(x) - mean) * inverse, inverse};
 }
@@ -117,6 +118,8 @@ DEVICE void sum_totals(const Params& p, i64 index) {
     p.exact_dbias[index] = sums[0];
     if (p.exact_dweight) p.exact_dweight[index] = sums[1];
   }
+  if (p.exact_affine && index < p.c)
+    p.exact_affine[index] = read(p.weight, index, 1), p.exact_affine[p.c + index] = read(p.bias, index);
   if (index >= (p.is_batch ? p.c : p.n * p.groups)) return;
   const i64 planes = p.is_batch ? p.n : p.c / p.groups;
   const double count = double(planes) * p.pixels;

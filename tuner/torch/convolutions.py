@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from solvers.buffers import RESULTS
 from solvers.ops.norm import Norm
 from solvers.problem import FULL_ALIGNMENT_BYTES
 from tuner.runtime.arguments import (
@@ -25,7 +24,6 @@ from tuner.runtime.arguments import (
 from tuner.runtime.call import Arrays, Call, Dense
 from tuner.runtime.layout import dense_strides, suggests_channels_last
 from tuner.runtime.libraries import describe as describe_arrays
-from tuner.torch.direct import FusedCall
 from tuner.torch.kernels import Operator, Part
 
 
@@ -107,17 +105,6 @@ def describe(
     if w.shape[1] == 1 or (transposed and len(w) == options.groups):
         options = options._replace(tf32=False)
     return describe_convolution(function, arrays, options, channels_last)
-
-
-def _describe_fused(fixed: tuple[Function, Options], arrays: Arrays) -> Call:
-    (function, options), (x, w, *_), (tf32, deterministic) = fixed, arrays.values(), switches()
-    options = options._replace(tf32=tf32, deterministic=deterministic)
-    return describe(function, options, x, w, function is TRANSPOSE, arrays)
-
-
-def fused(function: Function, options: Options, names: Sequence[str], by_pytorch: Any) -> FusedCall:
-    """A forward or transposed convolution with its epilogue, under PyTorch's switches at each call."""
-    return FusedCall(_describe_fused, (function, options), names, [RESULTS[function.direction]], by_pytorch)
 
 
 def _forward_parts(x: Tensor, w: Tensor, bias: Tensor | None, *others: Any) -> list[Part | None]:

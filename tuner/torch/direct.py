@@ -1,8 +1,9 @@
 """Calls that name their problem themselves, as fused layers and `tuner.conv_*` do. C repeats these too."""
 
 import itertools
+import math
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -63,11 +64,25 @@ class _FusedInvocation(kernels.TorchInvocation):
         return super().publish(entry)
 
 
+def restrided(y: Tensor) -> Tensor:
+    """A tensor of one channel or one pixel is dense in both layouts. Most of PyTorch's operations then give
+    their result contiguous strides, from which a later convolution takes its layout."""
+    return y.view(-1).view(y.shape) if y.stride(1) == 1 and y.is_contiguous() else y
+
+
+def restrided_call(call: Call) -> Call:
+    result = call.results[call.problem.result]
+    if 1 not in (result.shape[1], math.prod(result.shape[2:])):
+        return call
+    return replace(call, results={**call.results, call.problem.result: result._replace(channels_last=False)})
+
+
 class FusedCall:
     """One fused layer, prepared once. Calling it gives its results, or None where PyTorch should run.
 
     `describe(options, arrays)` checks the tensors, which come in the order of `names`: x first, and then a
-    convolution's filter. `by_pytorch` takes the same tensors, for a job to measure against.
+    convolution's filter. `by_pytorch` takes the same tensors, for a job to measure against. With
+    `restrides`, the result's strides are those that `restrided` gives.
     """
 
     def __init__(
@@ -77,11 +92,15 @@ class FusedCall:
         names: Sequence[str],
         results: Sequence[str],
         by_pytorch: Callable[[Any], Any],
-        replay: Any = native.REPLAY,
+        replay: Any,
+        restrides: bool = False,
     ) -> None:
-        self._part = kernels.Part(partial(describe, options), tuple(names), tuple(results))
+        def described(arrays: Arrays) -> Call:
+            return restrided_call(describe(options, arrays)) if restrides else describe(options, arrays)
+
+        self._part = kernels.Part(described, tuple(names), tuple(results))
         self._by_pytorch = by_pytorch
-        self._number = number_of((describe, repr(options), *names))
+        self._number = number_of((describe, repr(options), restrides, *names))
         self._replay, self._is_norm = replay._op, replay is not native.REPLAY
         self._is_backward = replay is native.REPLAY_NORM[True]
 

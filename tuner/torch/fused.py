@@ -7,8 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tuner.runtime.arguments import FORWARD, TRANSPOSE, Options
-from tuner.torch import convolutions
+from solvers.buffers import RESULTS
+from tuner.runtime.arguments import FORWARD, TRANSPOSE, Function, Options
+from tuner.runtime.call import Arrays, Call
+from tuner.torch import convolutions, native
+from tuner.torch.direct import FusedCall, restrided
 
 
 class Geometry(NamedTuple):
@@ -39,6 +42,13 @@ def activate(y: Tensor, activation: str | None, negative_slope: float, in_place:
     return getattr(functional, activation)(y, *slope, inplace=in_place) if activation else y
 
 
+def _describe(fixed: tuple[Function, Options], arrays: Arrays) -> Call:
+    """Under PyTorch's switches at this call."""
+    (function, options), (x, w, *_), (tf32, deterministic) = fixed, arrays.values(), convolutions.switches()
+    options = options._replace(tf32=tf32, deterministic=deterministic)
+    return convolutions.describe(function, options, x, w, function is TRANSPOSE, arrays)
+
+
 @dataclass
 class Convolution:
     """activation(norm(convolution(x, w) * scale + bias) + residual), with the strides that PyTorch gives."""
@@ -50,6 +60,7 @@ class Convolution:
     epsilon: float = 0.0
     late_residual: bool = False  # it is added after the activation
     gain: float = 1.0  # on the sum with the residual, in an activation's place
+    restrides: bool = False  # see `restrided`
 
     def __post_init__(self) -> None:
         stride, padding, dilation, transposed, output_padding, groups, padding_after = self.geometry
@@ -58,8 +69,9 @@ class Convolution:
         options = Options(
             stride, padding, dilation, groups, None, None, *epilogue, None, output_padding, padding_after
         )._replace(late_residual=self.late_residual, gain=self.gain)
-        self._call = convolutions.fused(
-            function, options, (*function.names, *self.names[2:]), self.by_pytorch
+        buffers = (*function.names, *self.names[2:]), [RESULTS[function.direction]]
+        self._call = FusedCall(
+            _describe, (function, options), *buffers, self.by_pytorch, native.REPLAY, self.restrides
         )
 
     def by_convtune(self, tensors: tuple[Tensor, ...]) -> Tensor | None:
@@ -83,8 +95,10 @@ class Convolution:
         if (residual := given.get("residual")) is not None:
             y = y.add_(residual) if y.shape == residual.shape else y + residual
         if self.gain != 1:
-            return y.mul_(self.gain)
-        return y if self.late_residual else activate(y, self.activation, self.negative_slope, in_place=True)
+            y *= self.gain
+        elif not self.late_residual:
+            y = activate(y, self.activation, self.negative_slope, in_place=True)
+        return restrided(y) if self.restrides else y
 
     def __call__(self, *tensors: Tensor) -> Tensor:
         y = self.by_convtune(tensors)

@@ -11,10 +11,15 @@ from torch._prims_common import suggest_memory_format
 from torch.nn import functional
 
 from solvers.dtypes import short_name
-from tuner.torch import norms, scope
+from tuner.torch import native, norms, scope
+from tuner.torch.direct import FusedCall, restrided
 from tuner.torch.fused import activate
 
 _DIFFERENTIABLE = ("x", "weight", "bias", "residual")
+_RESULTS = {
+    "fwd": ("y", "mean", "inverse_deviation", "affine"),
+    "bwd": ("dx", "dweight", "dbias", "dresidual"),
+}
 
 
 @dataclass
@@ -33,6 +38,7 @@ class Norm:
     gain: float = 1.0
     activation: str | None = None
     negative_slope: float = 0.01
+    restrides: bool = False  # see `restrided`
 
     def __post_init__(self) -> None:
         self._forward = self._call("fwd", self.names)
@@ -43,10 +49,13 @@ class Norm:
         statistics = ("mean", "inverse_deviation") if self.training else ("running_mean", "running_variance")
         reads_y = self.activation == "relu" and (has_residual or not self.training)
         mask = ("y",) if reads_y else ("residual",) if has_residual else ()
-        self._saved = ("x", *(name for name in ("weight", "bias") if name in given), *statistics, *mask)
+        affine = ("affine",) if self.activation and not reads_y and given & {"weight", "bias"} else ()
+        saved = ("x", *given & {"weight"}, *statistics, *mask, *affine)
+        self._saved_at = [(*self.names, *_RESULTS["fwd"]).index(name) for name in saved]
+        # The bias only receives a gradient. PyTorch lets it change, so autograd must not check its version.
+        self._bias_at = [self.names.index(name) for name in given & {"bias"}]
+        self._saved = (*saved, *given & {"bias"})
         self._backward = self._call("bwd", (*self._saved, "dy"))
-        available = (*self.names, "y", "mean", "inverse_deviation")
-        self._saved_at = [available.index(name) for name in self._saved]
         # Without an activation, the residual's gradient is dy, which is put after the kernel's four results.
         order = ("x", "weight", "bias", "residual" if has_residual else "", "residual")
         self._gradient_at = [order.index(name) for name in self.needs_gradients]
@@ -65,9 +74,10 @@ class Norm:
             parameter_gradients="weight" in self.needs_gradients or "bias" in self.needs_gradients,
             out_dtype=short_name(self.out_dtype),
         )
-        return norms.fused(
-            options, names, self.by_pytorch if direction == "fwd" else self._backward_by_pytorch
-        )
+        is_backward = direction == "bwd"
+        by_pytorch = self._backward_by_pytorch if is_backward else self.by_pytorch
+        replay, restrides = native.REPLAY_NORM[is_backward], self.restrides and not is_backward
+        return FusedCall(norms.describe, options, names, _RESULTS[direction], by_pytorch, replay, restrides)
 
     def by_convtune(self, tensors: tuple[Tensor, ...]) -> Any:
         """y and the statistics, or None where no kernel is ready, or PyTorch's is faster."""
@@ -98,7 +108,8 @@ class Norm:
         if "residual" in given:
             y = y.to(self.out_dtype) + given["residual"]
         in_place = not self.needs_gradients or self.activation in ("relu", "relu6")
-        return activate(y, self.activation, self.negative_slope, in_place).to(self.out_dtype)
+        y = activate(y, self.activation, self.negative_slope, in_place).to(self.out_dtype)
+        return restrided(y) if self.restrides else y
 
     def __call__(self, *tensors: Tensor) -> Tensor:
         results = self.by_convtune(tensors)
@@ -116,12 +127,13 @@ class Norm:
         self.by_convtune(tensors)
         with torch.no_grad():
             y = self.by_pytorch(tensors).contiguous(memory_format=suggest_memory_format(tensors[0]))
-        return self._attached(tensors, (y, *self._unit_statistics(y))) if self.needs_gradients else y
+        return self._attached(tensors, (y, *self._made_up(tensors))) if self.needs_gradients else y
 
-    def _unit_statistics(self, y: Tensor) -> list[Tensor]:
-        images, channels = y.shape[:2]
+    def _made_up(self, tensors: tuple[Tensor, ...]) -> list[Tensor]:
+        """The results after y. The tensor after x is a parameter, if there is any."""
+        (images, channels, *_), parameter = tensors[0].shape, tensors[:2][-1]
         shape = (channels,) if self.kind == "batch" else (images, self.groups or channels)
-        return [y.new_ones(shape, dtype=torch.float32)] * 2
+        return [*[parameter.new_ones(shape, dtype=torch.float32)] * 2, parameter.new_ones(2, channels)]
 
     def _attached(self, tensors: tuple[Tensor, ...], results: Any) -> Tensor:
         return _attach(self, (*tensors, *results), *[tensors[at] for at in self._sources_at])
@@ -129,9 +141,9 @@ class Norm:
     def _ask_for_backward(self, tensors: tuple[Tensor, ...], y: Tensor) -> None:
         """So that its kernel is compiled beside the forward pass's. No result is used."""
         self._has_asked_for_backward = self._is_asking = True
-        available = (*tensors, y, *self._unit_statistics(y))
+        available = (*tensors, y, *self._made_up(tensors))
         try:
-            self._backward([*[available[at] for at in self._saved_at], y])
+            self._backward([*[available[at] for at in self._saved_at + self._bias_at], y])
         finally:
             self._is_asking = False
 
@@ -162,7 +174,12 @@ class Norm:
                     given[name].view_as(given[name]) if is_recorded else given[name].detach().requires_grad_()
                 )
             # The CPU's group norm has no batched backward pass for channels last.
-            y = self._normalise(given | {"x": given["x"].contiguous()} if self.kind == "group" else given)
+            operands = given | {"x": given["x"].contiguous()} if self.kind == "group" else given
+            y = self._normalise(operands)
+            if "affine" in given:  # the activation must see what it saw in the forward pass
+                with torch.no_grad():
+                    earlier = dict(zip(("weight", "bias"), given["affine"], strict=True))
+                    y.data.copy_(self._normalise(operands | earlier))
             if "y" not in given:
                 y = y.to(self.out_dtype) + given["residual"] if "residual" in given else y
                 y = activate(y, self.activation, self.negative_slope)
@@ -187,7 +204,7 @@ class _Attach(torch.autograd.Function):
     def forward(ctx: Any, norm: Norm, available: tuple[Tensor, ...], *sources: Tensor) -> Tensor:
         ctx.save_for_backward(*[available[at] for at in norm._saved_at])
         ctx.set_materialize_grads(False)
-        ctx.norm, ctx.level = norm, scope.thread.level
+        ctx.norm, ctx.level, ctx.bias = norm, scope.thread.level, [available[at] for at in norm._bias_at]
         return available[len(norm.names)]
 
     @staticmethod
@@ -196,7 +213,7 @@ class _Attach(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         # A converted model's level is its thread's, and autograd has threads of its own.
         with scope.at_least(ctx.level) if ctx.level > scope.level() else contextlib.nullcontext():
-            return None, None, *ctx.norm.gradients(ctx.saved_tensors, *dy)
+            return None, None, *ctx.norm.gradients((*ctx.saved_tensors, *ctx.bias), *dy)
 
 
 # `Function.apply` spends microseconds on looking for transforms, under which no program runs.

@@ -18,9 +18,8 @@ from solvers.ops.norm import Norm
 from tuner.runtime.call import Arrays, Call, Dense
 from tuner.runtime.layout import Operand, suggests_channels_last
 from tuner.runtime.libraries import describe as describe_arrays
-from tuner.torch import native
 from tuner.torch.convolutions import switches
-from tuner.torch.direct import FusedCall
+from tuner.torch.direct import restrided_call
 from tuner.torch.kernels import Operator, Part, unsupported
 
 _RESULTS = {"fwd": ("y", "mean", "inverse_deviation"), "bwd": ("dx", "dweight", "dbias")}
@@ -99,14 +98,6 @@ def describe(options: NormOptions, arrays: Arrays) -> Call:
     return Call(problem, library, operands, results, copies, scalars, is_deterministic=switches()[1])
 
 
-def fused(options: NormOptions, names: Sequence[str], by_pytorch: Any) -> FusedCall:
-    """Its tensors come in the order of `names`, x first. Forward it gives y, mean and inverse_deviation, and
-    backward dx, dweight, dbias and dresidual: always four values, with None for those that it lacks."""
-    is_backward = options.direction == "bwd"
-    results = (*_RESULTS[options.direction], "dresidual")
-    return FusedCall(describe, options, names, results, by_pytorch, native.REPLAY_NORM[is_backward])
-
-
 def _describe_operator(options: NormOptions, empty: dict[str, Dense], arrays: Arrays) -> Call:
     """`empty` has the results that this operator returns with no elements."""
     call, x = describe(options, arrays), arrays["x"]
@@ -115,6 +106,8 @@ def _describe_operator(options: NormOptions, empty: dict[str, Dense], arrays: Ar
     )
     if not has_pytorchs_strides:
         raise ValueError("the norm's x has unusual strides")
+    if options.direction == "fwd" and x.is_cuda == (options.kind == "group"):
+        call = restrided_call(call)
     return replace(call, results={**call.results, **empty})
 
 

@@ -69,7 +69,7 @@ def test_equal_norms_are_equal_problems(common, unseen):
         ),
         (
             {"direction": "bwd", "residual": True, "activation": "silu"},
-            "x dy residual weight bias mean inverse_deviation",
+            "x dy residual weight affine mean inverse_deviation",
             "dx dresidual",
         ),
     ],

@@ -55,6 +55,7 @@ def test_the_reference_is_pytorchs_norm():
         theirs = {"y": y} | {name: tensors[name] for name in forward.updated}
         if problem.training:
             theirs |= dict(zip(("mean", "inverse_deviation"), statistics, strict=False))
+        theirs["affine"] = torch.stack([tensors["weight"], tensors.get("bias", 0 * tensors["weight"])])
         if problem.direction == "bwd":
             arrays |= {name: tensor.detach().numpy() for name, tensor in theirs.items()}
             gradients = torch.autograd.grad(y, list(leaves.values()), tensors["dy"])

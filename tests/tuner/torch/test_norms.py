@@ -12,7 +12,7 @@ from torch import nn
 
 import tuner
 from tuner.runtime import dispatch
-from tuner.torch import disable, enable, norms
+from tuner.torch import disable, enable
 
 pytestmark = pytest.mark.usefixtures("path")
 on_both = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -163,24 +163,6 @@ def test_lists_hold_norms_but_not_standardised_weights():
     placed = tuner.torch.placements(model, torch.randn(2, 3, 5, 5))
     found = [(each.layer, each.problem.direction) for each in placed if each.problem.operation == "norm"]
     assert found == [("1", "fwd"), ("1", "bwd")]
-
-
-@on_both
-def test_a_fused_norm_and_its_backward_pass(device):
-    x, residual, dy = torch.randn(3, 2, 8, 5, device=device)
-    weight, bias = torch.rand(2, 8, device=device)
-    operands = [each.requires_grad_() for each in (x, weight, bias, residual)]
-    y = (F.group_norm(x, 2, weight, bias) + residual).relu()
-    expected = [y, *torch.autograd.grad(y, operands, dy)]
-    options = norms.NormOptions("fwd", "group", 1e-5, groups=2, activation="relu")
-    forward = norms.fused(options, ["x", "weight", "bias", "residual"], None)
-    options = options._replace(direction="bwd", parameter_gradients=True)
-    backward = norms.fused(options, ["x", "dy", "y", "weight", "mean", "inverse_deviation"], None)
-    with served_by(True), torch.no_grad():
-        for _ in range(2):
-            y, *statistics, _ = forward(operands)
-            assert_same([y, *backward([x, dy, y, weight, *statistics])], expected, torch.float32)
-    assert forward(operands) is None
 
 
 @pytest.mark.gpu

@@ -14,6 +14,7 @@ from solvers.cuda.driver import probe_device
 from tuner.select import records
 from tuner.torch.fusion import operators
 from tuner.torch.fusion.graph import add_call, as_target, returned_memory
+from tuner.torch.fusion.patterns import ACTIVATIONS
 
 FUSED = "another_fused_layer"  # the name of each chain's call
 # Convolutions are faster channels last. But each then copies its filter, which only a large result pays for,
@@ -23,15 +24,15 @@ _TRAINING_RANKS = (5,)  # only volumes gain more than the copies of the filters'
 _TAKE_ANY_LAYOUT = {
     *operators.CONVOLUTIONS,
     *("batch_norm", "instance_norm", "group_norm", "pad", "cat", "concat", "interpolate", "clone", "mean"),
-    *("relu", "relu6", "silu", "gelu", "hardswish", "hardsigmoid", "hardtanh", "leaky_relu"),
+    *(*ACTIVATIONS, "hardsigmoid"),
     *(f"{kind}_pool{axes}d" for kind in ("max", "avg", "adaptive_avg") for axes in (2, 3)),
 }
 
 
 def axis_order(tensor: Tensor) -> list[int]:
-    """From the outermost in memory to the innermost."""
-    strides = tensor.stride()
-    return sorted(range(len(strides)), key=strides.__getitem__, reverse=True)
+    """From the outermost in memory to the innermost. An axis of one has the stride of the next one out."""
+    axes = [*zip(tensor.stride(), tensor.shape, strict=True)]
+    return sorted(range(len(axes)), key=axes.__getitem__, reverse=True)
 
 
 def _in_order(tensor: Tensor, order: list[int]) -> Tensor:

@@ -18,6 +18,7 @@ from tuner.torch.fusion.graph import value_of
 from tuner.torch.fusion.operators import CASTS, CONVOLUTIONS, call_of
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+ACTIVATIONS = ("relu", "relu6", "silu", "hardswish", "gelu", "hardtanh", "leaky_relu")
 _POOLINGS = ("mean", "adaptive_avg_pool", "adaptive_max_pool", "avg_pool")
 
 
@@ -279,7 +280,7 @@ def take_activation(chain: Chain, node: fx.Node) -> bool:
         name = "relu6"
     elif name == "leaky_relu" and type(given["negative_slope"]) in (int, float):
         chain.options["negative_slope"] = float(given["negative_slope"])
-    elif name not in ("relu", "relu6", "silu", "hardswish", "gelu"):
+    elif name in ("hardtanh", "leaky_relu") or name not in ACTIVATIONS:
         return False
     chain.options["activation"] = name
     return True

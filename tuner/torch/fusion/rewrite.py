@@ -100,6 +100,23 @@ def _may_differ_in_layout(chain: Chain, x: Tensor, y: Tensor) -> bool:
     return layouts.axis_order(y) != layouts.axis_order(kept)
 
 
+def _is_converted(chain: Chain) -> bool:
+    """Whether PyTorch would first give a norm's x another type or layout."""
+    x, result = value_of(chain.operands["x"]), value_of(chain.head)
+    return x.dtype is not result.dtype or layouts.axis_order(x) != layouts.axis_order(result)
+
+
+def _copied_by_pytorch(chain: Chain) -> list[str]:
+    """The operands whose copies PyTorch's backward pass reads, so that they may change before it."""
+    kind, weight = chain.options["kind"], value_of(chain.operands.get("weight"))
+    is_cast = (
+        kind == "group" and weight is not None and weight.dtype.itemsize < chain.options["dtype"].itemsize
+    )
+    return ["x"] * _is_converted(chain) + ["weight"] * (
+        is_cast or (kind == "instance" and weight is not None)
+    )
+
+
 def _norm(chain: Chain) -> Norm:
     operands, last = chain.operands, chain.nodes[-1]
     for name in ("weight", "bias") if chain.options["kind"] == "pixel" else ():
@@ -107,11 +124,37 @@ def _norm(chain: Chain) -> Norm:
             operands[name] = add_call(last.graph, Tensor.flatten, operands[name])
     x, value = value_of(operands["x"]), value_of(last).to(_dtype_needed(chain))
     last.meta.update(val=value, is_reordered=_may_differ_in_layout(chain, x, value))
+    for name in _copied_by_pytorch(chain) if chain.head.meta["needs_gradient"] else ():
+        if aliasing.may_change(chain.head, source := operands[name]) or source.op == "placeholder":
+            operands[name] = patterns.like(
+                add_call(last.graph, torch.clone, source), source, value_of(source)
+            )
     gradients = tuple(name for name, node in operands.items() if node.meta.get("needs_gradient"))
     return Norm(tuple(operands), out_dtype=value.dtype, needs_gradients=gradients, **chain.options)
 
 
+def _restrides(chain: Chain) -> bool:
+    """Whether one of PyTorch's steps would do as `restrided` does. One that broadcasts or casts does not."""
+    is_cpu, has_one_channel = chain.head.meta["device"].type == "cpu", value_of(chain.head).shape[1] == 1
+    norms = {
+        "batch_norm": is_cpu,
+        "group_norm": not is_cpu,
+        "instance_norm": True,
+        "normalize": has_one_channel,
+    }
+
+    def restrides(node: fx.Node) -> bool:
+        name = call_of(node)[0]
+        is_elementwise = (
+            name in patterns.ACTIVATIONS or chain.operands.get("residual") in node.all_input_nodes
+        )
+        return norms.get(name, is_elementwise and node > chain.head and not node.meta["writes"])
+
+    return any(map(restrides, chain.nodes))
+
+
 def _write_call(chain: Chain, is_surveyed: bool) -> fx.Node:
+    chain.options["restrides"] = _restrides(chain)
     call: Any = _convolution(chain) if "geometry" in chain.options else _norm(chain)
     is_reordered = any(node.meta.get("is_reordered") for node in chain.nodes)
     chain.nodes[-1].meta.update(is_reordered=is_reordered, is_convolution=type(call) is Convolution)
@@ -122,13 +165,8 @@ def _write_call(chain: Chain, is_surveyed: bool) -> fx.Node:
 
 def _saves_nothing(chain: Chain) -> bool:
     """A norm by itself is served under the dispatcher, for less of the host's time."""
-    x, result = value_of(chain.operands["x"]), value_of(chain.head)
-    is_converted = x.dtype is not result.dtype or layouts.axis_order(x) != layouts.axis_order(result)
-    return (
-        len(chain.nodes) == 1
-        and chain.options.get("kind") in ("batch", "group", "instance")
-        and not is_converted
-    )
+    is_norm = chain.options.get("kind") in ("batch", "group", "instance")
+    return is_norm and len(chain.nodes) == 1 and not _is_converted(chain)
 
 
 def _drop_identities(graph: fx.Graph) -> None:

@@ -8,7 +8,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from tests.tuner.torch.fusion.models import SHAPE, fused, written
-from tests.tuner.torch.fusion.test_training import assert_near, loss_of, outcome, plain_step
+from tests.tuner.torch.fusion.test_training import NORMS, Unit, assert_near, loss_of, outcome, plain_step
+from tuner.torch import fused_norm
 
 
 def assert_twins(forward, step=plain_step, layout=torch.contiguous_format):
@@ -77,6 +78,39 @@ def test_what_pytorch_does_not_save_may_be_changed(forward):
         return y
 
     assert_twins(forward, step)
+
+
+def test_an_input_that_pytorch_would_cast_may_be_changed():
+    def step(model, x):
+        y = model(x := x.bfloat16())
+        x += 1
+        loss_of(y).backward()
+        return y
+
+    plain, x = written(lambda self, x: self.conv(F.group_norm(x.float(), 2).relu())), torch.randn(SHAPE)
+    found, expected = outcome(step, fused(plain), x), outcome(step, plain, x)
+    torch.testing.assert_close(found, expected, rtol=0.02, atol=1e-3)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("has_kernel", [True, False])
+@pytest.mark.parametrize(
+    ("name", "activation", "adds"),
+    [("batch", nn.ReLU(), False), ("group", nn.SiLU(), True), ("instance", nn.Identity(), True)],
+)
+def test_parameters_change_before_the_backward_pass(name, activation, adds, has_kernel, device, monkeypatch):
+    def step(model, x):
+        y = model(x)
+        model.norm.weight.data.sub_(1)
+        model.norm.bias.detach().neg_()  # autograd sees this one, and allows it
+        loss_of(y).backward()
+        return y
+
+    if not has_kernel:
+        monkeypatch.setattr(fused_norm, "_is_transformed", lambda dy: True)
+    plain, x = Unit(NORMS[name](), activation, adds).to(device), torch.randn(SHAPE, device=device)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        assert_near(outcome(step, fused(plain), x), outcome(step, plain, x))
 
 
 @pytest.mark.parametrize("activation", [F.relu, F.silu])

@@ -428,6 +428,31 @@ def test_a_scale_of_zero_or_infinity(operation, has_bias):
     assert_same(plain, fused(plain))
 
 
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("name", ["weight", "bias", "running_mean", "running_var"])
+def test_a_norm_with_an_infinite_parameter(name, training, epilogues):
+    plain, x = written(lambda self, x: self.bn(self.conv(x)).relu()).train(training), torch.randn(SHAPE)
+    getattr(plain.bn, name).data[:2] = torch.tensor([torch.inf, -torch.inf])
+    torch.testing.assert_close(infer(fused(plain), x), infer(plain, x), rtol=1e-4, atol=1e-4, equal_nan=True)
+    assert epilogues()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("channels", [1, 4])
+def test_a_result_of_one_channel_or_pixel_has_pytorchs_strides(channels, device):
+    def forward(self, x):
+        convolved = [self.conv(x).relu(), self.conv(x).relu_(), self.conv(x) + x, self.conv(x) * 0.5]
+        normed = [self.bn(self.conv(x)), self.bn(x), self.bn(x).relu_(), F.group_norm(x, 1).relu_()]
+        return *convolved, *normed, F.normalize(x) * 2, self.conv(F.interpolate(x, scale_factor=2))
+
+    plain = written(forward)
+    plain.conv, plain.bn = nn.Conv2d(channels, channels, 3, padding=1), nn.BatchNorm2d(channels).eval()
+    ours = fused(plain.to(device, memory_format=torch.channels_last))
+    for size in [(3, 5), (3, 1), (1, 1)]:
+        x = torch.empty(2, channels, *size, device=device, memory_format=torch.channels_last).normal_()
+        assert [y.stride() for y in infer(ours, x)] == [y.stride() for y in infer(plain, x)]
+
+
 UPSAMPLINGS = {
     "doubled": lambda self, x: self.conv(F.interpolate(x, scale_factor=2.0)),
     "no padding": lambda self, x: self.unpadded(F.interpolate(x, scale_factor=(1, 4), mode="nearest-exact")),
