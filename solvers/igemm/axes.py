@@ -45,7 +45,7 @@ class Axis(NamedTuple):
 Axes = tuple[Axis, ...]  # depth, height and width
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=64)
 def forward_axis(size: int, positions: int, taps: int, pad: int, stride: int, dilation: int) -> Axis:
     phases, reach = (Phase(0, positions, taps, 0, -pad),), (taps - 1) * dilation
     return Axis(size, phases, stride, dilation, 1, 1, positions, phases, taps, taps, -pad, reach)

@@ -239,7 +239,7 @@ def _lower_gradient(problem: Conv, merged: int, shared_taps: int, in_words: bool
     return _gemm(packer, a, b, axes, shared_taps=shared_taps, positions=positions, **channels)
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=64)
 def _lower_data(problem: Conv, tile_k: int, merged: int, blocks: int, in_words: bool, slab_axes: int) -> Gemm:
     """Forward and backward-data, where B is w."""
     packer, (a, axes, is_pointwise) = Packer(problem), _a_in_place(problem, problem.groups // merged)

@@ -19,7 +19,7 @@ def has_too_many_phases(problem: Conv) -> bool:
     return problem.direction == "bwd-data" and sum(map(min, problem.stride, problem.input)) > MAX_PHASES
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=64)
 def backward_axis(x_size: int, y_size: int, filter_size: int, pad: int, stride: int, dilation: int) -> Axis:
     common = math.gcd(stride, dilation)
     # Between one phase's taps: in the filter (MIOpen's YTilda), and in dy.

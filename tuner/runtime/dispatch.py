@@ -50,7 +50,7 @@ class Invocation(ABC):
 
 def fallback(problem: Problem | None, reason: str) -> Binding:
     log.info("%s: PyTorch's kernel (%s)", problem or "a layer", reason)
-    return Binding(use=Use(problem, "pytorch", reason))
+    return Binding(use=Use(problem.key if problem else None, "pytorch", reason))
 
 
 def unusable_gpu(problem: Problem | None, error: Exception) -> Binding:
@@ -76,7 +76,7 @@ def _carry_out(decision: Decision, call: Call, settings: Settings) -> Binding:
     bound = BoundCall(call, solution, settings)
     if log.isEnabledFor(logging.INFO):
         log.info("%s: %s [%s], %s", call.problem, solution.solver, solution.config_text, solution.source)
-    return Binding(bound, Use(call.problem, solution.solver, decision.reason))
+    return Binding(bound, Use(call.problem.key, solution.solver, decision.reason))
 
 
 def _bind(call: Call, facts: Facts, layer: Hashable) -> Binding:
@@ -113,7 +113,7 @@ def _bind(call: Call, facts: Facts, layer: Hashable) -> Binding:
         if decision.lends:
             sizes.remember(layer, decision.lends)
         if (best := decision.best) and best.time_us:
-            table.times.remember(problem, (best.solver, best.time_us, best.pytorch_us))
+            table.times.remember(problem.key, (best.solver, best.time_us, best.pytorch_us))
         if decision.may_measure:
             scheduler.start()
         return Binding(

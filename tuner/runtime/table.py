@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from solvers.cuda import native
 from solvers.cuda.native import structs
-from solvers.problem import Problem
 from tuner import settings
 from tuner.forks import fork_safe_lock
 from tuner.memo import Memo
@@ -22,14 +21,14 @@ from tuner.settings import Settings
 MAX_ENTRIES = 4096
 # Most sizes of a layer that varies never come back. Keeping them all would evict those that do, and give
 # Python's garbage collector enough new objects to start a full pass, which stalls a call for 0.2 s or more.
-MAX_ON_PROBATION = 512
+MAX_ON_PROBATION = 128
 MAX_USES = 8192  # beyond it, the calls of evicted entries are added up without their problems
 
 
 class Use(NamedTuple):
     """What serves a problem. `source` is a solution's, or the reason why PyTorch runs it."""
 
-    problem: Problem | None
+    key: str | None  # not the problem, which would leave a dozen objects behind for each size
     solver: str
     source: str
 
@@ -88,7 +87,7 @@ _on_probation: dict[Hashable, None] = {}  # the keys of sizes that are new, and 
 _seen: Memo[bool] = Memo(4 * MAX_ENTRIES)  # their hashes. A size that comes back skips probation
 _removed: list[Entry] = []  # a thread may still be running these in C
 _served: Counter[Use] = Counter()  # by entries that have been freed
-times: Memo[tuple[str, float, float | None]] = Memo(MAX_USES)  # by problem: a solver, its time, PyTorch's
+times: Memo[tuple[str, float, float | None]] = Memo(MAX_USES)  # by key: a solver, its time, PyTorch's
 _lock = fork_safe_lock()
 epoch = 0  # read it before the settings, so that `add` keeps nothing that was chosen under outdated ones
 
@@ -113,7 +112,7 @@ def _free_removed() -> None:
 def _count(entry: Entry, counts: Counter[Use], calls: int) -> None:
     for use in (binding.use for binding in entry.bindings if binding.use and calls):
         is_kept = use in counts or len(counts) < MAX_USES or counts is not _served
-        counts[use if is_kept else use._replace(problem=None)] += calls
+        counts[use if is_kept else use._replace(key=None)] += calls
 
 
 def _evict() -> None:
@@ -182,5 +181,5 @@ def usage() -> Counter[Use]:
 
 
 settings.on_renewal.append(clear)
-misses.calls_so_far = lambda: ((use.problem, calls) for use, calls in usage().items())
+misses.calls_so_far = lambda: ((use.key, calls) for use, calls in usage().items())
 os.register_at_fork(after_in_child=lambda: _served.subtract(usage()))  # the parent reports those

@@ -22,10 +22,10 @@ MAX_NOTED = 4096  # by one process
 MAX_PASSING = 256  # beyond so many, a new size of a known layer is noted only once it keeps coming back
 _DELAY_S = 2.0  # a model's misses come in a burst, which a thread that woke for each would slow
 
-# For each database, device name and problem: the calls that its file has been given. None before it is made.
-_noted: dict[tuple[Path, str, Problem], int | None] = {}
-# The cache of calls sets this. A problem may come in several pairs.
-calls_so_far: Callable[[], Iterable[tuple[Problem | None, int]]] = tuple
+# For each database, device name and key: the calls that its file has been given. None before it is made.
+_noted: dict[tuple[Path, str, str], int | None] = {}
+# The cache of calls sets this. A key may come in several pairs.
+calls_so_far: Callable[[], Iterable[tuple[str | None, int]]] = tuple
 _writers: list[threading.Thread] = []
 _writing = fork_safe_lock()
 
@@ -36,7 +36,7 @@ def folder(db: Path) -> Path:
 
 def note(problem: Problem, device: Device, db: Path, is_passing: bool = False) -> None:
     """A thread does the writing, so that a slow file system never holds up a call."""
-    miss = db, device.name, problem
+    miss = db, device.name, problem.key
     if len(_noted) < (MAX_PASSING if is_passing else MAX_NOTED) and miss not in _noted:
         _noted[miss] = None
         if not _writers:
@@ -63,14 +63,14 @@ def _write_soon() -> None:
 def write(only_new: bool = False) -> None:
     """Bring the files up to date."""
     with _writing:
-        calls: Counter[Problem | None] = Counter()
+        calls: Counter[str | None] = Counter()
         for called, count in calls_so_far() if _noted else ():
             calls[called] += count
         for miss, written in _noted.copy().items():
-            db, device_name, problem = miss
-            if written is None or (calls[problem] > written and not only_new):
-                _noted[miss] = calls[problem]
-                _append(folder(db) / quote(device_name, " ") / problem.key, calls[problem] - (written or 0))
+            db, device_name, key = miss
+            if written is None or (calls[key] > written and not only_new):
+                _noted[miss] = calls[key]
+                _append(folder(db) / quote(device_name, " ") / key, calls[key] - (written or 0))
 
 
 def _append(path: Path, calls: int) -> None:

@@ -74,10 +74,11 @@ def usage() -> list[Usage]:
     """What has run so far, the most called first. Each gradient counts as a call."""
     rows = []
     for use, calls in table.usage().most_common():
-        solver, convtune_us, pytorch_us = table.times.get(use.problem, (None, None, None))
+        solver, convtune_us, pytorch_us = table.times.get(use.key, (None, None, None))
         is_timed = use.solver in (solver, "pytorch")
+        problem = Problem.from_key(use.key) if use.key else None
         rows.append(
-            Usage(use.problem, calls, use.solver, use.source, pytorch_us, convtune_us if is_timed else None)
+            Usage(problem, calls, use.solver, use.source, pytorch_us, convtune_us if is_timed else None)
         )
     return rows
 

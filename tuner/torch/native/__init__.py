@@ -46,6 +46,7 @@ MOMENTUM_NAMES = ("momentum", "exponential_average_factor")
 _PRECISIONS = ("none", "ieee", "tf32", "bf16")  # at::Float32Precision
 _Names = tuple[str, ...]
 _POLICY_WORD, _FLAGS_WORD = 1, 2  # of a key
+_KeyHeader = c_int64 * (2 + _POLICY_WORD)  # its count of words, and those up to the policy
 
 Operator = declarations.read_structs(FOLDER / "pytorch.c", "Operator").Operator
 operators = torch.library.Library("convtune", "FRAGMENT")
@@ -158,7 +159,7 @@ def linked() -> Any:
 def missed(library: Any) -> tuple[bytes | None, int]:
     """The key and the policy of this thread's latest miss. The key may be None or `STAYS_WITH_PYTORCH`."""
     address = library.missed_key()
-    count, *header = (c_int64 * (2 + _POLICY_WORD)).from_address(address)
+    count, *header = _KeyHeader.from_address(address)
     key = STAYS_WITH_PYTORCH if count < 0 else ctypes.string_at(address + 8, 8 * count) or None
     return key, header[_POLICY_WORD]
 
