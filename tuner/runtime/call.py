@@ -65,7 +65,7 @@ class Call:
     scalars: Mapping[str, float] = field(default_factory=dict)
     adapt: Callable[[Plan], Plan] | None = None  # for operands that the problem does not know of
     is_deterministic: bool = False  # whether the caller has asked for the same bits from every call
-    is_companion: bool = False  # see `decide_companion`
+    is_companion: bool = False  # as in `Facts`
 
     def __post_init__(self) -> None:
         self.ordinal = next(iter(self.operands.values())).ordinal

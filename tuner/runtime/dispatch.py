@@ -19,7 +19,7 @@ from tuner.runtime.find import decide_after_search
 from tuner.runtime.table import Binding, Entry, Use
 from tuner.select import misses, sizes
 from tuner.select.choice import NoSolverError, NotTunedError, Solution
-from tuner.select.decide import Decision, Facts, decide_companion
+from tuner.select.decide import Decision, Facts
 from tuner.select.stored import Stored
 from tuner.settings import Settings
 
@@ -84,10 +84,7 @@ def _bind(call: Call, facts: Facts, layer: Hashable) -> Binding:
     problem, device, settings, last_error = call.problem, call.device, facts.settings, None
     while True:
         try:
-            if call.is_companion:
-                decision = decide_companion(problem, device, facts)
-            else:
-                decision = decide_after_search(problem, device, call.ordinal, facts)
+            decision = decide_after_search(problem, device, call.ordinal, facts)
         except NotTunedError:
             misses.note(problem, device, settings.db)
             raise
@@ -141,6 +138,7 @@ def _new_entry(invocation: Invocation, settings: Settings, **known: Any) -> Entr
                 invocation.is_cudnn_enabled,
                 part.is_capturing(),
                 part.is_deterministic,
+                part.is_companion,
                 compiled=part.compiled_kernels(settings),
                 other_sizes=sizes.chosen.get(layer, ()),
                 can_search=True,
@@ -172,7 +170,7 @@ def serve(invocation: Invocation, key: Hashable, settings: Settings, epoch: int)
     else:
         entry = _renewed(invocation, cached, settings) if cached else _new_entry(invocation, settings)
     while True:
-        ours = [bound for bound in entry.bound if bound and not bound.call.is_companion]  # it goes with them
+        ours = [binding.bound for binding in entry.bindings if binding.bound and binding.use]
         try:
             result = invocation.run(entry.bound)
             break

@@ -42,6 +42,7 @@ class Facts(NamedTuple):
     is_cudnn_enabled: bool = True
     is_capturing: bool = False  # a CUDA graph will repeat whatever runs now
     is_deterministic: bool = False
+    is_companion: bool = False  # see `_for_companion`
     is_hot: bool = False
     is_short_of_memory: bool = False  # a workspace did not fit, and `settings` has a lower limit for it
     compiled: Container[Kernel] | None = None  # None where the caller can wait for the compiler
@@ -68,6 +69,8 @@ class Decision(NamedTuple):
 def decide(problem: Problem, device: Device, facts: Facts) -> Decision:
     """Raises NotTunedError in db-only, and NoSolverError where there is neither a solver nor a fallback."""
     mode, stored = facts.settings.find_mode, facts.stored
+    if facts.is_companion:
+        return _for_companion(problem, device, facts)
     if not facts.is_cudnn_enabled:
         return Decision(None, "cuDNN is switched off")
     if _has_choice(facts) and not device.is_gpu:
@@ -83,7 +86,7 @@ def decide(problem: Problem, device: Device, facts: Facts) -> Decision:
     return decision._replace(max_calls=0) if stored.is_locked or is_search_put_off else decision
 
 
-def decide_companion(problem: Problem, device: Device, facts: Facts) -> Decision:
+def _for_companion(problem: Problem, device: Device, facts: Facts) -> Decision:
     """For a small kernel with nothing to choose, such as a bias's gradient, that runs only beside another of
     ours. It is part of that layer's call, so it has no records, misses or row in `usage()` of its own."""
     if _has_choice(facts) and not facts.stored.ships_for_architecture:
