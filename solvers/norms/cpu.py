@@ -40,9 +40,11 @@ class _Call:
         self.problem = problem
         self.scalars = {name: np.float32(arrays.get(name, value)) for name, value in problem.scalars.items()}
         self.values: dict[str, Any] = {"weight": np.float32(1), "bias": np.float32(0)}
-        for name in (*problem.inputs, *problem.updated):
+        for name in {*problem.inputs, *problem.updated} - {"moments"}:
             values = arrays[name].astype(np.float32, copy=False)
             self.values[name] = values if values.ndim == 3 else self.by_channel(values)
+        if problem.moments:
+            self.moments = arrays["moments"].T.reshape(2, -1, problem.c, 1)
         self.affine = self.values.get("affine", (self.values["weight"], self.values["bias"]))
 
     def by_channel(self, values: np.ndarray) -> np.ndarray:
@@ -53,8 +55,8 @@ class _Call:
 
     def average(self, values: np.ndarray) -> np.ndarray:
         problem = self.problem
-        sums = values.sum((0, 2) if problem.kind == "batch" else 2, np.float64)
-        return self.by_channel(sums.reshape(*problem.shape("mean"), -1).sum(-1) / problem.count)
+        means = values.mean((0, 2) if problem.kind == "batch" else 2, np.float64)
+        return self.by_channel(means.reshape(*problem.shape("mean"), -1).mean(-1))
 
     def inverse_deviation(self, variance: np.ndarray) -> np.ndarray:
         return 1 / np.sqrt(variance.astype(np.float32) + self.scalars["epsilon"])
@@ -66,11 +68,12 @@ class _Call:
 
     def forward(self) -> dict[str, np.ndarray]:
         problem, values = self.problem, self.values
-        mean = self.average(values["x"]).astype(np.float32) if problem.training else values["running_mean"]
-        centred = values["x"] - mean
-        variance = self.average(centred * centred) if problem.training else values["running_variance"]
+        means, deviations = self.moments if problem.moments else (values["x"], 0)
+        mean = self.average(means).astype(np.float32) if problem.training else values["running_mean"]
+        squares = (means - mean) ** 2 + deviations**2
+        variance = self.average(squares) if problem.training else values["running_variance"]
         inverse = self.inverse_deviation(variance)
-        z, scale = self.before_activation(centred, inverse), values["weight"] * inverse
+        z, scale = self.before_activation(values["x"] - mean, inverse), values["weight"] * inverse
         if np.isinf(scale).any():  # PyTorch's CPU kernels scale x and the mean apart, and so have NaNs here
             z = np.where(np.isinf(scale), values["x"] * scale - mean * scale + z, z)
         results = {
@@ -122,6 +125,7 @@ def _run(problem: Norm, arrays: Mapping[str, Any]) -> None:
 class NumpyNorm(Solver[Norm]):
     name = "norm-numpy"
     operation = "norm"
+    understands = ("moments",)
 
     def is_applicable(self, problem: Norm, device: Device) -> Applicability:
         return refuse("it runs on the CPU") if device.is_gpu else APPLICABLE

@@ -15,6 +15,7 @@ from solvers.norms.launches import (
     partials_bytes,
     partials_params,
     passes_launch,
+    pointer_to,
     shared_layout,
 )
 from solvers.norms.tiling import MAX_PLANES, MAX_ROWS, MAX_STEPS, Tiling, View
@@ -86,6 +87,7 @@ class SplitNorm(_TiledSolver):
     """
 
     name = "norm-split"
+    understands = ("moments",)
     whole_groups = False
     parameters: ClassVar[Mapping[str, tuple[int, ...]]] = {
         **_TILE_PARAMETERS,
@@ -124,8 +126,9 @@ class SplitNorm(_TiledSolver):
 
     def plan(self, problem: Norm, device: Device, config: Config) -> Plan:
         tiling = self.tiling(problem, device, config)
-        if not needs_sums(problem):
-            return Plan((passes_launch(tiling, partials_params(tiling, None), first=False, second=True),))
+        if problem.moments or not needs_sums(problem):
+            given = partials_params(replace(tiling, splits=1), pointer_to(problem, "moments"))
+            return Plan((passes_launch(tiling, given, first=False, second=True),))
         partials, workspace_bytes = partials_params(tiling, Pointer("workspace")), partials_bytes(tiling)
         launches = [passes_launch(tiling, partials, first=True, second=False)]
         if config["merges"] and tiling.splits > 1:

@@ -22,7 +22,7 @@ _LIKE_Y = ("y", "dy", "residual", "dresidual")
 _PARAMETERS = ("weight", "bias", "running_mean", "running_variance", "dweight", "dbias", "affine")
 _STATISTICS = ("mean", "inverse_deviation")
 _RUNNING = ("running_mean", "running_variance")
-_FLAGS = ("weight", "bias", "running", "residual")
+_FLAGS = ("weight", "bias", "running", "residual", "moments")
 
 _DTYPE = "|".join(DTYPES)
 _KEY = re.compile(
@@ -59,7 +59,7 @@ class Norm(Problem):
 
     operation = "norm"
     key_prefixes = ("norm-",)
-    buffers = (*_LIKE_X, *_LIKE_Y, *_PARAMETERS, *_STATISTICS, "workspace")
+    buffers = (*_LIKE_X, *_LIKE_Y, *_PARAMETERS, *_STATISTICS, "moments", "workspace")
     scalars: ClassVar[Mapping[str, float]] = {
         "epsilon": 1e-5,
         "momentum": 0.1,
@@ -81,6 +81,7 @@ class Norm(Problem):
     bias: bool = False
     running: bool = False  # whether there are running statistics. A forward pass in training moves them
     residual: bool = False
+    moments: bool = False  # whether the sums are spared, since a `Conv` has written those of x
     activation: str | None = None
     parameter_gradients: bool = False  # whether a backward pass writes dweight and dbias
     parameter_dtype: str = "fp32"  # of weight, bias, their gradients and the running statistics
@@ -134,6 +135,7 @@ class Norm(Problem):
             bias=bool(self.bias if is_forward else self.has_affine or (self.bias and self._recomputes)),
             running=bool(self.running and is_forward) or not self.training,
             residual=residual,
+            moments=bool(self.moments and is_forward and self.training and self.has_statistics),
             parameter_gradients=self.kind == "bias" or (bool(self.parameter_gradients) and not is_forward),
             out_dtype=None if self.out_dtype == self.dtype else self.out_dtype,
         )
@@ -213,6 +215,7 @@ class Norm(Problem):
             "dy": is_backward,
             "y": reads_mask,
             "residual": self.residual and not reads_mask,
+            "moments": self.moments,
             "weight": self.weight,
             "affine" if is_backward and self.has_affine else "bias": self.bias,
             **dict.fromkeys(_STATISTICS, is_backward and self.training),
@@ -235,6 +238,8 @@ class Norm(Problem):
     def shape(self, operand: str) -> tuple[int, ...]:
         if operand in _LIKE_X or operand in _LIKE_Y:
             return (self.n, self.c, self.pixels)
+        if operand == "moments":
+            return (self.n * self.c if self.kind == "group" else self.c, 2)
         if operand in _STATISTICS and self.kind == "group":
             return (self.n, self.groups)
         if operand in _STATISTICS or operand in _PARAMETERS:
@@ -251,12 +256,18 @@ class Norm(Problem):
             return self.parameter_dtype
         if operand in _STATISTICS:
             return self.statistics_dtype
+        if operand == "moments":
+            return "fp32"
         return self.result_dtype if operand in _LIKE_Y else self.dtype
 
     def operand_alignment_bytes(self, operand: str) -> int:
         if operand in _PARAMETERS or operand in _STATISTICS:  # often slices of one flat buffer
             return self.size_bytes(operand) // self.elements(operand)
-        return super().operand_alignment_bytes(operand)
+        return FULL_ALIGNMENT_BYTES if operand == "moments" else super().operand_alignment_bytes(operand)
+
+    @property
+    def features(self) -> set[str]:
+        return {"moments"} if self.moments else set()
 
     @property
     def flops(self) -> int:
@@ -265,7 +276,7 @@ class Norm(Problem):
     def floor_us(self, device: Device) -> float:
         """Every operand is moved once. The sums come before the first result, so what they read is read
         again, as far as the chip cannot hold it. Its caches and registers hold about 512 KB for each SM."""
-        has_long_sums = self.training and self.has_statistics
+        has_long_sums = self.training and self.has_statistics and not self.moments
         summed_bytes = has_long_sums * sum(
             self.size_bytes(name) for name in ("x", "dy") if name in self.inputs
         )
@@ -274,6 +285,8 @@ class Norm(Problem):
 
     def plainer_problems(self) -> list["Norm"]:
         """Arithmetic on values that are loaded anyway seldom changes the winner."""
+        if self.moments:
+            return [plain := replace(self, moments=False), *plain.plainer_problems()]
         plain = replace(self, activation=None) if self.activation and not self.residual else self
         return [plain] if plain != self else []
 
