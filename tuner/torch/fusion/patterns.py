@@ -250,6 +250,10 @@ def take_residual(chain: Chain, node: fx.Node) -> bool:
     value, before = node.meta["val"], chain.nodes[-1].meta["val"]
     if not (_same(other.meta["val"].shape, value.shape) and _same(_layout(value), _layout(before))):
         return False
+    # A new sum of two layouts gives an axis of one a stride that no kernel's result has.
+    is_mixed = _same(before.stride(1), 1) != _same(other.meta["val"].stride(1), 1)
+    if is_mixed and node.meta.get("writes") == set():
+        return False
     # A shortcut's convolution may come first. A longer wait must not keep more memory than PyTorch would.
     between, awaited = chain.head, 0
     while between < other:

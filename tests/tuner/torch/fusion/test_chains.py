@@ -443,6 +443,7 @@ def test_a_result_of_one_channel_or_pixel_has_pytorchs_strides(channels, device)
     def forward(self, x):
         convolved = [self.conv(x).relu(), self.conv(x).relu_(), self.conv(x) + x, self.conv(x) * 0.5]
         normed = [self.bn(self.conv(x)), self.bn(x), self.bn(x).relu_(), F.group_norm(x, 1).relu_()]
+        convolved.append(self.conv(x) + x.contiguous())
         return *convolved, *normed, F.normalize(x) * 2, self.conv(F.interpolate(x, scale_factor=2))
 
     plain = written(forward)
