@@ -162,12 +162,8 @@ class Tracer:
         node, example = state_of(symbol).node, state_of(symbol).example
         if not is_constant(given := (*arguments, *named.values())):
             raise Unrecordable(f"it passes a tensor to {name}")
-        if (
-            name in _SHAPE_QUERIES
-            and node in self.tensors
-            and node.meta["is_dynamic"]
-            and not self.has_fixed_sizes
-        ):
+        is_input = node in self.tensors and node.meta["is_dynamic"]
+        if name in _SHAPE_QUERIES and is_input and not self.has_fixed_sizes:
             shape = Shape(
                 Size(self, f"{node.target}.shape[{axis}]", size) for axis, size in enumerate(example.shape)
             )
@@ -217,12 +213,11 @@ class Tracer:
         node.meta.update(
             module=self.module, writes={place for t in written for place in self._prepare_write(t)}
         )
-        if described.name in operators.CONVOLUTIONS and given.get("padding") == "same":
-            self._depend_on_sizes(state_of(given["weight"]).node)
-        if described.name in operators.CONVOLUTIONS and not self.sizes.keys().isdisjoint(
-            node.all_input_nodes
-        ):
-            self.fix_sizes()
+        if described.name in operators.CONVOLUTIONS:  # the patterns need its geometry as numbers
+            if given.get("padding") == "same":
+                self._depend_on_sizes(state_of(given["weight"]).node)
+            if not self.sizes.keys().isdisjoint(node.all_input_nodes):
+                self.fix_sizes()
         examples = fx.node.map_aggregate((arguments, named), _example)
         result = self._run(function, operators.is_random(described, given), *examples)
         if result is NotImplemented:  # as from `tensor == None`

@@ -17,10 +17,8 @@ WHOLE_FUNCTIONALS = (
     *("batch_norm", "instance_norm", "group_norm", "normalize"),
     *("interpolate", "adaptive_avg_pool2d", "adaptive_avg_pool3d"),
 )
-NORMS_WITH_STATE = {
-    "batch_norm": "training",
-    "instance_norm": "use_input_stats",
-}  # and what makes them move it
+# With the argument that makes them move it.
+NORMS_WITH_STATE = {"batch_norm": "training", "instance_norm": "use_input_stats"}
 
 _ARITHMETIC = {
     **{name: name for name in ("add", "sub", "mul", "pow", "matmul")},
@@ -64,14 +62,8 @@ PARAMETERS: dict[str, dict[str, Any]] = {
     **{name: {"input": None} for name in ("relu", "relu6", "silu", "hardswish")},
     "batch_norm": _NORM | dict.fromkeys(("training", "momentum", "eps", "cudnn_enabled")),
     "instance_norm": _NORM | dict.fromkeys(("use_input_stats", "momentum", "eps", "cudnn_enabled")),
-    "group_norm": {
-        "input": None,
-        "num_groups": 1,
-        "weight": None,
-        "bias": None,
-        "eps": 1e-5,
-        "cudnn_enabled": True,
-    },
+    "group_norm": dict.fromkeys(("input", "num_groups", "weight", "bias"))
+    | {"eps": 1e-5, "cudnn_enabled": 1},
     "normalize": dict.fromkeys(("input", "p", "dim", "eps", "out")),
     "interpolate": dict.fromkeys(
         ("input", "size", "scale_factor", "mode", "align_corners", "recompute_scale_factor", "antialias")
@@ -180,11 +172,8 @@ def moved_statistics(operator: Operator, given: dict[str, Any]) -> list[Any]:
 
 def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, tuple | list | dict):
-        return [
-            leaf
-            for item in (value.values() if isinstance(value, dict) else value)
-            for leaf in tensors_in(item)
-        ]
+        items = value.values() if isinstance(value, dict) else value
+        return [leaf for item in items for leaf in tensors_in(item)]
     return [value] if isinstance(value, Tensor) else []
 
 

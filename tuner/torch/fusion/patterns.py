@@ -73,11 +73,8 @@ def _take_padding(chain: Chain) -> None:
     """Zeros on the spatial axes, if they serve nothing else. `F.pad` lists the last axis first."""
     pad, geometry = chain.operands["x"], chain.options["geometry"]
     (name, given), count = call_of(pad), 2 * len(geometry.padding)
-    if (
-        name not in ("pad", "constant_pad_nd")
-        or given.get("mode", "constant") != "constant"
-        or given["value"]
-    ):
+    is_constant = name in ("pad", "constant_pad_nd") and given.get("mode", "constant") == "constant"
+    if not is_constant or given["value"]:
         return
     widths = given["pad"]
     is_private = len(pad.users) == 1 and pad is not chain.operands["w"]
@@ -98,13 +95,8 @@ def start_convolution(head: fx.Node) -> Chain | None:
     if name not in CONVOLUTIONS:
         return None
     x, w = value_of(given["input"]), value_of(given["weight"])
-    if (
-        x is None
-        or w is None
-        or x.dim() != w.dim()
-        or not (geometry := _geometry(given, w.shape))
-        or value_of(head).dtype not in DTYPES
-    ):
+    is_batched = x is not None and w is not None and x.dim() == w.dim()
+    if not (is_batched and value_of(head).dtype in DTYPES and (geometry := _geometry(given, w.shape))):
         return None
     chain = Chain(head, [head], options={"geometry": geometry})
     chain.take(given, x="input", w="weight", bias="bias")
@@ -125,20 +117,12 @@ def _start_norm(head: fx.Node, given: Mapping[str, Any], **options: Any) -> Chai
     """With a cast to fp32 before it, since the kernel computes in fp32 anyway."""
     x, dtype = given["input"], value_of(head).dtype
     numbers = [given["eps"], *(options[name] for name in ("momentum", "groups") if name in options)]
-    if (
-        value_of(x).dim() < 3
-        or dtype not in DTYPES
-        or any(type(n) not in (int, float) for n in numbers)
-        or given["eps"] <= 0
-    ):
+    is_known = all(type(number) in (int, float) for number in numbers)
+    if not (value_of(x).dim() > 2 and dtype in DTYPES and is_known and given["eps"] > 0):
         return None
     chain = Chain(head, [head], {"x": x}, {"epsilon": given["eps"], "dtype": dtype, **options})
-    if (
-        is_cast(x)
-        and len(x.users) == 1
-        and value_of(x).dtype is torch.float32
-        and not is_disturbed([x, head])
-    ):
+    is_widened = is_cast(x) and value_of(x).dtype is torch.float32
+    if is_widened and len(x.users) == 1 and not is_disturbed([x, head]):
         chain.operands["x"] = x.all_input_nodes[0]
         chain.nodes.insert(0, x)
     # The backward pass reads x itself, where PyTorch's may read a copy.
@@ -202,12 +186,8 @@ def _per_channel_operand(chain: Chain, node: fx.Node, names: Sequence[str]) -> f
 
 def take_norm(chain: Chain, node: fx.Node) -> bool:
     name, given = call_of(node)
-    if (
-        name != "batch_norm"
-        or given["training"]
-        or given["input"] is not chain.head
-        or node.meta["needs_gradient"]
-    ):
+    is_inference = name == "batch_norm" and not given["training"] and not node.meta["needs_gradient"]
+    if not is_inference or given["input"] is not chain.head:
         return False
     if type(given["eps"]) is not float or given["eps"] <= 0:  # or else the scale could be infinite
         return False

@@ -41,10 +41,8 @@ def _additions(own_slot: type, attributes: dict[str, Any]) -> Any:
 
 class _Recorder:
     def __init__(self, own_slot: type, may_fix_sizes: bool) -> None:
-        self.sandbox, self._additions = (
-            Sandbox(self._call_module, may_fix_sizes),
-            partial(_additions, own_slot),
-        )
+        self.sandbox = Sandbox(self._call_module, may_fix_sizes)
+        self._additions = partial(_additions, own_slot)
         self.level = scope.level()  # the highest that a hook of convtune's would set
 
     def _call_module(self, stand_in: StandIn, /, *arguments: Any, **named: Any) -> Any:

@@ -32,6 +32,7 @@ MAX_ITEMS = 1024  # of a list or a dictionary, each of which gets a guard
 
 _IDENTIFIED = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type, torch._ops.OpOverload)
 _SLOT_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType)
+_PLAIN_DESCRIPTORS = (types.FunctionType, property, *_SLOT_METHODS)  # which a class gives as they are
 # Their attributes are found as `object`'s are. Those of a `threading.local` or a weak proxy are not.
 _USUAL_LOOKUPS = {
     *HARMLESS_TYPES,
@@ -100,10 +101,7 @@ class Sandbox:
         if kind not in (Tensor, nn.Parameter):  # tensors have a guard of their own
             guards.require(f"type({path}) is {guards.name(kind)}")
         if kind is types.MethodType:
-            parts = (
-                self.wrap(value.__func__, f"{path}.__func__"),
-                self.wrap(value.__self__, f"{path}.__self__"),
-            )
+            parts = [self.wrap(getattr(value, name), f"{path}.{name}") for name in ("__func__", "__self__")]
             return self.internal(Method(*parts))
         if kind in (Tensor, nn.Parameter):
             wrapped = self.tracer.outside(value, path, is_state)
@@ -174,11 +172,7 @@ class Sandbox:
         guards = self.guards
         classes = kind.__mro__ if after is None else kind.__mro__[kind.__mro__.index(after) + 1 :]
         found = class_member(classes, name)
-        is_plain = not hasattr(type(found), "__get__") or type(found) in (
-            types.FunctionType,
-            property,
-            *_SLOT_METHODS,
-        )
+        is_plain = not hasattr(type(found), "__get__") or type(found) in _PLAIN_DESCRIPTORS
         if after is None and is_plain and getattr(kind, name, MISSING) is found:  # the same, and faster
             guards.require(f"getattr({guards.name(kind)}, {name!r}, MISSING) is {guards.name(found)}")
         else:
@@ -328,9 +322,8 @@ class Sandbox:
         raise Unrecordable(f"it calls {getattr(value, '__qualname__', value.__name__)}")
 
     def _operation(self, function: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
-        if (name := function.__name__) in operators.WHOLE_FUNCTIONALS and type(
-            function
-        ) is types.FunctionType:
+        name = function.__name__
+        if name in operators.WHOLE_FUNCTIONALS and type(function) is types.FunctionType:
             inner = hasattr(torch, name) and real_of(getattr(self._fixed(torch), name))
             if inner and not operators.is_tensor_operation(inner):
                 return self.functions.confined(function)(*arguments, **named)

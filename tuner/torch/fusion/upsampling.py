@@ -85,14 +85,8 @@ def _fits(chain: Chain) -> bool:
     geometry, taps = chain.options["geometry"], value_of(chain.operands["w"]).shape[2:]
     is_plain = {*geometry.stride, *geometry.dilation, geometry.groups} == {1} and not geometry.transposed
     is_known = all(type(length) is int for length in taps) and not chain.operands["w"].meta.get("is_dynamic")
-    is_even = geometry.padding_after is None
-    return (
-        is_plain
-        and is_known
-        and is_even
-        and taps.numel() > 1
-        and all(map(operator.lt, geometry.padding, taps))
-    )
+    is_even = is_known and geometry.padding_after is None and all(map(operator.lt, geometry.padding, taps))
+    return is_plain and is_even and taps.numel() > 1
 
 
 def _write(chain: Chain, scales: tuple[int, ...], add: Callable[..., fx.Node]) -> fx.Node:
