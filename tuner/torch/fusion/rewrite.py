@@ -106,15 +106,15 @@ def _is_converted(chain: Chain) -> bool:
     return x.dtype is not result.dtype or layouts.axis_order(x) != layouts.axis_order(result)
 
 
-def _copied_by_pytorch(chain: Chain) -> list[str]:
-    """The operands whose copies PyTorch's backward pass reads, so that they may change before it."""
-    kind, weight = chain.options["kind"], value_of(chain.operands.get("weight"))
-    is_cast = (
-        kind == "group" and weight is not None and weight.dtype.itemsize < chain.options["dtype"].itemsize
-    )
-    return ["x"] * _is_converted(chain) + ["weight"] * (
-        is_cast or (kind == "instance" and weight is not None)
-    )
+def _needs_copy(chain: Chain, name: str) -> bool:
+    """Whether the operand may change before our backward pass reads it, where PyTorch's reads a copy."""
+    kind, operand = chain.options["kind"], chain.operands[name]
+    if name == "weight":
+        is_cast = kind == "group" and value_of(operand).dtype.itemsize < chain.options["dtype"].itemsize
+        return is_cast or kind == "instance"
+    # A second derivative needs the bias's place in autograd's graph, which a write would move.
+    is_read = name == "bias" or (name == "x" and _is_converted(chain))
+    return is_read and aliasing.may_change(chain.head, operand)
 
 
 def _norm(chain: Chain) -> Norm:
@@ -124,24 +124,18 @@ def _norm(chain: Chain) -> Norm:
             operands[name] = add_call(last.graph, Tensor.flatten, operands[name])
     x, value = value_of(operands["x"]), value_of(last).to(_dtype_needed(chain))
     last.meta.update(val=value, is_reordered=_may_differ_in_layout(chain, x, value))
-    for name in _copied_by_pytorch(chain) if chain.head.meta["needs_gradient"] else ():
-        if aliasing.may_change(chain.head, source := operands[name]) or source.op == "placeholder":
-            operands[name] = patterns.like(
-                add_call(last.graph, torch.clone, source), source, value_of(source)
-            )
+    for name, node in operands.items():
+        if chain.head.meta["needs_gradient"] and _needs_copy(chain, name):
+            operands[name] = patterns.like(add_call(last.graph, torch.clone, node), node, value_of(node))
     gradients = tuple(name for name, node in operands.items() if node.meta.get("needs_gradient"))
     return Norm(tuple(operands), out_dtype=value.dtype, needs_gradients=gradients, **chain.options)
 
 
 def _restrides(chain: Chain) -> bool:
     """Whether one of PyTorch's steps would do as `restrided` does. One that broadcasts or casts does not."""
-    is_cpu, has_one_channel = chain.head.meta["device"].type == "cpu", value_of(chain.head).shape[1] == 1
-    norms = {
-        "batch_norm": is_cpu,
-        "group_norm": not is_cpu,
-        "instance_norm": True,
-        "normalize": has_one_channel,
-    }
+    is_cpu = chain.head.meta["device"].type == "cpu"
+    norms = {"batch_norm": is_cpu, "group_norm": not is_cpu, "instance_norm": True}
+    norms["normalize"] = value_of(chain.head).shape[1] == 1
 
     def restrides(node: fx.Node) -> bool:
         name = call_of(node)[0]

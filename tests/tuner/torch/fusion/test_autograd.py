@@ -8,7 +8,15 @@ from torch import nn
 from torch.nn import functional as F
 
 from tests.tuner.torch.fusion.models import SHAPE, fused, written
-from tests.tuner.torch.fusion.test_training import NORMS, Unit, assert_near, loss_of, outcome, plain_step
+from tests.tuner.torch.fusion.test_training import (
+    NORMS,
+    Unit,
+    assert_near,
+    loss_of,
+    outcome,
+    plain_step,
+    with_a_gradient_penalty,
+)
 from tuner.torch import fused_norm
 
 
@@ -78,6 +86,14 @@ def test_what_pytorch_does_not_save_may_be_changed(forward):
         return y
 
     assert_twins(forward, step)
+
+
+def test_a_computed_bias_may_be_changed_before_a_second_derivative():
+    def forward(self, x):
+        y = F.silu(F.group_norm(x, 2, self.bn.weight, bias := 2 * self.bn.bias))
+        return y * bias.mul_(3).sum()
+
+    assert_twins(forward, with_a_gradient_penalty)
 
 
 def test_an_input_that_pytorch_would_cast_may_be_changed():
