@@ -346,7 +346,8 @@ class Conv(Problem):
     def plainer_problems(self) -> list["Conv"]:
         """Those with less of an epilogue. Work done once for each result seldom changes the winner."""
         if self.moments:
-            return [plain := replace(self, moments=None), *plain.plainer_problems()]
+            without = replace(self, moments=None)
+            return [without, *without.plainer_problems()]
         if self.is_quantised or not self.features:
             return []
         usual = replace(self, late_residual=False, late_scale=False)

@@ -286,7 +286,8 @@ class Norm(Problem):
     def plainer_problems(self) -> list["Norm"]:
         """Arithmetic on values that are loaded anyway seldom changes the winner."""
         if self.moments:
-            return [plain := replace(self, moments=False), *plain.plainer_problems()]
+            without = replace(self, moments=False)
+            return [without, *without.plainer_problems()]
         plain = replace(self, activation=None) if self.activation and not self.residual else self
         return [plain] if plain != self else []
 

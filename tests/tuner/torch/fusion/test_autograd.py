@@ -91,7 +91,7 @@ def test_what_pytorch_does_not_save_may_be_changed(forward):
 def test_a_computed_bias_may_be_changed_before_a_second_derivative():
     def forward(self, x):
         y = F.silu(F.group_norm(x, 2, self.bn.weight, bias := 2 * self.bn.bias))
-        return y * bias.mul_(3).sum()
+        return y + bias.mul_(3).mean()
 
     assert_twins(forward, with_a_gradient_penalty)
 
