@@ -177,7 +177,9 @@ class OnChipNorm(_TiledSolver):
         room_bytes = share_bytes - shared_layout(tiling)[1] - 256  # the two arrays are padded to 128 bytes
         steps = max(0, min(tiling.steps, room_bytes // sum(held_step_bytes(tiling))))
         # Shared memory is taken from L1, which the backward pass needs for its twice as many loads in flight.
-        return steps if steps == tiling.steps or tiling.view.problem.direction == "fwd" else 0
+        # Holding a part only repays that for most of a plane.
+        least_steps = tiling.steps if tiling.view.by_rows else 0.75 * tiling.steps
+        return steps if steps >= least_steps or tiling.view.problem.direction == "fwd" else 0
 
     def cost_us(self, problem: Norm, device: Device, config: Config) -> float:
         tiling = self.tiling(problem, device, config)
