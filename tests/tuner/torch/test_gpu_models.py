@@ -39,7 +39,8 @@ def test_a_training_step_under_autocast(compiled, looked_up):
     for index in (0, 3):
         assert_near(after[index].weight.grad, before[index].weight.grad)
     # A compiled graph holds a functional form of batch norm's forward pass, which is the backend's to run.
-    assert looked_up() == {key for key in foreseen if not (compiled and key.startswith("norm-fwd"))}
+    # A converted model's backward pass is only ours where its forward pass was.
+    assert looked_up() == {key for key in foreseen if not (compiled and key.startswith("norm"))}
 
 
 def test_options_reach_autograds_own_thread(looked_up, caplog):
