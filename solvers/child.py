@@ -3,6 +3,7 @@
 It starts by `subprocess`, since a fork breaks CUDA and `multiprocessing` would run an unguarded script again.
 """
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -19,14 +20,20 @@ import_module(module).serve(Connection(int(descriptor)))
 """
 # BLAS threads spin as they wait: on a busy machine that makes times a hundred times too long.
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1"}
+_BACKGROUND_NICENESS = 10
 _live: "weakref.WeakSet[Child]" = weakref.WeakSet()
 _starting = threading.Lock()  # a fork waits for it, so that `_live` has every connection that it copies
+
+
+def can_start_children() -> bool:
+    """Where Python is frozen into an application, `sys.executable` is that application."""
+    return not getattr(sys, "frozen", False)
 
 
 class Child(subprocess.Popen[bytes]):
     """Runs the module's `serve(connection)`. When either process ends, the other reads EOFError."""
 
-    def __init__(self, module: str, output: int = subprocess.DEVNULL) -> None:
+    def __init__(self, module: str, output: int = subprocess.DEVNULL, is_background: bool = False) -> None:
         from multiprocessing.connection import Pipe
 
         paths = str(Path(__file__).parents[1]), *map(str, sys.path)
@@ -43,6 +50,9 @@ class Child(subprocess.Popen[bytes]):
                     start_new_session=True,  # Ctrl-C is the parent's to handle
                 )
             _live.add(self)
+        if is_background:
+            with contextlib.suppress(OSError):
+                os.setpriority(os.PRIO_PROCESS, self.pid, os.nice(0) + _BACKGROUND_NICENESS)
 
     def end(self) -> int:
         """Any thread may call this. Gives the exit status."""

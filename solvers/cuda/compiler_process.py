@@ -3,17 +3,14 @@ no lock behind in a fork."""
 
 import contextlib
 import functools
-import os
 import signal
-import sys
 from typing import Any
 
-from solvers.child import Child
+from solvers.child import Child, can_start_children
 from solvers.cuda.compiler import CompileError, KernelCache
 from solvers.plan import Kernel
 
 COMPILE_TIMEOUT_S = 300
-_NICENESS = 10
 
 
 def serve(parent: Any) -> None:
@@ -40,11 +37,9 @@ class CompilerProcess:
     def _start(self) -> bool:
         """False where Python is embedded or frozen, and `sys.executable` is some other program."""
         self.close()
-        if getattr(sys, "frozen", False):
+        if not can_start_children():
             return False
-        self._process = Child(__name__)
-        with contextlib.suppress(OSError):
-            os.setpriority(os.PRIO_PROCESS, self._process.pid, os.nice(0) + _NICENESS)
+        self._process = Child(__name__, is_background=True)
         return not self._is_cancelled and self._process.connection.recv() == "ready"
 
     def compile(self, cache: KernelCache, kernel: Kernel, architecture: str) -> None:

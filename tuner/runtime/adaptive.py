@@ -2,7 +2,7 @@
 
 A thread looks at the table twice a second. It has configs compiled for the costliest problems, and when
 they are ready and the budget allows, it makes a problem's entry expire. The next call of that problem then
-comes to Python, and measures on its own operands. The thread stores the result.
+comes to Python, and measures on its own operands. A child process proposes configs and stores results.
 """
 
 import atexit
@@ -15,30 +15,38 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import NamedTuple
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
 
+from perfdb import Trial, UserRecords
 from solvers.cuda import pool
+from solvers.plan import LibraryCall
 from tuner.log import log
+from tuner.memo import Memo
 from tuner.runtime import table
 from tuner.runtime.call import Call
-from tuner.runtime.proposals import STAGES, explored, rivals
+from tuner.runtime.offload import Offload
+from tuner.runtime.proposals import STAGES, explored, propose, rivals
 from tuner.select import records
 from tuner.select.choice import Solution
-from tuner.select.stored import Stored
 from tuner.settings import Settings
 
-SHARE = 0.025  # of the time that the job has been running. The rest of 3% is for what estimates miss
+SHARE = 0.027  # of the time that the job has been running. The rest of 3% is for what estimates miss
 TICK_S = 0.5
 MAX_PAUSE_S = 2.0  # a longer gap between calls is idleness, which earns no budget
 MAX_SECONDS_PER_TICK = 0.1  # of measurements that start together, so that no request sees a long stall
 MIN_CALLS, MIN_AGE_S = 16, 2.0  # a problem keeps coming back once it has come so often, over so long
-MAX_PREPARED = 16  # problems whose configs are being compiled or wait for budget
+MAX_PREPARED = 40  # problems whose configs are being compiled or wait for budget
 DECAY = 0.9  # of a problem's count of calls in each tick, so that it says how often it comes now
 RUNS_PER_SIDE = 4  # a check and three samples
-HOST_S_PER_SIDE = 0.002
-# PyTorch's first call loads cuDNN, and a first GEMM cuBLASLt. Listing a solver's configs is slow too.
-LIBRARY_S, PROPOSAL_S = 0.25, 0.25
+HOST_S_PER_SIDE = 0.004  # with its share of loading the kernel and of deciding again
+# PyTorch's first call of a problem sets cuDNN up. That mostly takes milliseconds, but it may load or compile
+# kernels. So the budget must have a reserve beside the estimate, which follows what the job has seen.
+FIRST_CALL_S, FIRST_CALL_RESERVE_S = 0.1, 0.5
+LIBRARY_CALL_S = 0.02  # cuBLASLt loads code for each new GEMM
+PROPOSAL_S = 0.25  # listing a solver's configs, where no child process can do it
+MAX_GAIN = 3.0  # that one result can promise for other problems of its kind
 NEXT_ROUND_S = 10.0  # from the second round to the third. Each later wait is about twice the last
 # An earlier job's result is trusted, but one bad moment must not last: a long job measures it again.
 TRUSTED_S, MAX_AGE_S = 600.0, 7 * 86400
@@ -65,12 +73,14 @@ class Candidate:
     entries: list[table.Entry] = field(default_factory=list)
     calls: float = 0
     time_us: float = 0.0  # of one call, as far as is known
-    pytorch_has_run: bool = False
+    is_ours: bool = False  # whether our kernel serves it
+    best: Solution | None = None  # of ours, as in `Decision`
     rounds: int = 0
     stage: int = 0  # among `STAGES`
     timed: list[Solution] = field(default_factory=list)  # in any round, the fastest of the last one first
     configs: list[Solution] = field(default_factory=list)  # for the next round
     builds: Sequence[Future[None]] = ()
+    loading_s: float = 0.0  # of the libraries that they call
     is_armed: bool = False  # its next call measures
 
 
@@ -80,8 +90,12 @@ class Scheduler:
         self.clock_s = self.spent_s = 0.0  # how long the job has been making calls, and measuring
         self.excused_s = 0.0  # time within measurements that the job would have spent anyway
         self._served, self._active_at_s = 0, math.inf
-        self._library_s = LIBRARY_S
-        self._unstored: list[Callable[[], object]] = []
+        self._first_call_s = FIRST_CALL_S
+        self.pytorch_has_run: Memo[bool] = Memo(table.MAX_ENTRIES)  # by key. A first call sets cuDNN up
+        # By `_kind`. Each starts with a hopeful one, so that every kind gets its turn.
+        self._gains: dict[Hashable, list[float]] = defaultdict(lambda: [1.0])
+        self._offload = Offload()
+        self._unstored: list[tuple[Any, ...]] = []  # the arguments of `_store`
         self._stopping = threading.Event()
         self._thread: threading.Thread | None = None
 
@@ -95,9 +109,10 @@ class Scheduler:
 
     def stop(self) -> None:
         self._stopping.set()
+        self._offload.cancel()
         if self._thread and self._thread.is_alive():
             self._thread.join()
-        self._store()
+        self._store_results()
 
     def _run(self) -> None:
         # On the wall clock's beat, so that ranks which wait for each other measure at the same time.
@@ -111,37 +126,59 @@ class Scheduler:
             finally:
                 self.spent_s += time.thread_time() - start_s
 
-    def _store(self) -> None:
+    def _store_results(self) -> None:
         while self._unstored:
-            self._unstored.pop(0)()
+            self._offload(_store, *self._unstored.pop(0))
 
     def tick(self, now_s: float) -> None:
-        self._store()
+        self._store_results()
         entries = table.snapshot()
         served = sum(entry.data.served for entry in entries)
         if served == self._served:
+            if now_s > self._active_at_s + NEXT_ROUND_S:
+                self._offload.close()
             return
         self.clock_s += min(max(0, now_s - self._active_at_s), MAX_PAUSE_S)
         self._served, self._active_at_s = served, now_s
         self._watch(entries)
-        # Every problem has a first round before any has a second. First go those that take most of the
-        # job's time for each second that measuring them takes.
-        due = [c for c in self.candidates.values() if c.due_s <= self.clock_s and c.calls > DECAY]
-        due.sort(key=lambda c: (c.rounds, not c.configs, -c.calls * c.time_us / self._cost_s(c)))
+        recurring = [candidate for candidate in self.candidates.values() if candidate.calls > DECAY]
+        if any(candidate.due_s <= self.clock_s + NEXT_ROUND_S for candidate in recurring):
+            self._offload.start()
+        else:
+            self._offload.close()
+        due = [candidate for candidate in recurring if candidate.due_s <= self.clock_s]
+        due.sort(key=self._rank)
+        left_s = SHARE * self.clock_s - self.spent_s
+        self._prepare_some(due[:MAX_PREPARED], left_s - self._arm(due, left_s))
+
+    def _rank(self, candidate: Candidate) -> tuple[int, float]:
+        """Every problem has a first round before any has a second. First goes the one that promises to save
+        most for each second of measuring, judging by its time and by what others of its kind have gained."""
+        gains = self._gains[_kind(candidate)]
+        saving_us = candidate.calls * candidate.time_us * sum(gains) / len(gains)
+        return candidate.rounds, -saving_us / self._cost_s(candidate)
+
+    def _arm(self, due: Sequence[Candidate], left_s: float) -> float:
+        """Gives the time that the armed problems will take."""
         promised_s = sum(self._cost_s(candidate) for candidate in due if candidate.is_armed)
-        for candidate in (candidate for candidate in due[:MAX_PREPARED] if not candidate.is_armed):
-            left_s = SHARE * self.clock_s - self.spent_s - promised_s
-            if not candidate.configs:
-                start_s = time.thread_time()
-                if left_s > (PROPOSAL_S if STAGES[candidate.stage] is explored else HOST_S_PER_SIDE):
-                    self._prepare(candidate)
-                promised_s += time.thread_time() - start_s
-            elif all(build.done() for build in candidate.builds):
-                if self._cost_s(candidate) > left_s or promised_s > MAX_SECONDS_PER_TICK:
+        for candidate in (candidate for candidate in due if candidate.configs and not candidate.is_armed):
+            if all(build.done() for build in candidate.builds):
+                needed_s = self._cost_s(candidate) + FIRST_CALL_RESERVE_S * self._is_new_to_pytorch(candidate)
+                if promised_s + needed_s > left_s or promised_s > MAX_SECONDS_PER_TICK:
                     break  # cheaper ones must not use up what it is waiting for
                 promised_s += self._cost_s(candidate)
                 candidate.is_armed = True
                 _expire(candidate)
+        return promised_s
+
+    def _prepare_some(self, due: Sequence[Candidate], left_s: float) -> None:
+        spent_at_s, next_tick_s = time.thread_time() + left_s, time.monotonic() + TICK_S
+        for candidate in (candidate for candidate in due if not candidate.configs):
+            is_slow = STAGES[candidate.stage] is explored and self._offload.has_failed
+            needed_s = PROPOSAL_S if is_slow else HOST_S_PER_SIDE
+            if time.thread_time() + needed_s > spent_at_s or time.monotonic() > next_tick_s:
+                break
+            self._prepare(candidate)
 
     def _watch(self, entries: Sequence[table.Entry]) -> None:
         """Brings the candidates level with the table."""
@@ -159,7 +196,7 @@ class Scheduler:
                 candidate.entries = [entry for entry, _, _ in uses]
                 candidate.calls = DECAY * candidate.calls + sum(calls for _, _, calls in uses)
                 candidate.is_armed &= candidate.calls > DECAY
-                candidate.pytorch_has_run |= any(not binding.bound for _, binding, _ in uses)
+                candidate.is_ours, candidate.best = bool(uses[0][1].bound), uses[0][1].best
         self.candidates = candidates
 
     def _admit(self, binding: table.Binding) -> Candidate:
@@ -172,8 +209,10 @@ class Scheduler:
 
     def _prepare(self, candidate: Candidate) -> None:
         call, settings = candidate.call, candidate.settings
-        stored = Stored(call.problem, call.device, settings)
-        configs = STAGES[candidate.stage](candidate.timed, stored, settings)
+        if candidate.best and not candidate.stage:
+            configs = [candidate.best]
+        else:
+            configs = propose(self._offload, candidate.stage, candidate.timed, call, settings)
         if not configs and STAGES[candidate.stage] is rivals:
             candidate.stage += 1
             self._end_round(candidate)
@@ -181,13 +220,18 @@ class Scheduler:
             candidate.due_s = math.inf
         kernels = [kernel for config in configs for kernel in config.plan.kernels]
         candidate.builds = pool.start(kernels, settings.kernels, call.device.architecture)
+        steps = (step for config in configs if config is not candidate.best for step in config.plan.steps)
+        candidate.loading_s = LIBRARY_CALL_S * sum(isinstance(step, LibraryCall) for step in steps)
         candidate.configs = configs
         candidate.time_us = max([candidate.time_us, *(c.time_us or c.cost_us for c in configs[:1])])
 
     def _cost_s(self, candidate: Candidate) -> float:
         side_s = HOST_S_PER_SIDE + RUNS_PER_SIDE * candidate.time_us / 1e6
-        first_call_s = 0 if candidate.pytorch_has_run else self._library_s
-        return (1 + max(1, len(candidate.configs))) * side_s + first_call_s
+        set_up_s = self._first_call_s * self._is_new_to_pytorch(candidate) + candidate.loading_s
+        return (1 + max(1, len(candidate.configs))) * side_s + set_up_s
+
+    def _is_new_to_pytorch(self, candidate: Candidate) -> bool:
+        return candidate.call.problem.key not in self.pytorch_has_run
 
     def _end_round(self, candidate: Candidate) -> None:
         candidate.is_armed, candidate.configs = False, []
@@ -213,8 +257,9 @@ class Scheduler:
         configs = [config for config in candidate.configs if config.is_compiled(settings)]
         self._end_round(candidate)
         if configs and (measurement := run(configs)):
-            if not candidate.pytorch_has_run:
-                self._library_s = (self._library_s + measurement.first_call_s) / 2
+            if self._is_new_to_pytorch(candidate):
+                self.pytorch_has_run.remember(call.problem.key, True)
+                self._first_call_s = (self._first_call_s + measurement.first_call_s) / 2
                 # Where PyTorch's kernel serves from now on, the job's next call would have set it up.
                 if all(measurement.pytorch_us < (time_us or math.inf) for time_us in measurement.times_us):
                     self.excused_s += measurement.first_call_s
@@ -232,18 +277,36 @@ class Scheduler:
                 trials.append(config.as_trial(time_us))
             timed.append(replace(config, time_us=time_us or math.inf))
         wrong = [trial for trial in trials if trial.outcome != "ok"]
-        candidate.pytorch_has_run = True
         # A disturbed result serves only for want of a better one. It is taken again, and not handed on.
         if trials and (measurement.is_steady or wrong or not candidate.timed):
             records.remember_job_result(problem, device, settings, trials, measurement.pytorch_us)
-        if measurement.is_steady:
+        if measurement.is_steady or len(wrong) == len(trials):
+            if not candidate.stage:
+                self._gains[_kind(candidate)].append(_gain(candidate, measurement))
             candidate.timed = [*sorted(timed, key=lambda solution: solution.time_us or 0), *candidate.timed]
             candidate.stage = min(candidate.stage + 1, len(STAGES) - 1)
         else:
             candidate.rounds = min(candidate.rounds, 2)
         if lasting := trials if measurement.is_steady else wrong:
-            store = records.user_records(settings).store_job_result
-            self._unstored.append(partial(store, device.name, problem.key, lasting, measurement.pytorch_us))
+            self._unstored.append((settings.db, device.name, problem.key, lasting, measurement.pytorch_us))
+
+
+_database = lru_cache(maxsize=16)(UserRecords)  # it keeps what a lock has held up
+
+
+def _store(db: Path, device_name: str, key: str, trials: Sequence[Trial], pytorch_us: float) -> None:
+    _database(db).store_job_result(device_name, key, trials, pytorch_us)
+
+
+def _kind(candidate: Candidate) -> Hashable:
+    return candidate.call.problem.operation, candidate.call.problem.direction
+
+
+def _gain(candidate: Candidate, first_round: Measurement) -> float:
+    """What changing sides saves, as a multiple of the faster side's time. Staying saves nothing."""
+    ours_us, pytorch_us = first_round.times_us[0] or math.inf, first_round.pytorch_us
+    served_us = ours_us if candidate.is_ours else pytorch_us
+    return min(served_us / min(ours_us, pytorch_us) - 1, MAX_GAIN)
 
 
 def _key(call: Call, settings: Settings) -> Hashable:

@@ -72,6 +72,7 @@ def _carry_out(decision: Decision, call: Call, settings: Settings) -> Binding:
     if call.is_companion:
         return Binding(BoundCall(call, decision.solution, settings) if decision.solution else None)
     if not (solution := decision.solution):
+        scheduler.pytorch_has_run.remember(call.problem.key, True)
         return fallback(call.problem, decision.reason)
     bound = BoundCall(call, solution, settings)
     if log.isEnabledFor(logging.INFO):

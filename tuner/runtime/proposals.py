@@ -3,12 +3,18 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from itertools import chain, islice
+from typing import Any
 
 import numpy as np
 
+from solvers.device import Device
 from solvers.plan import LibraryCall
-from solvers.registry import all_solvers
+from solvers.problem import Problem
+from solvers.registry import all_solvers, select
+from tuner.runtime.call import Call
+from tuner.runtime.offload import Offload
 from tuner.select.choice import Solution
 from tuner.select.predict import neighbour_configs
 from tuner.select.stored import Stored
@@ -49,6 +55,28 @@ def explored(timed: Sequence[Solution], stored: Stored, settings: Settings) -> l
 
 # The last one repeats. `timed` starts with the best so far, and a config that failed has an infinite time.
 STAGES = likeliest, rivals, explored
+_settings = lru_cache(maxsize=16)(Settings)  # prediction keeps its index for each such object
+
+
+def propose(
+    offload: Offload, stage: int, timed: Sequence[Solution], call: Call, settings: Settings
+) -> list[Solution]:
+    """The solvers go by name, so that the child chooses among those that this process has."""
+    names = ",".join(f"={solver.name}" for solver in select(settings.only_solver))
+    fields = vars(settings) | {"only_solver": names}
+    return offload(_propose, stage, _without_plans(timed), call.problem, call.device, fields)
+
+
+def _propose(
+    stage: int, timed: Sequence[Solution], problem: Problem, device: Device, fields: dict[str, Any]
+) -> list[Solution]:
+    settings = _settings(**fields)
+    return _without_plans(STAGES[stage](timed, Stored(problem, device, settings), settings))
+
+
+def _without_plans(solutions: Sequence[Solution]) -> list[Solution]:
+    """A plan may hold functions, which cannot be pickled."""
+    return [replace(solution) for solution in solutions]
 
 
 def _other_solvers(timed: Sequence[Solution], stored: Stored) -> Iterable[Solution]:

@@ -18,7 +18,7 @@ from solvers import APPLICABLE, HostCall, Plan, Solver, refuse
 from solvers.device import CPU, named_device
 from solvers.registry import all_solvers
 from tuner import settings
-from tuner.runtime import adaptive, call
+from tuner.runtime import adaptive, call, offload
 from tuner.runtime.adaptive import scheduler
 from tuner.select import records
 from tuner.torch import override, scope, timing
@@ -106,6 +106,7 @@ def job(path, monkeypatch):
     monkeypatch.setattr(timing, "idle_gpu", lambda _: contextlib.nullcontext())
     monkeypatch.setattr(timing, "sample_us", sample_us)
     monkeypatch.setattr(adaptive.Scheduler, "start", lambda _: None)
+    monkeypatch.setattr(offload, "can_start_children", lambda: False)  # a child would lack planted solvers
     monkeypatch.setattr(adaptive, "SHARE", 1.0)  # the stand-in's kernels are slow on the real clock
     scheduler.stop(), scheduler.__init__()
     tuner.torch.enable()
@@ -225,10 +226,25 @@ def test_setting_pytorchs_kernel_up_is_charged_only_if_it_loses(
     plant(Planted("only", 5, [50]))
     now = SimpleNamespace(s=0)
     monkeypatch.setattr(records, "ships_records_for", lambda device: True)
+    monkeypatch.setattr(call.Call, "compiled_kernels", lambda *_: None)
     monkeypatch.setattr(time, "perf_counter", lambda: now.s)
     monkeypatch.setattr(timing.Burst, "measure", slow_first_call)
     job(convolve, 6)
     assert (now.s, scheduler.spent_s) == (1, charged_s)
+
+
+def test_a_kind_of_problem_that_gains_goes_before_a_costlier_one_that_does_not(job, plant, monkeypatch):
+    plant(Planted("conv", 9, [500]), Planted("norm", 5, [20], operation="norm"))
+    monkeypatch.setattr(adaptive, "MAX_SECONDS_PER_TICK", 0)
+    measured, measure = [], timing.Burst.measure
+
+    def noted(burst, *arguments):
+        measured.append(burst._call.problem.operation)
+        return measure(burst, *arguments)
+
+    monkeypatch.setattr(timing.Burst, "measure", noted)
+    job(lambda: [F.group_norm(F.conv2d(X.repeat(n, 1, 1, 1), W), 2) for n in (1, 3, 9)], 7)
+    assert measured[:6] == ["conv", "norm", "norm", "norm", "conv", "conv"]
 
 
 def test_a_step_may_last_many_ticks(job, plant, served):
