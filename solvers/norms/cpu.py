@@ -43,6 +43,8 @@ class _Call:
         for name in {*problem.inputs, *problem.updated} - {"moments"}:
             values = arrays[name].astype(np.float32, copy=False)
             self.values[name] = values if values.ndim == 3 else self.by_channel(values)
+        if problem.shift:
+            self.values["x"] = self.values["x"] + self.values["shift"]
         if problem.moments:
             self.moments = arrays["moments"].T.reshape(2, -1, problem.c, 1)
         self.affine = self.values.get("affine", (self.values["weight"], self.values["bias"]))
@@ -125,7 +127,7 @@ def _run(problem: Norm, arrays: Mapping[str, Any]) -> None:
 class NumpyNorm(Solver[Norm]):
     name = "norm-numpy"
     operation = "norm"
-    understands = ("moments",)
+    understands = ("moments", "shift")
 
     def is_applicable(self, problem: Norm, device: Device) -> Applicability:
         return refuse("it runs on the CPU") if device.is_gpu else APPLICABLE

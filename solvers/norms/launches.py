@@ -17,7 +17,7 @@ _WARP_SUMS_BYTES = 32 * 12
 _MERGE_THREADS = 256
 _PREFETCHED_STEPS = 4
 _RUNNING = ("running_mean", "running_variance")
-_SAME_NAMES = ("x", "dy", "dx", "weight", "bias", "affine", "mean", "inverse_deviation", *_RUNNING)
+_SAME_NAMES = ("x", "dy", "dx", "weight", "bias", "affine", "shift", "mean", "inverse_deviation", *_RUNNING)
 
 
 def needs_sums(problem: Norm) -> bool:

@@ -26,7 +26,7 @@ constexpr int batch_steps(int operands) {
 struct Params {
   Tiling tiling;
   Partials partials;  // that a first pass alone writes, or a second pass alone reads
-  const Element* x;
+  const Element *x, *shift;
   const Result* dy;
   const Result* residual;  // y in the backward pass of a ReLU
   Result* y;               // dresidual in the backward pass
@@ -62,6 +62,11 @@ DEVICE i64 statistic_index(const Params& p, const Place& place, int group) {
   return i64(place.image) * p.groups + group;
 }
 
+// It moves its channel's mean, and so is never added to the values themselves.
+DEVICE float shift_of(const Params& p, const Place& place, int channel) {
+  return !BACKWARD && p.shift ? widen(p.shift[i64(place.image) * p.tiling.channels + channel]) : 0;
+}
+
 DEVICE void load_factors(const Params& p, const Place& place, ChannelFactors (&factors)[SLOTS]) {
   const auto for_slots = [&](auto load) {
 #pragma unroll
@@ -76,6 +81,8 @@ DEVICE void load_factors(const Params& p, const Place& place, ChannelFactors (&f
       to.mean = widen(p.running_mean[channel]), to.inverse_deviation = widen(p.running_variance[channel]);
     });
     for_slots([&](ChannelFactors& to, int) { to.inverse_deviation = inverse_deviation_of(p, to.inverse_deviation); });
+  } else if (!BACKWARD && p.shift) {
+    for_slots([&](ChannelFactors& to, int channel) { to.mean = -shift_of(p, place, channel); });
   } else if (BACKWARD) {
     for_slots([&](ChannelFactors& to, int channel) {
       const i64 index = statistic_index(p, place, group_of(p.tiling, channel));
@@ -178,8 +185,9 @@ DEVICE void finish_group(const Params& p, const Place& place, int group, const S
 
 // Merges the threads' sums into one pair for each channel.
 DEVICE void sum_channels(const Params& p, const Place& place, const SumPair (&sums)[SLOTS]) {
-  merge_lanes(p.tiling, place, p.lane_pitch, sums, [&](int in_tile, const Sums& total) {
+  merge_lanes(p.tiling, place, p.lane_pitch, sums, [&](int in_tile, Sums total) {
     const int channel = place.first_channel + in_tile;
+    total.first += shift_of(p, place, channel);
     if (p.partials.sums) partial_pair(p.partials, place.image, channel, place.split) = {total.first, total.second};
     if (!p.runs_second_pass) return;
     shared<SumPair>(p.channel_sums_at)[in_tile] = {total.first, total.second};
@@ -212,7 +220,7 @@ DEVICE void second_pass(const Params& p, const Place& place, ChannelFactors (&fa
     const auto [first, second] = group_terms(p, place, group_of(p.tiling, place.channel(p.tiling, slot)));
     float& inverse = factors[slot].inverse_deviation;
     if constexpr (BACKWARD) terms[slot] = {-inverse * first, -inverse * inverse * second};
-    else factors[slot].mean = first, inverse = second;
+    else factors[slot].mean += first, inverse = second;
   }
   const auto offset_of = [&](int step) {  // a convolution has left the end of x in L2
     return place.offset(p.tiling, !BACKWARD && p.has_moments ? place.steps - 1 - step : step);
@@ -288,6 +296,7 @@ DEVICE void prefetch_start(const Params& p, const Place& place) {
   }
   if (place.lane > 0 || !place.is_inside) return;
   const int channel = place.channel(p.tiling, 0);
+  if (!BACKWARD && p.shift) prefetch(p.shift + i64(place.image) * p.tiling.channels + channel);
   if (p.weight) prefetch(p.weight + channel);
   if (p.bias) prefetch(p.bias + channel);
   if (p.running_mean) prefetch(p.running_mean + channel), prefetch(p.running_variance + channel);

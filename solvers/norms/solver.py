@@ -87,7 +87,7 @@ class SplitNorm(_TiledSolver):
     """
 
     name = "norm-split"
-    understands = ("moments",)
+    understands = ("moments", "shift")
     whole_groups = False
     parameters: ClassVar[Mapping[str, tuple[int, ...]]] = {
         **_TILE_PARAMETERS,
@@ -146,6 +146,7 @@ class OnChipNorm(_TiledSolver):
     """
 
     name = "norm-on-chip"
+    understands = ("shift",)
     whole_groups = True
     parameters: ClassVar[Mapping[str, tuple[int, ...]]] = _TILE_PARAMETERS
 

@@ -22,7 +22,7 @@ _LIKE_Y = ("y", "dy", "residual", "dresidual")
 _PARAMETERS = ("weight", "bias", "running_mean", "running_variance", "dweight", "dbias", "affine")
 _STATISTICS = ("mean", "inverse_deviation")
 _RUNNING = ("running_mean", "running_variance")
-_FLAGS = ("weight", "bias", "running", "residual", "moments")
+_FLAGS = ("weight", "bias", "running", "residual", "moments", "shift")
 
 _DTYPE = "|".join(DTYPES)
 _KEY = re.compile(
@@ -59,7 +59,7 @@ class Norm(Problem):
 
     operation = "norm"
     key_prefixes = ("norm-",)
-    buffers = (*_LIKE_X, *_LIKE_Y, *_PARAMETERS, *_STATISTICS, "moments", "workspace")
+    buffers = (*_LIKE_X, *_LIKE_Y, *_PARAMETERS, *_STATISTICS, "moments", "shift", "workspace")
     scalars: ClassVar[Mapping[str, float]] = {
         "epsilon": 1e-5,
         "momentum": 0.1,
@@ -82,6 +82,9 @@ class Norm(Problem):
     running: bool = False  # whether there are running statistics. A forward pass in training moves them
     residual: bool = False
     moments: bool = False  # whether the sums are spared, since a `Conv` has written those of x
+    shift: bool = (
+        False  # forward, a value for each image and channel is added to x, unless images share a mean
+    )
     activation: str | None = None
     parameter_gradients: bool = False  # whether a backward pass writes dweight and dbias
     parameter_dtype: str = "fp32"  # of weight, bias, their gradients and the running statistics
@@ -135,6 +138,7 @@ class Norm(Problem):
             bias=bool(self.bias if is_forward else self.has_affine or (self.bias and self._recomputes)),
             running=bool(self.running and is_forward) or not self.training,
             residual=residual,
+            shift=bool(self.shift),
             moments=bool(self.moments and is_forward and self.training and self.has_statistics),
             parameter_gradients=self.kind == "bias" or (bool(self.parameter_gradients) and not is_forward),
             out_dtype=None if self.out_dtype == self.dtype else self.out_dtype,
@@ -143,6 +147,10 @@ class Norm(Problem):
             self._set(parameter_dtype="fp32")
         if not self.has_statistics or not (is_forward or self.training):
             self._set(statistics_dtype="fp32")
+        if self.shift and not (is_forward and self.training and self.has_statistics and not self.moments):
+            raise ValueError("only a forward pass that sums x can shift it")
+        if self.shift and self.kind == "batch" and self.n > 1:
+            raise ValueError("a batch norm cannot shift each image")
         if self.updated and self.count == 1:
             raise ValueError("a running variance needs more than one value in each channel")
 
@@ -216,6 +224,7 @@ class Norm(Problem):
             "y": reads_mask,
             "residual": self.residual and not reads_mask,
             "moments": self.moments,
+            "shift": self.shift,
             "weight": self.weight,
             "affine" if is_backward and self.has_affine else "bias": self.bias,
             **dict.fromkeys(_STATISTICS, is_backward and self.training),
@@ -238,6 +247,8 @@ class Norm(Problem):
     def shape(self, operand: str) -> tuple[int, ...]:
         if operand in _LIKE_X or operand in _LIKE_Y:
             return (self.n, self.c, self.pixels)
+        if operand == "shift":
+            return (self.n, self.c)
         if operand == "moments":
             return (self.n * self.c if self.kind == "group" else self.c, 2)
         if operand in _STATISTICS and self.kind == "group":
@@ -261,13 +272,13 @@ class Norm(Problem):
         return self.result_dtype if operand in _LIKE_Y else self.dtype
 
     def operand_alignment_bytes(self, operand: str) -> int:
-        if operand in _PARAMETERS or operand in _STATISTICS:  # often slices of one flat buffer
+        if operand in (*_PARAMETERS, *_STATISTICS, "shift"):  # often slices of one flat buffer
             return self.size_bytes(operand) // self.elements(operand)
         return FULL_ALIGNMENT_BYTES if operand == "moments" else super().operand_alignment_bytes(operand)
 
     @property
     def features(self) -> set[str]:
-        return {"moments"} if self.moments else set()
+        return {name for name in ("moments", "shift") if getattr(self, name)}
 
     @property
     def flops(self) -> int:
@@ -285,8 +296,8 @@ class Norm(Problem):
 
     def plainer_problems(self) -> list["Norm"]:
         """Arithmetic on values that are loaded anyway seldom changes the winner."""
-        if self.moments:
-            without = replace(self, moments=False)
+        if self.features:
+            without = replace(self, moments=False, shift=False)
             return [without, *without.plainer_problems()]
         plain = replace(self, activation=None) if self.activation and not self.residual else self
         return [plain] if plain != self else []

@@ -18,7 +18,7 @@ from solvers.reference.tolerance import LIMITS, Tolerance, mean_square
 
 _SOURCE = Path(__file__).with_name("norm_reference.cu")
 _STATISTICS = ("mean", "inverse_deviation", "running_mean", "running_variance")
-_KERNEL_READS = ("x", "dy", "y", "residual", "weight", "bias", "affine", "moments", *_STATISTICS)
+_KERNEL_READS = ("x", "dy", "y", "residual", "weight", "bias", "affine", "moments", "shift", *_STATISTICS)
 _KERNEL_WRITES = ("y", "dx", "dresidual", "dweight", "dbias", "affine", *_STATISTICS)
 _THREADS = 256
 _THREADS_TO_FILL_A_GPU = 2**16
@@ -85,7 +85,7 @@ class NormReference(Reference[Norm]):
             return Norm(**shared, direction="bwd")
         return Norm(
             **shared,
-            direction="fwd" if kind == "pixel" else chance.choice(DIRECTIONS),
+            direction=(direction := "fwd" if kind == "pixel" else chance.choice(DIRECTIONS)),
             groups=groups,
             training=kind != "batch" or chance.random() < 0.75,
             weight=chance.random() < 0.8,
@@ -96,6 +96,7 @@ class NormReference(Reference[Norm]):
             parameter_gradients=chance.random() < 0.8,
             statistics_dtype=chance.choice(beside_x),
             out_dtype=chance.choice(out_dtypes) if chance.random() < 0.2 else None,
+            shift=(direction, kind) == ("fwd", "group") and n < 4,
         )
 
     def value_range(self, operand: str) -> tuple[float, float]:
@@ -124,7 +125,7 @@ class NormReference(Reference[Norm]):
         return {name: results[name].reshape(problem.shape(name)) for name in problem.written}
 
     def _forward(self, values: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        problem, x = self.problem, values["x"]
+        problem, x = self.problem, values["x"] + values.get("shift", 0)
         means, deviations = np.split(values["moments"], 2, 3) if problem.moments else (x, 0)
         mean = self._average(means) if problem.training else values["running_mean"]
         squares = (means - mean) ** 2 + deviations**2
@@ -197,7 +198,7 @@ class NormReference(Reference[Norm]):
         """The largest mean, in deviations. Rounding it to fp32 moves even a right y by so many steps."""
         problem, epsilon = self.problem, self.problem.scalars["epsilon"]
         if operands:
-            x = self._grouped("x", operands["x"])
+            x = sum(self._grouped(name, operands[name]) for name in operands.keys() & {"x", "shift"})
             mean = self._average(x)
             return float((abs(mean) / np.sqrt(self._average((x - mean) ** 2) + epsilon)).max())
         # Among many groups of very few test values, some lie close together by chance.

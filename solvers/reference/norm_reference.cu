@@ -8,7 +8,7 @@ struct Input {
 };
 
 struct Params {
-  Input x, dy, y, residual, weight, bias, affine, moments, mean, inverse_deviation, running_mean, running_variance;
+  Input x, dy, y, residual, weight, bias, affine, moments, shift, mean, inverse_deviation, running_mean, running_variance;
   float *exact_y, *exact_dx, *exact_dresidual, *exact_mean, *exact_inverse_deviation;
   float *exact_running_mean, *exact_running_variance, *exact_dweight, *exact_dbias, *exact_affine;
   double* part_sums;  // two for each image, channel and part of its pixels
@@ -91,7 +91,8 @@ DEVICE void sum_part(const Params& p, i64 index) {
   for (i64 pixel = part; pixel < p.pixels; pixel += p.parts) {
     const Place at = place_of(p, image, channel, pixel);
     const i64 pair = 2 * (p.is_batch ? channel : image * p.c + channel);
-    const double x = read(p.moments, pair, read(p.x, at.offset)), deviation = read(p.moments, pair + 1);
+    const double x = read(p.moments, pair, read(p.x, at.offset)) + read(p.shift, image * p.c + channel);
+    const double deviation = read(p.moments, pair + 1);
     const Gradient terms = p.dy.data ? gradient_at(p, at) : Gradient{x, x};
     first += terms.dz, second += terms.dz * terms.normalised + deviation * deviation;
   }
@@ -150,7 +151,8 @@ DEVICE void write_element(const Params& p, i64 index) {
     p.exact_dx[at.offset] = terms.inverse * (terms.dz * weight - averages[0] - terms.normalised * averages[1]);
     if (p.exact_dresidual) p.exact_dresidual[at.offset] = terms.dz;
   } else {
-    const double z = (read(p.x, at.offset) - averages[0]) * averages[1] * weight + read(p.bias, channel);
+    const double x = read(p.x, at.offset) + read(p.shift, image * p.c + channel);
+    const double z = (x - averages[0]) * averages[1] * weight + read(p.bias, channel);
     p.exact_y[at.offset] = activated(p.activation, z + read(p.residual, at.offset), p.negative_slope);
   }
 }

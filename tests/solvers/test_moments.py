@@ -58,6 +58,7 @@ def random_problems(operation):
     for seed in itertools.count():
         problem = REFERENCES[operation].random_problem(Random(seed), 2**13)
         if problem.direction == "fwd" and problem.dtype not in ("int8", "fp8"):
+            problem = replace(problem, shift=False) if operation == "norm" else problem
             problem = replace(problem, moments=operation == "norm" or ("batch", "image")[seed % 2])
             yield from [problem] * bool(problem.moments)
 

@@ -86,6 +86,7 @@ class Norm:
 
     def _normalise(self, given: dict[str, Tensor]) -> Tensor:
         x, weight, bias = given["x"], given.get("weight"), given.get("bias")
+        x = x + given["shift"] if "shift" in given else x
         if x.dtype not in (self.dtype, torch.float64):  # a job checks kernels against fp64
             x = x.to(self.dtype)
         if self.kind == "pixel":

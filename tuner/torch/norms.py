@@ -71,6 +71,7 @@ def describe(options: NormOptions, arrays: Arrays) -> Call:
         running="running_mean" in given or "running_variance" in given,
         residual="residual" in given or "y" in given,
         moments="moments" in given,
+        shift="shift" in given,
         parameter_dtype=next((given[name].dtype for name in _PARAMETERS if name in given), "fp32"),
         alignment_bytes=min([like_x[name].alignment_bytes for name in like_x.keys() - copied], default=16),
     )
@@ -82,6 +83,7 @@ def describe(options: NormOptions, arrays: Arrays) -> Call:
         if name in ("mean", "inverse_deviation") and options.kind == "group":
             shape = problem.n, problem.groups
         is_like_x = len(shape) == 3
+        shape += (1,) * (len(x.shape) - 2) if name == "shift" else ()
         return Dense(
             x.shape if is_like_x else shape, channels_last and is_like_x, problem.operand_dtype(name)
         )

@@ -24,6 +24,7 @@ PROBLEMS += [
 def by_pytorch(torch, problem, tensors):
     """y, and the two statistics."""
     x, weight, bias = tensors["x"], tensors.get("weight"), tensors.get("bias")
+    x = x + tensors["shift"][..., None] if problem.shift else x
     if problem.kind == "batch":
         running = [tensors.get(name) for name in ("running_mean", "running_variance")]
         y, *statistics = torch.native_batch_norm(x, weight, bias, *running, problem.training, 0.1, 1e-5)

@@ -129,6 +129,23 @@ def _start_norm(head: fx.Node, given: Mapping[str, Any], **options: Any) -> Chai
     return None if head.meta["needs_gradient"] and is_written_after(head, chain.operands["x"]) else chain
 
 
+TAKES_SHIFT = False
+
+
+def _take_image_shift(chain: Chain) -> None:
+    """A value for each image and channel that is added to x, as a diffusion model's time embedding is."""
+    name, given = call_of(total := chain.operands["x"])
+    if name != "add" or len(total.users) > 1 or total.meta["writes"] or is_disturbed([total, *chain.nodes]):
+        return
+    result, x, shift = map(value_of, (total, given["input"], given["other"]))
+    is_alike = (
+        x is not None and shift is not None and x.dtype is shift.dtype and x.stride() == result.stride()
+    )
+    if is_alike and (x.shape, shift.shape) == (result.shape, (*x.shape[:2], *[1] * (x.dim() - 2))):
+        chain.take(given, x="input", shift="other")
+        chain.nodes.insert(0, total)
+
+
 def start_norm(head: fx.Node) -> Chain | None:
     name, given = call_of(head)
     if name == "batch_norm" and type(given["training"]) is bool:
@@ -141,6 +158,8 @@ def start_norm(head: fx.Node) -> Chain | None:
         return None
     if chain:
         chain.take(given, weight="weight", bias="bias")
+    if TAKES_SHIFT and chain and name == "group_norm" and not head.meta["needs_gradient"]:
+        _take_image_shift(chain)
     if chain and name == "batch_norm":
         chain.take(given, running_mean="running_mean", running_variance="running_var")
     return chain

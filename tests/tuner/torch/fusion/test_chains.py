@@ -21,6 +21,7 @@ from tests.tuner.torch.fusion.models import (
     with_statistics,
     written,
 )
+from tuner.torch.fusion import patterns
 
 WHOLE_NETWORK = [
     "norm relu",
@@ -452,6 +453,18 @@ def test_a_result_of_one_channel_or_pixel_has_pytorchs_strides(channels, device)
     for size in [(3, 5), (3, 1), (1, 1)]:
         x = torch.empty(2, channels, *size, device=device, memory_format=torch.channels_last).normal_()
         assert [y.stride() for y in infer(ours, x)] == [y.stride() for y in infer(plain, x)]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_value_for_each_image_and_channel_joins_a_group_norm(layout, device, looked_up, monkeypatch):
+    monkeypatch.setattr(patterns, "TAKES_SHIFT", True)
+    plain = written(lambda self, x, other: F.silu(F.group_norm(x + other, 2, self.bn.weight))).to(device)
+    ours, x = fused(plain), torch.randn(SHAPE, device=device).to(memory_format=layout)
+    for shape in [(2, 4, 1, 1), (1, 4, 1, 1), (2, 1, 1, 1), SHAPE]:  # one recording serves them all
+        other = 3 * torch.randn(shape, device=device)
+        torch.testing.assert_close(infer(ours, x, other), infer(plain, x, other), check_stride=shape != SHAPE)
+    assert len([key for key in looked_up() if "shift" in key]) == 1
 
 
 UPSAMPLINGS = {
