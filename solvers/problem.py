@@ -32,7 +32,7 @@ class Problem(ABC):
     operation: ClassVar[str]
     # Each of the operation's keys starts with one of these, and no other operation's does.
     key_prefixes: ClassVar[tuple[str, ...]]
-    # A run is given one address for each, in this order: at most 18, and "workspace" among them.
+    # A run is given one address for each, in this order: at most 17, and "workspace" among them.
     # That one is 256-byte aligned, and holds anything at the start.
     buffers: ClassVar[tuple[str, ...]]
     # The numbers that a call may give, with their defaults. They never change which kernel is best.

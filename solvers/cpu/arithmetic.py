@@ -84,8 +84,5 @@ def host_plan(problem: Conv, convolve: Callable[[Arrays], np.ndarray]) -> Plan:
             if problem.late_scale:
                 values *= float(arrays.get("gain", SCALARS["gain"]))
             arrays[problem.result][...] = _saturated(values, TYPES[problem.result_dtype])
-            if problem.moments:
-                y, axes = arrays["y"].astype(np.float64), (0, 2, 3, 4)[problem.moments == "image" :]
-                arrays["moments"][...] = np.stack([y.mean(axes).ravel(), y.std(axes).ravel()], 1)
 
     return Plan((HostCall(run),))

@@ -56,7 +56,7 @@ class Im2colGemm(Solver[Conv]):
     """Gathers the patches of a block of pixels, so that one GEMM sums over all channels and taps."""
 
     name = "im2col-gemm"
-    understands = OPTIONAL_FEATURES | {"moments"}
+    understands = OPTIONAL_FEATURES
     parameters: ClassVar = {"block_kib": (256, 1024, 4096, 16384)}
 
     def is_applicable(self, problem: Conv, device: Device) -> Applicability:

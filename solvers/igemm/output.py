@@ -156,5 +156,4 @@ def output_param(tiling: Tiling, output: Output) -> dict[str, Any]:
         "a_group": gemm.a_channels // gemm.merged_groups,
         "b_group": gemm.b_channels // gemm.merged_groups,
         "scatter": gemm.patch and scatter_param(gemm.problem, gemm.patch),
-        "moments": None,
     }

@@ -8,7 +8,6 @@ from solvers.igemm.cost import cost_us
 from solvers.igemm.gemm import lower, shareable_taps
 from solvers.igemm.main_loop import MainLoop
 from solvers.igemm.mma import MmaLoop
-from solvers.igemm.moments import with_moments
 from solvers.igemm.patches import DEPTH_TO_SPACE, patch_refusal
 from solvers.igemm.slabs import slab_refusal
 from solvers.igemm.space import all_configs, likely_configs
@@ -111,8 +110,7 @@ class ImplicitGemm(Solver[Conv]):
         return cost_us(self.tiling(problem, device, config))
 
     def plan(self, problem: Conv, device: Device, config: Config) -> Plan:
-        plan = self.loop.plan(tiling := self.tiling(problem, device, config))
-        return with_moments(plan, tiling) if problem.moments else plan
+        return self.loop.plan(self.tiling(problem, device, config))
 
     def plan_for_any_size(self, problem: Conv, device: Device, config: Config) -> Plan:
         """Split-K sets in as a layer shrinks, and takes other kernels. It is left out if that is cheap."""
@@ -123,7 +121,6 @@ class ImplicitGemm(Solver[Conv]):
 
 class HopperImplicitGemm(ImplicitGemm):
     loop = WgmmaLoop()
-    understands = OPTIONAL_FEATURES | {"moments"}
     parameters, defaults = loop.parameters, {"cluster_splits": 1, "windows": 0, "slab_axes": 0, "keeps_b": 0}
 
 

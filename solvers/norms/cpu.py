@@ -40,13 +40,11 @@ class _Call:
         self.problem = problem
         self.scalars = {name: np.float32(arrays.get(name, value)) for name, value in problem.scalars.items()}
         self.values: dict[str, Any] = {"weight": np.float32(1), "bias": np.float32(0)}
-        for name in {*problem.inputs, *problem.updated} - {"moments"}:
+        for name in (*problem.inputs, *problem.updated):
             values = arrays[name].astype(np.float32, copy=False)
             self.values[name] = values if values.ndim == 3 else self.by_channel(values)
         if problem.shift:
             self.values["x"] = self.values["x"] + self.values["shift"]
-        if problem.moments:
-            self.moments = arrays["moments"].T.reshape(2, -1, problem.c, 1)
         self.affine = self.values.get("affine", (self.values["weight"], self.values["bias"]))
 
     def by_channel(self, values: np.ndarray) -> np.ndarray:
@@ -57,8 +55,8 @@ class _Call:
 
     def average(self, values: np.ndarray) -> np.ndarray:
         problem = self.problem
-        means = values.mean((0, 2) if problem.kind == "batch" else 2, np.float64)
-        return self.by_channel(means.reshape(*problem.shape("mean"), -1).mean(-1))
+        sums = values.sum((0, 2) if problem.kind == "batch" else 2, np.float64)
+        return self.by_channel(sums.reshape(*problem.shape("mean"), -1).sum(-1) / problem.count)
 
     def inverse_deviation(self, variance: np.ndarray) -> np.ndarray:
         return 1 / np.sqrt(variance.astype(np.float32) + self.scalars["epsilon"])
@@ -70,12 +68,11 @@ class _Call:
 
     def forward(self) -> dict[str, np.ndarray]:
         problem, values = self.problem, self.values
-        means, deviations = self.moments if problem.moments else (values["x"], 0)
-        mean = self.average(means).astype(np.float32) if problem.training else values["running_mean"]
-        squares = (means - mean) ** 2 + deviations**2
-        variance = self.average(squares) if problem.training else values["running_variance"]
+        mean = self.average(values["x"]).astype(np.float32) if problem.training else values["running_mean"]
+        centred = values["x"] - mean
+        variance = self.average(centred * centred) if problem.training else values["running_variance"]
         inverse = self.inverse_deviation(variance)
-        z, scale = self.before_activation(values["x"] - mean, inverse), values["weight"] * inverse
+        z, scale = self.before_activation(centred, inverse), values["weight"] * inverse
         if np.isinf(scale).any():  # PyTorch's CPU kernels scale x and the mean apart, and so have NaNs here
             z = np.where(np.isinf(scale), values["x"] * scale - mean * scale + z, z)
         results = {
@@ -127,7 +124,7 @@ def _run(problem: Norm, arrays: Mapping[str, Any]) -> None:
 class NumpyNorm(Solver[Norm]):
     name = "norm-numpy"
     operation = "norm"
-    understands = ("moments", "shift")
+    understands = ("shift",)
 
     def is_applicable(self, problem: Norm, device: Device) -> Applicability:
         return refuse("it runs on the CPU") if device.is_gpu else APPLICABLE

@@ -136,7 +136,6 @@ def passes_launch(
         "inverse_count": 1 / problem.count,
         "inverse_count_less_one": 1 / max(problem.count - 1, 1),
         "training": problem.training,
-        "has_moments": problem.moments,
         "runs_first_pass": first,
         "runs_second_pass": second,
         "groups": problem.groups,
@@ -166,9 +165,7 @@ def bias_launch(tiling: Tiling, partials: dict[str, Any]) -> Launch:
     return Launch(kernel, (tiling.blocks, 1, 1), tiling.threads, params, _merging_bytes(tiling))
 
 
-def merge_launch(
-    problem: Norm, partials: dict[str, Any], merged: Pointer | None = None, counts: Pointer | None = None
-) -> Launch:
+def merge_launch(problem: Norm, partials: dict[str, Any], merged: Pointer | None = None) -> Launch:
     """Adds up the splits into `merged`, or else the splits and the images into dweight and dbias."""
     images, terms = partials["images"], partials["splits"]
     if not merged:
@@ -178,8 +175,6 @@ def merge_launch(
     params = {
         "partials": partials,
         "merged": merged,
-        "counts": counts,
-        "writes_moments": merged == Pointer("moments"),
         **{name: None if merged else pointer_to(problem, name) for name in ("dweight", "dbias")},
         "tiles": tiles,
         "channels": problem.c,

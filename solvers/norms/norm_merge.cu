@@ -4,10 +4,9 @@
 struct Params {
   Partials partials;
   SumPair* merged;  // by (image, channel)
-  const float* counts;  // by split, where a convolution's epilogue has written the sums
   Parameter *dweight, *dbias;
   Divisor tiles;
-  int channels, tile_channels, writes_moments;
+  int channels, tile_channels;
 };
 
 extern "C" __global__ void __launch_bounds__(256) norm_merge(const __grid_constant__ Params p) {
@@ -15,12 +14,8 @@ extern "C" __global__ void __launch_bounds__(256) norm_merge(const __grid_consta
   const int first = take_digit(image, p.tiles) * p.tile_channels, channels = min(p.tile_channels, p.channels - first);
   await_predecessor();
   if (BACKWARD && p.dbias) return write_parameter_gradients(p.partials, first, channels, p.dweight, p.dbias);
-  const auto load = [&](int channel, int split) {
-    const Sums sums = partial_at(p.partials, image, first + channel, split);
-    return Sums{!BACKWARD && p.counts ? p.counts[split] : sums.count, sums.first, sums.second};
-  };
+  const auto load = [&](int channel, int split) { return partial_at(p.partials, image, first + channel, split); };
   reduce(channels, p.partials.splits.value, load, [&](int channel, const Sums& sums) {
-    const float second = p.writes_moments ? sqrtf(sums.second / sums.count) : sums.second;
-    p.merged[i64(image) * p.channels + first + channel] = {sums.first, second};
+    p.merged[i64(image) * p.channels + first + channel] = {sums.first, sums.second};
   });
 }

@@ -37,7 +37,6 @@ struct Params {
   float epsilon, momentum, negative_slope;
   float inverse_count, inverse_count_less_one;
   int training, runs_first_pass, runs_second_pass;
-  int has_moments;  // the partials are one split of means and deviations, from the convolution that wrote x
   int groups, gradient_channels;  // the latter are each block's share of its tile's dweight and dbias
   int prefetched_steps, held_steps;
   int lane_pitch;
@@ -203,9 +202,7 @@ DEVICE void sum_groups(const Params& p, const Place& place, const Partials& part
   const auto load = [&](int group, int term) {
     const int split = GROUPED ? take_digit(term, partials.splits) : term;
     const int channel = (first_group + group) * group_channels + (GROUPED ? term : 0);
-    Sums sums = partial_at(partials, place.image, channel, split);
-    if (!BACKWARD && p.has_moments) sums.second *= sums.second * sums.count;
-    return weighted(p, channel, sums);
+    return weighted(p, channel, partial_at(partials, place.image, channel, split));
   };
   reduce(groups, group_channels * partials.splits.value, load,
          [&](int group, const Sums& sums) { finish_group(p, place, first_group + group, sums); });
@@ -222,16 +219,13 @@ DEVICE void second_pass(const Params& p, const Place& place, ChannelFactors (&fa
     if constexpr (BACKWARD) terms[slot] = {-inverse * first, -inverse * inverse * second};
     else factors[slot].mean += first, inverse = second;
   }
-  const auto offset_of = [&](int step) {  // a convolution has left the end of x in L2
-    return place.offset(p.tiling, !BACKWARD && p.has_moments ? place.steps - 1 - step : step);
-  };
   for (int done = 0; done < place.steps; done += BATCH) {
     Elements x[BATCH];
     Results other[BATCH];  // forward the residual, and backward dy or dz
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
       const int step = min(done + i, place.steps - 1), from_end = place.steps - 1 - step;
-      const i64 offset = offset_of(step);
+      const i64 offset = place.offset(p.tiling, step);
       const bool is_held = from_end < p.held_steps;
       x[i] = *(is_held ? held<Elements>(p.held_x_at, from_end) : Elements::at(p.x + offset));
       if constexpr (BACKWARD)
@@ -255,8 +249,8 @@ DEVICE void second_pass(const Params& p, const Place& place, ChannelFactors (&fa
         }
       }
       if (i > 0 && done + i >= place.steps) continue;
-      if constexpr (BACKWARD) store_rounded(p.dx + offset_of(done + i), results);
-      else store_rounded(p.y + offset_of(done + i), results);
+      if constexpr (BACKWARD) store_rounded(p.dx + place.offset(p.tiling, done + i), results);
+      else store_rounded(p.y + place.offset(p.tiling, done + i), results);
     }
   }
 }

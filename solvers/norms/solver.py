@@ -15,7 +15,6 @@ from solvers.norms.launches import (
     partials_bytes,
     partials_params,
     passes_launch,
-    pointer_to,
     shared_layout,
 )
 from solvers.norms.tiling import MAX_PLANES, MAX_ROWS, MAX_STEPS, Tiling, View
@@ -43,6 +42,7 @@ class _TiledSolver(Solver[Norm]):
     """A block has at most `threads` threads, and a tile at most `columns` columns: see tiling.py."""
 
     operation = "norm"
+    understands = ("shift",)
     whole_groups: ClassVar[bool]
 
     def is_applicable(self, problem: Norm, device: Device) -> Applicability:
@@ -87,7 +87,6 @@ class SplitNorm(_TiledSolver):
     """
 
     name = "norm-split"
-    understands = ("moments", "shift")
     whole_groups = False
     parameters: ClassVar[Mapping[str, tuple[int, ...]]] = {
         **_TILE_PARAMETERS,
@@ -126,9 +125,8 @@ class SplitNorm(_TiledSolver):
 
     def plan(self, problem: Norm, device: Device, config: Config) -> Plan:
         tiling = self.tiling(problem, device, config)
-        if problem.moments or not needs_sums(problem):
-            given = partials_params(replace(tiling, splits=1), pointer_to(problem, "moments"))
-            return Plan((passes_launch(tiling, given, first=False, second=True),))
+        if not needs_sums(problem):
+            return Plan((passes_launch(tiling, partials_params(tiling, None), first=False, second=True),))
         partials, workspace_bytes = partials_params(tiling, Pointer("workspace")), partials_bytes(tiling)
         launches = [passes_launch(tiling, partials, first=True, second=False)]
         if config["merges"] and tiling.splits > 1:
@@ -146,7 +144,6 @@ class OnChipNorm(_TiledSolver):
     """
 
     name = "norm-on-chip"
-    understands = ("shift",)
     whole_groups = True
     parameters: ClassVar[Mapping[str, tuple[int, ...]]] = _TILE_PARAMETERS
 

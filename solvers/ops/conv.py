@@ -22,7 +22,6 @@ COMPILED_ACTIVATIONS = ("hardswish", "leaky_relu", "gelu_tanh")
 # Flags that put a step last in the epilogue. Each is a suffix of the key, without its underscore.
 LATE_STEPS = ("late_residual", "late_scale")
 # A solver is only offered a convolution with one of these if it lists the name in `understands`.
-# The same goes for "moments", which few solvers write.
 OPTIONAL_FEATURES = frozenset(
     {"scale", "out_dtype", "transposed_epilogue", "fp8", *COMPILED_ACTIVATIONS, *LATE_STEPS}
 )
@@ -38,7 +37,7 @@ _KEY = re.compile(
     rf"-d(?P<dilation>{_AXES})(?:-o(?P<output>{_AXES}))?"
     rf"{''.join(f'(?P<{name}>-{name})?' for name in OPTIONAL_OPERANDS)}"
     rf"(?:-(?P<activation>{'|'.join(ACTIVATIONS)}))?(?P<late_residual>-lateresidual)?"
-    r"(?P<late_scale>-latescale)?(?:-(?P<moments>batch|image)moments)?"
+    r"(?P<late_scale>-latescale)?"
     rf"(?:-out(?P<out_dtype>{'|'.join(DTYPES)}))?"
     r"(?P<tf32>-tf32)?(?P<deterministic>-deterministic)?"
     r"(?:-align(?P<alignment_bytes>\d{1,2}))?",
@@ -74,8 +73,6 @@ class Conv(Problem):
     fp32 by default, but int8 with no scale then keeps its exact int32 sums.
     With `late_residual`, it is activation(conv * scale + bias) + residual. With `late_scale`, a residual
     and no activation, the result of a floating-point layer is multiplied by the call's scalar `gain`.
-    With `moments`, a forward layer in floating point also writes each channel's mean and standard deviation
-    in the rounded result, over the whole "batch" or in each "image", so that a norm need not sum.
     To change the geometry with `dataclasses.replace`, pass `output=()` too.
     """
 
@@ -104,7 +101,6 @@ class Conv(Problem):
     activation: str | None = None
     late_residual: bool = False
     late_scale: bool = False
-    moments: str | None = None
     out_dtype: str | None = None
     tf32: bool = False
     deterministic: bool = False
@@ -114,8 +110,6 @@ class Conv(Problem):
         self._check_fields(direction=DIRECTIONS, dtype=DTYPES, activation=(None, *ACTIVATIONS))
         if self.is_quantised and self.direction != "fwd":
             raise ValueError(f"{self.dtype} is forward only, and this is {self.direction}")
-        if self.moments:
-            self._check_fields(moments=("batch", "image"), direction=("fwd",), dtype=("fp32", "fp16", "bf16"))
         self._settle_epilogue()
         self._settle_channels()
         self._settle_axes()
@@ -134,7 +128,6 @@ class Conv(Problem):
             **{name: bool(getattr(self, name)) for name in OPTIONAL_OPERANDS},
             late_residual=bool(self.late_residual and self.residual and self.activation),
             late_scale=bool(self.late_scale and self.residual and not (self.activation or self.is_quantised)),
-            moments="batch" if self.moments and self.n == 1 else self.moments,
             tf32=bool(self.tf32) and self.dtype == "fp32",
             deterministic=bool(self.deterministic) and not TYPES[self.dtype].is_integer,
         )
@@ -234,7 +227,6 @@ class Conv(Problem):
             self.activation,
             self.late_residual and "lateresidual",
             self.late_scale and "latescale",
-            self.moments and f"{self.moments}moments",
             self.out_dtype and f"out{self.out_dtype}",
             self.tf32 and "tf32",
             self.deterministic and "deterministic",
@@ -254,7 +246,7 @@ class Conv(Problem):
 
     @cached_property
     def results(self) -> tuple[str, ...]:
-        return ("y", "moments") if self.moments else (RESULTS[self.direction],)
+        return (RESULTS[self.direction],)
 
     @cached_property
     def inputs(self) -> tuple[str, ...]:
@@ -305,13 +297,11 @@ class Conv(Problem):
                 return self.shape(self.result)
             case "bias" | "scale":
                 return (self.shape(self.result)[1],)
-            case "moments":
-                return (self.n * self.k if self.moments == "image" else self.k, 2)
         raise ValueError(f"there is no operand called {operand!r}")
 
     def strides(self, operand: str) -> tuple[int, ...]:
-        if operand in ("bias", "scale", "moments"):
-            return super().strides(operand)
+        if operand in ("bias", "scale"):
+            return (1,)
         _, channels, depth, height, width = self.shape(operand)
         pixels = depth * height * width
         if self.channels_last:
@@ -319,25 +309,21 @@ class Conv(Problem):
         return (pixels * channels, pixels, height * width, width, 1)
 
     def operand_dtype(self, operand: str) -> str:
-        if operand in ("scale", "moments") or (operand == "bias" and self.out_dtype):
+        if operand == "scale" or (operand == "bias" and self.out_dtype):
             return "fp32"
         return self.dtype if operand in ("x", "w") else self.result_dtype
-
-    def operand_alignment_bytes(self, operand: str) -> int:
-        return FULL_ALIGNMENT_BYTES if operand == "moments" else super().operand_alignment_bytes(operand)
 
     @cached_property
     def features(self) -> set[str]:
         is_used = {
             "scale": self.scale,
-            "moments": self.moments,
             "out_dtype": self.out_dtype,
             "late_residual": self.late_residual,
             "late_scale": self.late_scale,
             "transposed_epilogue": self.direction == "bwd-data" and (self.residual or self.activation),
         }
         named = self.dtype, self.activation
-        return {name for name in (*OPTIONAL_FEATURES, "moments") if is_used.get(name, name in named)}
+        return {name for name in OPTIONAL_FEATURES if is_used.get(name, name in named)}
 
     def floor_us(self, device: Device) -> float:
         cost = _PRODUCT_COSTS.get("tf32" if self.tf32 else self.dtype, 1)
@@ -345,9 +331,6 @@ class Conv(Problem):
 
     def plainer_problems(self) -> list["Conv"]:
         """Those with less of an epilogue. Work done once for each result seldom changes the winner."""
-        if self.moments:
-            without = replace(self, moments=None)
-            return [without, *without.plainer_problems()]
         if self.is_quantised or not self.features:
             return []
         usual = replace(self, late_residual=False, late_scale=False)

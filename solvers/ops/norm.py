@@ -22,7 +22,7 @@ _LIKE_Y = ("y", "dy", "residual", "dresidual")
 _PARAMETERS = ("weight", "bias", "running_mean", "running_variance", "dweight", "dbias", "affine")
 _STATISTICS = ("mean", "inverse_deviation")
 _RUNNING = ("running_mean", "running_variance")
-_FLAGS = ("weight", "bias", "running", "residual", "moments", "shift")
+_FLAGS = ("weight", "bias", "running", "residual", "shift")
 
 _DTYPE = "|".join(DTYPES)
 _KEY = re.compile(
@@ -59,7 +59,7 @@ class Norm(Problem):
 
     operation = "norm"
     key_prefixes = ("norm-",)
-    buffers = (*_LIKE_X, *_LIKE_Y, *_PARAMETERS, *_STATISTICS, "moments", "shift", "workspace")
+    buffers = (*_LIKE_X, *_LIKE_Y, *_PARAMETERS, *_STATISTICS, "shift", "workspace")
     scalars: ClassVar[Mapping[str, float]] = {
         "epsilon": 1e-5,
         "momentum": 0.1,
@@ -81,10 +81,7 @@ class Norm(Problem):
     bias: bool = False
     running: bool = False  # whether there are running statistics. A forward pass in training moves them
     residual: bool = False
-    moments: bool = False  # whether the sums are spared, since a `Conv` has written those of x
-    shift: bool = (
-        False  # forward, a value for each image and channel is added to x, unless images share a mean
-    )
+    shift: bool = False  # a group norm's forward pass first adds a value for each image and channel to x
     activation: str | None = None
     parameter_gradients: bool = False  # whether a backward pass writes dweight and dbias
     parameter_dtype: str = "fp32"  # of weight, bias, their gradients and the running statistics
@@ -110,6 +107,9 @@ class Norm(Problem):
         )
         if self.kind != "batch" and (self.running or not self.training):
             raise ValueError(f"a {self.kind} norm has no running statistics, and so no eval mode")
+        is_one_image = self.kind == "batch" and self.training and self.n == 1  # as an instance norm becomes
+        if self.shift and not (self.direction == "fwd" and (self.kind == "group" or is_one_image)):
+            raise ValueError("only a group norm's forward pass has a shift")
         if self.kind == "pixel" and (self.direction != "fwd" or self.residual):
             raise ValueError("a pixel norm is forward only, and has no residual")
         if self.kind == "bias" and (
@@ -139,7 +139,6 @@ class Norm(Problem):
             running=bool(self.running and is_forward) or not self.training,
             residual=residual,
             shift=bool(self.shift),
-            moments=bool(self.moments and is_forward and self.training and self.has_statistics),
             parameter_gradients=self.kind == "bias" or (bool(self.parameter_gradients) and not is_forward),
             out_dtype=None if self.out_dtype == self.dtype else self.out_dtype,
         )
@@ -147,10 +146,6 @@ class Norm(Problem):
             self._set(parameter_dtype="fp32")
         if not self.has_statistics or not (is_forward or self.training):
             self._set(statistics_dtype="fp32")
-        if self.shift and not (is_forward and self.training and self.has_statistics and not self.moments):
-            raise ValueError("only a forward pass that sums x can shift it")
-        if self.shift and self.kind == "batch" and self.n > 1:
-            raise ValueError("a batch norm cannot shift each image")
         if self.updated and self.count == 1:
             raise ValueError("a running variance needs more than one value in each channel")
 
@@ -223,7 +218,6 @@ class Norm(Problem):
             "dy": is_backward,
             "y": reads_mask,
             "residual": self.residual and not reads_mask,
-            "moments": self.moments,
             "shift": self.shift,
             "weight": self.weight,
             "affine" if is_backward and self.has_affine else "bias": self.bias,
@@ -249,8 +243,6 @@ class Norm(Problem):
             return (self.n, self.c, self.pixels)
         if operand == "shift":
             return (self.n, self.c)
-        if operand == "moments":
-            return (self.n * self.c if self.kind == "group" else self.c, 2)
         if operand in _STATISTICS and self.kind == "group":
             return (self.n, self.groups)
         if operand in _STATISTICS or operand in _PARAMETERS:
@@ -267,18 +259,16 @@ class Norm(Problem):
             return self.parameter_dtype
         if operand in _STATISTICS:
             return self.statistics_dtype
-        if operand == "moments":
-            return "fp32"
         return self.result_dtype if operand in _LIKE_Y else self.dtype
 
     def operand_alignment_bytes(self, operand: str) -> int:
         if operand in (*_PARAMETERS, *_STATISTICS, "shift"):  # often slices of one flat buffer
             return self.size_bytes(operand) // self.elements(operand)
-        return FULL_ALIGNMENT_BYTES if operand == "moments" else super().operand_alignment_bytes(operand)
+        return super().operand_alignment_bytes(operand)
 
     @property
     def features(self) -> set[str]:
-        return {name for name in ("moments", "shift") if getattr(self, name)}
+        return {"shift"} if self.shift else set()
 
     @property
     def flops(self) -> int:
@@ -287,7 +277,7 @@ class Norm(Problem):
     def floor_us(self, device: Device) -> float:
         """Every operand is moved once. The sums come before the first result, so what they read is read
         again, as far as the chip cannot hold it. Its caches and registers hold about 512 KB for each SM."""
-        has_long_sums = self.training and self.has_statistics and not self.moments
+        has_long_sums = self.training and self.has_statistics
         summed_bytes = has_long_sums * sum(
             self.size_bytes(name) for name in ("x", "dy") if name in self.inputs
         )
@@ -296,8 +286,8 @@ class Norm(Problem):
 
     def plainer_problems(self) -> list["Norm"]:
         """Arithmetic on values that are loaded anyway seldom changes the winner."""
-        if self.features:
-            without = replace(self, moments=False, shift=False)
+        if self.shift:
+            without = replace(self, shift=False)
             return [without, *without.plainer_problems()]
         plain = replace(self, activation=None) if self.activation and not self.residual else self
         return [plain] if plain != self else []

@@ -43,18 +43,12 @@ class ConvReference(Reference[Conv]):
         return -limit, limit
 
     def exact(self, operands: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        problem, result = self.problem, convolve(self.problem, operands)
-        if not problem.moments:
-            return {problem.result: result}
-        planes = result if problem.moments == "image" else result.swapaxes(0, 1)
-        planes = planes.reshape(problem.shape("moments")[0], -1)
-        return {"y": result, "moments": np.column_stack([planes.mean(1), planes.std(1)])}
+        return {self.problem.result: convolve(self.problem, operands)}
 
     def gpu_plan(self) -> Plan:
         return reference_plan(self.problem)
 
     def tolerance(self, name: str, operands: Mapping[str, np.ndarray] | None = None) -> Tolerance:
-        """A mean or a deviation moves no further than its values do, so the moments have the result's."""
         problem = self.problem
         first, second, *added = (
             mean_square(operands[operand]) if operands else value_limit(problem, operand) ** 2 / 3

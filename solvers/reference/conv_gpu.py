@@ -84,18 +84,4 @@ def reference_plan(problem: Conv) -> Plan:
     }
     kernel = Kernel.of(_SOURCE, dtype=TYPES[problem.dtype].code)
     grid = (ceil_div(items * lanes, _THREADS), 1, 1)
-    launch = Launch(kernel, grid, _THREADS, params, shared_bytes=_THREADS * _COLUMNS * 8)
-    return Plan((launch, _moments_launch(problem)) if problem.moments else (launch,))
-
-
-def _moments_launch(problem: Conv) -> Launch:
-    image_stride, channel_stride, *_, pixel_stride = problem.strides("y")
-    params = {
-        **{name: Pointer(exact_buffer(name)) for name in problem.results},
-        "channels": problem.k,
-        "images": problem.n if problem.moments == "batch" else 1,
-        "pixels": math.prod(problem.output),
-        **{"image_stride": image_stride, "channel_stride": channel_stride, "pixel_stride": pixel_stride},
-    }
-    kernel = Kernel.of(_SOURCE.with_name("moments_reference.cu"))
-    return Launch(kernel, (problem.shape("moments")[0], 1, 1), 32, params, shared_bytes=2 * 32 * 8)
+    return Plan((Launch(kernel, grid, _THREADS, params, shared_bytes=_THREADS * _COLUMNS * 8),))

@@ -18,7 +18,7 @@ from solvers.reference.tolerance import LIMITS, Tolerance, mean_square
 
 _SOURCE = Path(__file__).with_name("norm_reference.cu")
 _STATISTICS = ("mean", "inverse_deviation", "running_mean", "running_variance")
-_KERNEL_READS = ("x", "dy", "y", "residual", "weight", "bias", "affine", "moments", "shift", *_STATISTICS)
+_KERNEL_READS = ("x", "dy", "y", "residual", "weight", "bias", "affine", "shift", *_STATISTICS)
 _KERNEL_WRITES = ("y", "dx", "dresidual", "dweight", "dbias", "affine", *_STATISTICS)
 _THREADS = 256
 _THREADS_TO_FILL_A_GPU = 2**16
@@ -29,7 +29,6 @@ _VALUE_RANGES = {
     "dy": (-0.5, 1.0),
     "weight": (-4.0, 4.0),
     "affine": (-4.0, 4.0),
-    "moments": (0.25, 1.0),
     "mean": (0.0, 1.0),
     "running_mean": (0.0, 1.0),
     "inverse_deviation": (1.0, 2.0),
@@ -110,7 +109,7 @@ class NormReference(Reference[Norm]):
         if array.shape != problem.shape(name):
             raise ValueError(f"{name} must have the shape {problem.shape(name)}, not {array.shape}")
         channels = 1 if name in ("mean", "inverse_deviation") else problem.c // problem.groups
-        pixels = problem.pixels if array.ndim == 3 else 1 + (name == "moments")
+        pixels = problem.pixels if array.ndim == 3 else 1
         return array.astype(np.float64).reshape(-1, problem.groups, channels, pixels)
 
     def _average(self, values: np.ndarray) -> np.ndarray:
@@ -126,10 +125,8 @@ class NormReference(Reference[Norm]):
 
     def _forward(self, values: Mapping[str, Any]) -> dict[str, np.ndarray]:
         problem, x = self.problem, values["x"] + values.get("shift", 0)
-        means, deviations = np.split(values["moments"], 2, 3) if problem.moments else (x, 0)
-        mean = self._average(means) if problem.training else values["running_mean"]
-        squares = (means - mean) ** 2 + deviations**2
-        variance = self._average(squares) if problem.training else values["running_variance"]
+        mean = self._average(x) if problem.training else values["running_mean"]
+        variance = self._average((x - mean) ** 2) if problem.training else values["running_variance"]
         inverse = (variance + values["epsilon"]) ** -0.5
         normalised = (x - mean) * inverse
         if problem.kind == "pixel":

@@ -8,7 +8,7 @@ struct Input {
 };
 
 struct Params {
-  Input x, dy, y, residual, weight, bias, affine, moments, shift, mean, inverse_deviation, running_mean, running_variance;
+  Input x, dy, y, residual, weight, bias, affine, shift, mean, inverse_deviation, running_mean, running_variance;
   float *exact_y, *exact_dx, *exact_dresidual, *exact_mean, *exact_inverse_deviation;
   float *exact_running_mean, *exact_running_variance, *exact_dweight, *exact_dbias, *exact_affine;
   double* part_sums;  // two for each image, channel and part of its pixels
@@ -90,11 +90,9 @@ DEVICE void sum_part(const Params& p, i64 index) {
   double first = 0, second = 0;
   for (i64 pixel = part; pixel < p.pixels; pixel += p.parts) {
     const Place at = place_of(p, image, channel, pixel);
-    const i64 pair = 2 * (p.is_batch ? channel : image * p.c + channel);
-    const double x = read(p.moments, pair, read(p.x, at.offset)) + read(p.shift, image * p.c + channel);
-    const double deviation = read(p.moments, pair + 1);
+    const double x = read(p.x, at.offset) + read(p.shift, image * p.c + channel);
     const Gradient terms = p.dy.data ? gradient_at(p, at) : Gradient{x, x};
-    first += terms.dz, second += terms.dz * terms.normalised + deviation * deviation;
+    first += terms.dz, second += terms.dz * terms.normalised;
   }
   double* to = p.part_sums + 2 * ((image * p.c + channel) * p.parts + part);
   to[0] = first, to[1] = second;

@@ -101,15 +101,14 @@ class FusedCall:
         self._part = kernels.Part(described, tuple(names), tuple(results))
         self._by_pytorch = by_pytorch
         self._number = number_of((describe, repr(options), restrides, *names))
-        self._replay, self._has_one_result = replay._op, replay is native.REPLAY
-        self._w = 0 if replay in native.REPLAY_NORM else 1
+        self._replay, self._is_norm = replay._op, replay is not native.REPLAY
         self._is_backward = replay is native.REPLAY_NORM[True]
 
     def __call__(self, tensors: Sequence[Tensor], momentum: float = 0.0) -> Any:
         key: Hashable
-        epoch, w = table.epoch, self._w
+        epoch, w = table.epoch, 0 if self._is_norm else 1
         if library := native.linked():
-            if self._has_one_result:
+            if not self._is_norm:
                 if (result := self._replay(tensors, self._number)) is not None:
                     return result
             elif (results := self._replay(tensors, self._number, momentum))[0] is not None:

@@ -42,7 +42,7 @@ def activate(y: Tensor, activation: str | None, negative_slope: float, in_place:
     return getattr(functional, activation)(y, *slope, inplace=in_place) if activation else y
 
 
-def describe(fixed: tuple[Function, Options], arrays: Arrays) -> Call:
+def _describe(fixed: tuple[Function, Options], arrays: Arrays) -> Call:
     """Under PyTorch's switches at this call."""
     (function, options), (x, w, *_), (tf32, deterministic) = fixed, arrays.values(), convolutions.switches()
     options = options._replace(tf32=tf32, deterministic=deterministic)
@@ -69,10 +69,9 @@ class Convolution:
         options = Options(
             stride, padding, dilation, groups, None, None, *epilogue, None, output_padding, padding_after
         )._replace(late_residual=self.late_residual, gain=self.gain)
-        self.options, names = options, (*function.names, *self.names[2:])
-        results = [RESULTS[function.direction]]
+        buffers = (*function.names, *self.names[2:]), [RESULTS[function.direction]]
         self._call = FusedCall(
-            describe, (function, options), names, results, self.by_pytorch, native.REPLAY, self.restrides
+            _describe, (function, options), *buffers, self.by_pytorch, native.REPLAY, self.restrides
         )
 
     def by_convtune(self, tensors: tuple[Tensor, ...]) -> Tensor | None:

@@ -42,7 +42,6 @@ class Norm:
 
     def __post_init__(self) -> None:
         self._forward = self._call("fwd", self.names)
-        self._after_moments = self._call("fwd", (*self.names, "moments"))
         self._has_asked_for_backward = self._is_asking = False
         given, has_residual = set(self.names), "residual" in self.names and self.activation is not None
         # What the backward kernel reads besides x and dy. A ReLU takes its mask from y after a residual,
@@ -104,7 +103,7 @@ class Norm:
         return functional.batch_norm(x, *running, weight, bias, self.training, self.momentum, self.epsilon)
 
     def by_pytorch(self, tensors: tuple[Tensor, ...]) -> Tensor:
-        given = dict(zip(self.names, tensors, strict=False))
+        given = dict(zip(self.names, tensors, strict=True))
         with scope.paused():  # a kernel for the norm alone would be compiled for nothing
             y = self._normalise(given)
         if "residual" in given:
@@ -113,10 +112,8 @@ class Norm:
         y = activate(y, self.activation, self.negative_slope, in_place).to(self.out_dtype)
         return restrided(y) if self.restrides else y
 
-    def __call__(self, *tensors: Tensor, moments: Sequence[Tensor] = ()) -> Tensor:
-        """`moments` holds those of x, if its convolution has written them."""
-        results = self._after_moments((*tensors, *moments), self.momentum) if moments else None
-        results = results or self.by_convtune(tensors)
+    def __call__(self, *tensors: Tensor) -> Tensor:
+        results = self.by_convtune(tensors)
         if results is None:
             y = self.by_pytorch(tensors)
             if self.needs_gradients and not self._has_asked_for_backward:

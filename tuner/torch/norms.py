@@ -70,7 +70,6 @@ def describe(options: NormOptions, arrays: Arrays) -> Call:
         bias="bias" in given,
         running="running_mean" in given or "running_variance" in given,
         residual="residual" in given or "y" in given,
-        moments="moments" in given,
         shift="shift" in given,
         parameter_dtype=next((given[name].dtype for name in _PARAMETERS if name in given), "fp32"),
         alignment_bytes=min([like_x[name].alignment_bytes for name in like_x.keys() - copied], default=16),

@@ -12,9 +12,6 @@
 #ifndef EPILOGUE_LATE_RESIDUAL
 #define EPILOGUE_LATE_RESIDUAL 0  // the residual is added after the activation
 #endif
-#ifndef EPILOGUE_MOMENTS
-#define EPILOGUE_MOMENTS 0  // the Hopper loop also sums its results, for a norm
-#endif
 
 // GAIN is a late scale: a straight line, with `negative_slope` as its slope on both sides.
 enum Activation { IDENTITY, RELU, RELU6, SILU, GELU, HARDSWISH, LEAKY_RELU, GELU_TANH, GAIN };

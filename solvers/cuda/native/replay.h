@@ -7,7 +7,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { MAX_DIMS = 8, MAX_BUFFERS = 19 };
+enum { MAX_DIMS = 8, MAX_BUFFERS = 18 };
 
 // A run gives 0, a CUresult, or one of these.
 enum { CALLBACK_FAILED = -1, FIRST_CUBLAS_STATUS = 10000 };

@@ -1,7 +1,6 @@
 // The Hopper main loop, persistent and warp-specialised: producer warps fill a pipeline of stages by TMA,
 // and consumer warpgroups multiply them by wgmma.
 #include "cluster_split.cuh"
-#include "moments.cuh"
 #include "prefetch.cuh"
 #include "producers.cuh"
 #include "promotion.cuh"
@@ -160,7 +159,6 @@ DEVICE void consume(const Params& p, Pipeline pipeline, Tile tile, int consumer)
   char* const scratch =
       shared_memory() + p.stages * STAGE_BYTES + BARRIER_BYTES + consumer * (TABLE_BYTES + STAGING_BYTES);
   TileEpilogue epilogue = {p.output, reinterpret_cast<i64*>(scratch), scratch + TABLE_BYTES, 1 + consumer, first_row};
-  Moments<T> moments;
   SlabRing slabs = SlabRing::of(p.slabs);
   int number = blockIdx.x, turn = 0;
   u32 piece_parity = consumer == 0;  // the first warpgroup's first turn passes at once
@@ -189,10 +187,7 @@ DEVICE void consume(const Params& p, Pipeline pipeline, Tile tile, int consumer)
         hand_over();
       }
       if constexpr (CLUSTER_SPLIT) add_across_cluster(p, pipeline, tile, 4 * consumer + threadIdx.x % 128 / 32, sums);
-      epilogue.store(sums, [&](u32 chunk) {
-        if constexpr (EPILOGUE_MOMENTS && sizeof(T) == 2) moments.add(epilogue, chunk);
-      });
-      if constexpr (EPILOGUE_MOMENTS && sizeof(T) == 2) moments.end_tile(epilogue, tile);
+      epilogue.store(sums);
     }
     ++turn;
   } while (next_tile(p, number, tile));

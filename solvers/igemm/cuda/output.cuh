@@ -12,13 +12,6 @@ struct Scatter {
   i64 strides[3];
 };
 
-// EPILOGUE_MOMENTS: where the warpgroups' sums go. Unless images are kept apart, all are one image here.
-struct MomentPartials {
-  float *sums, *counts;  // a pair by (image, channel, split), and the pixels by split
-  int splits, images;
-  Divisor image_tiles, stride_tiles;  // along A
-};
-
 // A's index is four digits with a limit and a stride each: (image, depth, height, width), or in WGRAD the taps
 // and channels. `span` counts the lower three together, with any padding. B's index is the channel.
 struct Output {
@@ -29,7 +22,6 @@ struct Output {
   i64 top_stride, strides[3], b_stride;
   Divisor a_group, b_group;  // STORES_DIAGONAL: the channels of one group
   Scatter scatter;
-  MomentPartials moments;
 };
 
 // An element is stored if the high bits of its two offsets add up to zero. OUTSIDE never does. With

@@ -287,11 +287,8 @@ struct TileEpilogue {
     if constexpr (NUMBER + 1 < CHUNKS) stage_chunks<NUMBER + 1>(first, sums);
   }
 
-  DEVICE void store(const Accumulators& sums) const { store(sums, [](u32) {}); }
-
-  // Calls `visit(number)` on each chunk while it is staged. The loop stays rolled to keep the code small.
-  template <class Visit>
-  DEVICE void store(const Accumulators& sums, Visit visit) const {
+  // The loop stays rolled to keep the code small.
+  DEVICE void store(const Accumulators& sums) const {
 #pragma unroll
     for (int i = 0; BIAS && 128 * i < BIAS_ENTRIES; ++i)
       if (128 * i + threadIdx.x % 128 < BIAS_ENTRIES) biases()[128 * i + threadIdx.x % 128] = widen(own_biases[i]);
@@ -306,8 +303,6 @@ struct TileEpilogue {
 #pragma unroll(STAGED_CHUNKS > 1 && (STORE_VECTOR || VECTOR == WIDEST_STORE) ? 2 : 1)
         for (u32 number = 0; number < STAGED_CHUNKS; ++number) store_chunk<VECTOR>(first + number);
       });
-#pragma unroll 1
-      for (u32 number = 0; EPILOGUE_MOMENTS && number < STAGED_CHUNKS; ++number) visit(first + number);
     }
   }
 };

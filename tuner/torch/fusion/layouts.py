@@ -63,7 +63,7 @@ def _channels_last(tensor: Tensor) -> Tensor:
     return with_contiguous_gradient(tensor).contiguous(memory_format=layout)
 
 
-def is_faster_channels_last(device: torch.device, dtype: torch.dtype) -> bool:
+def _is_faster_channels_last(device: torch.device, dtype: torch.dtype) -> bool:
     """As far as it has been measured. Elsewhere cuDNN may be the one to run the convolution."""
     is_half = dtype in (torch.float16, torch.bfloat16)
     return is_half and device.type == "cuda" and records.ships_records_for(probe_device(device.index))
@@ -79,7 +79,7 @@ def _prefers_channels_last(node: fx.Node) -> bool:
         return False
     result, ranks = node.meta["val"], _TRAINING_RANKS if node.meta["needs_gradient"] else (4, 5)
     is_channels_first = operands[1].meta["val"].dim() == result.dim() in ranks and result.stride(1) != 1
-    return is_channels_first and is_faster_channels_last(node.meta["device"], result.dtype)
+    return is_channels_first and _is_faster_channels_last(node.meta["device"], result.dtype)
 
 
 class _WithoutSearch:

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from tuner.torch import scope
 from tuner.torch.fused import Convolution
 from tuner.torch.fused_norm import Norm
-from tuner.torch.fusion import aliasing, layouts, moments, padding, patterns, upsampling
+from tuner.torch.fusion import aliasing, layouts, padding, patterns, upsampling
 from tuner.torch.fusion.graph import add_call, as_target, value_of
 from tuner.torch.fusion.operators import CONVOLUTIONS, call_of
 from tuner.torch.fusion.patterns import Chain
@@ -147,33 +147,20 @@ def _restrides(chain: Chain) -> bool:
     return any(map(restrides, chain.nodes))
 
 
-def _moments_for(chain: Chain) -> fx.Node | None:
-    """The list in which a convolution leaves them for this norm."""
-    offered = chain.operands["x"].meta.get("moments")
-    return offered.get(moments.taken_by(chain)) if offered and "kind" in chain.options else None
-
-
 def _write_call(chain: Chain, is_surveyed: bool) -> fx.Node:
     chain.options["restrides"] = _restrides(chain)
-    graph, last, is_convolution = chain.head.graph, chain.nodes[-1], "geometry" in chain.options
-    wanted = is_convolution and not is_surveyed and moments.wanted(chain)
-    call: Any = _convolution(chain) if is_convolution else _norm(chain)
+    call: Any = _convolution(chain) if "geometry" in chain.options else _norm(chain)
     is_reordered = any(node.meta.get("is_reordered") for node in chain.nodes)
-    last.meta.update(is_reordered=is_reordered, is_convolution=is_convolution)
-    if wanted:
-        call = moments.WithMoments(call, wanted, chain.head.meta["needs_gradient"])
-        last.meta["moments"] = {wanted: add_call(graph, list)}
-    passed = last.meta["moments"][wanted] if wanted else _moments_for(chain)
+    chain.nodes[-1].meta.update(is_reordered=is_reordered, is_convolution=type(call) is Convolution)
     if is_surveyed:
         call = partial(_surveyed, call, chain.head.meta["module"](), _why_no_more(chain))
-    named = {"moments": passed} if passed else None
-    return add_call(graph, call.__call__, *chain.operands.values(), name=layouts.FUSED, named=named)
+    return add_call(chain.head.graph, call.__call__, *chain.operands.values(), name=layouts.FUSED)
 
 
 def _saves_nothing(chain: Chain) -> bool:
     """A norm by itself is served under the dispatcher, for less of the host's time."""
     is_norm = chain.options.get("kind") in ("batch", "group", "instance")
-    return is_norm and len(chain.nodes) == 1 and not _is_converted(chain) and not _moments_for(chain)
+    return is_norm and len(chain.nodes) == 1 and not _is_converted(chain)
 
 
 def _drop_identities(graph: fx.Graph) -> None:
@@ -208,8 +195,7 @@ def collect_counters(graph: fx.Graph, counters: fx.Node) -> bool:
 def fuse(graph: fx.Graph, is_surveyed: bool) -> None:
     upsampling.fold(graph, partial(add_call, graph), lambda chain: not aliasing.is_disturbed(chain.nodes))
     padding.join(graph)
-    in_training = [] if is_surveyed else [(moments.start_in_training, ())]
-    for chain in patterns.chains(graph, [*patterns.PATTERNS, *in_training]):
+    for chain in patterns.chains(graph, patterns.PATTERNS):
         if not _saves_nothing(chain):
             patterns.replace(chain, partial(_write_call, chain, is_surveyed))
     _drop_identities(graph)

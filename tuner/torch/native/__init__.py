@@ -65,7 +65,6 @@ def _define_replay(name: str, more: str, results: str) -> Any:
 
 
 REPLAY = _define_replay("replay", "", "Tensor")
-REPLAY_PAIR = _define_replay("replay_pair", ", float momentum", "(Tensor, Tensor)")
 REPLAY_NORM = [
     _define_replay(name, ", float momentum", "(Tensor, Tensor, Tensor, Tensor)")
     for name in ("replay_norm", "replay_norm_backward")
@@ -125,7 +124,6 @@ def _load() -> Any:
     library.watch_options(ctypes.addressof(settings.has_options), _options_number)
     for dispatch_key in DISPATCH_KEYS:
         register(library, REPLAY, dispatch_key, x=0, w=1)
-        register(library, REPLAY_PAIR, dispatch_key, x=0, w=1)
         for is_backward, overload in enumerate(REPLAY_NORM):
             register(library, overload, dispatch_key, is_backward=is_backward)
     with unobserved():

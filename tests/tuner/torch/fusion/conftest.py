@@ -46,6 +46,6 @@ def recordings(monkeypatch):
 @pytest.fixture
 def channels_last_inside(monkeypatch):
     """Programs choose that layout for any convolutions, as they do on a GPU for large ones."""
-    monkeypatch.setattr(layouts, "is_faster_channels_last", lambda device, dtype: True)
+    monkeypatch.setattr(layouts, "_is_faster_channels_last", lambda device, dtype: True)
     monkeypatch.setattr(layouts, "_MIN_MEAN_ELEMENTS", 0)
     monkeypatch.setattr(layouts, "_MIN_RESULTS_PER_COPY", 0)
