@@ -195,7 +195,8 @@ class NormReference(Reference[Norm]):
         """The largest mean, in deviations. Rounding it to fp32 moves even a right y by so many steps."""
         problem, epsilon = self.problem, self.problem.scalars["epsilon"]
         if operands:
-            x = sum(self._grouped(name, operands[name]) for name in operands.keys() & {"x", "shift"})
+            x = self._grouped("x", operands["x"])
+            x += self._grouped("shift", operands["shift"]) if problem.shift else 0
             mean = self._average(x)
             return float((abs(mean) / np.sqrt(self._average((x - mean) ** 2) + epsilon)).max())
         # Among many groups of very few test values, some lie close together by chance.

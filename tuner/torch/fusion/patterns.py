@@ -129,9 +129,6 @@ def _start_norm(head: fx.Node, given: Mapping[str, Any], **options: Any) -> Chai
     return None if head.meta["needs_gradient"] and is_written_after(head, chain.operands["x"]) else chain
 
 
-TAKES_SHIFT = False
-
-
 def _take_image_shift(chain: Chain) -> None:
     """A value for each image and channel that is added to x, as a diffusion model's time embedding is."""
     name, given = call_of(total := chain.operands["x"])
@@ -158,7 +155,7 @@ def start_norm(head: fx.Node) -> Chain | None:
         return None
     if chain:
         chain.take(given, weight="weight", bias="bias")
-    if TAKES_SHIFT and chain and name == "group_norm" and not head.meta["needs_gradient"]:
+    if chain and name == "group_norm" and not head.meta["needs_gradient"]:
         _take_image_shift(chain)
     if chain and name == "batch_norm":
         chain.take(given, running_mean="running_mean", running_variance="running_var")

@@ -21,7 +21,6 @@ from tests.tuner.torch.fusion.models import (
     with_statistics,
     written,
 )
-from tuner.torch.fusion import patterns
 
 WHOLE_NETWORK = [
     "norm relu",
@@ -457,8 +456,7 @@ def test_a_result_of_one_channel_or_pixel_has_pytorchs_strides(channels, device)
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_a_value_for_each_image_and_channel_joins_a_group_norm(layout, device, looked_up, monkeypatch):
-    monkeypatch.setattr(patterns, "TAKES_SHIFT", True)
+def test_a_value_for_each_image_and_channel_joins_a_group_norm(layout, device, looked_up):
     plain = written(lambda self, x, other: F.silu(F.group_norm(x + other, 2, self.bn.weight))).to(device)
     ours, x = fused(plain), torch.randn(SHAPE, device=device).to(memory_format=layout)
     for shape in [(2, 4, 1, 1), (1, 4, 1, 1), (2, 1, 1, 1), SHAPE]:  # one recording serves them all
