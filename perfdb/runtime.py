@@ -90,6 +90,7 @@ class UserRecords:
         self._wait_after_s = self._write_after_s = 0.0
         self._read_wait_s, self._is_prepared, self.unanswered = read_wait_s, False, 0
         self._held_up: list[Entry] = []
+        self._keys_in_state = lru_cache(1024)(lambda device, prefix, *_state: set(self.keys(device, prefix)))
 
     def devices(self) -> list[str]:
         return self._ask(Snapshot.devices, [])
@@ -104,9 +105,17 @@ class UserRecords:
         return entry or _nothing(device, key)
 
     def has_records(self, device: str, key: str) -> bool:
-        """Unlike `lookup`, it builds no entry for a miss."""
-        entry = self._ask(lambda snapshot: snapshot.entry(device, key, False), None, device, key)
-        return bool(entry and entry.ranked_records)
+        """A layer's keys are listed once for each state of the file, so a new size costs no query.
+
+        It can overlook a write that came within the resolution of the file's time stamp.
+        """
+        try:
+            file = os.stat(self.path)
+        except OSError:
+            return False
+        layer = key.partition("-i")[0]  # all that comes before the input's sizes
+        keys = self._keys_in_state(device, layer, file.st_ino, file.st_ctime_ns, self.unanswered)
+        return key in keys and bool(self.lookup(device, key).ranked_records)
 
     def timings(self, device: str, key: str) -> list[Timing]:
         """A problem's records, fastest first."""
