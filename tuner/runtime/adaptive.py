@@ -42,11 +42,14 @@ DECAY = 0.9  # of a problem's count of calls in each tick, so that it says how o
 RUNS_PER_SIDE = 4  # a check and three samples
 HOST_S_PER_SIDE = 0.004  # with its share of loading the kernel and of deciding again
 # PyTorch's first call of a problem sets cuDNN up. That mostly takes milliseconds, but it may load or compile
-# kernels. So the budget must have a reserve beside the estimate, which follows what the job has seen.
-FIRST_CALL_S, FIRST_CALL_RESERVE_S = 0.1, 0.5
+# kernels. So beside the usual time, the budget must have a reserve for the worst of the recent ones.
+FIRST_CALL_S, FIRST_RESERVE_S = 0.1, 0.5  # until the job has seen some
 LIBRARY_CALL_S = 0.02  # cuBLASLt loads code for each new GEMM
 PROPOSAL_S = 0.25  # listing a solver's configs, where no child process can do it
-MAX_GAIN = 3.0  # that one result can promise for other problems of its kind
+NARROW_WIN, MAX_GAIN = (
+    0.8,
+    3.0,
+)  # a ratio of times, and the most that one result can promise for other problems of its kind
 NEXT_ROUND_S = 10.0  # from the second round to the third. Each later wait is about twice the last
 # An earlier job's result is trusted, but one bad moment must not last: a long job measures it again.
 TRUSTED_S, MAX_AGE_S = 600.0, 7 * 86400
@@ -90,7 +93,7 @@ class Scheduler:
         self.clock_s = self.spent_s = 0.0  # how long the job has been making calls, and measuring
         self.excused_s = 0.0  # time within measurements that the job would have spent anyway
         self._served, self._active_at_s = 0, math.inf
-        self._first_call_s = FIRST_CALL_S
+        self._first_call_s, self._reserve_s = FIRST_CALL_S, FIRST_RESERVE_S
         self.pytorch_has_run: Memo[bool] = Memo(table.MAX_ENTRIES)  # by key. A first call sets cuDNN up
         # By `_kind`. Each starts with a hopeful one, so that every kind gets its turn.
         self._gains: dict[Hashable, list[float]] = defaultdict(lambda: [1.0])
@@ -163,7 +166,7 @@ class Scheduler:
         promised_s = sum(self._cost_s(candidate) for candidate in due if candidate.is_armed)
         for candidate in (candidate for candidate in due if candidate.configs and not candidate.is_armed):
             if all(build.done() for build in candidate.builds):
-                needed_s = self._cost_s(candidate) + FIRST_CALL_RESERVE_S * self._is_new_to_pytorch(candidate)
+                needed_s = self._cost_s(candidate) + self._reserve_s * self._is_new_to_pytorch(candidate)
                 if promised_s + needed_s > left_s or promised_s > MAX_SECONDS_PER_TICK:
                     break  # cheaper ones must not use up what it is waiting for
                 promised_s += self._cost_s(candidate)
@@ -259,12 +262,16 @@ class Scheduler:
         if configs and (measurement := run(configs)):
             if self._is_new_to_pytorch(candidate):
                 self.pytorch_has_run.remember(call.problem.key, True)
-                self._first_call_s = (self._first_call_s + measurement.first_call_s) / 2
-                # Where PyTorch's kernel serves from now on, the job's next call would have set it up.
-                if all(measurement.pytorch_us < (time_us or math.inf) for time_us in measurement.times_us):
-                    self.excused_s += measurement.first_call_s
+                self._note_first_call(measurement)
             self._keep(candidate, configs, measurement)
             _expire(candidate)
+
+    def _note_first_call(self, measurement: Measurement) -> None:
+        """Where PyTorch's kernel serves from now on, the job's next call would have set it up anyway."""
+        has_won = all(measurement.pytorch_us < (time_us or math.inf) for time_us in measurement.times_us)
+        self.excused_s += measurement.first_call_s * has_won
+        self._first_call_s = (self._first_call_s + measurement.first_call_s) / 2
+        self._reserve_s = max(DECAY * self._reserve_s, measurement.first_call_s * (not has_won))
 
     def _keep(self, candidate: Candidate, configs: Sequence[Solution], measurement: Measurement) -> None:
         problem, device, settings = candidate.call.problem, candidate.call.device, candidate.settings
@@ -299,14 +306,16 @@ def _store(db: Path, device_name: str, key: str, trials: Sequence[Trial], pytorc
 
 
 def _kind(candidate: Candidate) -> Hashable:
-    return candidate.call.problem.operation, candidate.call.problem.direction
+    problem, best = candidate.call.problem, candidate.best
+    return problem.operation, problem.direction, best.solver if best else None
 
 
 def _gain(candidate: Candidate, first_round: Measurement) -> float:
-    """What changing sides saves, as a multiple of the faster side's time. Staying saves nothing."""
+    """How much longer the serving side took than the other. A narrow win counts a little, as a sign that
+    others of its kind may lose."""
     ours_us, pytorch_us = first_round.times_us[0] or math.inf, first_round.pytorch_us
-    served_us = ours_us if candidate.is_ours else pytorch_us
-    return min(served_us / min(ours_us, pytorch_us) - 1, MAX_GAIN)
+    ratio = ours_us / pytorch_us if candidate.is_ours else pytorch_us / ours_us
+    return min(max(0, ratio - NARROW_WIN), MAX_GAIN)
 
 
 def _key(call: Call, settings: Settings) -> Hashable:

@@ -140,6 +140,7 @@ def _new_entry(invocation: Invocation, settings: Settings, **known: Any) -> Entr
                 part.is_capturing(),
                 part.is_deterministic,
                 part.is_companion,
+                part.problem.key in scheduler.pytorch_has_run,
                 compiled=part.compiled_kernels(settings),
                 other_sizes=sizes.chosen.get(layer, ()),
                 can_search=True,

@@ -43,6 +43,7 @@ class Facts(NamedTuple):
     is_capturing: bool = False  # a CUDA graph will repeat whatever runs now
     is_deterministic: bool = False
     is_companion: bool = False  # see `_for_companion`
+    has_pytorch_run: bool = False  # this very problem, in this process
     is_hot: bool = False
     is_short_of_memory: bool = False  # a workspace did not fit, and `settings` has a lower limit for it
     compiled: Container[Kernel] | None = None  # None where the caller can wait for the compiler
@@ -197,7 +198,7 @@ def _why_pytorch_is_faster(best: Solution, facts: Facts) -> str | None:
     if not _has_choice(facts):
         return None
     # The warm-up before this capture ran on ours. cuDNN may time itself on a first call, which would fail.
-    if facts.is_capturing and any(_ready(problem, device, facts, NEAR_RATIO)):
+    if facts.is_capturing and not facts.has_pytorch_run and any(_ready(problem, device, facts, NEAR_RATIO)):
         return None
     if best.time_us and best.pytorch_us and best.pytorch_us < best.time_us:
         return f"PyTorch measured {best.pytorch_us:.1f} us against {best.time_us:.1f}"

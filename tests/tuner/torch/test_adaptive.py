@@ -160,6 +160,15 @@ def test_a_slow_kernel_loses(times_us, winner, job, plant, served):
     assert (row.pytorch_us, row.convtune_us) == (PYTORCH_US, times_us[1])
 
 
+def test_a_graph_capture_keeps_what_was_measured(job, plant, served, monkeypatch):
+    plant(Planted("slow", 5, [300]))
+    monkeypatch.setattr(records, "ships_records_for", lambda device: True)
+    job(convolve, 6)
+    monkeypatch.setattr(call.Call, "is_capturing", lambda _: True)
+    adaptive._expire(*scheduler.candidates.values())
+    assert served()["slow"] and serving(convolve, served) == {"pytorch"}
+
+
 def test_a_long_job_tries_more_configs(job, plant):
     plant(Planted("only", 5, [90, 80, 20, 70]))
     job(convolve, 6)
