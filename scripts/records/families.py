@@ -1,11 +1,9 @@
 """Kinds of layer that the suites and networks lack. Most are in bf16, and in PyTorch's default layout."""
 
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
 from scripts.records.norms import fused_norms, plain_norms
-from solvers.buffers import DIRECTIONS
 from solvers.problem import Problem
 
 
@@ -49,19 +47,10 @@ def decoders() -> Iterator[Problem]:
     yield _layer(1, 256, 128, (512, 512), (1, 1))
 
 
-def wide_fp32() -> Iterator[Problem]:
-    """Wide 3x3 layers in exact fp32, where Winograd wins."""
-    shapes = (16, 256, 48), (32, 384, 24), (64, 640, 12)
-    for (n, channels, side), direction, is_last in itertools.product(shapes, DIRECTIONS, (False, True)):
-        kind = {"dtype": "fp32", "direction": direction, "channels_last": is_last}
-        yield _layer(n, channels, channels, (side, side), (3, 3), **kind)
-
-
 FAMILIES = {
     "audio": audio,
     "video": video,
     "decoders": decoders,
-    "wide-fp32": wide_fp32,
     "norms": plain_norms,
     "fused-norms": fused_norms,
 }
