@@ -9,6 +9,7 @@ from solvers.device import Device
 from solvers.direct.solver import Direct
 from solvers.fir.solver import Fir
 from solvers.gemm_rewrite.solver import GemmRewrite
+from solvers.igemm.lines import LinesGradient
 from solvers.igemm.solver import implicit_gemm_solvers
 from solvers.norms.bias import BiasGradient
 from solvers.norms.cpu import NumpyNorm
@@ -33,6 +34,7 @@ def all_solvers() -> dict[str, Solver]:
         GemmRewrite(),
         Im2colGemm(),
         *implicit_gemm_solvers(),
+        LinesGradient(),
         HopperWinograd(),
         Winograd(),
         NumpyNorm(),

@@ -10,8 +10,10 @@ Regret is how much slower a problem's cheapest trial was than its fastest.
 import argparse
 import json
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from scipy.optimize import least_squares
@@ -19,26 +21,35 @@ from scipy.optimize import least_squares
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
 from perfdb import Record, Trial, UserRecords
-from solvers import Problem
 from solvers.device import NAMED_DEVICES
 from solvers.igemm import cost
-from solvers.igemm.solver import implicit_gemm_solvers
-from solvers.igemm.tiling import Tiling
+from solvers.igemm.line_tiles import LineTiling
+from solvers.igemm.solver import ImplicitGemm
+from solvers.problem import Problem
+from solvers.registry import select
+from solvers.solver import Config, Solver
 from tuner.select.defaults import completed
 from tuner.select.records import SHIPPED
 
 DEVICE = NAMED_DEVICES["h100"]
-SOLVERS = {solver.name: solver for solver in implicit_gemm_solvers()}
+SOLVERS = {solver.name: solver for solver in select("igemm")}
 ABSOLUTE_WEIGHT = 0.5  # of a problem's common error, beside that of the errors which misrank its configs
 ANCHOR_WEIGHT = 0.6  # keeps a constant in place where few trials speak of it, or only winners
 
-Timed = list[tuple[Tiling, float]]
+Cost = Callable[[cost.Fit], float]
+Timed = list[tuple[Cost, float]]
 
 
-def timed_tilings(key: str, rows: Iterable[Record | Trial]) -> Timed:
+def cost_of(solver: Solver, problem: Any, config: Config) -> Cost:
+    if isinstance(solver, ImplicitGemm):
+        return partial(cost.cost_us, solver.tiling(problem, DEVICE, config))
+    return LineTiling(problem, DEVICE, config).cost_us
+
+
+def timed_costs(key: str, rows: Iterable[Record | Trial]) -> Timed:
     problem = Problem.from_key(key)
     return [
-        (solver.tiling(problem, DEVICE, row.config), row.time_us)
+        (cost_of(solver, problem, row.config), row.time_us)
         for row in map(completed, rows)
         if row.time_us and (solver := SOLVERS.get(row.solver)) and solver.accepts(problem, DEVICE, row.config)
     ]
@@ -46,12 +57,12 @@ def timed_tilings(key: str, rows: Iterable[Record | Trial]) -> Timed:
 
 def read_times(databases: list[Path], with_shipped: bool) -> list[Timed]:
     problems = [
-        timed_tilings(key, store.lookup(DEVICE.name, key, trials=True).trials)
+        timed_costs(key, store.lookup(DEVICE.name, key, trials=True).trials)
         for store in map(UserRecords, databases)
         for key in store.keys(DEVICE.name)
     ]
     for key in SHIPPED.keys(DEVICE.name) if with_shipped else ():
-        problems.append(timed_tilings(key, SHIPPED.lookup(DEVICE.name, key).records))
+        problems.append(timed_costs(key, SHIPPED.lookup(DEVICE.name, key).records))
     return [timed for timed in problems if timed]
 
 
@@ -59,16 +70,16 @@ def residuals(problems: list[Timed], fit: cost.Fit) -> np.ndarray:
     parts = []
     for timed in problems:
         times_us = np.array([time_us for _, time_us in timed])
-        errors = np.log([cost.cost_us(tiling, fit) for tiling, _ in timed] / times_us)
+        errors = np.log([cost_us(fit) for cost_us, _ in timed] / times_us)
         weights = np.sqrt(times_us.min() / times_us)
         parts.append(weights * (errors - (1 - ABSOLUTE_WEIGHT) * np.average(errors, weights=weights)))
     return np.concatenate(parts)
 
 
 def describe(problems: list[Timed], fit: cost.Fit) -> str:
-    picks = [min(timed, key=lambda pair: cost.cost_us(pair[0], fit)) for timed in problems]
+    picks = [min(timed, key=lambda pair: pair[0](fit)) for timed in problems]
     regrets = [pick[1] / min(t for _, t in timed) - 1 for pick, timed in zip(picks, problems, strict=True)]
-    errors = [abs(np.log(cost.cost_us(tiling, fit) / time_us)) for tiling, time_us in picks]
+    errors = [abs(np.log(cost_us(fit) / time_us)) for cost_us, time_us in picks]
     return f"mean regret {np.mean(regrets):.1%}, worst {max(regrets):.0%}, mean error {np.mean(errors):.1%}"
 
 

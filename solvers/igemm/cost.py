@@ -12,7 +12,7 @@ from types import SimpleNamespace
 from solvers.dtypes import ELEMENT_BYTES
 from solvers.igemm.patches import store_run
 from solvers.igemm.tiles import MAX_NARROW_COLUMNS
-from solvers.igemm.tiling import MULTICAST_A, MULTICAST_B, Tiling
+from solvers.igemm.tiling import MULTICAST_A, MULTICAST_B, Tiling, line_bytes
 from solvers.plan import ceil_div, round_up
 
 Fit = SimpleNamespace
@@ -22,7 +22,7 @@ TRANSPOSING_WARPS, BATCH_LOADS = 3, 128  # as in slabs.cuh
 L1_SPARE_BYTES = 24 * 1024  # that L1 keeps when a block takes all the shared memory it can
 
 
-def _soft_max(fit: Fit, *times_us: float) -> float:
+def soft_max(fit: Fit, *times_us: float) -> float:
     """Limits that are close get in each other's way."""
     sharpness = fit.sharpness
     return sum([time_us**sharpness for time_us in times_us]) ** (1 / sharpness)
@@ -47,6 +47,8 @@ def _load_us(tiling: Tiling, fit: Fit) -> float:
             continue  # see `_transposing_us`
         elif tensor.word_bytes and not tensor.planar:
             time_ns += size_bytes / tensor.word_bytes * fit.window_word_ns + fit.window_step_ns
+        elif tensor is gemm.b and gemm.transposes_b:
+            time_ns += size_bytes / tensor.word_bytes * fit.transposed_word_ns
         elif tensor.word_bytes:
             time_ns += size_bytes / tensor.word_bytes * (fit.word_ns + fit.odd_word_ns * gemm.has_odd_planes)
         else:  # TMA's time goes by rows and boxes, and it is slow over a row that it must fill up
@@ -110,7 +112,7 @@ def _step_us(tiling: Tiling, fit: Fit) -> float:
         a_share = min(1, gemm.problem.elements("x") / (gemm.problem.n * gemm.plane * gemm.a_channels))
         fetched_bytes -= a_bytes * (1 - a_share) * min(grid.tiles, device.sm_count)
     word_bytes = a_bytes * a_share * bool(gemm.a.word_bytes) + b_bytes * bool(gemm.b.word_bytes)
-    return _soft_max(
+    return soft_max(
         fit,
         _tensor_us(tiling, fit, mmas, columns),
         (read_bytes + a_bytes + b_bytes) * fit.shared_us_per_mb / 1e6,
@@ -130,7 +132,9 @@ def _store_us(tiling: Tiling, fit: Fit) -> float:
         has_halo = gemm.shared_taps > 1 or gemm.slab
         run = gemm.positions[2] | gemm.axes[2].positions if has_halo else gemm.plane
         vector = min(vector, run & -run)  # the greatest power of two that divides it
-        if gemm.axes[2].phase_stride > 1 and not epilogue.interleaves:
+        if gemm.tile_phases > 1:
+            vector = math.gcd(16 // epilogue.stored_bytes, gemm.problem.input[2])
+        elif gemm.axes[2].phase_stride > 1 and not epilogue.interleaves:
             vector, store_ns = 1, store_ns + fit.scattered_store_ns
     if gemm.patch:  # whose lines may be too short to fill a sector of 32 bytes
         vector = math.gcd(vector, store_run(gemm.problem, gemm.patch))
@@ -144,7 +148,8 @@ def _store_us(tiling: Tiling, fit: Fit) -> float:
         stores_us += fit.exchange_us + fit.inbox_barrier_us * (not tiling.pipeline.inbox_bytes)
         warps = round_up(4 * tiling.tile.warpgroups, tiling.grid.cluster_splits)
         stores_us += warps * tiling.tile.accumulators * 128 * fit.exchange_us_per_mb / 1e6
-    return fit.tile_us + epilogue.chunks / epilogue.staged_chunks**0.5 * chunk_us + stores_us
+    stores_us += epilogue.chunks / epilogue.staged_chunks**0.5 * chunk_us
+    return fit.tile_us + gemm.tile_phases * stores_us
 
 
 def _passes_us(tiling: Tiling, fit: Fit, result_bytes: int) -> float:
@@ -163,6 +168,18 @@ def _passes_us(tiling: Tiling, fit: Fit, result_bytes: int) -> float:
     return time_us + moved_bytes / tiling.device.bytes_per_us
 
 
+def _paired_lines_us(tiling: Tiling, fit: Fit, result_bytes: int) -> float:
+    """Paired phases store every second line of dx, and L2 is slow over the sectors that two lines share."""
+    gemm = tiling.gemm
+    if gemm.tile_phases == 1 or gemm.axes[1].phase_stride == 1:
+        return 0
+    shared_sectors = result_bytes / line_bytes(gemm) * (1 - math.gcd(line_bytes(gemm), 32) / 32)
+    gaps_us = (
+        result_bytes * fit.gapped_write_share * bool(line_bytes(gemm) % 128) / tiling.device.bytes_per_us
+    )
+    return shared_sectors * fit.shared_sector_ns / 1e3 + gaps_us
+
+
 def cost_us(tiling: Tiling, fit: Fit = FIT) -> float:
     gemm, device, _, grid, epilogue, pipeline = tiling
     problem, a, b = gemm.problem, gemm.a, gemm.b
@@ -178,13 +195,14 @@ def cost_us(tiling: Tiling, fit: Fit = FIT) -> float:
         store_us += fit.block_start_us
     busy_us = loop_us + sm_tiles * store_us
     if pipeline.pingpong or pipeline.blocks_per_sm > 1:  # one tile's stores hide behind another's loop
-        busy_us = _soft_max(fit, loop_us + store_us, (sm_tiles - 1) * (busy_us / sm_tiles) / 2)
+        busy_us = soft_max(fit, loop_us + store_us, (sm_tiles - 1) * (busy_us / sm_tiles) / 2)
     result_bytes = gemm.result_elements * ELEMENT_BYTES[problem.result_dtype]
     viewed_bytes = (a.images * a.plane * a.channels + b.images * b.plane * b.channels) * problem.element_bytes
     read_bytes = min(viewed_bytes + problem.residual * result_bytes, problem.total_bytes - result_bytes)
     written_bytes = result_bytes * (gemm.busy_phases / gemm.phases if epilogue.interleaves else 1)
     memory_us = (read_bytes * fit.read_share + written_bytes * fit.write_share) / device.bytes_per_us
+    memory_us += _paired_lines_us(tiling, fit, result_bytes)
     memory_us += fit.tail_share * (store_us + loop_us / max(1.0, steps))  # in which memory idles
     start_us = fit.launch_us + fit.cluster_us * bool(grid.multicast)
     start_us += fit.first_slab_us * gemm.transposes_a
-    return start_us + _soft_max(fit, busy_us, memory_us) + _passes_us(tiling, fit, result_bytes)
+    return start_us + soft_max(fit, busy_us, memory_us) + _passes_us(tiling, fit, result_bytes)

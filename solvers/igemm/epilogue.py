@@ -53,5 +53,6 @@ def epilogue_of(gemm: Gemm, tile: Tile, splits: int, interleaves: bool) -> Epilo
     if is_fused:
         channel_bytes = 8 if has_channel_terms(problem) else 4 * problem.bias
         table_bytes += channel_bytes * (rows if tile.swapped else tile.n)
+    staging_bytes = (staged + (gemm.tile_phases - 1) * chunks) * chunk_bytes
     work = reduces, interleaves, stores_sums, is_fused, stages_residual
-    return Epilogue(*work, stored_bytes, a_is_inner, chunks, staged, staged * chunk_bytes, table_bytes)
+    return Epilogue(*work, stored_bytes, a_is_inner, chunks, staged, staging_bytes, table_bytes)

@@ -13,7 +13,7 @@ from solvers.igemm.packing import Packer, PackJob
 from solvers.igemm.patches import DEPTH_TO_SPACE, Patch, patch_of, patch_weights
 from solvers.igemm.stems import Fold, fold_of, folded_weights, folded_x
 from solvers.igemm.tensors import Tensor, access
-from solvers.igemm.v4r1 import backward_axes, reads_dy_in_vectors
+from solvers.igemm.v4r1 import PAIRED_PHASES, backward_axes, reads_dy_in_vectors
 from solvers.igemm.windows import Window, gathered_x, window_of, window_weights
 from solvers.ops.conv import Conv
 from solvers.plan import round_up
@@ -51,6 +51,7 @@ class Gemm(NamedTuple):
     max_taps: int = 1  # of one
     phases: int = 1
     shared_taps: int = 1  # along the width, that read one load of A
+    tile_phases: int = 1  # along the width, that one tile takes and stores together
 
     @property
     def gemm_count(self) -> int:
@@ -84,6 +85,12 @@ class Gemm(NamedTuple):
         return bool(self.slab and self.slab.transposed_pixels)
 
     @property
+    def transposes_b(self) -> bool:
+        """Whether a channels-last dy is made K-major as its words are copied."""
+        is_channels_last = self.b.channel_stride == 1 and not self.a.planar
+        return self.problem.tf32 and self.b.word_bytes > 0 and is_channels_last
+
+    @property
     def has_odd_planes(self) -> bool:
         """Whether planes that are copied in words end within one."""
         return self.word_bytes > 0 and not self.window and self.plane * self.problem.element_bytes % 4 > 0
@@ -99,6 +106,12 @@ class Gemm(NamedTuple):
     def may_interleave(self) -> bool:
         """Whether phases would scatter their stores, so that a second pass may do better."""
         return self.phases > 1 and not self.result_is_channels_last
+
+    @property
+    def may_pair_phases(self) -> bool:
+        """With empty phases the second pass has little to read, and measures faster."""
+        has_pairs = self.axes[2].phase_stride == len(self.axes[2].phases) == 2
+        return has_pairs and self.may_interleave and self.busy_phases == self.phases
 
 
 def shareable_taps(problem: Conv) -> int:
@@ -282,4 +295,4 @@ def lower(problem: Conv, config: Config, skips_zero_blocks: bool = False) -> Gem
     if taps > 1:
         positions = gemm.positions if slab_axes else _halo_positions(problem, gemm.axes, 1)
         gemm = gemm._replace(shared_taps=taps, positions=positions)
-    return gemm
+    return gemm._replace(tile_phases=2) if config["interleave"] == PAIRED_PHASES else gemm

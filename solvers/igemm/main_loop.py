@@ -8,10 +8,11 @@ from solvers.device import Device
 from solvers.igemm.axes import Axes
 from solvers.igemm.gemm import Gemm, lower
 from solvers.igemm.output import Output, compiled_store_vector, output_of, output_param
-from solvers.igemm.passes import interleave_launch, pack_launch, reduce_launch
+from solvers.igemm.passes import interleave_launch, pack_launch, partials_of, reduce_launch
 from solvers.igemm.patches import DEPTH_TO_SPACE
 from solvers.igemm.tensors import Tensor, access
 from solvers.igemm.tiling import Tiling
+from solvers.igemm.v4r1 import PAIRED_PHASES
 from solvers.ops.conv import Conv
 from solvers.plan import Launch, Plan, activation_code, ceil_div, has_channel_terms
 from solvers.problem import MAX_SIZE
@@ -26,7 +27,7 @@ PARAMETERS = {
     "depth_bytes": (32, 64, 128),
     "shares_taps": (0, 1),
     "split_fill_percent": (0, 25, 50, 100, 200, 300),
-    "interleave": (0, 1, DEPTH_TO_SPACE),
+    "interleave": (0, 1, PAIRED_PHASES, DEPTH_TO_SPACE),
 }
 
 
@@ -72,7 +73,10 @@ class MainLoop(ABC):
         steps.append(self.launch(tiling, _choices(tiling, params["output"]["store_vector"]), params))
         if not epilogue.has_second_pass:
             return Plan(tuple(steps), gemm.packed_bytes)
-        steps.append((reduce_launch if epilogue.reduces else interleave_launch)(tiling, output))
+        if epilogue.reduces:
+            steps.append(reduce_launch(gemm.problem, tiling.device, partials_of(tiling, output)))
+        else:
+            steps.append(interleave_launch(tiling, output))
         output_bytes = tiling.grid.splits * output.split_stride * epilogue.stored_bytes
         return Plan(tuple(steps), gemm.packed_bytes + output_bytes)
 
@@ -143,10 +147,11 @@ def _schedule_params(tiling: Tiling, output: Output) -> dict[str, Any]:
     for index, axis in enumerate(gemm.axes):
         starts, stride = output.phases[index] if output.phases else {}, (height * width, width, 1)[index]
         tap_step = axis.tap_step * stride if axis.max_taps > 1 else 0
-        place = {"first_phase": len(entries), "phases": len(starts) or 1}
+        together = gemm.tile_phases if index == 2 else 1
+        place = {"first_phase": len(entries), "phases": len(starts) // together or 1}
         axes.append({"tap_step": tap_step, "dilation": axis.dilation, **place})
         # The longest phases go first, so that the short ones fill the last wave.
-        for phase in sorted(starts, key=lambda phase: -phase.taps):
+        for phase in starts if together > 1 else sorted(starts, key=lambda phase: -phase.taps):
             taps = phase.taps // (gemm.shared_taps if index == 2 else 1)
             shortfall = 0 if tiling.epilogue.interleaves else axis.positions - phase.positions
             first = {"first_tap": phase.first_tap * stride, "first_offset": phase.first_offset - axis.lower}
@@ -194,6 +199,7 @@ def _choices(tiling: Tiling, store_vector: int) -> dict[str, int]:
         "store_vector": compiled_store_vector(tiling, store_vector),
         "stage_bytes": tile.stage_bytes,
         "fixed_shared_bytes": pipeline.fixed_bytes,
+        "tile_phases": gemm.tile_phases,
         "stores_sums": epilogue.stores_sums,
         "bias": epilogue.is_fused and gemm.problem.bias and not has_channel_terms(gemm.problem),
         "residual": epilogue.stages_residual,

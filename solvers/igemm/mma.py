@@ -63,7 +63,8 @@ class MmaLoop(MainLoop):
         warpgroups = tile.warpgroups * tile.block_tiles
         stages, is_persistent = config["stages"], bool(config["persistent"])
         # The result is staged over the stages that are not in use by then, as igemm_mma.cu lays them out.
-        busy_stages = stages if epilogue.stages_residual else (stages - 1) * is_persistent
+        is_staged_early = epilogue.stages_residual or gemm.tile_phases > 1
+        busy_stages = stages if is_staged_early else (stages - 1) * is_persistent
         staging_end = busy_stages * tile.stage_bytes + warpgroups * epilogue.staging_bytes
         shared_bytes = max(stages * tile.stage_bytes, staging_end) + warpgroups * epilogue.table_bytes
         if shared_bytes > device.shared_bytes:

@@ -105,7 +105,7 @@ def weights_modes(tiling: Tiling, output: Output) -> list[Mode]:
 def compiled_store_vector(tiling: Tiling, vector: int) -> int:
     """0 where it runs along the pixels, so that it would change with their number."""
     gemm, epilogue = tiling.gemm, tiling.epilogue
-    is_scattered = gemm.axes[2].phase_stride > 1 and not epilogue.interleaves and vector == 1
+    is_scattered = gemm.axes[2].phase_stride > gemm.tile_phases and not epilogue.interleaves and vector == 1
     return 0 if gemm.patch or (epilogue.a_is_inner and not gemm.is_wgrad and not is_scattered) else vector
 
 
@@ -118,6 +118,8 @@ def _store_vector(tiling: Tiling, output: Output) -> int:
     multiples.append(8 if tiling.tile.n == 16 else 16)  # a chunk has a vector for each of 128 threads
     if gemm.patch:
         return math.gcd(*multiples, store_run(gemm.problem, gemm.patch))
+    if gemm.tile_phases > 1:  # whose vectors stay within a line of dx
+        return math.gcd(*multiples, gemm.problem.input[2])
     multiples += [offset for axis in output.phases for offset in axis.values()]
     a, b = [(limit, stride) for _, limit, stride in output.a_digits], [(gemm.b_channels, output.b_stride)]
     inner, outer = (a, b) if epilogue.a_is_inner else (b, a)
@@ -150,6 +152,7 @@ def output_param(tiling: Tiling, output: Output) -> dict[str, Any]:
         "limits": limits[1:],
         "b_channels": gemm.b_channels,
         "store_vector": _store_vector(tiling, output),
+        "odd_positions": gemm.axes[2].phases[-1].positions,
         "top_stride": strides[0],
         "strides": strides[1:],
         "b_stride": output.b_stride,

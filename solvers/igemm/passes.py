@@ -3,21 +3,21 @@
 import math
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from solvers.device import Device
 from solvers.dtypes import ELEMENT_BYTES
 from solvers.igemm.gemm import Gemm
 from solvers.igemm.output import Output, output_pointer, weights_modes
 from solvers.igemm.packing import PackJob
-from solvers.igemm.tensors import access, coalesce, modes_param, vector_width
+from solvers.igemm.tensors import Mode, access, coalesce, modes_param, vector_width
 from solvers.igemm.tiling import Tiling
 from solvers.igemm.v4r1 import MAX_PHASES
 from solvers.ops.conv import Conv
 from solvers.plan import Kernel, Launch, Pointer, ceil_div, epilogue_params, round_up, type_macros
 
 THREADS = 256
-LINE_SUMS = 32  # in a cache line
+LINE_SUMS, SECTOR_SUMS = 32, 8  # in a cache line, and in one of its sectors
 MAX_THREAD_BYTES = 128  # of interleaved planes
 SM_THREADS = 1024  # that hide memory's latency
 
@@ -84,41 +84,62 @@ def _result_vector(problem: Conv) -> int:
     return max(1, problem.alignment_bytes // ELEMENT_BYTES[problem.result_dtype])
 
 
-def _transposed_channels(gemm: Gemm, block_elements: int, vector: int) -> int:
+class Partials(NamedTuple):
+    """The unrounded sums of each split of K."""
+
+    pointer: Pointer  # to the first split's first
+    splits: int
+    split_stride: int
+    modes: list[Mode]  # where the result's elements, in the order of its memory, are in a split
+    has_taps_outside: bool  # of the channels, while dw has them inside
+
+
+def partials_of(tiling: Tiling, output: Output) -> Partials:
+    gemm = tiling.gemm
+    head = gemm.window.head if gemm.window and gemm.is_wgrad else 0
+    pointer = Pointer("workspace", output_pointer(tiling).offset_bytes + 4 * head)
+    modes = weights_modes(tiling, output) if gemm.is_wgrad else [(gemm.result_elements, 1)]
+    has_taps_outside = gemm.must_rearrange_weights and not (gemm.fold or gemm.window)
+    return Partials(pointer, tiling.grid.splits, output.split_stride, modes, has_taps_outside)
+
+
+def _transposed_channels(problem: Conv, block_elements: int, vector: int) -> int:
     """The channels of a channels-first dw that a block takes with all their taps: whole vectors, or none."""
-    problem = gemm.problem
-    if not gemm.must_rearrange_weights or gemm.fold or gemm.window:
-        return 0
     group_c = problem.c // problem.groups
     counts = range(vector, min(group_c, block_elements // problem.taps) + 1, vector)
     return max([count for count in counts if group_c % count == 0], default=0)
 
 
-def reduce_launch(tiling: Tiling, output: Output) -> Launch:
-    problem, elements, splits = tiling.gemm.problem, tiling.gemm.result_elements, tiling.grid.splits
+def reduce_launch(problem: Conv, device: Device, partials: Partials) -> Launch:
+    elements, (pointer, splits, split_stride, source, has_taps_outside) = (
+        problem.elements(problem.result),
+        partials,
+    )
     channels, channel_stride = problem.shape(problem.result)[1], problem.strides(problem.result)[1]
-    source = weights_modes(tiling, output) if tiling.gemm.is_wgrad else [(elements, 1)]
     vector = math.gcd(elements, 4, _result_vector(problem))
     is_per_channel = problem.bias or problem.scale
     if is_per_channel:
         vector = math.gcd(vector, channels if channel_stride == 1 else channel_stride)
     # Threads share a vector's splits, at least four each, until there are enough to hide memory's latency.
-    filling_lanes = ceil_div(SM_THREADS * tiling.device.sm_count, elements // vector)
+    filling_lanes = ceil_div(SM_THREADS * device.sm_count, elements // vector)
     lanes_log2 = (min(16, ceil_div(splits, 4), filling_lanes) - 1).bit_length()
+    if has_taps_outside:  # but so few that a block still reads whole sectors of every tap
+        least_elements = problem.taps * min(SECTOR_SUMS, channels)
+        lanes_log2 = min(lanes_log2, max(1, THREADS * vector // least_elements).bit_length() - 1)
     block_elements = (THREADS >> lanes_log2) * vector
-    if block_channels := _transposed_channels(tiling.gemm, block_elements, vector):
+    if block_channels := has_taps_outside and _transposed_channels(problem, block_elements, vector):
         taps, (_, channel_step), filters = source
         source = [(block_channels, channel_step), taps, (channels // block_channels, block_channels), filters]
         block_elements = block_channels * problem.taps
-    head = tiling.gemm.window.head if tiling.gemm.window and tiling.gemm.is_wgrad else 0
+    head = pointer.offset_bytes // 4
     is_contiguous = vector_width(source, vector) == vector and head % vector == 0
-    line_run = math.gcd(vector_width(source, LINE_SUMS), output.split_stride, head, block_elements)
+    line_run = math.gcd(vector_width(source, LINE_SUMS), split_stride, head, block_elements)
     choices = {"contiguous": is_contiguous, "channels_are_inner": is_per_channel and channel_stride == 1}
     choices["transposes_taps"] = block_channels > 0
     unroll = 4 if splits > 2 << lanes_log2 else 2
     kernel = kernel_of("reduce", problem, True, max_unroll=4 if is_contiguous else unroll, **choices)
     params = {
-        "partials": Pointer("workspace", output_pointer(tiling).offset_bytes + 4 * head),
+        "partials": pointer,
         "result": Pointer(problem.result),
         "epilogue": epilogue_params(problem),
         "elements": elements,
@@ -128,7 +149,7 @@ def reduce_launch(tiling: Tiling, output: Output) -> Launch:
         "split_unroll": unroll,
         "lanes_log2": lanes_log2,
         "has_whole_lines": line_run == LINE_SUMS,
-        "split_stride": output.split_stride,
+        "split_stride": split_stride,
         "source": modes_param(source),
         "channel_stride": channel_stride,
         "channels": channels,

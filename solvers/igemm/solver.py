@@ -13,7 +13,7 @@ from solvers.igemm.slabs import slab_refusal
 from solvers.igemm.space import all_configs, likely_configs
 from solvers.igemm.tiles import MAX_INDICES, Misfit
 from solvers.igemm.tiling import MAX_FP32_TERMS, Tiling
-from solvers.igemm.v4r1 import MAX_PHASES, has_too_many_phases
+from solvers.igemm.v4r1 import MAX_PHASES, PAIRED_PHASES, has_too_many_phases
 from solvers.igemm.wgmma import WgmmaLoop
 from solvers.igemm.windows import window_refusal
 from solvers.ops.conv import OPTIONAL_FEATURES, Conv
@@ -44,6 +44,8 @@ def _tiling(loop: MainLoop, problem: Conv, device: Device, items: tuple[tuple[st
         if to_space or config["windows"] or config["word_stages"]:
             raise Misfit("slabs rule out depth-to-space, windows and words")
     gemm = loop.lower(problem, config)
+    if config["interleave"] == PAIRED_PHASES and not gemm.may_pair_phases:
+        raise Misfit("pairs need a channels-first dx, a stride of 2 along the width, and no empty phase")
     if reason := loop.load_refusal(gemm):
         raise Misfit(reason)
     return loop.tiling(gemm, device, config)

@@ -12,7 +12,7 @@ from solvers.igemm.slabs import slab_refusal
 from solvers.igemm.stems import fold_of
 from solvers.igemm.tiles import Misfit
 from solvers.igemm.tiling import MIN_SPLIT_STEPS, Tiling
-from solvers.igemm.v4r1 import has_too_many_phases
+from solvers.igemm.v4r1 import PAIRED_PHASES, has_too_many_phases
 from solvers.igemm.windows import window_refusal
 from solvers.ops.conv import Conv
 from solvers.plan import round_up
@@ -22,7 +22,7 @@ PATCH_CHANNELS, PATCH_STRIDE = 32, 8  # depth-to-space is tried with fewer chann
 NARROW_CHANNELS = 64
 
 
-def _least_padding(sizes: tuple[int, ...], count: int) -> list[int]:
+def least_padding(sizes: tuple[int, ...], count: int) -> list[int]:
     """The sizes that pad `count` little more than the best of them."""
     least = min(round_up(count, size) for size in sizes)
     return [size for size in sizes if round_up(count, size) <= MAX_PADDING * least]
@@ -38,7 +38,7 @@ def _tile_ks_bytes(gemm: Gemm, choices: tuple[int, ...]) -> list[int]:
     if gemm.is_wgrad and not gemm.pads_planes:
         return [choices[-1]]
     summed = gemm.plane if gemm.is_wgrad else max(gemm.a_channels, gemm.a.gemm_channels)
-    return _least_padding(choices, summed * problem.element_bytes)[-2:]
+    return least_padding(choices, summed * problem.element_bytes)[-2:]
 
 
 def _tile_shapes(loop: MainLoop, gemm: Gemm, swapped: int) -> list[tuple[int, int]]:
@@ -47,12 +47,12 @@ def _tile_shapes(loop: MainLoop, gemm: Gemm, swapped: int) -> list[tuple[int, in
     pixels, tile_ns = gemm.problem.n * gemm.plane, loop.parameters["tile_n"]
     counts = gemm.taps * gemm.a_channels if gemm.is_wgrad else pixels, gemm.b_channels
     rows, columns = counts[::-1] if swapped else counts
-    column_sizes = tile_ns if gemm.has_halo_columns else _least_padding(tile_ns, columns)
+    column_sizes = tile_ns if gemm.has_halo_columns else least_padding(tile_ns, columns)
     # Narrow tiles only pay where there is little work to share out: 2^20 results give each SM about one tile
     # of 128 x 64. 48 is three shared taps of 16 channels.
     little_work = pixels * gemm.b_channels <= 2**20 and not gemm.is_wgrad
     min_columns = min(max(column_sizes), 32 if little_work else 48 if gemm.has_halo_columns else 64)
-    row_sizes = _least_padding(loop.parameters["tile_m"], rows)
+    row_sizes = least_padding(loop.parameters["tile_m"], rows)
     return [(m, n) for m in row_sizes for n in column_sizes if n >= min_columns]
 
 
@@ -84,6 +84,8 @@ def _lowerings(loop: MainLoop, problem: Conv, parameters: Parameters) -> Iterato
     first = {name: values[0] for name, values in parameters.items()}
     if not has_too_many_phases(problem):
         yield from _forms(loop, problem, parameters, first)
+        if problem.direction == "bwd-data" and loop.lower(problem, first).may_pair_phases:
+            yield from _forms(loop, problem, parameters, first | {"interleave": PAIRED_PHASES})
     if _suits_patches(problem):
         yield from _forms(loop, problem, parameters, first | {"interleave": DEPTH_TO_SPACE})
     for axes in parameters.get("slab_axes", ())[1:]:
@@ -135,7 +137,7 @@ def likely_configs(loop: MainLoop, problem: Conv, device: Device) -> Iterator[tu
         for m, n, warpgroups, style in loop.likely_tiles + loop.likely_fp8_tiles * (problem.dtype == "fp8"):
             for fill_percent in (100, 0) if (m, n) in shapes else ():
                 config = {**form, "tile_m": m, "tile_n": n, "warpgroups": warpgroups, loop.pipelining: style}
-                config["interleave"] += gemm.may_interleave
+                config["interleave"] = form["interleave"] or int(gemm.may_interleave)
                 config["split_fill_percent"] = fill_percent
                 if tiling := _fitting(loop, gemm, device, config):
                     yield config, tiling
@@ -152,10 +154,10 @@ def likely_configs(loop: MainLoop, problem: Conv, device: Device) -> Iterator[tu
 def all_configs(loop: MainLoop, problem: Conv, device: Device) -> Iterator[tuple[Config, Tiling]]:
     for form, gemm in _lowerings(loop, problem, loop.parameters):
         shapes, styles = _tile_shapes(loop, gemm, form["swapped"]), loop.parameters[loop.pipelining]
-        choices = itertools.product(shapes, (1, 2), styles, range(1 + gemm.may_interleave))
-        for (m, n), warpgroups, style, interleave in choices:
+        interleaves = [form["interleave"]] if form["interleave"] else range(1 + gemm.may_interleave)
+        for (m, n), warpgroups, style, interleave in itertools.product(shapes, (1, 2), styles, interleaves):
             config = {**form, "tile_m": m, "tile_n": n, "warpgroups": warpgroups}
-            config |= {loop.pipelining: style, "interleave": form["interleave"] or interleave}
+            config |= {loop.pipelining: style, "interleave": interleave}
             if base := _fitting(loop, gemm, device, config):
                 yield from _variants(loop, config, base)
 

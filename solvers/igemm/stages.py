@@ -44,8 +44,6 @@ def _slab_count(gemm: Gemm, tile: Tile, grid: TileGrid, blocks_per_sm: int) -> i
         raise Misfit("a slab's steps cannot be split, and it is not multicast")
     if tile.a.box[1] > slabs.MAX_ROWS:
         raise Misfit(f"a slab has at most {slabs.MAX_ROWS} rows")
-    if gemm.transposes_a and blocks_per_sm > 1:
-        raise Misfit("transposing needs the SM's registers for one block")
     return max(2, min(MAX_SLABS, SLAB_RING_BYTES // blocks_per_sm // _slab_bytes(tile)))
 
 

@@ -15,6 +15,8 @@ MULTICAST_NONE, MULTICAST_A, MULTICAST_B = range(3)  # the values of the paramet
 MAX_TENSOR_TERMS, MAX_FP32_TERMS = 65536, 2048
 MIN_SPLIT_STEPS = 2  # a shorter part of K is not worth trying
 BAND_BYTES = 8 << 20  # of A, which every phase then reads from L2
+DRAM_ACCESS_BYTES = 64
+WAVE_PHASES = 11  # in one wave of narrow bands. It is odd, so that a block's tiles go through all phases
 
 
 class TileGrid(NamedTuple):
@@ -82,6 +84,11 @@ def _slots_in_clusters(slots: int, blocks: int) -> int:
     return max(1, slots // blocks) * blocks
 
 
+def line_bytes(gemm: Gemm) -> int:
+    """Of a channels-first x or dx."""
+    return gemm.problem.input[2] * gemm.problem.element_bytes
+
+
 def grid_of(gemm: Gemm, tile: Tile, config: Config, slots: int, multicast: int = MULTICAST_NONE) -> TileGrid:
     box_pixels = tile.k if gemm.is_wgrad else tile.a.atom_width
     plane = round_up(gemm.plane, box_pixels) if gemm.pads_planes else gemm.plane + gemm.has_odd_planes
@@ -91,9 +98,12 @@ def grid_of(gemm: Gemm, tile: Tile, config: Config, slots: int, multicast: int =
         a_indices, phases = gemm.taps * tap_channels, 1
         k_blocks = max_steps = all_steps = ceil_div(pixels, tile.k)
     else:
-        tap_channels, a_indices, phases = 1, pixels, gemm.busy_phases if config["interleave"] else gemm.phases
+        tap_channels, a_indices = 1, pixels
+        phases = gemm.busy_phases if config["interleave"] == 1 else gemm.phases // gemm.tile_phases
         k_blocks = ceil_div(gemm.a_channels, tile.k)
         max_steps, all_steps = (k_blocks * taps // tile.step_taps for taps in (gemm.max_taps, gemm.taps))
+        if gemm.tile_phases > 1:  # whose steps are those of both
+            max_steps = max_steps // gemm.axes[2].max_taps * gemm.axes[2].taps
     if not phases:
         raise Misfit("no phase has taps, so there is nothing to interleave")
     a_tiles = ceil_div(a_indices, tile.a.extent << (multicast == MULTICAST_B))
@@ -102,12 +112,17 @@ def grid_of(gemm: Gemm, tile: Tile, config: Config, slots: int, multicast: int =
     cluster_blocks = 2 if multicast else cluster_splits
     slots = _slots_in_clusters(slots, cluster_blocks)
     row_tiles, bands = b_tiles * gemm.gemm_count * cluster_blocks, 1
-    if phases > 1:  # bands of about BAND_BYTES, but so few that each phase of one has two waves of tiles
+    if phases > 1 and gemm.tile_phases > 1 and line_bytes(gemm) % DRAM_ACCESS_BYTES:
+        # Neighbouring lines of dx share sectors. They must meet in L2, or memory is written twice.
+        bands = ceil_div(a_tiles, max(1, slots // (WAVE_PHASES * row_tiles)))
+    elif phases > 1:  # bands of about BAND_BYTES, but so few that each phase of one has two waves of tiles
         a_bytes = pixels * gemm.a.channels * gemm.problem.element_bytes
         bands = max(1, min(a_bytes // BAND_BYTES, a_tiles * row_tiles // (2 * slots)))
     split_tiles = round_up(a_tiles, bands) * phases * row_tiles
     wanted_splits = slots * config["split_fill_percent"] // 100 // split_tiles
     splits = _splits(gemm, tile, ceil_div(max_steps, cluster_splits), wanted_splits)
+    if gemm.tile_phases > 1 and splits * cluster_splits > 1:
+        raise Misfit("paired phases cannot be split")
     if max(a_indices, pixels, split_tiles * splits) > MAX_INDICES:
         raise Misfit("the padded pixels and the tiles are counted in 32 bits")
     along_k = k_blocks, max_steps, all_steps / phases

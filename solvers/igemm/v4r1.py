@@ -13,6 +13,7 @@ from solvers.ops.conv import Conv
 from solvers.plan import ceil_div
 
 MAX_PHASES = 72  # over the three axes together, which is what the kernels' tables hold
+PAIRED_PHASES = 4  # as a value of the parameter `interleave`. Old records have 3, for a path that is gone
 
 
 def has_too_many_phases(problem: Conv) -> bool:

@@ -76,6 +76,8 @@ def _check_registers(gemm: Gemm, tile: Tile, overlap: int) -> None:
     if tile.warpgroups > 1 and overlap != ALONE:
         raise Misfit("an SM has registers for two consumer warpgroups")
     pingpong = overlap == PINGPONG
+    if gemm.transposes_a and _warpgroups(gemm, tile, pingpong) < 3:
+        raise Misfit("transposing would spill the 128 registers that a block with one consumer starts with")
     columns, partial_sums = _pieces(gemm, tile, pingpong)
     most = _max_accumulators(gemm, tile, pingpong) - partial_sums * columns // 2
     if tile.accumulators > most or (tile.n > MAX_NARROW_COLUMNS and _warpgroups(gemm, tile, pingpong) != 3):
@@ -190,6 +192,7 @@ class WgmmaLoop(MainLoop):
             "word_bytes": (gemm.b.word_bytes if gemm.window else gemm.word_bytes) or 4,
             "window_word_bytes": gemm.a.word_bytes if gemm.window else 0,
             "transposed_pixels": gemm.slab.transposed_pixels if gemm.slab else 0,
+            "b_words_transpose": gemm.transposes_b,
             "odd_planes": gemm.has_odd_planes,
             "wgmma_columns": wgmma_columns,
             "two_partial_sums": partial_sums == 2,

@@ -4,7 +4,7 @@ from solvers.problem import Problem
 from solvers.registry import applicable
 from tuner.contract.cases import Case
 
-POINTWISE, WINDOW = "f1x1-p0x0-s1x1-d1x1", "f3x3-p1x1-s1x1-d1x1"
+POINTWISE, WINDOW, STRIDED = "f1x1-p0x0-s1x1-d1x1", "f3x3-p1x1-s1x1-d1x1", "f3x3-p1x1-s2x2-d1x1"
 PATHS = {
     "planes in 8-byte words": (f"fwd-fp16-NCHW-n3-c72-k24-g1-i14x14-{POINTWISE}", {"WORD_BYTES": 8}),
     "odd planes": (f"bwd-data-bf16-NCHW-n5-c24-k72-g1-i7x7-{POINTWISE}", {"ODD_PLANES": 1}),
@@ -94,6 +94,15 @@ PATHS = {
     "TF32 through registers": (
         f"bwd-weights-fp32-NHWC-n4-c40-k72-g1-i8x8-{WINDOW}-tf32",
         {"A_IN_REGISTERS": 1},
+    ),
+    "TF32 dy transposed by its copies": (
+        f"bwd-weights-fp32-NHWC-n4-c40-k76-g1-i9x7-{WINDOW}-tf32",
+        {"B_WORDS_TRANSPOSE": 1},
+    ),
+    "paired phases": (f"bwd-data-fp16-NCHW-n3-c72-k72-g1-i12x24-{STRIDED}-bias", {"TILE_PHASES": 2}),
+    "paired phases of odd lines": (
+        f"bwd-data-fp32-NCHW-n3-c40-k24-g1-i11x13-{STRIDED}-residual-scale-relu-tf32",
+        {"TILE_PHASES": 2},
     ),
     "slabs of diagonal blocks": (
         f"fwd-fp16-NCHW-n2-c128-k128-g32-i9x10-{WINDOW}",

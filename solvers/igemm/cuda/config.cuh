@@ -35,6 +35,8 @@ constexpr int SHARED_TAPS = CFG_SHARED_TAPS, TAP_DILATION = CFG_TAP_DILATION;
 constexpr int DIAGONAL_BLOCKS = CFG_DIAGONAL_BLOCKS;
 constexpr bool SLABS = CFG_SLABS;  // Hopper: A is not in the stages, but in slabs that serve several steps (slabs.cuh)
 constexpr bool CLUSTER_SPLIT = CFG_CLUSTER_SPLIT;  // Hopper: a cluster's blocks share K (cluster_split.cuh)
+// 2 where a tile takes both phases along the width, one after the other, and stores their pixels together.
+constexpr int TILE_PHASES = CFG_TILE_PHASES;
 
 // Their epilogue.
 // Unrounded sums go to the workspace, for a second kernel to finish: with split-K, with a dw that has to be
@@ -77,6 +79,7 @@ constexpr bool PINGPONG = CFG_PINGPONG;  // two warpgroups take tiles in turn: o
 // Planes that TMA cannot address are copied by cp.async, in words of 4 or 8 bytes (words.cuh).
 constexpr bool A_IN_WORDS = CFG_A_IN_WORDS, B_IN_WORDS = CFG_B_IN_WORDS;
 constexpr int WORD_BYTES = CFG_WORD_BYTES;   // of planes' words only, and 4 if there are none
+constexpr bool B_WORDS_TRANSPOSE = CFG_B_WORDS_TRANSPOSE;  // B is a TF32 dy that is channels last, and no planes
 constexpr bool ODD_PLANES = CFG_ODD_PLANES;  // 16-bit planes of an odd size: every other one is shifted into place
 // Above 0, A_IN_WORDS copies x's windows, not planes, in words of this size: 4, 8 or 16 (windows.cuh).
 constexpr int WINDOW_WORD_BYTES = CFG_WINDOW_WORD_BYTES;
@@ -91,6 +94,21 @@ constexpr bool ALTERNATES = CFG_ALTERNATES;
 #define WGMMA_COLUMNS CFG_WGMMA_COLUMNS           // int: TILE_N / DIAGONAL_BLOCKS, which fp8 may halve to save registers
 #define WGMMA_TRANSPOSE_A CFG_ROWS_MN_MAJOR       // bool: the operand that gives the rows is MN-major
 #define WGMMA_TRANSPOSE_B CFG_COLUMNS_MN_MAJOR    // bool: so is the one that gives the columns
+#endif
+
+#ifdef CFG_LINES  // igemm_lines.cu
+constexpr int LINES = CFG_LINES, PIECE_BYTES = CFG_PIECE_BYTES;  // a step takes so much of so many lines of dy
+// A warpgroup has 64 rows of x, by TILE_CHANNELS of dy at each of COLUMN_TAPS along the height: all of them, or one.
+constexpr int ROW_WARPGROUPS = CFG_ROW_WARPGROUPS, COLUMN_WARPGROUPS = CFG_COLUMN_WARPGROUPS;
+constexpr int TILE_CHANNELS = CFG_TILE_CHANNELS, COLUMN_TAPS = CFG_COLUMN_TAPS;
+// The filter along the width. Registers need constant indices, so it is compiled in.
+constexpr int WIDTH_TAPS = CFG_WIDTH_TAPS, WIDTH_STRIDE = CFG_WIDTH_STRIDE, WIDTH_DILATION = CFG_WIDTH_DILATION;
+constexpr int X_WORD_BYTES = CFG_X_WORD_BYTES, DY_WORD_BYTES = CFG_DY_WORD_BYTES;  // that cp.async copies
+// A row of x is the X_WORDS that hold a piece's windows, which start X_HEAD elements into the first.
+constexpr int X_WORDS = CFG_X_WORDS, X_HEAD = CFG_X_HEAD, X_PITCH_BYTES = CFG_X_PITCH_BYTES;
+#define WGMMA_COLUMNS CFG_WGMMA_COLUMNS  // COLUMN_TAPS * TILE_CHANNELS
+#define WGMMA_TRANSPOSE_A 0
+#define WGMMA_TRANSPOSE_B 0
 #endif
 
 #ifdef CFG_STACKS  // igemm_pack.cu, where a job copies one operand into the workspace.

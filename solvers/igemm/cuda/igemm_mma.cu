@@ -26,10 +26,11 @@ struct Params {
 };
 
 constexpr int WARPGROUPS = BLOCK_TILES * TILE_WARPGROUPS, THREADS = 128 * WARPGROUPS, ACCESS = 16 / sizeof(Element);
-// The result is staged over the spent pipeline, unless a residual needs the room sooner. A persistent block has
-// only the last stage to spare, as it is already filling the others. The tables come last.
+// The result is staged over the spent pipeline, unless a residual or the even phase needs the room sooner. A persistent
+// block has only the last stage to spare, as it is already filling the others. The tables come last.
 constexpr int PIPELINE_BYTES = STAGES * STAGE_BYTES;
-constexpr int STAGING_START = RESIDUAL ? PIPELINE_BYTES : PERSISTENT_BLOCKS ? PIPELINE_BYTES - STAGE_BYTES : 0;
+constexpr int STAGING_START =
+    RESIDUAL || TILE_PHASES > 1 ? PIPELINE_BYTES : PERSISTENT_BLOCKS ? PIPELINE_BYTES - STAGE_BYTES : 0;
 constexpr int STAGING_END = STAGING_START + WARPGROUPS * STAGING_BYTES;
 constexpr int TABLES_START = STAGING_END > PIPELINE_BYTES ? STAGING_END : PIPELINE_BYTES;
 static_assert(STAGE_BYTES == TILES_BYTES, "as the host plans");
@@ -226,6 +227,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, PERSISTENT_BLOCKS) igemm_m
     epilogue.keep_terms(terms);
     Accumulators sums = {};
     multiply(sums, p, pipeline, tile, step, warp_row, first_column);
+    if constexpr (TILE_PHASES > 1) {
+      tile = find_tile(p.schedule, p.phases, number, 1), step = fill_pipeline(p, pipeline, tile);
+      epilogue.keep_even_phase(sums);
+      multiply(sums, p, pipeline, tile, step, warp_row, first_column);
+    }
     // The next tile's operands travel while this one is stored.
     has_next = PERSISTENT_BLOCKS && (number += gridDim.x) < p.schedule.tiles;
     if (has_next) tile = find_tile(p.schedule, p.phases, number), step = fill_pipeline(p, pipeline, tile);

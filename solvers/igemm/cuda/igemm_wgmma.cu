@@ -52,7 +52,7 @@ template <class Total>
 DEVICE void multiply_tf32(Total& sums, u32 a, u32 stage, int first_row) {
   constexpr int GROUPS = TILE_K / MMA_K;
   const u64 columns = descriptor<ColumnTile>(stage);
-  const RowFragments rows(a, first_row + threadIdx.x % 128 / 32 * 16);
+  const Fragments<RowTile, 1, B_WORDS_TRANSPOSE> rows(a, first_row + threadIdx.x % 128 / 32 * 16);
 #pragma unroll
   for (int group = 0; group < GROUPS; ++group) {
     await_products<GROUPS - 1>();  // which frees the registers that this group had in the last step
@@ -68,7 +68,8 @@ DEVICE void multiply_tf32(Total& sums, u32 a, u32 stage, int first_row) {
     }
     begin_products();
 #pragma unroll
-    for (int t = 0; t < ROW_BLOCKS; ++t) wgmma_tf32(sums[t], fragments[t], moved(columns, columns_start(0, 0) + 32 * group), 1);
+    for (int t = 0; t < ROW_BLOCKS; ++t)
+      wgmma_from_registers<float>(sums[t], fragments[t], moved(columns, columns_start(0, 0) + 32 * group));
     commit_products();
   }
   __syncwarp();  // the arrival that frees this stage only orders its own lane's reads
@@ -100,8 +101,8 @@ DEVICE void multiply_exactly(Total& sums, u32 a, u32 stage, int first_row) {
 #pragma unroll
       for (int i = 0; i < ROW_BLOCKS * PRODUCTS; ++i) {
         const int t = i % ROW_BLOCKS, product = i / ROW_BLOCKS;
-        wgmma_tf32(fresh[t], term == 0 ? low[t][product] : high[t][product],
-                   moved(columns, columns_start(tap, term == 1) + 32 * product), term || product);
+        wgmma_from_registers<float>(fresh[t], term == 0 ? low[t][product] : high[t][product],
+                                    moved(columns, columns_start(tap, term == 1) + 32 * product), term || product);
       }
     commit_products();
     await_products<0>();
@@ -163,8 +164,9 @@ DEVICE void consume(const Params& p, Pipeline pipeline, Tile tile, int consumer)
   int number = blockIdx.x, turn = 0;
   u32 piece_parity = consumer == 0;  // the first warpgroup's first turn passes at once
   do {
+    const int odd_steps = TILE_PHASES > 1 ? find_tile(p.schedule, p.phases, number, 1).steps : 0;
     if (PINGPONG && turn % 2 != side) {
-      pipeline.skip(tile.steps);
+      pipeline.skip(tile.steps + odd_steps);
       if (SLABS) slabs.skip_steps(tile.steps);
     } else {
       const auto terms = epilogue.request_terms(tile);
@@ -178,7 +180,12 @@ DEVICE void consume(const Params& p, Pipeline pipeline, Tile tile, int consumer)
       const auto hand_over = [&] {
         if (PINGPONG && elect_one()) arrive(pipeline.turn_barrier(1 - side));
       };
-      if constexpr (!is_same<T, Float8>) {
+      if constexpr (TILE_PHASES > 1) {
+        multiply<T>(sums, pipeline, slabs, tile.steps, first_row, give_back, [] {});
+        epilogue.keep_even_phase(sums);
+        pin_all(sums);
+        multiply<T>(sums, pipeline, slabs, odd_steps, first_row, give_back, hand_over);
+      } else if constexpr (!is_same<T, Float8>) {
         multiply<T>(sums, pipeline, slabs, tile.steps, first_row, give_back, hand_over);
       } else if constexpr (TWO_PARTIAL_SUMS) {
         multiply_ahead(sums, pipeline, tile.steps, first_row, give_back, hand_over);

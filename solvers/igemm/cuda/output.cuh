@@ -19,6 +19,7 @@ struct Output {
   Epilogue epilogue;
   Divisor span, radix_1, radix_2;
   int top_limit, limits[3], b_channels, store_vector;
+  int odd_positions;  // with two TILE_PHASES: those of a line that have an odd pixel too
   i64 top_stride, strides[3], b_stride;
   Divisor a_group, b_group;  // STORES_DIAGONAL: the channels of one group
   Scatter scatter;
@@ -32,6 +33,11 @@ constexpr i64 OUTSIDE = 1ll << 61, GROUP_MARK = 1ll << 48;
 // An offset before the result's start borrows from those bits, but then shows in bit 47.
 constexpr i64 END_MARKS = 0x555ll << 48, DROPPED = ~END_MARKS & -(1ll << 47);
 DEVICE i64 end_marks(int axis, bool first, bool last) { return i64(first + 4 * last) << 48 + 4 * axis; }
+// With two TILE_PHASES, a line's last position may have no odd pixel. Twice this mark drops it.
+constexpr i64 NO_ODD_PIXEL = GROUP_MARK / 2;
+DEVICE i64 in_phase(i64 offset, bool is_odd) {
+  return is_odd ? offset + 1 + (offset & NO_ODD_PIXEL) : offset & ~NO_ODD_PIXEL;
+}
 
 DEVICE bool is_stored(i64 offset) { return DEPTH_TO_SPACE ? !(offset & DROPPED) : u64(offset) < GROUP_MARK; }
 DEVICE i64 unmarked(i64 offset) { return DEPTH_TO_SPACE ? offset & ~END_MARKS : offset; }
@@ -49,6 +55,7 @@ DEVICE i64 a_offset(const Output& output, const Tile& tile, int index) {
     offset += digits[i] * output.strides[i];
     if (DEPTH_TO_SPACE) offset += end_marks(i, digits[i] == 0, digits[i] + 1 == output.limits[i]);
   }
+  if (TILE_PHASES > 1 && digits[2] >= output.odd_positions) offset += NO_ODD_PIXEL;
   if constexpr (STORES_DIAGONAL) {
     const int group = divide(digits[0] * output.radix_2.value + digits[2], output.a_group);
     offset -= group * (GROUP_MARK + output.a_group.value);

@@ -21,9 +21,13 @@ DEVICE void await_operand(bool is_ready) {
 
 template <class Body>
 DEVICE void for_each_step(const Params& p, Pipeline& pipeline, const Tile& tile, Body body) {
-  Step step = Step::first(p.schedule, tile);
 #pragma unroll 1
-  for (int left = tile.steps; left > 0; --left, step.advance(p.schedule, tile), pipeline.advance()) body(step);
+  for (int part = 0; part < TILE_PHASES; ++part) {
+    const Tile phase = part ? find_tile(p.schedule, p.phases, tile.number, part) : tile;
+    Step step = Step::first(p.schedule, phase);
+#pragma unroll 1
+    for (int left = phase.steps; left > 0; --left, step.advance(p.schedule, phase), pipeline.advance()) body(step);
+  }
 }
 
 template <int TARGET>
@@ -98,7 +102,10 @@ DEVICE void copy_words(const Params& p, Pipeline pipeline, Tile tile, int quarte
     for_each_step(p, pipeline, tile, [&](const Step& step) {
       await_barrier(pipeline.empty(), pipeline.parity ^ 1);
       windows.copy(pipeline.tiles(), step);
-      visit_word_boxes(p, pipeline.tiles(), tile, step, [&](const auto& box) { box.copy(quarter); });
+      visit_word_boxes(p, pipeline.tiles(), tile, step, [&](const auto& box) {
+        if constexpr (B_WORDS_TRANSPOSE) box.copy_transposed(quarter);
+        else box.copy(quarter);
+      });
       arrive_once_copied(pipeline.landed());
     });
   } while (next_tile(p, number, tile));

@@ -3,6 +3,7 @@
 // the way that the result does.
 //
 // A residual is copied into the chunks while the main loop runs, and the results then take its place.
+// With two TILE_PHASES, the even pixels wait in chunks of their own, and a store takes from both phases.
 #pragma once
 #include "dispatch.cuh"
 #include "output.cuh"
@@ -15,7 +16,8 @@ constexpr int COLUMN_CHUNKS = (TILE_N + CHUNK_COLUMNS - 1) / CHUNK_COLUMNS, CHUN
 constexpr int CHUNK_INNER = COLUMN_MAJOR ? 64 : CHUNK_COLUMNS, CHUNK_LINES = COLUMN_MAJOR ? CHUNK_COLUMNS : 64;
 // The padding spreads a warp's writes over the banks.
 constexpr int PITCH_BYTES = CHUNK_INNER * sizeof(Stored) + (sizeof(Stored) == 4 && !COLUMN_MAJOR ? 32 : 16);
-constexpr int CHUNK_BYTES = CHUNK_LINES * PITCH_BYTES, STAGED_CHUNKS = STAGING_BYTES / CHUNK_BYTES;
+constexpr int CHUNK_BYTES = CHUNK_LINES * PITCH_BYTES;
+constexpr int STAGED_CHUNKS = STAGING_BYTES / CHUNK_BYTES - (TILE_PHASES - 1) * CHUNKS;
 // At most 16 bytes, and a chunk has a vector for each of 128 threads.
 constexpr int WIDEST_STORE = (sizeof(Stored) == 1 && TILE_N == 16 ? 8 : 16) / sizeof(Stored);
 // stmatrix moves 16-bit values, so bytes go in pairs. That shuffles the 16 bytes of each line of a 16 x 16 block,
@@ -41,22 +43,28 @@ struct TileEpilogue {
   DEVICE Sum* biases() const { return reinterpret_cast<Sum*>(table + TABLE_ENTRIES); }
   DEVICE ChannelTerms* terms() const { return reinterpret_cast<ChannelTerms*>(table + TABLE_ENTRIES); }
 
+  DEVICE char* chunk_of(u32 number, bool is_even_phase) const {
+    return staging + (TILE_PHASES > 1 && is_even_phase ? STAGED_CHUNKS + number : number % STAGED_CHUNKS) * CHUNK_BYTES;
+  }
+
   // Calls `load(staged, offset)` on this thread's vectors of a chunk, a batch at a time, and then
   // `store(staged, offset, loaded)` on that batch. So a batch's loads are in flight together.
   template <int VECTOR, int MAX_IN_BATCH, class Load, class Store>
   DEVICE void move_chunk(u32 number, Load load, Store store) const {
     using StoredVector = Moved<VECTOR>;
     // A thread keeps its place in a line and goes from line to line, or with STORES_ACROSS_LINES the other way round.
-    constexpr int LANES = STORES_ACROSS_LINES ? 128 / CHUNK_LINES : CHUNK_INNER / VECTOR;
-    constexpr int TURNS = CHUNK_LINES * CHUNK_INNER / VECTOR / 128;
+    constexpr int LANES = STORES_ACROSS_LINES ? 128 / CHUNK_LINES : TILE_PHASES * CHUNK_INNER / VECTOR;
+    constexpr int TURNS = TILE_PHASES * CHUNK_LINES * CHUNK_INNER / VECTOR / 128;
     constexpr int STEP = STORES_ACROSS_LINES ? LANES * VECTOR : 128 / LANES;
     constexpr int STEP_BYTES = STEP * (STORES_ACROSS_LINES ? sizeof(Stored) : PITCH_BYTES);
     constexpr int BATCH = TURNS < MAX_IN_BATCH ? TURNS : MAX_IN_BATCH;
     const int row = number / COLUMN_CHUNKS * 64, column = WARPGROUP_ROWS + number % COLUMN_CHUNKS * CHUNK_COLUMNS;
-    const int inner = threadIdx.x % LANES * VECTOR, line = threadIdx.x % 128 / LANES;
+    const int inner = threadIdx.x % LANES * VECTOR / TILE_PHASES, line = threadIdx.x % 128 / LANES;
+    const bool is_odd = threadIdx.x * VECTOR % TILE_PHASES;
     const int inner_entry = (COLUMN_MAJOR ? row : column) + inner, line_entry = (COLUMN_MAJOR ? column : row) + line;
-    const i64 kept_offset = table[STORES_ACROSS_LINES ? line_entry : inner_entry];
-    char* const own = staging + number % STAGED_CHUNKS * CHUNK_BYTES + line * PITCH_BYTES + inner * sizeof(Stored);
+    i64 kept_offset = table[STORES_ACROSS_LINES ? line_entry : inner_entry];
+    if (TILE_PHASES > 1) kept_offset = in_phase(kept_offset, is_odd);
+    char* const own = chunk_of(number, !is_odd) + line * PITCH_BYTES + inner * sizeof(Stored);
 #pragma unroll 1
     for (int turn = 0; turn < TURNS; turn += BATCH) {
       const i64* const entries = table + (STORES_ACROSS_LINES ? inner_entry : line_entry) + turn * STEP;
@@ -104,14 +112,29 @@ struct TileEpilogue {
   }
 
   template <int VECTOR>
+  static DEVICE Vector<Stored, VECTOR> interleaved(const void* even, int to_odd_bytes) {
+    Vector<Stored, VECTOR> pixels;
+#pragma unroll
+    for (int phase = 0; phase < 2; ++phase) {
+      const char* const from = static_cast<const char*>(even) + phase * to_odd_bytes;
+      const auto half = load_vector<Stored, VECTOR / 2>(reinterpret_cast<const Stored*>(from));
+#pragma unroll
+      for (int i = 0; i < VECTOR / 2; ++i) pixels.values[2 * i + phase] = half.values[i];
+    }
+    return pixels;
+  }
+
+  template <int VECTOR>
   DEVICE void store_chunk(u32 number) const {
     using StoredVector = Moved<VECTOR>;
     Stored* const result = reinterpret_cast<Stored*>(output.result);
     const auto store = [&](StoredVector*, i64 offset, const StoredVector& loaded) {
       if (is_stored(offset)) *reinterpret_cast<StoredVector*>(result + unmarked(offset)) = loaded;
     };
-    const auto load = [](StoredVector* staged, i64) {
+    const int to_odd_bytes = chunk_of(number, false) - chunk_of(number, true);
+    const auto load = [&](StoredVector* staged, i64) {
       if constexpr (SHUFFLES_BYTES) return unshuffled(*staged);
+      else if constexpr (TILE_PHASES > 1 && VECTOR > 1) return interleaved<VECTOR>(staged, to_odd_bytes);
       else return *staged;
     };
     move_chunk<VECTOR, (VECTOR > 2 ? 4 : 8)>(number, load, store);  // wide vectors fill the registers sooner
@@ -140,8 +163,9 @@ struct TileEpilogue {
     if constexpr (RESIDUAL) {
       synchronise();
       with_store_vector([&](auto vector) {
+        constexpr int VECTOR = TILE_PHASES > 1 ? 1 : decltype(vector)::VALUE;  // neighbours go to different chunks
 #pragma unroll 1
-        for (u32 number = 0; number < CHUNKS; ++number) fetch_residual<decltype(vector)::VALUE>(number);
+        for (u32 number = 0; number < CHUNKS; ++number) fetch_residual<VECTOR>(number);
       });
       commit_copies();
     }
@@ -255,9 +279,9 @@ struct TileEpilogue {
     return {{load_vector<ChannelTerms, 2>(first), load_vector<ChannelTerms, 2>(first + 8)}};
   }
 
-  DEVICE void stage_chunk(int number, const Accumulators& sums) const {
+  DEVICE void stage_chunk(int number, const Accumulators& sums, bool is_even_phase = false) const {
     const int row_tile = number / COLUMN_CHUNKS, first_column = number % COLUMN_CHUNKS * CHUNK_COLUMNS;
-    char* const chunk = staging + number % STAGED_CHUNKS * CHUNK_BYTES;
+    char* const chunk = chunk_of(number, is_even_phase);
     BlockTerms scaling;
     if (EPILOGUE_SCALES) scaling = block_terms(row_tile, first_column);
 #pragma unroll
@@ -287,12 +311,27 @@ struct TileEpilogue {
     if constexpr (NUMBER + 1 < CHUNKS) stage_chunks<NUMBER + 1>(first, sums);
   }
 
-  // The loop stays rolled to keep the code small.
-  DEVICE void store(const Accumulators& sums) const {
+  // What `prepare` asked for is in shared memory after the next barrier.
+  DEVICE void finish_loads() const {
 #pragma unroll
     for (int i = 0; BIAS && 128 * i < BIAS_ENTRIES; ++i)
       if (128 * i + threadIdx.x % 128 < BIAS_ENTRIES) biases()[128 * i + threadIdx.x % 128] = widen(own_biases[i]);
     if (RESIDUAL) await_copies<0>();
+  }
+
+  // Leaves the sums zero, for the odd phase.
+  DEVICE void keep_even_phase(Accumulators& sums) const {
+    finish_loads();
+    if (BIAS || EPILOGUE_SCALES || RESIDUAL) synchronise();
+#pragma unroll
+    for (int number = 0; number < CHUNKS; ++number) stage_chunk(number, sums, true);
+#pragma unroll
+    for (int i = 0; i < ROW_BLOCKS * TILE_N / 2; ++i) sums[i % ROW_BLOCKS][i / ROW_BLOCKS] = 0;
+  }
+
+  // The loop stays rolled to keep the code small.
+  DEVICE void store(const Accumulators& sums) const {
+    if (TILE_PHASES == 1) finish_loads();
 #pragma unroll 1
     for (u32 first = 0; first < CHUNKS; first += STAGED_CHUNKS) {
       if (first || BIAS || EPILOGUE_SCALES || RESIDUAL) synchronise();

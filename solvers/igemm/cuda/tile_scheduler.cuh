@@ -36,13 +36,15 @@ struct Phases {
 
 struct Tile {
   int a_start, b_start, gemm;  // its first index along either operand, within one GEMM of a grouped layer
-  int first_step, steps, cluster_rank;
+  int number, first_step, steps, cluster_rank;
   int first_tap, taps[3], first_offset[3], shortfall[3];
   i64 result_offset;
 };
 
-DEVICE Tile find_tile(const Schedule& schedule, const Phases& phases, int number) {
+// `part` is which of its TILE_PHASES the steps are for.
+DEVICE Tile find_tile(const Schedule& schedule, const Phases& phases, int number, int part = 0) {
   Tile tile = {};
+  tile.number = number;
   const int rank = number % 2;  // in its cluster
   if (schedule.multicast) number /= 2;
   if (CLUSTER_SPLIT) tile.cluster_rank = take_digit(number, schedule.cluster_splits);
@@ -66,7 +68,7 @@ DEVICE Tile find_tile(const Schedule& schedule, const Phases& phases, int number
 #pragma unroll
     for (int axis = 2; axis >= 0; --axis) {
       const PhaseAxis& along = schedule.axes[axis];
-      take_phase(axis, phases.entries[along.first_phase + take_digit(number, along.phases)]);
+      take_phase(axis, phases.entries[along.first_phase + take_digit(number, along.phases) + (axis == 2) * part]);
     }
     a_tile += take_digit(number, schedule.bands) * schedule.band_tiles.value;
   }

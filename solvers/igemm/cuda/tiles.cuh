@@ -59,19 +59,21 @@ DEVICE T* shared_pointer(u32 address) {
 
 // A warp's fragments of 16 indices by MMA_K. Of a fragment's four words, those whose number has INDEX_BIT
 // set hold the upper eight indices, and those with the other bit the upper half of K.
-template <class Layout, int INDEX_BIT>
+// With EVEN_K_FIRST, the lower half of K is the tile's even rows, and the upper its odd ones. Four neighbouring rows of
+// an MN-major fp32 tile would meet only half of the banks.
+template <class Layout, int INDEX_BIT, bool EVEN_K_FIRST = false>
 struct Fragments {
   static_assert(!Layout::MN_MAJOR || sizeof(Element) > 1, "8-bit tiles are K-major");
   static constexpr bool USES_LDMATRIX = !Layout::MN_MAJOR || sizeof(Element) == 2;  // it only transposes 16 bits
   u32 lane_address;
 
   static DEVICE int index_of(int word) { return word & INDEX_BIT ? 8 : 0; }
-  static DEVICE int k_of(int word) { return word & 3 - INDEX_BIT ? MMA_K / 2 : 0; }
+  static DEVICE int k_of(int word) { return word & 3 - INDEX_BIT ? EVEN_K_FIRST ? 1 : MMA_K / 2 : 0; }
 
   DEVICE Fragments(u32 start, int first_index) {
     const int lane = threadIdx.x % 32;
     const int index = USES_LDMATRIX ? index_of(lane / 8) + (Layout::MN_MAJOR ? 0 : lane % 8) : lane / 4;
-    const int k = USES_LDMATRIX ? k_of(lane / 8) + (Layout::MN_MAJOR ? lane % 8 : 0) : lane % 4;
+    const int k = USES_LDMATRIX ? k_of(lane / 8) + (Layout::MN_MAJOR ? lane % 8 : 0) : lane % 4 << EVEN_K_FIRST;
     lane_address = start + Layout::offset_bytes(first_index + index, k);
   }
 

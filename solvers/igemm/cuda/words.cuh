@@ -57,6 +57,24 @@ struct WordBox {
     }
   }
 
+  // TF32 needs dy K-major, and a word is one element, so the copies can transpose it from channels last. A warp takes
+  // eight pixels, the even ones first: A's fragments then take rows that meet every bank once (tiles.cuh).
+  DEVICE void copy_transposed(int quarter) const {
+    constexpr int CHANNEL_LANES = 16;  // more would collide in the banks, and fewer read more cache lines
+    const int own_row = threadIdx.x % CHANNEL_LANES, rows = planes.channels - first_channel - own_row;
+#pragma unroll
+    for (int turn = 0; turn < CHANNEL_LANES / 4; ++turn) {
+      const int k = turn * (32 / CHANNEL_LANES) + threadIdx.x % 32 / CHANNEL_LANES;
+      const int pixel = first_pixel + 8 * quarter + k % 4 * 2 + k / 4;
+      const Element* const from = planes.start + i64(pixel) * planes.channels + first_channel + own_row;
+      const u32 to = start + Layout::swizzle(own_row * 128 + (8 * quarter + k) * 4);
+      const int own_rows = pixel < planes.images * planes.plane ? rows : 0;
+#pragma unroll
+      for (int row = 0; row < Layout::BOX_ROWS; row += CHANNEL_LANES)
+        copy_async<4>(to + row * 128, from + row, row < own_rows);
+    }
+  }
+
   // Shifts the odd rows back by a pixel. The padding pixel must be zero where pixels are summed, in WGRAD.
   DEVICE void realign(int quarter) const {
     const int lane = threadIdx.x % 32;

@@ -11,7 +11,7 @@ from tests.solvers.igemm.configs import check_config_rule, hopper_config
 LAYER = "fwd-fp16-NCHW-n2-c72-k24-g1-i10x12-f3x3-p1x1-s1x1-d1x1"
 TWO_SMS = replace(H100, sm_count=2)  # so that a block takes many tiles, and its rings go round
 
-solver_and_config = partial(hopper_config, slab_axes=2, depth_bytes=128, tile_n=32)
+solver_and_config = partial(hopper_config, slab_axes=2, depth_bytes=128, tile_n=32, overlap=2)
 
 
 @pytest.mark.parametrize(
@@ -28,6 +28,10 @@ solver_and_config = partial(hopper_config, slab_axes=2, depth_bytes=128, tile_n=
 )
 def test_rule(reason, old, accepted, refused):
     check_config_rule(solver_and_config, LAYER, reason, old, accepted, refused)
+
+
+def test_a_block_with_one_consumer_has_too_few_registers_to_transpose():
+    check_config_rule(partial(solver_and_config, overlap=0), LAYER, "would spill", "NCHW", "NHWC", "NCHW")
 
 
 def random_layer(chance, axes, channels_last):
@@ -63,7 +67,7 @@ def test_random_geometries(axes, channels_last):
     chance = Random(axes)
     for _ in range(12):
         problem = random_layer(chance, axes, channels_last)
-        solver, config = solver_and_config(problem, slab_axes=axes, overlap=2)
+        solver, config = solver_and_config(problem, slab_axes=axes)
         check(solver, problem, TWO_SMS, config)
 
 
@@ -81,9 +85,7 @@ def test_channels_first_only_packs_its_weights():
 def test_b_stays_in_the_stages_from_tile_to_tile(layer, slab_axes):
     problem = Problem.parse(f"fwd-{layer}-i14x14-f3x3-p1x1-s1x1-d1x1" + "-tf32" * ("fp32" in layer))
     device = replace(H100, sm_count=3)  # of which two tiles of B leave one idle
-    solver, config = solver_and_config(
-        problem, slab_axes=slab_axes, keeps_b=1, shares_taps=1, tile_n=64, overlap=2
-    )
+    solver, config = solver_and_config(problem, slab_axes=slab_axes, keeps_b=1, shares_taps=1, tile_n=64)
     params = solver.plan(problem, device, config).steps[-1].params
     assert params["b_loading_tiles"] < params["schedule"]["tiles"]
     check(solver, problem, device, config)

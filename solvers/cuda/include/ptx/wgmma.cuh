@@ -57,6 +57,7 @@ DEVICE void await_products() {
                options ";}"                                                                              \
                : "+l"(a), "+l"(b), "+r"(keep), "+r"(a0), "+r"(a1), "+r"(a2), "+r"(a3),                   \
                  JOIN(SUMS_, WGMMA_COLUMNS)(kind))
+#define FRAGMENT "{%3, %4, %5, %6}"
 #define HALF_OPTIONS ", 1, 1, " TEXT(WGMMA_TRANSPOSE_A) ", " TEXT(WGMMA_TRANSPOSE_B)
 
 // sum (64 x WGMMA_COLUMNS) += a * b over 32 bytes of depth, both given by descriptors.
@@ -71,9 +72,12 @@ DEVICE void wgmma(Sum* sum, u64 a, u64 b, u32 keep = 1) {
   else WGMMA("k32.s32.s8.s8", "%0", "", "+r");
 }
 
-// TF32 with a's fragment in registers.
-DEVICE void wgmma_tf32(float (&sum)[WGMMA_COLUMNS / 2], const u32 (&fragment)[4], u64 b, u32 keep) {
+// The same with a's fragment in registers. T is Half, BFloat16 or float.
+template <class T>
+DEVICE void wgmma_from_registers(float (&sum)[WGMMA_COLUMNS / 2], const u32 (&fragment)[4], u64 b, u32 keep = 1) {
   u64 a = 0;
   u32 a0 = fragment[0], a1 = fragment[1], a2 = fragment[2], a3 = fragment[3];
-  WGMMA("k8.f32.tf32.tf32", "{%3, %4, %5, %6}", ", 1, 1", "+f");
+  if constexpr (is_same<T, Half>) WGMMA("k16.f32.f16.f16", FRAGMENT, ", 1, 1, " TEXT(WGMMA_TRANSPOSE_B), "+f");
+  else if constexpr (is_same<T, BFloat16>) WGMMA("k16.f32.bf16.bf16", FRAGMENT, ", 1, 1, " TEXT(WGMMA_TRANSPOSE_B), "+f");
+  else WGMMA("k8.f32.tf32.tf32", FRAGMENT, ", 1, 1", "+f");
 }

@@ -16,6 +16,8 @@ DEVICE void wgmma(Sum* sum, u64 a, u64 b, u32 keep = 1) {
                    keep != 0, a, b}, sum, nullptr);
 }
 
-DEVICE void wgmma_tf32(float (&sum)[WGMMA_COLUMNS / 2], const u32 (&fragment)[4], u64 b, u32 keep) {
-  emulator::wgmma({emulator::TF32, WGMMA_COLUMNS, false, false, keep != 0, 0, b}, sum, fragment);
+template <class T>
+DEVICE void wgmma_from_registers(float (&sum)[WGMMA_COLUMNS / 2], const u32 (&fragment)[4], u64 b, u32 keep = 1) {
+  emulator::wgmma({EMULATED_OPERAND<T>, WGMMA_COLUMNS, false, sizeof(T) == 2 && WGMMA_TRANSPOSE_B, keep != 0, 0, b},
+                  sum, fragment);
 }
