@@ -22,7 +22,7 @@ _SCALARS = ("direction", "dtype", "layout", "n", "c", "k", "groups")
 _AXES = ("input", "filter", "pad", "stride", "dilation", "output")
 _SWITCHES = ("bias", "residual", "scale", *LATE_STEPS, "tf32", "deterministic")
 _EXTRAS = (*_SWITCHES, "activation", "out_dtype", "alignment_bytes")
-_NORM_SWITCHES = ("training", "weight", "running", "parameter_gradients")
+_NORM_SWITCHES = ("training", "weight", "running", "shift", "parameter_gradients")
 # Beside a convolution, these names are the user's own. They only count in a table that has `pixels`.
 _NORM_ONLY = ("kind", "pixels", *_NORM_SWITCHES, "parameter_dtype", "statistics_dtype")
 _NORM_FIELDS = tuple(field.name for field in dataclasses.fields(Norm) if field.name != "channels_last")
