@@ -2,6 +2,7 @@
 
 import copy
 import io
+import time
 import warnings
 from pathlib import Path
 
@@ -218,6 +219,7 @@ def test_distributed_data_parallel(tmp_path, monkeypatch, looked_up):
         for model in (before, nn.parallel.DistributedDataParallel(after, gradient_as_bucket_view=True)):
             model(x).square().sum().backward(), model(x).sum().backward()
     finally:
+        time.sleep(0.2)  # gloo's thread needs the GIL to drop its last work, and its destructor holds that
         torch.distributed.destroy_process_group()
     torch.testing.assert_close(after.weight.grad, before.weight.grad, rtol=1e-4, atol=1e-4)
     assert len(looked_up()) == 2

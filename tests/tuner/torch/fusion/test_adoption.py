@@ -75,7 +75,7 @@ def test_other_tools_take_a_model_that_has_been_called():
 
 
 JOB = """
-import os, sys, torch, tuner
+import os, sys, time, torch, tuner
 from torch import distributed, nn
 
 def train(rank):
@@ -99,6 +99,7 @@ expected = train(rank)
 tuner.torch.enable(force=True, fuse=True)
 torch.testing.assert_close(train(rank), expected, rtol=1e-3, atol=1e-4)
 assert sum(row.calls for row in tuner.torch.usage() if row.problem and row.problem.activation) == 16
+time.sleep(0.2)  # gloo can deadlock if its last work is still being dropped
 distributed.destroy_process_group()
 """
 
