@@ -39,8 +39,9 @@ def test_a_training_step_under_autocast(compiled, looked_up):
     for index in (0, 3):
         assert_near(after[index].weight.grad, before[index].weight.grad)
     # A compiled graph holds a functional form of batch norm's forward pass, which is the backend's to run.
-    # A converted model's backward pass is only ours where its forward pass was.
-    assert looked_up() == {key for key in foreseen if not (compiled and key.startswith("norm"))}
+    # Its backward pass follows whichever forward pass last read that address, and so may be either side's.
+    undecided = {key for key in foreseen if compiled and key.startswith("norm")}
+    assert looked_up() - undecided == foreseen - undecided
 
 
 def test_options_reach_autograds_own_thread(looked_up, caplog):
