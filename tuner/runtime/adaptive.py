@@ -30,20 +30,21 @@ from tuner.runtime.offload import Offload
 from tuner.runtime.proposals import STAGES, explored, propose, rivals
 from tuner.select import records
 from tuner.select.choice import Solution
+from tuner.select.decide import JOB_TIE_RATIO
 from tuner.settings import Settings
 
 SHARE = 0.027  # of the time that the job has been running. The rest of 3% is for what estimates miss
 TICK_S = 0.5
 MAX_PAUSE_S = 2.0  # a longer gap between calls is idleness, which earns no budget
-MAX_SECONDS_PER_TICK = 0.1  # of measurements that start together, so that no request sees a long stall
-MIN_CALLS, MIN_AGE_S = 16, 2.0  # a problem keeps coming back once it has come so often, over so long
+MAX_SECONDS_PER_TICK = 0.02  # budget that has been saved up is spent slowly, so that no step stands out
+MIN_CALLS, MIN_TICKS = 16, 6  # a problem keeps coming back after so many calls, and then in so many ticks
 MAX_PREPARED = 24  # problems whose configs are being compiled or wait for budget
 DECAY = 0.9  # of a problem's count of calls in each tick, so that it says how often it comes now
 RUNS_PER_SIDE = 4  # a check and three samples
 HOST_S_PER_SIDE = 0.004  # with its share of loading the kernel and of deciding again
 # PyTorch's first call of a problem sets cuDNN up. That mostly takes milliseconds, but it may load or compile
 # kernels. So beside the usual time, the budget must have a reserve for the worst of the recent ones.
-FIRST_CALL_S, FIRST_RESERVE_S = 0.1, 0.5  # until the job has seen some
+FIRST_CALL_S, MIN_RESERVE_S = 0.1, 0.5
 LIBRARY_CALL_S = 0.02  # cuBLASLt loads code for each new GEMM
 PROPOSAL_S = 0.25  # listing a solver's configs, where no child process can do it
 NARROW_WIN, MAX_GAIN = (
@@ -75,6 +76,7 @@ class Candidate:
     due_s: float  # by the scheduler's clock
     entries: list[table.Entry] = field(default_factory=list)
     calls: float = 0
+    ticks: int = 0  # in which it was called
     time_us: float = 0.0  # of one call, as far as is known
     is_ours: bool = False  # whether our kernel serves it
     best: Solution | None = None  # of ours, as in `Decision`
@@ -86,6 +88,10 @@ class Candidate:
     loading_s: float = 0.0  # of the libraries that they call
     is_armed: bool = False  # its next call measures
 
+    @property
+    def has_lasted(self) -> bool:
+        return self.ticks >= MIN_TICKS
+
 
 class Scheduler:
     def __init__(self) -> None:
@@ -93,7 +99,7 @@ class Scheduler:
         self.clock_s = self.spent_s = 0.0  # how long the job has been making calls, and measuring
         self.excused_s = 0.0  # time within measurements that the job would have spent anyway
         self._served, self._active_at_s = 0, math.inf
-        self._first_call_s, self._reserve_s = FIRST_CALL_S, FIRST_RESERVE_S
+        self._first_call_s, self._reserve_s = FIRST_CALL_S, MIN_RESERVE_S
         self.pytorch_has_run: Memo[bool] = Memo(table.MAX_ENTRIES)  # by key. A first call sets cuDNN up
         # By `_kind`. Each starts with a hopeful one, so that every kind gets its turn.
         self._gains: dict[Hashable, list[float]] = defaultdict(lambda: [1.0])
@@ -145,11 +151,12 @@ class Scheduler:
         self._served, self._active_at_s = served, now_s
         self._watch(entries)
         recurring = [candidate for candidate in self.candidates.values() if candidate.calls > DECAY]
-        if any(candidate.due_s <= self.clock_s + NEXT_ROUND_S for candidate in recurring):
-            self._offload.start()
-        else:
+        soon = [candidate for candidate in recurring if candidate.due_s <= self.clock_s + NEXT_ROUND_S]
+        if not soon:
             self._offload.close()
-        due = [candidate for candidate in recurring if candidate.due_s <= self.clock_s]
+        elif not all(candidate.best for candidate in soon):  # their first round will wait for the child
+            self._offload.start()
+        due = [candidate for candidate in soon if candidate.due_s <= self.clock_s and candidate.has_lasted]
         due.sort(key=self._rank)
         left_s = SHARE * self.clock_s - self.spent_s
         self._prepare_some(due[:MAX_PREPARED], left_s - self._arm(due, left_s))
@@ -197,7 +204,9 @@ class Scheduler:
             if key in self.candidates or sum(entry.data.served for entry, _, _ in uses) >= MIN_CALLS:
                 candidate = candidates[key] = self.candidates.get(key) or self._admit(uses[0][1])
                 candidate.entries = [entry for entry, _, _ in uses]
-                candidate.calls = DECAY * candidate.calls + sum(calls for _, _, calls in uses)
+                calls = sum(calls for _, _, calls in uses)
+                candidate.calls = DECAY * candidate.calls + calls
+                candidate.ticks += calls > 0
                 candidate.is_armed &= candidate.calls > DECAY
                 candidate.is_ours, candidate.best = bool(uses[0][1].bound), uses[0][1].best
         self.candidates = candidates
@@ -206,7 +215,7 @@ class Scheduler:
         call, settings, best = binding.call, binding.measure_under, binding.best
         assert call and settings
         is_trusted = best and time.time() - best.measured_at < MAX_AGE_S
-        due_s = self.clock_s + (TRUSTED_S if is_trusted else MIN_AGE_S)
+        due_s = self.clock_s + (TRUSTED_S if is_trusted else 0)
         time_us = (best.time_us or best.cost_us) if best else call.problem.floor_us(call.device)
         return Candidate(call, settings, due_s, time_us=time_us)
 
@@ -268,10 +277,12 @@ class Scheduler:
 
     def _note_first_call(self, measurement: Measurement) -> None:
         """Where PyTorch's kernel serves from now on, the job's next call would have set it up anyway."""
-        has_won = all(measurement.pytorch_us < (time_us or math.inf) for time_us in measurement.times_us)
-        self.excused_s += measurement.first_call_s * has_won
-        self._first_call_s = (self._first_call_s + measurement.first_call_s) / 2
-        self._reserve_s = max(DECAY * self._reserve_s, measurement.first_call_s * (not has_won))
+        ours_us = min(time_us or math.inf for time_us in measurement.times_us)
+        first_call_s = measurement.first_call_s
+        charged_s = 0 if JOB_TIE_RATIO * measurement.pytorch_us < ours_us else first_call_s
+        self.excused_s += first_call_s - charged_s
+        self._first_call_s = (self._first_call_s + first_call_s) / 2
+        self._reserve_s = max(MIN_RESERVE_S, DECAY * self._reserve_s, charged_s)
 
     def _keep(self, candidate: Candidate, configs: Sequence[Solution], measurement: Measurement) -> None:
         problem, device, settings = candidate.call.problem, candidate.call.device, candidate.settings

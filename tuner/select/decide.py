@@ -27,6 +27,8 @@ HOT_CALLS = 64
 NEAR_RATIO = 2.0
 # From further away, it may cost this much more than the best. A launch hides the microseconds.
 SLOWER_RATIO, SLOWER_US = 1.3, 10.0
+# A job's few samples cannot tell times this close apart. Ours then serves, as it costs the host less.
+JOB_TIE_RATIO = 1.02
 # A prediction that costs more floors than this is a shape that no solver was made for, unless it is near its
 # solver's own floor.
 MAX_FLOORS, MAX_OWN_FLOORS = 16, 3
@@ -200,7 +202,8 @@ def _why_pytorch_is_faster(best: Solution, facts: Facts) -> str | None:
     # The warm-up before this capture ran on ours. cuDNN may time itself on a first call, which would fail.
     if facts.is_capturing and not facts.has_pytorch_run and any(_ready(problem, device, facts, NEAR_RATIO)):
         return None
-    if best.time_us and best.pytorch_us and best.pytorch_us < best.time_us:
+    tie_ratio = JOB_TIE_RATIO if best.measured_at else 1
+    if best.time_us and best.pytorch_us and tie_ratio * best.pytorch_us < best.time_us:
         return f"PyTorch measured {best.pytorch_us:.1f} us against {best.time_us:.1f}"
     if best.time_us or facts.settings.only_solver:
         return None

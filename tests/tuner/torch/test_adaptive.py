@@ -149,7 +149,9 @@ def test_operands_that_could_hide_a_mistake_check_nothing(job, plant, served):
     assert not served()["ours"]
 
 
-@pytest.mark.parametrize(("times_us", "winner"), [((300, 50), "second"), ((300, 200), "pytorch")])
+@pytest.mark.parametrize(
+    ("times_us", "winner"), [((300, 50), "second"), ((300, 101), "second"), ((300, 103), "pytorch")]
+)
 def test_a_slow_kernel_loses(times_us, winner, job, plant, served):
     plant(Planted("first", 5, times_us[:1]), Planted("second", 6, times_us[1:]))
     job(convolve, 6)
@@ -263,6 +265,16 @@ def test_a_step_may_last_many_ticks(job, plant, served):
             convolve()
         F.conv2d(X.double(), W.double()), scheduler.tick(tick / 2)
     assert serving(convolve, served) == {"only"}
+
+
+def test_a_few_bursts_of_calls_are_not_measured(job, plant):
+    plant(Planted("only", 5, [50]))
+    for minute in range(adaptive.MIN_TICKS - 1):
+        for second in range(4):
+            for _ in range(20 * (second == 0)):
+                convolve()
+            F.conv2d(X.double(), W.double()), scheduler.tick(60 * minute + second)
+    assert scheduler.clock_s > 10 and not job.bursts
 
 
 def test_idle_time_earns_no_budget(job):
