@@ -29,7 +29,6 @@ COLOURS = {
     "convtune": "#74b9e7",
     "convtune, fused": "#0b5c9c",
 }
-ON_H100 = "Fused speed-up on an H100"
 
 Row = dict[str, Any]
 
@@ -83,9 +82,7 @@ def large_models_table() -> str:
     cells: dict[str, dict[str, str]] = defaultdict(dict)
     for step, times_ms in large_model_times_ms().items():
         cells[step] = {side: f"{time_ms:.1f} ms" for side, time_ms in times_ms.items()}
-    for row in read("large-models-h100"):
-        cells[step_name(row)][ON_H100] = f"{speedup(row):.2f}"
-    return pivoted("Step", [*COLOURS, ON_H100], cells)
+    return pivoted("Step", list(COLOURS), cells)
 
 
 def models_table() -> str:
