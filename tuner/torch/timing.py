@@ -163,23 +163,20 @@ class Burst:
         """None where the job could notice: in a graph capture or a profile, or short of memory."""
         call = self._call
         forbids_waiting = call.ordinal is not None and torch.cuda.get_sync_debug_mode()
-        if (
-            forbids_waiting
-            or torch._C._autograd._profiler_enabled()
-            or call.is_capturing()
-            or not has_room(call)
-        ):
+        if forbids_waiting or torch._C._autograd._profiler_enabled() or call.is_capturing():
             return None
-        with (
-            idle_gpu(call),
-            native.unobserved(),
-            scope.paused(),
-            torch.no_grad(),
-            torch._C._DisableAutocast(),
-        ):
-            try:
+        try:
+            if not has_room(call):  # which raises under a pluggable allocator
+                return None
+            with (
+                idle_gpu(call),
+                native.unobserved(),
+                scope.paused(),
+                torch.no_grad(),
+                torch._C._DisableAutocast(),
+            ):
                 checked = self._check(configs, settings)
                 return self._time(checked, len(configs)) if checked else None
-            except Exception as error:  # out of memory, say. A fault of the GPU's shows in the call itself
-                log.info("%s is not measured: %s", call.problem, str(error))
-                return None
+        except Exception as error:  # out of memory, say. A fault of the GPU's shows in the call itself
+            log.info("%s is not measured: %s", call.problem, str(error))
+            return None

@@ -295,6 +295,18 @@ def test_when_nothing_is_measured(why, job, plant, monkeypatch):
     assert not job.bursts
 
 
+def test_an_allocator_without_statistics_fails_no_call(job, plant, served, monkeypatch):
+    def has_room(_):
+        asked.append(True)
+        raise RuntimeError("a pluggable allocator keeps no statistics")
+
+    plant(Planted("only", 5, [50]))
+    asked = []
+    monkeypatch.setattr(timing, "has_room", has_room)
+    job(convolve, 6)
+    assert asked and not job.bursts and not served()["ours"]
+
+
 def test_training_sees_nothing_of_it(job, plant, served):
     def train(run):
         torch.manual_seed(0)
