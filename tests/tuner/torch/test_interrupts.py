@@ -14,6 +14,7 @@ import torch
 
 import tuner
 from solvers.cuda import native as replay
+from tests.tuner.torch.interrupts import interrupted_runs
 from tuner.runtime import table
 from tuner.torch import native, override, scope
 
@@ -123,22 +124,12 @@ def test_an_interrupted_model_leaves_convtune_off(keeps_traceback, path, served)
 @pytest.mark.parametrize("fuse", [False, True])
 @pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_wherever_a_converted_model_is_interrupted_it_leaves_convtune_off(fuse):
-    def interrupt(frame, event, _):
-        if event == "call" and frame.f_globals is vars(scope) and next(calls) == chosen:
-            raise KeyboardInterrupt
+    def is_place(frame, event):
+        return event == "call" and frame.f_globals is vars(scope)
 
     layers = torch.nn.Sequential(torch.nn.Conv2d(2, 2, 1), torch.nn.ReLU())
     model, x = tuner.torch.convert(layers, fuse=fuse, force=True), torch.ones(1, 2, 4, 4)
     model(x)
-    for chosen in itertools.count():
-        calls = itertools.count()
-        with contextlib.suppress(KeyboardInterrupt):
-            try:
-                sys.setprofile(interrupt)
-                model(x)
-            finally:
-                sys.setprofile(None)
-        assert scope.level() == scope.OFF
-        if next(calls) <= chosen:
-            break
+    for chosen in interrupted_runs(lambda: functools.partial(model, x), is_place):
+        assert scope.level() == scope.OFF, chosen
     assert chosen > 3

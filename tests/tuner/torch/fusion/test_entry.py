@@ -1,13 +1,11 @@
 """A fused model among PyTorch's other tools."""
 
-import contextlib
 import copy
 import gc
 import io
-import itertools
-import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -27,6 +25,7 @@ from tests.tuner.torch.fusion.models import (
     network,
     written,
 )
+from tests.tuner.torch.interrupts import interrupted_runs
 from tuner.torch import convert, placements, problems, revert
 from tuner.torch.fusion import entry
 
@@ -302,21 +301,11 @@ def test_settings_that_change_between_calls(looked_up):
 
 
 def test_wherever_a_recording_is_interrupted_autograd_still_saves_tensors():
-    def interrupt(frame, event, _):
+    def is_place(frame, event):
         is_near = frame.f_code.co_filename.endswith(("recording.py", "autograd/graph.py"))
-        if is_near and event in ("call", "c_return") and next(events) == chosen:
-            raise KeyboardInterrupt
+        return is_near and event in ("call", "c_return")
 
     plain, x = nn.Sequential(nn.Conv2d(4, 4, 1)), torch.randn(SHAPE)
-    for chosen in itertools.count():
-        model, events = fused(plain), itertools.count()
-        with contextlib.suppress(KeyboardInterrupt):
-            try:
-                sys.setprofile(interrupt)
-                model(x)
-            finally:
-                sys.setprofile(None)
-        assert not torch._C._autograd._top_saved_tensors_default_hooks(False)
-        if next(events) <= chosen:
-            break
+    for chosen in interrupted_runs(lambda: partial(fused(plain), x), is_place):
+        assert not torch._C._autograd._top_saved_tensors_default_hooks(False), chosen
     assert chosen > 20
