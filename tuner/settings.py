@@ -42,9 +42,20 @@ class Settings:
     def allows_workspace(self, size_bytes: int) -> bool:
         return self.workspace_limit is None or size_bytes <= self.workspace_limit
 
+    def changed(self, **changes: Any) -> "Settings":
+        return _interned(**vars(self) | changes)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """They are one object in the process that unpickles them too."""
+        return _unpickled, (vars(self),)
+
 
 _kernel_cache = lru_cache(maxsize=16)(KernelCache)
 _interned = lru_cache(maxsize=256)(Settings)
+
+
+def _unpickled(fields: dict[str, Any]) -> Settings:
+    return _interned(**fields)
 
 
 def _path(name: str, value: Any) -> Path:

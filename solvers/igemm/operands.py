@@ -31,10 +31,8 @@ def words_bytes(problem: Conv, a: Tensor | None, dy: Tensor | None, has_halo: bo
     a_bytes = _word_bytes(problem, a, a.plane) if a else 0
     if not dy or is_exact_fp32(problem):
         return a_bytes, 0
-    if (
-        problem.tf32 and dy.channel_stride == 1 and not a_bytes
-    ):  # each word is one element, so the copies can transpose
-        return a_bytes, 4
+    if problem.tf32 and dy.channel_stride == 1 and not a_bytes:
+        return 0, 4  # each word is one element, so the copies can transpose
     dy_bytes = _word_bytes(problem, dy, dy.sizes[2] if has_halo else dy.plane)
     # Odd planes are padded, which an im2col or a packed operand would not follow.
     is_odd = dy.plane * problem.element_bytes % 4 > 0

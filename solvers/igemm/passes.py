@@ -111,10 +111,8 @@ def _transposed_channels(problem: Conv, block_elements: int, vector: int) -> int
 
 
 def reduce_launch(problem: Conv, device: Device, partials: Partials) -> Launch:
-    elements, (pointer, splits, split_stride, source, has_taps_outside) = (
-        problem.elements(problem.result),
-        partials,
-    )
+    pointer, splits, split_stride, source, has_taps_outside = partials
+    elements = problem.elements(problem.result)
     channels, channel_stride = problem.shape(problem.result)[1], problem.strides(problem.result)[1]
     vector = math.gcd(elements, 4, _result_vector(problem))
     is_per_channel = problem.bias or problem.scale

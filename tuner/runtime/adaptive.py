@@ -15,11 +15,9 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from perfdb import Trial, UserRecords
+from perfdb import Trial
 from solvers.cuda import pool
 from solvers.plan import LibraryCall
 from tuner.log import log
@@ -47,10 +45,8 @@ HOST_S_PER_SIDE = 0.004  # with its share of loading the kernel and of deciding 
 FIRST_CALL_S, MIN_RESERVE_S = 0.1, 0.5
 LIBRARY_CALL_S = 0.02  # cuBLASLt loads code for each new GEMM
 PROPOSAL_S = 0.25  # listing a solver's configs, where no child process can do it
-NARROW_WIN, MAX_GAIN = (
-    0.8,
-    3.0,
-)  # a ratio of times, and the most that one result can promise for other problems of its kind
+NARROW_WIN = 0.8  # of the other side's time
+MAX_GAIN = 3.0  # that one result can promise for other problems of its kind
 NEXT_ROUND_S = 10.0  # from the second round to the third. Each later wait is about twice the last
 # An earlier job's result is trusted, but one bad moment must not last: a long job measures it again.
 TRUSTED_S, MAX_AGE_S = 600.0, 7 * 86400
@@ -306,14 +302,13 @@ class Scheduler:
         else:
             candidate.rounds = min(candidate.rounds, 2)
         if lasting := trials if measurement.is_steady else wrong:
-            self._unstored.append((settings.db, device.name, problem.key, lasting, measurement.pytorch_us))
+            self._unstored.append((settings, device.name, problem.key, lasting, measurement.pytorch_us))
 
 
-_database = lru_cache(maxsize=16)(UserRecords)  # it keeps what a lock has held up
-
-
-def _store(db: Path, device_name: str, key: str, trials: Sequence[Trial], pytorch_us: float) -> None:
-    _database(db).store_job_result(device_name, key, trials, pytorch_us)
+def _store(
+    settings: Settings, device_name: str, key: str, trials: Sequence[Trial], pytorch_us: float
+) -> None:
+    records.user_records(settings).store_job_result(device_name, key, trials, pytorch_us)
 
 
 def _kind(candidate: Candidate) -> Hashable:

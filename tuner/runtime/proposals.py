@@ -3,9 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import lru_cache
 from itertools import chain, islice
-from typing import Any
 
 import numpy as np
 
@@ -22,7 +20,7 @@ from tuner.settings import Settings
 from tuner.tuning.search.surrogate import Surrogate
 
 CONFIGS_PER_ROUND = 3
-MAX_COST_RATIO = 3.0  # a config that is expected to be this much slower than the best is not worth a try
+MAX_COST_RATIO = 3.0  # a solver that is expected to be this much slower than the best is not worth a try
 
 
 def likeliest(timed: Sequence[Solution], stored: Stored, settings: Settings) -> list[Solution]:
@@ -55,7 +53,6 @@ def explored(timed: Sequence[Solution], stored: Stored, settings: Settings) -> l
 
 # The last one repeats. `timed` starts with the best so far, and a config that failed has an infinite time.
 STAGES = likeliest, rivals, explored
-_settings = lru_cache(maxsize=16)(Settings)  # prediction keeps its index for each such object
 
 
 def propose(
@@ -63,14 +60,13 @@ def propose(
 ) -> list[Solution]:
     """The solvers go by name, so that the child chooses among those that this process has."""
     names = ",".join(f"={solver.name}" for solver in select(settings.only_solver))
-    fields = vars(settings) | {"only_solver": names}
-    return offload(_propose, stage, _without_plans(timed), call.problem, call.device, fields)
+    settings = settings.changed(only_solver=names)
+    return offload(_propose, stage, _without_plans(timed), call.problem, call.device, settings)
 
 
 def _propose(
-    stage: int, timed: Sequence[Solution], problem: Problem, device: Device, fields: dict[str, Any]
+    stage: int, timed: Sequence[Solution], problem: Problem, device: Device, settings: Settings
 ) -> list[Solution]:
-    settings = _settings(**fields)
     return _without_plans(STAGES[stage](timed, Stored(problem, device, settings), settings))
 
 

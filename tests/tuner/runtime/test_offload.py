@@ -34,7 +34,8 @@ def test_a_child_proposes_and_stores_what_this_process_would(offload, user_db):
         found, expected = (propose(side, stage, timed, CALL, settings.current()) for side in (offload, here))
         assert found == expected and len(found) > bool(timed)
         timed += [replace(solution, time_us=10.0) for solution in found[bool(timed) :]]
-    offload(adaptive._store, user_db, CALL.device.name, CALL.problem.key, [timed[0].as_trial(10.0)], 12.0)
+    trials = [timed[0].as_trial(10.0)]
+    offload(adaptive._store, settings.current(), CALL.device.name, CALL.problem.key, trials, 12.0)
     ((record,),) = [entry.job_records for entry in Database(user_db).entries()]
     assert (record.config, record.torch_us) == (timed[0].config, 12.0)
     assert offload(os.getpid) != os.getpid() == here(os.getpid)
