@@ -28,8 +28,10 @@ def soft_max(fit: Fit, *times_us: float) -> float:
     return sum([time_us**sharpness for time_us in times_us]) ** (1 / sharpness)
 
 
-def _tiles_per_b_load(tiling: Tiling) -> int:
-    return ceil_div(tiling.grid.tiles, tiling.grid.slots) if tiling.pipeline.keeps_b else 1
+def _loaded_b_bytes(tiling: Tiling) -> int:
+    """One step's, on average."""
+    tiles = ceil_div(tiling.grid.tiles, tiling.grid.slots) if tiling.pipeline.keeps_b else 1
+    return 0 if tiling.gemm.gathers_b else tiling.tile.b.step_bytes // tiles
 
 
 def _load_us(tiling: Tiling, fit: Fit) -> float:
@@ -37,7 +39,7 @@ def _load_us(tiling: Tiling, fit: Fit) -> float:
     gemm, tile, time_ns = tiling.gemm, tiling.tile, 0.0
     for tensor, (_, atom_width, (row, _), size_bytes) in (gemm.a, tile.a), (gemm.b, tile.b):
         if tensor is gemm.b:
-            size_bytes //= _tiles_per_b_load(tiling)
+            size_bytes = _loaded_b_bytes(tiling)
         if not tiling.pipeline.uses_wgmma:
             # Backward-weights moves on to new pixels with each step, and so finds each row's place again.
             is_gathered = gemm.is_wgrad and (gemm.a_is_im2col if tensor is gemm.a else gemm.has_halo_columns)
@@ -65,7 +67,7 @@ def _transposing_us(tiling: Tiling, fit: Fit) -> float:
     gemm, tile = tiling.gemm, tiling.tile
     if not gemm.slab or not (pixels := gemm.slab.transposed_pixels):
         return 0
-    warp_loads = tile.k * ceil_div(tile.a.box[1], TRANSPOSING_WARPS * 32 * pixels)
+    warp_loads = tile.k * ceil_div(tile.a.box[1], (TRANSPOSING_WARPS + gemm.gathers_b) * 32 * pixels)
     slab_us = ceil_div(warp_loads, BATCH_LOADS) * fit.batch_wait_us
     slab_us += warp_loads * fit.transposed_load_ns / 1e3
     return slab_us * gemm.shared_taps / gemm.slab.taps
@@ -78,7 +80,7 @@ def _tensor_us(tiling: Tiling, fit: Fit, mmas: int, columns: int) -> float:
     misses_peak = not pipeline.uses_wgmma and device.compute_capability == 90  # only wgmma reaches Hopper's
     time_us = mmas * 2 * 64 * 16 * columns * device.sm_count / device.tensor_flops_per_us
     time_us *= fit.portable_tensor_share if misses_peak else fit.tensor_share
-    time_us += fit.slab_step_us * bool(gemm.slab)
+    time_us += fit.gathered_step_us if gemm.gathers_b else fit.slab_step_us * bool(gemm.slab)
     if not pipeline.uses_wgmma:
         time_us *= fit.lookahead_share if pipeline.lookahead else 1
         if pipeline.is_persistent and gemm.a_is_im2col:
@@ -99,8 +101,7 @@ def _tensor_us(tiling: Tiling, fit: Fit, mmas: int, columns: int) -> float:
 def _step_us(tiling: Tiling, fit: Fit) -> float:
     """One SM's time for one step."""
     gemm, device, tile, grid, _, pipeline = tiling
-    columns, a_bytes, b_bytes = tile.n // gemm.diagonal_blocks, tile.a.step_bytes, tile.b.step_bytes
-    b_bytes //= _tiles_per_b_load(tiling)
+    columns, a_bytes, b_bytes = tile.n // gemm.diagonal_blocks, tile.a.step_bytes, _loaded_b_bytes(tiling)
     # Each is 64 rows by the columns by 32 bytes of K, and takes as long as 16 of K in 16 bits.
     mmas = tile.step_taps * (2 * tile.b_parts - 1) * tile.k_bytes // 32 * tile.m // 64 * tile.block_tiles
     # Without wgmma, each of four warps reads the columns for itself.
@@ -205,4 +206,7 @@ def cost_us(tiling: Tiling, fit: Fit = FIT) -> float:
     memory_us += fit.tail_share * (store_us + loop_us / max(1.0, steps))  # in which memory idles
     start_us = fit.launch_us + fit.cluster_us * bool(grid.multicast)
     start_us += fit.first_slab_us * gemm.transposes_a
+    if gemm.gathers_b:
+        weights = problem.elements("w") // gemm.gemm_count * pipeline.blocks_per_sm
+        start_us += fit.gather_us + weights * fit.gathered_weight_ns / 1e3
     return start_us + soft_max(fit, busy_us, memory_us) + _passes_us(tiling, fit, result_bytes)

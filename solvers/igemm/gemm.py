@@ -7,7 +7,7 @@ import math
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from solvers.igemm import operands, slabs
+from solvers.igemm import gathered_b, operands, slabs
 from solvers.igemm.axes import Axes, Axis, forward_axes, identity_axis
 from solvers.igemm.packing import Packer, PackJob
 from solvers.igemm.patches import DEPTH_TO_SPACE, Patch, patch_of, patch_weights
@@ -52,6 +52,7 @@ class Gemm(NamedTuple):
     phases: int = 1
     shared_taps: int = 1  # along the width, that read one load of A
     tile_phases: int = 1  # along the width, that one tile takes and stores together
+    gathers_b: bool = False
 
     @property
     def gemm_count(self) -> int:
@@ -253,7 +254,9 @@ def _lower_gradient(problem: Conv, merged: int, shared_taps: int, in_words: bool
 
 
 @lru_cache(maxsize=64)
-def _lower_data(problem: Conv, tile_k: int, merged: int, blocks: int, in_words: bool, slab_axes: int) -> Gemm:
+def _lower_data(
+    problem: Conv, tile_k: int, merged: int, blocks: int, in_words: bool, slab_axes: int, gathers_b: bool
+) -> Gemm:
     """Forward and backward-data, where B is w."""
     packer, (a, axes, is_pointwise) = Packer(problem), _a_in_place(problem, problem.groups // merged)
     made_channels = problem.shape(problem.result)[1] // problem.groups * merged
@@ -264,9 +267,12 @@ def _lower_data(problem: Conv, tile_k: int, merged: int, blocks: int, in_words: 
         may_be_planar = is_pointwise and problem.element_bytes > 1  # tensor cores cannot transpose 8 bits
         a_words, _ = operands.words_bytes(problem, a if may_be_planar and in_words else None, None, False)
         a = operands.activation(packer, a, may_be_planar, a_words)
-    b = operands.weights(packer, merged // blocks, tile_k // blocks)
-    b = b._replace(gemm_channels=b.gemm_channels * blocks, gemm_pixels=b.gemm_pixels * blocks)
-    gemm = _gemm(packer, a, b, axes, diagonal_blocks=blocks, **particular)
+    if gathers_b:
+        b = gathered_b.gathered_weights(problem, made_channels, particular["a_channels"])
+    else:
+        b = operands.weights(packer, merged // blocks, tile_k // blocks)
+        b = b._replace(gemm_channels=b.gemm_channels * blocks, gemm_pixels=b.gemm_pixels * blocks)
+    gemm = _gemm(packer, a, b, axes, diagonal_blocks=blocks, gathers_b=gathers_b, **particular)
     if not slab_axes:
         return gemm
     depth, height, width = _halo_positions(problem, axes, transposed_pixels)
@@ -291,7 +297,8 @@ def lower(problem: Conv, config: Config, skips_zero_blocks: bool = False) -> Gem
     merged = tile_k // c if blocks > 1 else _merged_groups(problem.groups, *widths, access(problem), tile_k)
     if problem.direction == "bwd-weights":
         return _lower_gradient(problem, merged, taps, in_words)
-    gemm = _lower_data(problem, tile_k, merged, blocks, in_words, slab_axes)
+    gathers_b = config.get("keeps_b") == gathered_b.GATHERED
+    gemm = _lower_data(problem, tile_k, merged, blocks, in_words, slab_axes, gathers_b)
     if taps > 1:
         positions = gemm.positions if slab_axes else _halo_positions(problem, gemm.axes, 1)
         gemm = gemm._replace(shared_taps=taps, positions=positions)

@@ -113,10 +113,14 @@ class View:
 
 
 def views(tiling: Tiling, rank: int) -> tuple[View | None, View | None]:
-    """Of A and B. An operand that is copied in words has none."""
+    """Of A and B. An operand that is copied in words or gathered has none."""
     gemm, is_flat = tiling.gemm, not tiling.gemm.pads_planes
     a = None if gemm.a.word_bytes else View(tiling, gemm.a, gemm.axes * gemm.a_is_im2col, rank, is_flat)
-    b = None if gemm.b.word_bytes else View(tiling, gemm.b, gemm.b_axes, rank, is_flat and gemm.is_wgrad)
+    b = (
+        None
+        if gemm.b.word_bytes or gemm.gathers_b
+        else View(tiling, gemm.b, gemm.b_axes, rank, is_flat and gemm.is_wgrad)
+    )
     return a, b
 
 
@@ -192,6 +196,7 @@ def _choices(tiling: Tiling, store_vector: int) -> dict[str, int]:
         "tap_dilation": tile.tap_dilation,
         "diagonal_blocks": gemm.diagonal_blocks,
         "slabs": gemm.slab is not None,
+        "gathers_b": gemm.gathers_b,
         "cluster_split": grid.cluster_splits > 1,
         "stores_diagonal": gemm.is_wgrad and gemm.merged_groups > 1,
         "depth_to_space": gemm.patch is not None,

@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from solvers.device import Device
 from solvers.igemm.cost import cost_us
+from solvers.igemm.gathered_b import GATHERED, gather_refusal
 from solvers.igemm.gemm import lower, shareable_taps
 from solvers.igemm.main_loop import MainLoop
 from solvers.igemm.mma import MmaLoop
@@ -43,6 +44,11 @@ def _tiling(loop: MainLoop, problem: Conv, device: Device, items: tuple[tuple[st
             raise Misfit(reason)
         if to_space or config["windows"] or config["word_stages"]:
             raise Misfit("slabs rule out depth-to-space, windows and words")
+    if config.get("keeps_b") == GATHERED:
+        if reason := gather_refusal(problem):
+            raise Misfit(reason)
+        if to_space or config["windows"]:
+            raise Misfit("depth-to-space and windows pack w in ways of their own")
     gemm = loop.lower(problem, config)
     if config["interleave"] == PAIRED_PHASES and not gemm.may_pair_phases:
         raise Misfit("pairs need a channels-first dx, a stride of 2 along the width, and no empty phase")

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 
 from solvers.device import Device
+from solvers.igemm.gathered_b import GATHERED, gather_refusal, size_refusal
 from solvers.igemm.gemm import Gemm, lower_to_windows, shareable_taps
 from solvers.igemm.main_loop import MainLoop, Parameters
 from solvers.igemm.packing import MAX_PADDING, is_exact_fp32
@@ -79,7 +80,25 @@ def _suits_slabs(problem: Conv, axes: int) -> bool:
     return suits and not (slab_refusal(problem, axes) or has_too_many_phases(problem))
 
 
+def _suits_gathering(gemm: Gemm) -> bool:
+    """Whether it saves packing w, or the stages altogether."""
+    is_plain = not (gemm.patch or gemm.window or gather_refusal(gemm.problem))
+    return (
+        is_plain
+        and bool(gemm.b.is_packed or gemm.slab)
+        and not size_refusal(gemm.problem, gemm.merged_groups)
+    )
+
+
 def _lowerings(loop: MainLoop, problem: Conv, parameters: Parameters) -> Iterator[tuple[Config, Gemm]]:
+    for form, gemm in _lowerings_of_a(loop, problem, parameters):
+        yield form, gemm
+        if "keeps_b" in parameters and _suits_gathering(gemm):
+            gathering = {**form, "keeps_b": GATHERED}
+            yield gathering, loop.lower(problem, gathering)
+
+
+def _lowerings_of_a(loop: MainLoop, problem: Conv, parameters: Parameters) -> Iterator[tuple[Config, Gemm]]:
     """The ways of lowering a problem, each as a config whose other parameters have their first values."""
     first = {name: values[0] for name, values in parameters.items()}
     if not has_too_many_phases(problem):

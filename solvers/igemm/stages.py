@@ -3,7 +3,7 @@
 from typing import Any
 
 from solvers.device import RESERVED_SHARED_BYTES, Device
-from solvers.igemm import slabs
+from solvers.igemm import gathered_b, slabs
 from solvers.igemm.epilogue import Epilogue
 from solvers.igemm.gemm import Gemm
 from solvers.igemm.tiles import SWIZZLE_PERIOD_BYTES, Misfit, Tile
@@ -49,8 +49,10 @@ def _slab_count(gemm: Gemm, tile: Tile, grid: TileGrid, blocks_per_sm: int) -> i
 
 def grid_that_keeps_b(gemm: Gemm, grid: TileGrid) -> TileGrid:
     """With so many blocks that each one's tiles all have the same B."""
-    if gemm.is_wgrad or gemm.phases > 1 or grid.all_splits > 1 or grid.multicast == MULTICAST_B:
-        raise Misfit("B is only kept if it is w, with one phase, no split and no multicast")
+    if gemm.is_wgrad or grid.all_splits > 1 or grid.multicast == MULTICAST_B:
+        raise Misfit("B is only kept if it is w, with no split and no multicast")
+    if gemm.phases > 1 and not gemm.gathers_b:
+        raise Misfit("the stages keep B only for one phase")
     b_tiles = grid.b_tiles * gemm.gemm_count * (2 if grid.multicast else 1)
     if b_tiles > grid.slots:
         raise Misfit("keeping B takes a block for each of its tiles")
@@ -61,7 +63,7 @@ def _stage_count(grid: TileGrid, fitting_stages: int, config: Config) -> int:
     # Stages that would never fill are left to the next kernel, which can then start beside this one.
     block_steps = ceil_div(grid.tiles, grid.slots) * ceil_div(grid.max_steps, grid.all_splits)
     stages = config["word_stages"] or max(2, min(MAX_STAGES, block_steps, fitting_stages))
-    if not config["keeps_b"]:
+    if config["keeps_b"] != gathered_b.IN_STAGES:
         return stages
     if not 0 < grid.max_steps <= stages:
         raise Misfit("keeping B takes a stage for each step")
@@ -77,12 +79,15 @@ def pipeline_of(
     inbox_bytes = _inbox_bytes(tile, config)
     own_inbox_bytes = inbox_bytes if inbox_bytes <= MAX_OWN_INBOX_BYTES else 0
     other_bytes = fixed_bytes + own_inbox_bytes
-    if slab_count := _slab_count(gemm, tile, grid, blocks_per_sm):
-        other_bytes = round_up(other_bytes, SWIZZLE_PERIOD_BYTES)
+    slab_count = _slab_count(gemm, tile, grid, blocks_per_sm)
+    gathered_bytes = gemm.gathers_b * gemm.problem.taps * grid.k_blocks * tile.b_tile_bytes
+    if slab_count or gathered_bytes:
+        other_bytes = round_up(other_bytes, SWIZZLE_PERIOD_BYTES) + gathered_bytes
         other_bytes += slab_count * (_slab_bytes(tile) + SLAB_BARRIER_BYTES)
     budget_bytes = (device.shared_bytes - (blocks_per_sm - 1) * RESERVED_SHARED_BYTES) // blocks_per_sm
-    fitting_stages = (budget_bytes - other_bytes) // tile.stage_bytes
-    covered_stages = ceil_div(inbox_bytes - own_inbox_bytes, tile.stage_bytes)
+    stage_bytes = max(1, tile.stage_bytes)  # slabs and a gathered B leave the stages empty
+    fitting_stages = (budget_bytes - other_bytes) // stage_bytes
+    covered_stages = ceil_div(inbox_bytes - own_inbox_bytes, stage_bytes)
     stages = max(_stage_count(grid, fitting_stages, config), covered_stages)
     if stages > fitting_stages or covered_stages >= MAX_STAGES:
         raise Misfit("the stages do not fit in shared memory")
@@ -95,8 +100,22 @@ def pipeline_of(
         pingpong=pingpong,
         inbox_bytes=own_inbox_bytes,
         slabs=slab_count,
-        keeps_b=bool(config["keeps_b"]),
+        keeps_b=config["keeps_b"] == gathered_b.IN_STAGES,
+        gathered_bytes=gathered_bytes,
     )
+
+
+def _slabs_start_bytes(tiling: Tiling) -> int:
+    pipeline = tiling.pipeline
+    return pipeline.shared_bytes - pipeline.slabs * (_slab_bytes(tiling.tile) + SLAB_BARRIER_BYTES)
+
+
+def gathered_b_param(tiling: Tiling) -> dict[str, Any] | None:
+    gemm, size_bytes = tiling.gemm, tiling.pipeline.gathered_bytes
+    if not gemm.gathers_b:
+        return None
+    place = _slabs_start_bytes(tiling) - size_bytes, size_bytes, tiling.grid.k_blocks
+    return gathered_b.gathered_param(gemm.problem, gemm.merged_groups, *place)
 
 
 def slabs_param(tiling: Tiling) -> dict[str, Any] | None:
@@ -109,7 +128,7 @@ def slabs_param(tiling: Tiling) -> dict[str, Any] | None:
     strides = {"image_stride": a.image_stride, "strides": a.strides}
     strides["plane_bytes"] = a.channel_stride * gemm.problem.element_bytes
     return {
-        "start_bytes": pipeline.shared_bytes - pipeline.slabs * (_slab_bytes(tile) + SLAB_BARRIER_BYTES),
+        "start_bytes": _slabs_start_bytes(tiling),
         "count": pipeline.slabs,
         "slab_bytes": _slab_bytes(tile),
         "rows": round_up(tile.a.box[1], slab.transposed_pixels or 1),

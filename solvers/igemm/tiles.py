@@ -42,6 +42,7 @@ class Tile(NamedTuple):
     tap_dilation: int
     a: OperandTile
     b: OperandTile
+    b_tile_bytes: int  # one tap's, in shared memory
     stage_bytes: int
     a_in_registers: bool
 
@@ -97,7 +98,8 @@ def tile_of(gemm: Gemm, config: Config, a_in_registers: bool) -> Tile:
     width = 0 if gemm.b.planar else _atom_width(b_extent // blocks, gemm.b_channels, element_bytes)
     b_tiles, b_bytes = step_taps * b_parts, b_extent * k_bytes // blocks
     b = OperandTile(b_extent, width, (width, k) if width else (k // blocks, b_extent), b_tiles * b_bytes)
-    stage_bytes = staged_a_bytes + b_tiles * round_up(b_bytes, SWIZZLE_PERIOD_BYTES)
+    b_tile_bytes = round_up(b_bytes, SWIZZLE_PERIOD_BYTES)
+    stage_bytes = staged_a_bytes + (0 if gemm.gathers_b else b_tiles * b_tile_bytes)
     stage_bytes += SWIZZLE_PERIOD_BYTES * gemm.has_odd_planes  # for the words past the ends of odd rows
     shape = m, n, k, k_bytes, config["warpgroups"], block_tiles, swapped, row_blocks, row_blocks * n // 2
-    return Tile(*shape, step_taps, b_parts, tap_dilation, a, b, stage_bytes, a_in_registers)
+    return Tile(*shape, step_taps, b_parts, tap_dilation, a, b, b_tile_bytes, stage_bytes, a_in_registers)

@@ -52,6 +52,7 @@ class Pipeline(NamedTuple):
     inbox_bytes: int = 0  # of the shared bytes, for a cluster's sums. 0 if they lie over the stages
     slabs: int = 0
     keeps_b: bool = False  # in the stages, from one of a block's tiles to the next
+    gathered_bytes: int = 0  # of B, which lie before the slabs
     lookahead: int = 0  # of the portable loop
     is_persistent: bool = True  # a block takes one tile after another
 

@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 from solvers.device import Device
-from solvers.igemm import stages
+from solvers.igemm import gathered_b, stages
 from solvers.igemm.epilogue import epilogue_of
 from solvers.igemm.gemm import Gemm
 from solvers.igemm.main_loop import PARAMETERS, MainLoop, View, operands_param, views
@@ -56,7 +56,7 @@ def _max_accumulators(gemm: Gemm, tile: Tile, pingpong: bool) -> int:
     fp32 stores and an A in registers take more, and exact fp32 a second set of accumulators."""
     if gemm.transposes_a:  # the producer keeps its share, which leaves 168
         return 64 // tile.b_parts if tile.a_in_registers else 128
-    if tile.a_in_registers:
+    if tile.a_in_registers or gemm.gathers_b:  # the latter follows the steps' taps
         return 128 // tile.b_parts
     return 192 if _warpgroups(gemm, tile, pingpong) == 3 and gemm.problem.dtype != "fp32" else 160
 
@@ -117,7 +117,7 @@ class WgmmaLoop(MainLoop):
         "cluster_splits": (1, 2, 3, 4, 6, 8),
         "windows": (0, 1),
         "slab_axes": (0, 1, 2),
-        "keeps_b": (0, 1),
+        "keeps_b": (0, gathered_b.IN_STAGES, gathered_b.GATHERED),
     }
     likely_tiles: ClassVar = [
         *((64, tile_n, 1, ALONE) for tile_n in (16, 32, 64, 96, 192)),
@@ -156,7 +156,8 @@ class WgmmaLoop(MainLoop):
             # With an odd count, the last cluster has an idle block. Beyond 8 tiles that is a tenth at most.
             pairs = {MULTICAST_A: grid.b_tiles, MULTICAST_B: grid.a_tiles}
             options += [{"sharing": value} for value, tiles in pairs.items() if tiles % 2 == 0 or tiles > 8]
-        return [*options, {"keeps_b": 1}] if grid.tiles > 2 * grid.slots else options
+        may_keep_b = grid.tiles > 2 * grid.slots and not tiling.gemm.gathers_b
+        return [*options, {"keeps_b": gathered_b.IN_STAGES}] if may_keep_b else options
 
     def tiling(self, gemm: Gemm, device: Device, config: Config) -> Tiling:
         tile, overlap, multicast = (
@@ -169,6 +170,8 @@ class WgmmaLoop(MainLoop):
             raise Misfit("windows are copied in words")
         if config["word_stages"]:
             _check_words(gemm, tile, config)
+        if gemm.gathers_b and (reason := gathered_b.size_refusal(gemm.problem, gemm.merged_groups)):
+            raise Misfit(reason)
         if gemm.diagonal_blocks > 1 and multicast == MULTICAST_A:
             raise Misfit("a block-diagonal tile has no neighbour with the same A")
         grid = grid_of(gemm, tile, config, device.sm_count * stages.blocks_per_sm_of(config), multicast)
@@ -208,6 +211,7 @@ class WgmmaLoop(MainLoop):
             "b_is_ready": bool(gemm.packs) and not gemm.b.is_packed,
             "inbox_start_bytes": pipeline.inbox_bytes and pipeline.shared_bytes - pipeline.inbox_bytes,
             "b_loading_tiles": b_loading_tiles,
+            "gathered_b": stages.gathered_b_param(tiling),
             "slabs": stages.slabs_param(tiling),
             "a_planes": _planes_param(tiling, gemm.a),
             "b_planes": _planes_param(tiling, gemm.b),

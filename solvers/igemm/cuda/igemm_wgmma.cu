@@ -25,11 +25,11 @@ DEVICE void pin_all(Accumulators& sums) {
 }
 
 // Starts a step's MMAs, and leaves them running. Each diagonal block has its own columns of the tile.
-// `a` is the stage too, except with SLABS.
+// `a` and `b` are the stage, unless SLABS or GATHERS_B keep that operand elsewhere.
 template <class T>
-DEVICE void multiply_shared(Accumulators& sums, u32 a, u32 stage, int first_row) {
-  const u64 rows = descriptor<RowTile>((SWAPPED ? stage : a) + RowTile::offset_bytes(first_row, 0));
-  const u64 columns = descriptor<ColumnTile>(SWAPPED ? a : stage);
+DEVICE void multiply_shared(Accumulators& sums, u32 a, u32 b, int first_row) {
+  const u64 rows = descriptor<RowTile>((SWAPPED ? b : a) + RowTile::offset_bytes(first_row, 0));
+  const u64 columns = descriptor<ColumnTile>(SWAPPED ? a : b);
   begin_products();
 #pragma unroll
   for (int tap = 0; tap < STEP_TAPS; ++tap)
@@ -49,9 +49,9 @@ DEVICE void multiply_shared(Accumulators& sums, u32 a, u32 stage, int first_row)
 // TF32 rows that wgmma cannot read as they lie. Each MMA's K is a group of its own, whose fragments are loaded while
 // the groups before it run. When this returns, the last step's have all ended.
 template <class Total>
-DEVICE void multiply_tf32(Total& sums, u32 a, u32 stage, int first_row) {
+DEVICE void multiply_tf32(Total& sums, u32 a, u32 b, int first_row) {
   constexpr int GROUPS = TILE_K / MMA_K;
-  const u64 columns = descriptor<ColumnTile>(stage);
+  const u64 columns = descriptor<ColumnTile>(b);
   const Fragments<RowTile, 1, B_WORDS_TRANSPOSE> rows(a, first_row + threadIdx.x % 128 / 32 * 16);
 #pragma unroll
   for (int group = 0; group < GROUPS; ++group) {
@@ -78,9 +78,9 @@ DEVICE void multiply_tf32(Total& sums, u32 a, u32 stage, int first_row) {
 // Tensor cores truncate as they add, so exact fp32 sums each tap afresh, as low * high + high * low + high * high,
 // and then adds that to the total.
 template <class Total>
-DEVICE void multiply_exactly(Total& sums, u32 a, u32 stage, int first_row) {
+DEVICE void multiply_exactly(Total& sums, u32 a, u32 b, int first_row) {
   constexpr int PRODUCTS = TILE_K / MMA_K;
-  const u64 columns = descriptor<ColumnTile>(stage);
+  const u64 columns = descriptor<ColumnTile>(b);
   const int warp_row = first_row + threadIdx.x % 128 / 32 * 16;
 #pragma unroll 1
   for (int tap = 0; tap < STEP_TAPS; ++tap) {
@@ -113,23 +113,27 @@ DEVICE void multiply_exactly(Total& sums, u32 a, u32 stage, int first_row) {
 
 // A tile's main loop. `hand_over` is called once its last MMAs have started. promotion.cuh has fp8's.
 template <class T, class Total, class Release, class HandOver>
-DEVICE void multiply(Total& sums, Pipeline& pipeline, SlabRing& slabs, int steps, int first_row,
-                     Release release, HandOver hand_over) {
+DEVICE void multiply(const Params& p, Total& sums, Pipeline& pipeline, SlabRing& slabs, const Tile& tile,
+                     int first_row, Release release, HandOver hand_over) {
+  Step step = Step::first(p.schedule, tile);  // only GATHERS_B follows it
   u32 running = 0, running_slab = 0;  // the `empty` barriers of what MMAs may still be reading
 #pragma unroll 1
-  for (int left = steps; left > 0; --left, pipeline.advance()) {
-    await_barrier(pipeline.full(), pipeline.parity);
+  for (int left = tile.steps; left > 0; --left, pipeline.advance()) {
+    const u32 b = GATHERS_B ? gathered_tile(p.gathered_b, step.tap, step.k) : pipeline.tiles();
+    if (USES_STAGES) await_barrier(pipeline.full(), pipeline.parity);
     const u32 a = SLABS ? slabs.await_step() : pipeline.tiles();
     if constexpr (EXACT_FP32) {
-      multiply_exactly(sums, a, pipeline.tiles(), first_row);
+      multiply_exactly(sums, a, b, first_row);
       __syncwarp();  // an arrival only orders its own lane's reads
       release(pipeline.empty());
       if (SLABS) slabs.release(slabs.end_step());
     } else {
-      if constexpr (A_IN_REGISTERS) multiply_tf32(sums, a, pipeline.tiles(), first_row);
-      else multiply_shared<T>(sums, a, pipeline.tiles(), first_row), await_products<1>();
+      if constexpr (A_IN_REGISTERS) multiply_tf32(sums, a, b, first_row);
+      else multiply_shared<T>(sums, a, b, first_row);
+      if (GATHERS_B) step.advance(p.schedule, tile);
+      if (!A_IN_REGISTERS) await_products<1>();
       if (running) release(running);
-      running = pipeline.empty();
+      if (USES_STAGES) running = pipeline.empty();
       if (SLABS) slabs.release(running_slab), running_slab = slabs.end_step();
     }
   }
@@ -164,9 +168,9 @@ DEVICE void consume(const Params& p, Pipeline pipeline, Tile tile, int consumer)
   int number = blockIdx.x, turn = 0;
   u32 piece_parity = consumer == 0;  // the first warpgroup's first turn passes at once
   do {
-    const int odd_steps = TILE_PHASES > 1 ? find_tile(p.schedule, p.phases, number, 1).steps : 0;
+    const Tile odd_phase = TILE_PHASES > 1 ? find_tile(p.schedule, p.phases, number, 1) : Tile{};
     if (PINGPONG && turn % 2 != side) {
-      pipeline.skip(tile.steps + odd_steps);
+      pipeline.skip(tile.steps + odd_phase.steps);
       if (SLABS) slabs.skip_steps(tile.steps);
     } else {
       const auto terms = epilogue.request_terms(tile);
@@ -181,12 +185,12 @@ DEVICE void consume(const Params& p, Pipeline pipeline, Tile tile, int consumer)
         if (PINGPONG && elect_one()) arrive(pipeline.turn_barrier(1 - side));
       };
       if constexpr (TILE_PHASES > 1) {
-        multiply<T>(sums, pipeline, slabs, tile.steps, first_row, give_back, [] {});
+        multiply<T>(p, sums, pipeline, slabs, tile, first_row, give_back, [] {});
         epilogue.keep_even_phase(sums);
         pin_all(sums);
-        multiply<T>(sums, pipeline, slabs, odd_steps, first_row, give_back, hand_over);
+        multiply<T>(p, sums, pipeline, slabs, odd_phase, first_row, give_back, hand_over);
       } else if constexpr (!is_same<T, Float8>) {
-        multiply<T>(sums, pipeline, slabs, tile.steps, first_row, give_back, hand_over);
+        multiply<T>(p, sums, pipeline, slabs, tile, first_row, give_back, hand_over);
       } else if constexpr (TWO_PARTIAL_SUMS) {
         multiply_ahead(sums, pipeline, tile.steps, first_row, give_back, hand_over);
       } else {
@@ -206,7 +210,7 @@ igemm_wgmma(const __grid_constant__ Params p) {
   const Pipeline pipeline = {{shared_address(shared_memory()), u32(p.stages)}};
   if (warp < 2 && elect_one()) {  // two warps share the barriers out, as small layers feel every microsecond
 #pragma unroll 1
-    for (Pipeline at = pipeline; at.stage < at.stages; ++at.stage) {
+    for (Pipeline at = pipeline; USES_STAGES && at.stage < at.stages; ++at.stage) {
       // The counts are of arrivals: a warpgroup has 4 warps, and 128 threads that copy words.
       if (warp) init_barrier(at.full(), FULL_ARRIVALS);
       else init_barrier(at.empty(), 4 * TILE_WARPGROUPS * ((LANES_RELEASE ? 32 : 1) + (multicast ? 1 : 0)));
@@ -233,6 +237,9 @@ igemm_wgmma(const __grid_constant__ Params p) {
   } else {
     if (!TRANSPOSED_PIXELS) grow_registers<CONSUMER_REGISTERS>();
     prefetch_operands(p, tile, warp - 4 * PRODUCERS);
+    if constexpr (GATHERS_B)
+      gather_b<128 * CONSUMERS>(p.gathered_b, tile, threadIdx.x - 128 * PRODUCERS, 1 + CONSUMERS,
+                                [&] { await_operand(p.b_is_ready); });
     await_predecessor();
     consume<Element>(p, pipeline, tile, warp / 4 - PRODUCERS);
     // A block must outlive its neighbour's last arrival at its barriers.

@@ -1,5 +1,6 @@
 // What the Hopper kernel's producers and consumers share: its parameters, and the pipeline of stages.
 #pragma once
+#include "gathered_b.cuh"
 #include "loads.cuh"
 #include "ptx/hopper.cuh"
 #include "slabs.cuh"
@@ -13,6 +14,7 @@ struct Params {
   int a_is_ready, b_is_ready;  // read in place, after a packing pass that has already waited for its writer
   int inbox_start_bytes;       // CLUSTER_SPLIT: in shared memory
   int b_loading_tiles;         // a tile with this number or a later one finds its B still in the stages
+  GatheredB gathered_b;
   Slabs slabs;
   Planes a_planes, b_planes;
   Windows windows;
@@ -24,6 +26,8 @@ struct Params {
 
 // The mbarriers follow the stages: two that order the turns of PINGPONG or ALTERNATES, then three for each stage.
 constexpr int MAX_STAGES = 16, BARRIER_BYTES = 8 * (2 + 3 * MAX_STAGES);
+
+constexpr bool USES_STAGES = !(SLABS && GATHERS_B);
 
 struct Pipeline : Ring {
   DEVICE u32 tiles() const { return start + stage * STAGE_BYTES; }

@@ -22,6 +22,6 @@ DEVICE void prefetch_steps(const Params& p, const TensorMap* parts, const Tile& 
 DEVICE void prefetch_operands(const Params& p, const Tile& tile, int warp) {
   if (warp == 0 && !A_IN_WORDS && !TRANSPOSED_PIXELS && !p.a_is_ready && elect_one())
     prefetch_steps<ABox>(p, &p.a, tile, PREFETCHED_A_STEPS);
-  if (warp == 1 && !B_IN_WORDS && !p.b_is_ready && elect_one()) prefetch_steps<BBox>(p, p.b, tile, PREFETCHED_B_STEPS);
+  if (warp == 1 && B_WARPS && !p.b_is_ready && elect_one()) prefetch_steps<BBox>(p, p.b, tile, PREFETCHED_B_STEPS);
   __syncwarp();
 }

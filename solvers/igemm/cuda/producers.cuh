@@ -5,7 +5,7 @@
 constexpr bool COPIES_WORDS = A_IN_WORDS || B_IN_WORDS;
 // Up to two warps load each operand, as one thread is too slow to issue many boxes.
 constexpr int A_WARPS = A_IN_WORDS || SLABS ? 0 : ABox::COUNT > 1 ? 2 : 1;
-constexpr int B_WARPS = B_IN_WORDS ? 0 : BBox::COUNT > 1 && !TRANSPOSED_PIXELS ? 2 : 1;
+constexpr int B_WARPS = B_IN_WORDS || GATHERS_B ? 0 : BBox::COUNT > 1 && !TRANSPOSED_PIXELS ? 2 : 1;
 constexpr int PUBLISHING_WARPS = 2 * (A_IN_WORDS + B_IN_WORDS);
 // As a rule one lane arrives at a barrier for its warp. Lanes that touch a stage between two cp.async copies
 // each arrive for themselves: one arrival after __syncwarp() would do, but racecheck could not confirm it.
@@ -165,7 +165,7 @@ DEVICE void produce(const Params& p, const Pipeline& pipeline, const Tile& tile,
     } else if (warp < A_WARPS) {
       if (p.schedule.multicast == MULTICAST_A) load_boxes<ABox, A_WARPS, true>(p, &p.a, pipeline, tile, warp);
       else load_boxes<ABox, A_WARPS, false>(p, &p.a, pipeline, tile, warp);
-    } else if (TRANSPOSED_PIXELS || warp >= 2 && warp < 2 + B_WARPS) {
+    } else if (B_WARPS && (TRANSPOSED_PIXELS || warp >= 2 && warp < 2 + B_WARPS)) {
       if (p.schedule.multicast == MULTICAST_B) load_boxes<BBox, B_WARPS, true>(p, p.b, pipeline, tile, warp - 2);
       else load_boxes<BBox, B_WARPS, false>(p, p.b, pipeline, tile, warp - 2);
     }

@@ -8,7 +8,7 @@
 #include "ring.cuh"
 #include "tf32.cuh"
 
-constexpr int TRANSPOSING_WARPS = TRANSPOSED_PIXELS ? 3 : 0;  // the producer's fourth loads B
+constexpr int TRANSPOSING_WARPS = TRANSPOSED_PIXELS ? 3 + GATHERS_B : 0;  // or else the producer's fourth loads B
 // Each lane that has touched a slab by itself also arrives for itself, as in producers.cuh.
 constexpr bool LANES_RELEASE_SLABS = TRANSPOSED_PIXELS && A_IN_REGISTERS;
 

@@ -42,8 +42,8 @@ using BTile = TileLayout<(SWAPPED ? TILE_M : BLOCK_N) / (B_ATOM_WIDTH ? DIAGONAL
                          TILE_K / (B_ATOM_WIDTH ? 1 : DIAGONAL_BLOCKS)>;
 using RowTile = Either<SWAPPED, BTile, ATile>;
 using ColumnTile = Either<SWAPPED, ATile, BTile>;
-constexpr int B_START_BYTES = SLABS ? 0 : ATile::BYTES;
-constexpr int TILES_BYTES = B_START_BYTES + STEP_TAPS * B_PARTS * BTile::BYTES;
+constexpr int STAGED_A_BYTES = SLABS ? 0 : ATile::BYTES, B_START_BYTES = GATHERS_B ? 0 : STAGED_A_BYTES;
+constexpr int TILES_BYTES = STAGED_A_BYTES + (GATHERS_B ? 0 : STEP_TAPS * B_PARTS * BTile::BYTES);
 static_assert(!(SWAPPED && A_IN_REGISTERS), "wgmma takes only the rows from registers");
 
 // Where in a stage a tap's operands start.
