@@ -1,6 +1,7 @@
 """Plain descriptions of the devices that solvers plan for."""
 
 from dataclasses import dataclass
+from functools import cache
 
 SM_REGISTERS = 65536
 RESERVED_SHARED_BYTES = 1024  # that the driver keeps for each block
@@ -53,6 +54,14 @@ NAMED_DEVICES = {
     "h200": Device("NVIDIA H200", 90, 132, 227 * 1024, 4.3e6, 8.0e8),
     "b200": Device("NVIDIA B200", 100, 148, 227 * 1024, 7.0e6, 1.8e9),
 }
+
+
+@cache
+def siblings(device: Device) -> list[Device]:
+    """The other models with the same chip, such as the H100 for an H200. They differ in their memory."""
+    chip = device.compute_capability, device.sm_count
+    others = (other for other in NAMED_DEVICES.values() if other.name != device.name)
+    return [other for other in others if (other.compute_capability, other.sm_count) == chip]
 
 
 def named_device(name: str) -> Device:

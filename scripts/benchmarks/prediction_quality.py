@@ -45,15 +45,17 @@ class Without:
     def __init__(self, store: Store, problems: Iterable[tuner.Problem]) -> None:
         self._store, self._hidden = store, set(map(layer_of, problems))
 
+    def _shows(self, key: str) -> bool:
+        return layer_of(tuner.Problem.from_key(key)) not in self._hidden
+
     def devices(self) -> list[str]:
         return self._store.devices()
 
     def keys(self, device: str, prefix: str = "", limit: int | None = None) -> list[str]:
-        keys = self._store.keys(device, prefix, limit)
-        return [key for key in keys if layer_of(tuner.Problem.from_key(key)) not in self._hidden]
+        return [*filter(self._shows, self._store.keys(device, prefix, limit))]
 
     def timings(self, device: str, key: str) -> list[Timing]:
-        return self._store.timings(device, key)
+        return self._store.timings(device, key) if self._shows(key) else []
 
 
 def ratios(problems: list[tuner.Problem], sample: int | None) -> dict[tuner.Problem, float | None]:

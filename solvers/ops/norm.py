@@ -9,11 +9,13 @@ from typing import Any, ClassVar, Self
 
 from solvers.caching import cached_property
 from solvers.device import Device
+from solvers.dtypes import ELEMENT_BYTES
 from solvers.ops.conv import ACTIVATIONS
 from solvers.problem import FULL_ALIGNMENT_BYTES, LAUNCH_US, MAX_ELEMENTS, Problem, whole_number
 
 DIRECTIONS = ("fwd", "bwd")
-KINDS = ("batch", "group", "pixel", "bias")
+_KINDS_WITH_STATISTICS = ("batch", "group")
+KINDS = (*_KINDS_WITH_STATISTICS, "pixel", "bias")
 DTYPES = ("fp32", "fp16", "bf16")
 
 # The operands by shape and type. Those of the first two rows are shaped as x.
@@ -34,6 +36,20 @@ _KEY = re.compile(
     rf"(?:-out(?P<out_dtype>{_DTYPE}))?(?:-align(?P<alignment_bytes>\d{{1,2}}))?",
     re.ASCII,
 )
+
+
+def _fields_of(key: str) -> re.Match[str]:
+    match = _KEY.fullmatch(key)
+    if not match or (match["kind"] == "group") != bool(match["groups"]):
+        raise ValueError(
+            f"{key[:200]!r} is not a norm's key, such as norm-fwd-fp16-NHWC-batch-n8-c16-i196-weight-bias"
+            " or norm-bwd-fp32-NCHW-group-n8-c16-g4-i196"
+        )
+    return match
+
+
+def _count(kind: str, n: int, c: int, pixels: int, group_channels: int) -> int:
+    return c if kind == "pixel" else pixels * (group_channels if kind == "group" else n)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -151,13 +167,7 @@ class Norm(Problem):
 
     @classmethod
     def from_key(cls, key: str) -> Self:
-        match = _KEY.fullmatch(key)
-        if not match or (match["kind"] == "group") != bool(match["groups"]):
-            raise ValueError(
-                f"{key[:200]!r} is not a norm's key, such as norm-fwd-fp16-NHWC-batch-n8-c16-i196-weight-bias"
-                " or norm-bwd-fp32-NCHW-group-n8-c16-g4-i196"
-            )
-        fields: dict[str, Any] = {name: value for name, value in match.groupdict().items() if value}
+        fields: dict[str, Any] = {name: value for name, value in _fields_of(key).groupdict().items() if value}
         fields |= {name: int(value) for name, value in fields.items() if value.isdigit()}
         training = not fields.pop("eval", False)
         return cls(training=training, **fields)
@@ -185,7 +195,7 @@ class Norm(Problem):
 
     @property
     def has_statistics(self) -> bool:
-        return self.kind in ("batch", "group")
+        return self.kind in _KINDS_WITH_STATISTICS
 
     @property
     def _recomputes(self) -> bool:
@@ -198,9 +208,7 @@ class Norm(Problem):
     @property
     def count(self) -> int:
         """How many values meet in one sum."""
-        if self.kind == "pixel":
-            return self.c
-        return self.pixels * (self.c // self.groups if self.kind == "group" else self.n)
+        return _count(self.kind, self.n, self.c, self.pixels, self.c // self.groups)
 
     @property
     def result_dtype(self) -> str:
@@ -294,21 +302,29 @@ class Norm(Problem):
 
     @classmethod
     def position(cls, key: str) -> tuple[float, ...]:
-        problem = cls.from_key(key)
-        contiguous = problem.c if problem.channels_last else problem.pixels
+        """It reads the key's text, as building a `Norm` for every stored key would stall the first call."""
+        part = _fields_of(key)
+        n, c, pixels = int(part["n"]), int(part["c"]), int(part["pixels"])
+        kind, element_bytes, group_channels = (
+            part["kind"],
+            ELEMENT_BYTES[part["dtype"]],
+            c // int(part["groups"] or c),
+        )
+        count = _count(kind, n, c, pixels, group_channels)
+        contiguous_bytes = (c if part["channels_last"] else pixels) * element_bytes
         return (
-            math.log2(problem.count * problem.element_bytes),
-            math.log2(problem.elements("x") / problem.count),
-            0.5 * math.log2(problem.c // problem.groups),
-            0.3 * math.log2(problem.pixels),
-            1.0 * math.log2(math.gcd(contiguous * problem.element_bytes, problem.alignment_bytes)),
-            5.0 * problem.channels_last,
-            5.0 * problem.training,
-            2.0 * (problem.kind == "group"),
-            9.0 * (not problem.has_statistics),
-            1.0 * problem.residual,
-            1.0 * bool(problem.out_dtype),
-            0.2 * bool(problem.activation),
+            math.log2(count * element_bytes),
+            math.log2(n * c * pixels / count),
+            0.5 * math.log2(group_channels),
+            0.3 * math.log2(pixels),
+            1.0 * math.log2(math.gcd(contiguous_bytes, int(part["alignment_bytes"] or FULL_ALIGNMENT_BYTES))),
+            5.0 * bool(part["channels_last"]),
+            5.0 * (not part["eval"]),
+            2.0 * (kind == "group"),
+            9.0 * (kind not in _KINDS_WITH_STATISTICS),
+            1.0 * bool(part["residual"]),
+            1.0 * bool(part["out_dtype"]),
+            0.2 * bool(part["activation"]),
         )
 
     def neighbour_prefixes(self) -> Mapping[tuple[str, ...], float]:

@@ -13,9 +13,10 @@ from solvers.cuda.driver import CudaError
 from solvers.problem import Problem
 from tuner.log import log
 from tuner.runtime import table
-from tuner.runtime.adaptive import Measurement, scheduler
+from tuner.runtime.adaptive import scheduler
 from tuner.runtime.call import BoundCall, Call
 from tuner.runtime.find import decide_after_search
+from tuner.runtime.rounds import Measurement
 from tuner.runtime.table import Binding, Entry, Use
 from tuner.select import misses, sizes
 from tuner.select.choice import NoSolverError, NotTunedError, Solution
@@ -158,7 +159,7 @@ def _renewed(invocation: Invocation, expired: Entry, settings: Settings) -> Entr
     """Measures first, where that is what the entry expired for."""
     calls = enumerate(binding.call if binding.measure_under else None for binding in expired.bindings)
     armed = [(index, call) for index, call in calls if call and scheduler.is_armed(call, settings)]
-    with scheduler.charging() if armed else contextlib.nullcontext():
+    with scheduler.budget.charging() if armed else contextlib.nullcontext():
         for index, call in armed:
             scheduler.measure(call, settings, partial(invocation.measure, index, call, settings))
         return _new_entry(invocation, settings, is_hot=expired.is_hot)

@@ -21,8 +21,8 @@ Store = UserRecords | ShippedRecords
 class Neighbour:
     """One stored problem's records. Outdated ones count too."""
 
-    def __init__(self, key: str, timings: list[Timing], device: Device) -> None:
-        self._key, self._device = key, device
+    def __init__(self, device_name: str, key: str, timings: list[Timing], device: Device) -> None:
+        self.device_name, self.key, self._device = device_name, key, device
         self._log_errors: dict[str, float | None] = {}
         # By solver, fastest first. The slower ones only save workspace.
         self.records: dict[str, list[Timing]] = {}
@@ -33,7 +33,7 @@ class Neighbour:
 
     @cached_property
     def _problem(self) -> Problem | None:
-        return problem_named(self._key)
+        return problem_named(self.key)
 
     def log_error(self, solver: Solver) -> float | None:
         """log(measured time / cost), for the solver's fastest config that it still accepts."""
@@ -73,7 +73,7 @@ def _index(
 
 @lru_cache(maxsize=1024)
 def _neighbour(store: Store, _epoch: Hashable, device: Device, device_name: str, key: str) -> Neighbour:
-    return Neighbour(key, store.timings(device_name, key), device)
+    return Neighbour(device_name, key, store.timings(device_name, key), device)
 
 
 def nearest(

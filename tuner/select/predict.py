@@ -2,16 +2,16 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cache
-from itertools import chain, islice
+from itertools import chain, islice, product
 from operator import attrgetter
 
 from solvers import registry
-from solvers.device import Device
+from solvers.device import Device, siblings
 from solvers.problem import CLOSE_DISTANCE, Problem
 from solvers.solver import Config, Solver
 from tuner import settings as settings_module
 from tuner.select import records
-from tuner.select.choice import Solution, cheapest_launch_first
+from tuner.select.choice import TIE_RATIO, Solution, cheapest_launch_first
 from tuner.select.estimates import Estimate, Estimator
 from tuner.select.neighbours import Neighbours, Store, nearest
 from tuner.settings import Settings
@@ -26,11 +26,8 @@ COMPILED_MARGIN = 1.05  # a kernel this near the best is taken if that saves com
 _time_us = attrgetter("time_us")
 
 
-def _neighbours(
-    problem: Problem, device: Device, settings: Settings, stores: Sequence[Store], count: int
-) -> Neighbours:
-    stores = stores or (records.user_records(settings), records.SHIPPED)
-    return nearest(problem, device, stores, count, settings)
+def _or_usual(stores: Sequence[Store], settings: Settings) -> Sequence[Store]:
+    return stores or (records.user_records(settings), records.SHIPPED)
 
 
 def neighbour_configs(
@@ -43,10 +40,20 @@ def neighbour_configs(
     """Near problems' winners that are valid for this one, the most promising first: seeds for a search."""
     settings = settings or settings_module.current()
     solvers = registry.applicable(problem, device, settings.only_solver)
-    neighbours = _neighbours(problem, device, settings, stores, max(NEIGHBOURS, limit))
+    neighbours = nearest(problem, device, _or_usual(stores, settings), max(NEIGHBOURS, limit), settings)
     estimator = Estimator(problem, device, solvers, neighbours)
     candidates = sorted(chain.from_iterable(map(estimator.borrowed, solvers)), key=_time_us)
     return [(candidate.solver, candidate.config) for candidate in candidates[:limit]]
+
+
+def time_over_pytorchs(solution: Solution, settings: Settings) -> float | None:
+    """Its solver's, on the nearest shipped problem that has both times. None if there is no close one."""
+    neighbours = nearest(solution.problem, solution.device, [records.SHIPPED], NEIGHBOURS, settings)
+    for neighbour in (neighbour for distance, neighbour in neighbours if distance <= CLOSE_DISTANCE):
+        own = neighbour.records.get(solution.solver)
+        if own and (pytorch_us := records.SHIPPED.lookup(neighbour.device_name, neighbour.key).torch_us):
+            return own[0].time_us / pytorch_us
+    return None
 
 
 def _is_close(neighbours: Neighbours, distance: float) -> bool:
@@ -80,6 +87,22 @@ def _is_good_enough(
     return _is_close(neighbours, CLOSE_DISTANCE if is_near_floor else ALIKE_DISTANCE)
 
 
+def _siblings_winner(problem: Problem, device: Device, stores: Sequence[Store]) -> Solution | None:
+    """What won this very problem on the same chip. No neighbour says more, and this needs no costs."""
+    for sibling, store in product(siblings(device), stores):
+        timings = store.timings(sibling.name, problem.key)
+        tied = [timing for timing in timings if timing.time_us <= TIE_RATIO * timings[0].time_us]
+        solutions = []
+        for name, stored_config, _ in tied:
+            solver = registry.all_solvers().get(name)
+            config = {**solver.defaults, **stored_config} if solver else {}
+            if solver and solver.is_applicable(problem, device) and solver.accepts(problem, device, config):
+                solutions.append(Solution(name, config, None, "predicted", problem, device))
+        if solutions:
+            return cheapest_launch_first(solutions, [0] * len(solutions))[0]
+    return None
+
+
 def predict(
     problem: Problem,
     device: Device,
@@ -92,7 +115,12 @@ def predict(
     A call seldom takes more than the first, so the solvers that stand no chance are only scored on demand.
     """
     solvers = {solver.name: solver for solver in registry.select(settings.only_solver)}
-    neighbours = _neighbours(problem, device, settings, stores, NEIGHBOURS)
+    stores = _or_usual(stores, settings)
+    first = None if unsafe else _siblings_winner(problem, device, stores)
+    if first and first.solver in solvers and first.fits(settings):
+        yield first
+        del solvers[first.solver]
+    neighbours = nearest(problem, device, stores, NEIGHBOURS, settings)
 
     @cache
     def applies(name: str) -> bool:

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from solvers.cuda.program import raise_pending
 from tuner.runtime import dispatch, table
-from tuner.runtime.adaptive import Measurement
 from tuner.runtime.call import Arrays, BoundCall, Call
 from tuner.runtime.libraries import library_of
+from tuner.runtime.rounds import Measurement
 from tuner.runtime.table import Binding, Entry
 from tuner.select.choice import Solution
 from tuner.settings import Settings, numbered

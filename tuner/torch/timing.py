@@ -18,8 +18,9 @@ import torch
 from torch import Tensor
 
 from tuner.log import log
-from tuner.runtime.adaptive import Measurement, scheduler
+from tuner.runtime.adaptive import scheduler
 from tuner.runtime.call import Arrays, BoundCall, Call
+from tuner.runtime.rounds import Measurement
 from tuner.select.choice import Solution
 from tuner.settings import Settings
 from tuner.torch import native, scope
@@ -51,7 +52,7 @@ def idle_gpu(call: Call) -> Iterator[None]:
     with torch.cuda.device(call.ordinal), call.context.beside_captures():
         start_s = time.perf_counter()
         torch.cuda.current_stream().synchronize()
-        scheduler.excused_s += time.perf_counter() - start_s
+        scheduler.budget.excused_s += time.perf_counter() - start_s
         yield
 
 

@@ -63,6 +63,8 @@ def test_random_layers():
     while checked < 10:
         problem = random_layer(chance)
         solver, _ = solver_and_config(problem)
-        if configs := [config for config in solver.configs(problem, FEW_SMS) if config["keeps_b"] == GATHERED]:
+        if configs := [
+            config for config in solver.configs(problem, FEW_SMS) if config["keeps_b"] == GATHERED
+        ]:
             check(solver, problem, FEW_SMS, chance.choice(configs))
             checked += 1

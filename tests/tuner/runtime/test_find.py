@@ -15,7 +15,7 @@ from solvers.registry import all_solvers
 from tuner import settings
 from tuner.runtime import call, dispatch
 from tuner.select import misses, records
-from tuner.select.predict import neighbour_configs
+from tuner.select.predict import neighbour_configs, time_over_pytorchs
 from tuner.tuning.measure.supervisor import CannotMeasureError
 
 H100 = named_device("h100")
@@ -357,3 +357,22 @@ def test_the_compile_command_fills_the_cache_without_a_gpu(convtune, tmp_path):
         assert tuner.find(SMALL, "a100")[0].is_compiled(settings.current())
         assert "0 compiled, 1 already" in convtune("compile", SMALL.key, "--device", "a100").err
         assert convtune("compile", SMALL.key, "--device", "cpu").status == 2
+
+
+def test_the_winner_on_the_same_chip_is_taken_whatever_the_costs_say(ship):
+    ship(
+        entry(record(MMA, 10, layer(), H100), record(WGMMA, 20, layer(), H100), problem=layer(), device=H100)
+    )
+    ship(entry(record(WGMMA, 1, layer(33), H100), problem=layer(33), device=named_device("h200")))
+    found = tuner.find(layer(), "h200")
+    assert (found[0].solver, found[0].source, found[0].time_us) == (MMA, "predicted", None)
+    assert len({solution.solver for solution in found}) == len(found) > 2
+    with tuner.options(only_solver=f"={WGMMA}"):
+        assert best(layer(), "h200") == (WGMMA, "predicted")
+
+
+def test_a_close_shipped_problem_says_how_pytorch_will_compare(ship):
+    stored = entry(record(WGMMA, 30, layer(), H100), problem=layer(), device=H100)
+    ship(replace(stored, searches=(replace(stored.searches[0], torch_us=40),)))
+    close, far = (tuner.find(layer(n), "h100")[0] for n in (48, 4096))
+    assert [time_over_pytorchs(each, settings.current()) for each in (close, far)] == [0.75, None]

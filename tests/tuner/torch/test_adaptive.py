@@ -18,7 +18,7 @@ from solvers import APPLICABLE, HostCall, Plan, Solver, refuse
 from solvers.device import CPU, named_device
 from solvers.registry import all_solvers
 from tuner import settings
-from tuner.runtime import adaptive, call, offload
+from tuner.runtime import adaptive, budget, call, offload, rounds
 from tuner.runtime.adaptive import scheduler
 from tuner.select import records
 from tuner.torch import override, scope, timing
@@ -107,7 +107,7 @@ def job(path, monkeypatch):
     monkeypatch.setattr(timing, "sample_us", sample_us)
     monkeypatch.setattr(adaptive.Scheduler, "start", lambda _: None)
     monkeypatch.setattr(offload, "can_start_children", lambda: False)  # a child would lack planted solvers
-    monkeypatch.setattr(adaptive, "SHARE", 1.0)  # the stand-in's kernels are slow on the real clock
+    monkeypatch.setattr(budget, "SHARE", 1.0)  # the stand-in's kernels are slow on the real clock
     scheduler.stop(), scheduler.__init__()
     tuner.torch.enable()
     override._register_for(scope.FORCED)
@@ -167,7 +167,7 @@ def test_a_graph_capture_keeps_what_was_measured(job, plant, served, monkeypatch
     monkeypatch.setattr(records, "ships_records_for", lambda device: True)
     job(convolve, 6)
     monkeypatch.setattr(call.Call, "is_capturing", lambda _: True)
-    adaptive._expire(*scheduler.candidates.values())
+    rounds.Candidate.expire(*scheduler.candidates.values())
     assert served()["slow"] and serving(convolve, served) == {"pytorch"}
 
 
@@ -209,14 +209,14 @@ def test_a_database_that_cannot_be_written_costs_one_warning(job, plant, served,
 
 def test_the_budget_holds_and_costly_problems_go_first(job, plant, monkeypatch):
     plant(Planted("only", 5, [50]))
-    monkeypatch.setattr(adaptive, "SHARE", 0.025)
-    monkeypatch.setattr(adaptive, "HOST_S_PER_SIDE", 0.05)
+    monkeypatch.setattr(budget, "SHARE", 0.025)
+    monkeypatch.setattr(rounds, "HOST_S_PER_SIDE", 0.05)
     monkeypatch.setattr(time, "thread_time", lambda: 0)
     monkeypatch.setattr(time, "perf_counter", lambda: now.s)
     now, measured, measure = SimpleNamespace(s=0), [], timing.Burst.measure
 
     def measure_at_a_price(burst, *arguments):
-        assert scheduler.spent_s + 0.1 <= 0.03 * scheduler.clock_s
+        assert scheduler.budget.spent_s + 0.1 <= 0.03 * scheduler.budget.clock_s
         measured.append(burst._call.problem.n)
         now.s += 0.1
         return measure(burst, *arguments)
@@ -232,7 +232,7 @@ def test_setting_pytorchs_kernel_up_is_charged_only_if_it_loses(
 ):
     def slow_first_call(*_):
         now.s += 1
-        return adaptive.Measurement([50], pytorch_us, is_steady=True, first_call_s=1)
+        return rounds.Measurement([50], pytorch_us, is_steady=True, first_call_s=1)
 
     plant(Planted("only", 5, [50]))
     now = SimpleNamespace(s=0)
@@ -241,7 +241,7 @@ def test_setting_pytorchs_kernel_up_is_charged_only_if_it_loses(
     monkeypatch.setattr(time, "perf_counter", lambda: now.s)
     monkeypatch.setattr(timing.Burst, "measure", slow_first_call)
     job(convolve, 6)
-    assert (now.s, scheduler.spent_s) == (1, charged_s)
+    assert (now.s, scheduler.budget.spent_s) == (1, charged_s)
 
 
 def test_a_kind_of_problem_that_gains_goes_before_a_costlier_one_that_does_not(job, plant, monkeypatch):
@@ -256,6 +256,18 @@ def test_a_kind_of_problem_that_gains_goes_before_a_costlier_one_that_does_not(j
     monkeypatch.setattr(timing.Burst, "measure", noted)
     job(lambda: [F.group_norm(F.conv2d(X.repeat(n, 1, 1, 1), W), 2) for n in (1, 3, 9)], 7)
     assert measured[:6] == ["conv", "norm", "norm", "norm", "conv", "conv"]
+
+
+def test_cudnn_is_set_up_first_for_a_problem_whose_shipped_neighbour_was_close(job, plant, monkeypatch):
+    plant(Planted("only", 5, [50]))
+    monkeypatch.setattr(records, "ships_records_for", lambda device: True)
+    monkeypatch.setattr(call.Call, "compiled_kernels", lambda *_: None)
+    monkeypatch.setattr(adaptive, "MAX_SECONDS_PER_TICK", 0)
+    monkeypatch.setattr(rounds, "time_over_pytorchs", lambda best, _: {1: 0.98, 2: 0.5}[best.problem.n])
+    measured = []
+    monkeypatch.setattr(timing.Burst, "measure", lambda burst, *_: measured.append(burst._call.problem.n))
+    job(lambda: [F.conv2d(X[:n], W) for n in (1, 2, 2, 2)], 6)
+    assert measured[0] == 1 and 2 in measured
 
 
 def test_a_step_may_last_many_ticks(job, plant, served):
@@ -274,13 +286,13 @@ def test_a_few_bursts_of_calls_are_not_measured(job, plant):
             for _ in range(20 * (second == 0)):
                 convolve()
             F.conv2d(X.double(), W.double()), scheduler.tick(60 * minute + second)
-    assert scheduler.clock_s > 10 and not job.bursts
+    assert scheduler.budget.clock_s > 10 and not job.bursts
 
 
 def test_idle_time_earns_no_budget(job):
     for now_s in (0, 3600):
         convolve(), scheduler.tick(now_s), scheduler.tick(now_s + 1000)
-    assert scheduler.clock_s == adaptive.MAX_PAUSE_S
+    assert scheduler.budget.clock_s == budget.MAX_PAUSE_S
 
 
 @pytest.mark.parametrize("why", ["determinism", "capture", "memory", "fast", "once"])
@@ -341,7 +353,7 @@ def test_a_fused_layer_is_measured_against_its_parts(job, plant, served):
 def test_on_a_gpu_that_is_passed_off_as_unknown(path, monkeypatch, served, user_db, caplog):
     monkeypatch.setattr(records, "ships_records_for", lambda device: False)
     monkeypatch.setattr(records, "SHIPPED", records.UserRecords(user_db.with_name("none.db")))
-    monkeypatch.setattr(adaptive, "SHARE", 0.5)
+    monkeypatch.setattr(budget, "SHARE", 0.5)
     scheduler.stop(), scheduler.__init__()
     model = (
         nn.Sequential(nn.Conv2d(32, 64, 3), nn.BatchNorm2d(64), nn.ReLU(), nn.GroupNorm(8, 64)).cuda().half()
