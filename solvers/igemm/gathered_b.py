@@ -4,12 +4,13 @@ from typing import Any
 
 from solvers.igemm.packing import is_exact_fp32
 from solvers.igemm.stems import fold_of
-from solvers.igemm.tensors import ACCESS_BYTES, Tensor, access
+from solvers.igemm.tensors import Tensor
 from solvers.ops.conv import Conv
 from solvers.plan import Pointer
 
 IN_STAGES, GATHERED = 1, 2  # values of the parameter `keeps_b`
 MAX_GEMM_BYTES = 128 * 1024  # of w, which every block reads
+MAX_TAPS_AT_ONCE = 9  # each takes a few registers
 
 
 def gather_refusal(problem: Conv) -> str | None:
@@ -20,15 +21,13 @@ def gather_refusal(problem: Conv) -> str | None:
     return None
 
 
-def gemm_bytes(problem: Conv, merged_groups: int) -> int:
-    return problem.size_bytes("w") // problem.groups * merged_groups
-
-
 def size_refusal(problem: Conv, merged_groups: int) -> str | None:
-    size_bytes = gemm_bytes(problem, merged_groups)
-    if size_bytes > MAX_GEMM_BYTES or size_bytes % ACCESS_BYTES or problem.alignment_bytes < ACCESS_BYTES:
-        return f"a GEMM's weights are gathered if they are at most {MAX_GEMM_BYTES} bytes, in whole accesses"
-    return None
+    size_bytes = problem.size_bytes("w") // problem.groups * merged_groups
+    return f"a block gathers at most {MAX_GEMM_BYTES} bytes of w" if size_bytes > MAX_GEMM_BYTES else None
+
+
+def taps_at_once(problem: Conv) -> int:
+    return max(taps for taps in range(1, MAX_TAPS_AT_ONCE + 1) if problem.taps % taps == 0)
 
 
 def gathered_weights(problem: Conv, made_channels: int, summed_channels: int) -> Tensor:
@@ -41,19 +40,18 @@ def gathered_param(
     problem: Conv, merged_groups: int, start_bytes: int, size_bytes: int, k_blocks: int
 ) -> dict[str, Any]:
     """The `GatheredB` of gathered_b.cuh."""
-    group_c, is_forward = problem.c // problem.groups, problem.direction == "fwd"
-    k_block_bytes = size_bytes // k_blocks
-    tap_bytes = k_block_bytes // problem.taps
-    inner, middle = (group_c, problem.taps) if problem.channels_last else (problem.taps, group_c)
+    group_c, group_k = problem.c // problem.groups, problem.k // problem.groups
+    is_forward, k_block_bytes = problem.direction == "fwd", size_bytes // k_blocks
+    tap_bytes, (_, c_stride, _, _, tap_stride) = k_block_bytes // problem.taps, problem.strides("w")
     return {
         "w": Pointer("w"),
-        "accesses": problem.elements("w") // problem.groups * merged_groups // access(problem),
-        "inner": inner,
-        "middle": middle,
-        "group_k": problem.k // problem.groups,
-        "has_taps_inside": not problem.channels_last,
         "is_forward": is_forward,
+        "taps": problem.taps,
+        "pairs": merged_groups * group_k * group_c,
         "group_c": group_c,
+        "group_k": group_k,
+        "c_stride": c_stride,
+        "tap_stride": tap_stride,
         "start_bytes": start_bytes,
         "size_bytes": size_bytes,
         "first_tap_bytes": start_bytes + (0 if is_forward else k_block_bytes - tap_bytes),

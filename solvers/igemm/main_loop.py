@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from solvers.device import Device
 from solvers.igemm.axes import Axes
+from solvers.igemm.gathered_b import taps_at_once
 from solvers.igemm.gemm import Gemm, lower
 from solvers.igemm.output import Output, compiled_store_vector, output_of, output_param
 from solvers.igemm.passes import interleave_launch, pack_launch, partials_of, reduce_launch
@@ -196,7 +197,7 @@ def _choices(tiling: Tiling, store_vector: int) -> dict[str, int]:
         "tap_dilation": tile.tap_dilation,
         "diagonal_blocks": gemm.diagonal_blocks,
         "slabs": gemm.slab is not None,
-        "gathers_b": gemm.gathers_b,
+        "gathered_taps": gemm.gathers_b and taps_at_once(gemm.problem),
         "cluster_split": grid.cluster_splits > 1,
         "stores_diagonal": gemm.is_wgrad and gemm.merged_groups > 1,
         "depth_to_space": gemm.patch is not None,

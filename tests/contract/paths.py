@@ -110,19 +110,19 @@ PATHS = {
     ),
     "weights gathered into diagonal blocks, beside slabs": (
         f"bwd-data-fp16-NCHW-n2-c128-k128-g32-i9x10-{WINDOW}-bias",
-        {"GATHERS_B": 1, "TRANSPOSED_PIXELS": 2, "DIAGONAL_BLOCKS": 4},
+        {"GATHERED_TAPS": 9, "TRANSPOSED_PIXELS": 2, "DIAGONAL_BLOCKS": 4},
     ),
     "weights gathered for phases": (
         f"bwd-data-bf16-NCHW-n2-c48-k96-g4-i10x12-{STRIDED}",
-        {"GATHERS_B": 1, "TILE_PHASES": 2},
+        {"GATHERED_TAPS": 9, "TILE_PHASES": 2},
     ),
     "weights gathered beside a packed x": (
         f"fwd-bf16-NCHW-n2-c20-k70-g1-i11x9-{STRIDED}-relu",
-        {"GATHERS_B": 1},
+        {"GATHERED_TAPS": 9},
     ),
     "TF32 weights transposed as they are gathered": (
         f"bwd-data-fp32-NHWC-n3-c72-k40-g1-i14x14-{POINTWISE}-tf32",
-        {"GATHERS_B": 1},
+        {"GATHERED_TAPS": 1},
     ),
     "slabs by TMA": (f"fwd-bf16-NHWC-n3-c72-k24-g1-i10x14-{WINDOW}", {"SLABS": 1}),
     "depth-to-space of patches that start with dx": (

@@ -34,7 +34,9 @@ constexpr int SHARED_TAPS = CFG_SHARED_TAPS, TAP_DILATION = CFG_TAP_DILATION;
 // loaded nor multiplied. A block is one group, or as many as fill an MMA's 16 along K. Only wgmma does this.
 constexpr int DIAGONAL_BLOCKS = CFG_DIAGONAL_BLOCKS;
 constexpr bool SLABS = CFG_SLABS;  // Hopper: A is not in the stages, but in slabs that serve several steps (slabs.cuh)
-constexpr bool GATHERS_B = CFG_GATHERS_B;  // Hopper: nor is B, which stays in shared memory whole (gathered_b.cuh)
+// Hopper: above 0, nor is B, which stays in shared memory whole. So many taps are gathered at once (gathered_b.cuh).
+constexpr int GATHERED_TAPS = CFG_GATHERED_TAPS;
+constexpr bool GATHERS_B = GATHERED_TAPS > 0;
 constexpr bool CLUSTER_SPLIT = CFG_CLUSTER_SPLIT;  // Hopper: a cluster's blocks share K (cluster_split.cuh)
 // 2 where a tile takes both phases along the width, one after the other, and stores their pixels together.
 constexpr int TILE_PHASES = CFG_TILE_PHASES;

@@ -21,7 +21,6 @@ solver_and_config = partial(hopper_config, keeps_b=GATHERED, depth_bytes=128, ti
         ("only the w", "fwd", "bwd-data", "bwd-weights"),
         ("no stem", "c64", "c9", "c8"),
         ("16-bit and TF32", "fp16", "bf16", "fp32"),
-        ("whole accesses", "c64-k24", "c9-k24", "c9-k23"),
         ("at most 131072 bytes", "k24", "k113", "k114"),
     ],
 )
@@ -39,13 +38,14 @@ def test_narrow_groups_take_one_launch_and_no_workspace(direction):
 
 def random_layer(chance):
     groups, dtype = chance.choice([1, 1, 2, 6, 16]), chance.choice(["fp16", "fp32"])
-    widths = [4, 8, 16] if groups > 2 else [12, 20, 72]
+    widths = [4, 8, 16] if groups > 2 else [9, 20, 72]
     return Problem(
         direction=chance.choice(["fwd", "bwd-data"]),
         dtype=dtype,
         tf32=dtype == "fp32",
         channels_last=chance.random() < 0.5,
         n=2,
+        alignment_bytes=chance.choice([4, 16, 16]),
         c=groups * chance.choice(widths),
         k=groups * chance.choice(widths),
         groups=groups,
