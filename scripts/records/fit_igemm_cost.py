@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""Fit the implicit GEMM's cost model to a database's H100 trials, and write its constants to cost_fit.json.
+"""Fit the implicit GEMM's cost model to the trials of Hopper GPUs, and write its constants to cost_fit.json.
 
-`convtune tune WORKLOAD --db trials.db` on an H100 makes the input. If that covers only some kinds of layer,
+`convtune tune WORKLOAD --db trials.db` makes the input. If that covers only some kinds of layer,
 --shipped keeps the constants right for the others.
 
 Regret is how much slower a problem's cheapest trial was than its fastest.
@@ -21,7 +21,7 @@ from scipy.optimize import least_squares
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
 from perfdb import Record, Trial, UserRecords
-from solvers.device import NAMED_DEVICES
+from solvers.device import NAMED_DEVICES, Device
 from solvers.igemm import cost
 from solvers.igemm.line_tiles import LineTiling
 from solvers.igemm.solver import ImplicitGemm
@@ -31,7 +31,7 @@ from solvers.solver import Config, Solver
 from tuner.select.defaults import completed
 from tuner.select.records import SHIPPED
 
-DEVICE = NAMED_DEVICES["h100"]
+DEVICES = [device for device in NAMED_DEVICES.values() if device.compute_capability == 90]
 SOLVERS = {solver.name: solver for solver in select("igemm")}
 ABSOLUTE_WEIGHT = 0.5  # of a problem's common error, beside that of the errors which misrank its configs
 ANCHOR_WEIGHT = 0.6  # keeps a constant in place where few trials speak of it, or only winners
@@ -40,29 +40,31 @@ Cost = Callable[[cost.Fit], float]
 Timed = list[tuple[Cost, float]]
 
 
-def cost_of(solver: Solver, problem: Any, config: Config) -> Cost:
+def cost_of(solver: Solver, problem: Any, device: Device, config: Config) -> Cost:
     if isinstance(solver, ImplicitGemm):
-        return partial(cost.cost_us, solver.tiling(problem, DEVICE, config))
-    return LineTiling(problem, DEVICE, config).cost_us
+        return partial(cost.cost_us, solver.tiling(problem, device, config))
+    return LineTiling(problem, device, config).cost_us
 
 
-def timed_costs(key: str, rows: Iterable[Record | Trial]) -> Timed:
+def timed_costs(key: str, device: Device, rows: Iterable[Record | Trial]) -> Timed:
     problem = Problem.from_key(key)
     return [
-        (cost_of(solver, problem, row.config), row.time_us)
+        (cost_of(solver, problem, device, row.config), row.time_us)
         for row in map(completed, rows)
-        if row.time_us and (solver := SOLVERS.get(row.solver)) and solver.accepts(problem, DEVICE, row.config)
+        if row.time_us and (solver := SOLVERS.get(row.solver)) and solver.accepts(problem, device, row.config)
     ]
 
 
 def read_times(databases: list[Path], with_shipped: bool) -> list[Timed]:
     problems = [
-        timed_costs(key, store.lookup(DEVICE.name, key, trials=True).trials)
+        timed_costs(key, device, store.lookup(device.name, key, trials=True).trials)
         for store in map(UserRecords, databases)
-        for key in store.keys(DEVICE.name)
+        for device in DEVICES
+        for key in store.keys(device.name)
     ]
-    for key in SHIPPED.keys(DEVICE.name) if with_shipped else ():
-        problems.append(timed_costs(key, SHIPPED.lookup(DEVICE.name, key).records))
+    for device in DEVICES if with_shipped else ():
+        entries = SHIPPED.entries(device.name)
+        problems += [timed_costs(entry.key, device, entry.records) for entry in entries]
     return [timed for timed in problems if timed]
 
 
@@ -94,7 +96,7 @@ def main() -> None:
     arguments = parser.parse_args()
     problems, start = read_times(arguments.databases, arguments.shipped), np.log([*vars(cost.FIT).values()])
     if not problems:
-        parser.error(f"there are no implicit-GEMM trials from an {DEVICE.name}")
+        parser.error("there are no implicit-GEMM trials from an H100 or H200")
     print(f"{sum(map(len, problems))} trials. Before: {describe(problems, cost.FIT)}")
 
     def objective(logs: np.ndarray) -> np.ndarray:

@@ -25,6 +25,7 @@ TILE_OVERHEAD_TERMS = 24  # a tile's start and its stores take as long as so man
 # most where rows are aligned to under 16 bytes.
 _EXACT_FP32_SPEED, _SPEEDS = 0.052, {4: 0.25, 2: 0.8, 1: 1.4}
 _UNALIGNED_SPEEDS = {8: 0.27, 4: 0.17, 2: 0.1, 1: 0.1}
+_MEMORY_SPEED, _TF32_MEMORY_SPEED = 0.92, 0.75  # as a share of the memory's peak
 _LAUNCH_US = 3.0
 FIRST_CHOICE = dict.fromkeys(ATTRIBUTES, 0) | {"algorithm": -1}
 
@@ -134,7 +135,10 @@ class GemmRewrite(Solver[Conv]):
         gemm, splits = _gpu_gemm(problem), _partial_sums(problem, _gpu_gemm(problem))
         rows, terms, columns = gemm.a.rows, gemm.a.columns, gemm.b.columns
         speed = _EXACT_FP32_SPEED if is_exact_fp32(problem) else _SPEEDS[problem.element_bytes]
-        memory_us = (problem.total_bytes + partial_bytes(problem, splits)) / (0.92 * device.bytes_per_us)
+        memory_speed = _TF32_MEMORY_SPEED if problem.tf32 else _MEMORY_SPEED
+        memory_us = (
+            (problem.total_bytes + partial_bytes(problem, splits)) / memory_speed / device.bytes_per_us
+        )
         leading_bytes = [max(m.steps[1:]) * problem.element_bytes for m in (gemm.a, gemm.b, gemm.result)]
         alignment_bytes = math.gcd(problem.alignment_bytes, *leading_bytes)
         if alignment_bytes < 16:  # its fast kernels need 16 bytes
