@@ -59,15 +59,18 @@ def build(name: str) -> nn.Module:
     return model.half().float()
 
 
-def in_fp16(model: nn.Module, x: torch.Tensor, mode: Mode, layout: str) -> tuple[nn.Module, torch.Tensor]:
-    model = copy.deepcopy(model).train(mode.training).half().to(memory_format=LAYOUTS[layout])
-    return model, x.half().contiguous(memory_format=LAYOUTS[layout])
+def _found(model: nn.Module, mode: Mode, layout: str, dtype: torch.dtype, fuse: bool) -> list[tuner.Problem]:
+    model = copy.deepcopy(model).train(mode.training).to(dtype, memory_format=LAYOUTS[layout])
+    with torch.set_grad_enabled(mode.training):
+        x = images(mode.batch).to(dtype, memory_format=LAYOUTS[layout])
+        return list(tuner.torch.problems(model, x, fuse=fuse))
 
 
 def problems(name: str, arguments: argparse.Namespace) -> Iterator[tuner.Problem]:
+    """Fused in fp16, and the convolutions as an unchanged program runs them: in fp32, with TF32."""
     model = build(name)
     for mode in map(MODES.__getitem__, arguments.modes):
         for layout in arguments.layouts:
-            with torch.set_grad_enabled(mode.training):
-                found = tuner.torch.problems(*in_fp16(model, images(mode.batch), mode, layout), fuse=True)
-            yield from found
+            yield from _found(model, mode, layout, torch.float16, fuse=True)
+            plain = _found(model, mode, layout, torch.float32, fuse=False)
+            yield from (problem for problem in plain if problem.operation == "conv")

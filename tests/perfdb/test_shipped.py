@@ -2,6 +2,8 @@
 
 import itertools
 
+import pytest
+
 import tuner
 from perfdb.runtime import SHIPPED_FOLDER
 from perfdb.text import HEADER, entry_lines, parse_entries
@@ -14,8 +16,9 @@ from tuner.workloads import read_workload, suite_names
 H100 = named_device("h100")
 
 
-def test_the_file_is_sorted_as_lookups_need_and_reads_back_whole():
-    header, *lines = (SHIPPED_FOLDER / "h100.jsonl").read_text(encoding="ascii").splitlines()
+@pytest.mark.parametrize("name", ["h100", "h200"])
+def test_the_file_is_sorted_as_lookups_need_and_reads_back_whole(name):
+    header, *lines = (SHIPPED_FOLDER / f"{name}.jsonl").read_text(encoding="ascii").splitlines()
     assert header == HEADER and lines == sorted(lines)
     assert list(itertools.chain.from_iterable(map(entry_lines, parse_entries(lines)))) == lines
 

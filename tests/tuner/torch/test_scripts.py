@@ -61,11 +61,11 @@ def test_records_are_rebuilt_resumed_and_left_out(tmp_path, capsys, monkeypatch)
     for name, status, *flags in runs:
         assert rebuild_records.main([*common, *flags, "--db", str(tmp_path / name)]) == 0
         rows = printed(capsys)
-        assert [row["status"] for row in rows] == [status] * 5
-        assert sum("-bf16-" in row["key"] for row in rows) == 2
+        assert [row["status"] for row in rows] == [status] * 7
+        assert sum("-bf16-" in row["key"] for row in rows) == 2 == sum("-tf32" in row["key"] for row in rows)
     prediction_quality.main([*ONE_CASE, "--db", str(tmp_path / "second.db")])
     *problems, summary = printed(capsys)
-    assert len(problems) == summary["problems"] == 2 and summary["failed"] == 0
+    assert len(problems) == summary["problems"] == 4 and summary["failed"] == 0
 
 
 def test_a_draw_repeats_and_leaves_out_what_ships(capsys):
