@@ -19,6 +19,8 @@ from solvers.solver import APPLICABLE, Applicability, Config, Solver, refuse
 
 # cuBLASLt may add a GEMM's terms one by one. In fp32, the rounding of this many stays under 2e-6.
 MAX_FP32_TERMS = 8192
+# Tensor cores truncate as they add, which costs about 2e-9 of the sum for each term.
+MAX_TENSOR_TERMS = 2**18
 MAX_BATCHES = 65535
 TILE_OVERHEAD_TERMS = 24  # a tile's start and its stores take as long as so many terms of its sums
 # The library's rate on an H100, as a share of the 16-bit peak: in exact fp32, by the element's bytes, and at
@@ -30,12 +32,16 @@ _LAUNCH_US = 3.0
 FIRST_CHOICE = dict.fromkeys(ATTRIBUTES, 0) | {"algorithm": -1}
 
 
+def _max_terms(problem: Conv) -> int:
+    return MAX_FP32_TERMS if is_exact_fp32(problem) else MAX_TENSOR_TERMS
+
+
 def _gpu_gemm(problem: Conv) -> Gemm:
-    """An exact fp32 bwd-weights is cut into equal batches of few enough pixels, where some count fits."""
+    """A bwd-weights is cut into equal batches of few enough pixels, where some count fits."""
     splits = 1
-    if problem.direction == "bwd-weights" and is_exact_fp32(problem) and rows_are_channels(problem):
+    if problem.direction == "bwd-weights" and rows_are_channels(problem):
         pixels = problem.n * math.prod(problem.output)
-        fewest = ceil_div(pixels, MAX_FP32_TERMS)
+        fewest = ceil_div(pixels, _max_terms(problem))
         counts = range(fewest, min(4 * fewest, fewest + 1000))
         splits = next((count for count in counts if pixels % count == 0), 1)
     return as_gemm(problem, splits)
@@ -67,8 +73,8 @@ def _library_rules(problem: Conv) -> Applicability:
         return refuse("needs operands of fewer than 2^31 elements")
     if gemm.batches > MAX_BATCHES:
         return refuse(f"needs at most {MAX_BATCHES} GEMMs in a batch")
-    if is_exact_fp32(problem) and gemm.a.columns > MAX_FP32_TERMS:
-        return refuse(f"a GEMM keeps fp32 accuracy over at most {MAX_FP32_TERMS} terms")
+    if gemm.a.columns > _max_terms(problem):
+        return refuse(f"a GEMM keeps its accuracy over at most {_max_terms(problem)} terms")
     return APPLICABLE
 
 
