@@ -189,7 +189,8 @@ def cost_us(tiling: Tiling, fit: Fit = FIT) -> float:
     loop_us, store_us = steps * _step_us(tiling, fit), _store_us(tiling, fit)
     if pipeline.uses_wgmma and steps > pipeline.stages:
         # A stage is given back a step late, so with two of them a refill has only one step's time to arrive.
-        loop_us *= 1 + fit.few_stages_share / (pipeline.stages - 1) ** 2
+        # Exact fp32 gives it back at once.
+        loop_us *= 1 + fit.few_stages_share / (pipeline.stages - 2 + tiling.tile.b_parts) ** 2
     if grid.cluster_splits > 1 and grid.tiles > grid.slots:
         loop_us *= 1 + fit.cluster_waves_share  # later waves fall out of step, and share less in L2
     if not pipeline.is_persistent:  # a new block waits for its first operands
