@@ -116,9 +116,7 @@ class Scheduler:
         promised_s = sum(self._cost_s(candidate) for candidate in due if candidate.is_armed)
         for candidate in (candidate for candidate in due if candidate.configs and not candidate.is_armed):
             if all(build.done() for build in candidate.builds):
-                needed_s = self._cost_s(candidate) + self.budget.reserve_s * self._is_new_to_pytorch(
-                    candidate
-                )
+                needed_s = self._cost_s(candidate) + self.budget.reserve_s * self._pays_setup(candidate)
                 if promised_s + needed_s > left_s or promised_s > MAX_SECONDS_PER_TICK:
                     break  # cheaper ones must not use up what it is waiting for
                 promised_s += self._cost_s(candidate)
@@ -183,7 +181,11 @@ class Scheduler:
         candidate.time_us = max([candidate.time_us, *(c.time_us or c.cost_us for c in configs[:1])])
 
     def _cost_s(self, candidate: Candidate) -> float:
-        return candidate.round_s + self.budget.first_call_s * self._is_new_to_pytorch(candidate)
+        return candidate.round_s + self.budget.first_call_s * self._pays_setup(candidate)
+
+    def _pays_setup(self, candidate: Candidate) -> bool:
+        """Whether to budget for PyTorch's first call, which is not charged if its kernel goes on to serve."""
+        return self._is_new_to_pytorch(candidate) and not self._gains.favour_pytorch(candidate)
 
     def _is_new_to_pytorch(self, candidate: Candidate) -> bool:
         return candidate.call.problem.key not in self.pytorch_has_run

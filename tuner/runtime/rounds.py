@@ -18,7 +18,7 @@ from tuner.settings import Settings
 RUNS_PER_SIDE = 4  # a check and three samples
 HOST_S_PER_SIDE = 0.004  # with its share of loading the kernel and of deciding again
 NEXT_ROUND_S = 10.0  # from the second round to the third. Each later wait is about twice the last
-NARROW_WIN = 0.8  # of the other side's time
+NARROW_WIN, CLEAR_LOSS = 0.8, 1.1  # of the other side's time
 MIN_GAIN, MAX_GAIN = 0.01, 3.0  # so that every problem gets its turn, and no one result decides the order
 UNKNOWN_GAIN = 1.0  # hopeful, so that every kind of problem is soon sampled
 RIVALS_GAIN = 0.04  # about what a search gains over a prediction
@@ -64,10 +64,10 @@ class Candidate:
         return (1 + max(1, len(self.configs))) * side_s + self.loading_s
 
     @cached_property
-    def foreseen_gain(self) -> float:
-        """Of the first round, as far as the shipped records tell."""
+    def foreseen_gain(self) -> float | None:
+        """Of the first round, where ours serves and the shipped records tell."""
         ratio = time_over_pytorchs(self.best, self.settings) if self.best and self.is_ours else None
-        return _gain(ratio) if ratio else UNKNOWN_GAIN
+        return ratio and _gain(ratio)
 
     def expire(self) -> None:
         for entry in self.entries:
@@ -100,13 +100,17 @@ class Gains:
         """Only a costly first round is worth a look at the records."""
         if candidate.stage:
             return RIVALS_GAIN / max(1, candidate.rounds) ** 2
-        own, others = candidate.foreseen_gain if is_costly else UNKNOWN_GAIN, self._by_kind[_kind(candidate)]
+        own = (is_costly and candidate.foreseen_gain) or UNKNOWN_GAIN
+        others = self._by_kind[_kind(candidate)]
         return (own + sum(others) / len(others)) / 2 if others else own
+
+    def favour_pytorch(self, candidate: Candidate) -> bool:
+        return bool(candidate.foreseen_gain) and self.expected(candidate, True) > _gain(CLEAR_LOSS)
 
 
 def _kind(candidate: Candidate) -> Hashable:
     problem, best = candidate.call.problem, candidate.best
-    return problem.operation, problem.direction, best.solver if best else None
+    return problem.operation, problem.direction, best.solver if best else None, candidate.is_ours
 
 
 def _gain(ratio: float) -> float:

@@ -270,6 +270,17 @@ def test_cudnn_is_set_up_first_for_a_problem_whose_shipped_neighbour_was_close(j
     assert measured[0] == 1 and 2 in measured
 
 
+@pytest.mark.parametrize(("ratio", "is_measured"), [(1.3, True), (1.05, False), (None, False)])
+def test_only_a_foreseen_loss_needs_no_reserve_for_cudnns_setup(ratio, is_measured, job, plant, monkeypatch):
+    plant(Planted("only", 5, [130]))
+    monkeypatch.setattr(records, "ships_records_for", lambda device: True)
+    monkeypatch.setattr(call.Call, "compiled_kernels", lambda *_: None)
+    monkeypatch.setattr(rounds, "time_over_pytorchs", lambda *_: ratio)
+    scheduler.budget.reserve_s = 1000
+    job(convolve, 6)
+    assert bool(job.bursts) == is_measured
+
+
 def test_a_step_may_last_many_ticks(job, plant, served):
     plant(Planted("only", 5, [50]))
     for tick in range(40):
