@@ -32,16 +32,15 @@ _LAUNCH_US = 3.0
 FIRST_CHOICE = dict.fromkeys(ATTRIBUTES, 0) | {"algorithm": -1}
 
 
-def _max_terms(problem: Conv) -> int:
-    return MAX_FP32_TERMS if is_exact_fp32(problem) else MAX_TENSOR_TERMS
-
-
 def _gpu_gemm(problem: Conv) -> Gemm:
-    """A bwd-weights is cut into equal batches of few enough pixels, where some count fits."""
+    """An exact fp32 bwd-weights is cut into equal batches of few enough pixels, where some count fits.
+
+    Other types would make only a few long batches, which cuBLASLt runs many times slower than one GEMM.
+    """
     splits = 1
-    if problem.direction == "bwd-weights" and rows_are_channels(problem):
+    if problem.direction == "bwd-weights" and is_exact_fp32(problem) and rows_are_channels(problem):
         pixels = problem.n * math.prod(problem.output)
-        fewest = ceil_div(pixels, _max_terms(problem))
+        fewest = ceil_div(pixels, MAX_FP32_TERMS)
         counts = range(fewest, min(4 * fewest, fewest + 1000))
         splits = next((count for count in counts if pixels % count == 0), 1)
     return as_gemm(problem, splits)
@@ -73,8 +72,8 @@ def _library_rules(problem: Conv) -> Applicability:
         return refuse("needs operands of fewer than 2^31 elements")
     if gemm.batches > MAX_BATCHES:
         return refuse(f"needs at most {MAX_BATCHES} GEMMs in a batch")
-    if gemm.a.columns > _max_terms(problem):
-        return refuse(f"a GEMM keeps its accuracy over at most {_max_terms(problem)} terms")
+    if gemm.a.columns > (max_terms := MAX_FP32_TERMS if is_exact_fp32(problem) else MAX_TENSOR_TERMS):
+        return refuse(f"a GEMM keeps its accuracy over at most {max_terms} terms")
     return APPLICABLE
 
 

@@ -56,8 +56,12 @@ RULES = [
     Rule("at most 8192 terms", key(FP32, c=8193, more="tf32"), key(FP32, c=8193)),
     Rule("at most 8192 terms", key(FP32_WEIGHTS, i="1x8192"), key(FP32_WEIGHTS, i="1x8193")),
     *(
-        Rule("at most 262144 terms", key(kind, i="512x512", more=more), key(kind, i="512x513", more=more))
-        for kind, more in ((FP32_WEIGHTS, "tf32"), ("bwd-weights-fp16-NCHW", ""))
+        Rule("at most 262144 terms", *(key(kind, n=n, i=i, more=more) for i in ("512x512", "512x513")))
+        for kind, n, more in (
+            (FP32_WEIGHTS, 2, "tf32"),
+            ("bwd-weights-fp32-NHWC", 1, "tf32"),
+            ("bwd-weights-fp16-NHWC", 1, ""),
+        )
     ),
     # 8209 is prime, so its pixels cannot be cut into a few equal batches.
     Rule(
@@ -129,10 +133,3 @@ def test_the_librarys_relu_lets_nan_through_as_ours_does():
     with tuner.options(only_solver="gemm-rewrite"):
         y = tuner.conv_forward(x, cupy.ones((64, 64, 1, 1), np.float16), activation="relu")
     assert np.isnan(y.get()).all()
-
-
-def test_a_long_sum_on_tensor_cores_is_cut_into_batches():
-    """In one piece, these 802,816 terms have twice the error that TF32 is allowed."""
-    problem = Problem.parse(key("bwd-weights-fp32-NHWC", n=64, i="112x112", more="tf32"))
-    gemm = SOLVER.plan(problem, H100, SOLVER.default_config(problem, H100)).steps[0].gemm
-    assert (gemm.batches, gemm.a.columns) == (4, 200704)
