@@ -305,11 +305,8 @@ class Norm(Problem):
         """It reads the key's text, as building a `Norm` for every stored key would stall the first call."""
         part = _fields_of(key)
         n, c, pixels = int(part["n"]), int(part["c"]), int(part["pixels"])
-        kind, element_bytes, group_channels = (
-            part["kind"],
-            ELEMENT_BYTES[part["dtype"]],
-            c // int(part["groups"] or c),
-        )
+        kind, element_bytes = part["kind"], ELEMENT_BYTES[part["dtype"]]
+        group_channels = c // int(part["groups"] or c)
         count = _count(kind, n, c, pixels, group_channels)
         contiguous_bytes = (c if part["channels_last"] else pixels) * element_bytes
         return (
