@@ -1,6 +1,5 @@
 #!/usr/bin/env python3
-"""Draw the README's chart, and rewrite the tables of docs/performance.md, from the CSV files in results/
-and from the shipped records.
+"""Draw the README's chart, and rewrite the tables of docs/performance.md, from the CSV files in results/.
 
     python scripts/benchmarks/figures.py
 
@@ -11,14 +10,9 @@ import csv
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
-
-from perfdb import ShippedRecords
-from solvers.device import named_device
-from tuner.workloads import read_workload, suite_names
 
 RESULTS = Path(__file__).with_name("results")
 PAGE = Path(__file__).parents[2] / "docs" / "performance.md"
@@ -117,18 +111,11 @@ def norms_table() -> str:
 
 
 def suites_table() -> str:
-    shipped, h100 = ShippedRecords(), named_device("h100")
-    suites = {f"`{name}`": read_workload([name]).problems for name in suite_names() if name != "demo"}
-    suites["`resnet50-nhwc` in TF32"] = [
-        replace(p, dtype="fp32", tf32=True) for p in suites["`resnet50-nhwc`"]
-    ]
-    rows = defaultdict(list)
-    for name, problems in suites.items():
-        for problem in problems:
-            entry = shipped.lookup(h100.name, problem.key)
-            times = {"pytorch_us": entry.torch_us, "convtune_us": entry.records[0].time_us}
-            rows[name].append(times | {"floor_us": problem.floor_us(h100)})
-    return summary_table(rows, "Suite")
+    suites = defaultdict(list)
+    for card in ("H200", "H100"):
+        for row in read(f"layers-{card.lower()}"):
+            suites[f"`{row['suite']}`, {card}"].append(row | {"pytorch_us": row["cudnn_us"]})
+    return summary_table(suites, "Suite")
 
 
 TABLES = {
